@@ -1,0 +1,57 @@
+//! Time, injected so that tests can move it.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant, SystemTime};
+
+/// Milliseconds since the Unix epoch.
+pub type Millis = u64;
+
+/// A clock that never runs backwards.
+pub trait Clock: Send + Sync {
+    fn now(&self) -> Millis;
+}
+
+/// Reads the wall clock once and counts elapsed time from there, so that a step of the system's
+/// clock neither expires keys early nor revives them.
+pub struct SteadyClock {
+    wall_at_start: Duration,
+    started: Instant,
+}
+
+impl Default for SteadyClock {
+    fn default() -> Self {
+        Self {
+            wall_at_start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+            started: Instant::now(),
+        }
+    }
+}
+
+impl Clock for SteadyClock {
+    fn now(&self) -> Millis {
+        millis(self.wall_at_start + self.started.elapsed())
+    }
+}
+
+/// A clock that moves only when told to.
+pub struct ManualClock(AtomicU64);
+
+impl ManualClock {
+    pub fn at(now: Millis) -> Self {
+        Self(AtomicU64::new(now))
+    }
+
+    pub fn advance(&self, by: Duration) {
+        self.0.fetch_add(millis(by), Ordering::SeqCst);
+    }
+}
+
+impl Clock for ManualClock {
+    fn now(&self) -> Millis {
+        self.0.load(Ordering::SeqCst)
+    }
+}
+
+pub fn millis(duration: Duration) -> Millis {
+    duration.as_millis().try_into().unwrap_or(Millis::MAX)
+}

@@ -1,0 +1,62 @@
+//! Counts a set's traffic, a batch at a time.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::Traffic;
+
+#[derive(Debug, Default)]
+pub struct SetCounters {
+    claimed_new: AtomicU64,
+    claimed_duplicate: AtomicU64,
+    filter_noes: AtomicU64,
+    cache_hits: AtomicU64,
+    store_reads: AtomicU64,
+    /// Absent keys put to the present filter, and those among them that it let through.
+    absent: AtomicU64,
+    let_through: AtomicU64,
+}
+
+impl SetCounters {
+    /// `sent` counts a claim's valid keys, repeats included.
+    pub fn claimed(&self, sent: usize, new: usize) {
+        add(&self.claimed_new, new);
+        add(&self.claimed_duplicate, sent - new);
+    }
+
+    /// A complete filter said "no" to some absent keys, and let others through.
+    pub fn filtered(&self, noes: usize, false_positives: usize) {
+        add(&self.filter_noes, noes);
+        add(&self.absent, noes + false_positives);
+        add(&self.let_through, false_positives);
+    }
+
+    pub fn confirmed(&self, cache_hits: usize, store_reads: usize) {
+        add(&self.cache_hits, cache_hits);
+        add(&self.store_reads, store_reads);
+    }
+
+    /// The observed rate describes one filter, so it starts afresh with the next.
+    pub fn filter_replaced(&self) {
+        self.absent.store(0, Relaxed);
+        self.let_through.store(0, Relaxed);
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        let (let_through, absent) = (self.let_through.load(Relaxed), self.absent.load(Relaxed));
+        let cache_hits = self.cache_hits.load(Relaxed);
+        Traffic {
+            claimed_new: self.claimed_new.load(Relaxed),
+            claimed_duplicate: self.claimed_duplicate.load(Relaxed),
+            observed_fpr: (absent > 0).then(|| (let_through as f64 / absent as f64).min(1.0)),
+            store_reads_saved: self.filter_noes.load(Relaxed) + cache_hits,
+            cache_hits,
+            store_reads: self.store_reads.load(Relaxed),
+        }
+    }
+}
+
+fn add(counter: &AtomicU64, amount: usize) {
+    if amount > 0 {
+        counter.fetch_add(amount as u64, Relaxed);
+    }
+}

@@ -1,0 +1,63 @@
+//! What an engine reports about itself.
+
+use serde::Serialize;
+
+use crate::filter::FilterStats;
+use crate::key::KeyKind;
+
+/// The answer to `GET /params`.
+#[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
+pub struct Params {
+    pub keys: KeyKind,
+    /// Keys stored.
+    pub count: u64,
+    #[serde(flatten)]
+    pub filter: FilterStats,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    #[serde(flatten)]
+    pub leases: LeaseStats,
+    /// On a shared store: whether this replica is the set's only writer, and so uses its filter.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sole_writer: Option<bool>,
+}
+
+/// A set's traffic since this process started.
+#[derive(Debug, Clone, Default, Serialize, utoipa::ToSchema)]
+pub struct Traffic {
+    /// Keys sent in claims that were new.
+    pub claimed_new: u64,
+    /// Keys sent in claims that were duplicates.
+    pub claimed_duplicate: u64,
+    /// The share of absent keys that the present filter let through; `null` before there are any.
+    pub observed_fpr: Option<f64>,
+    /// Lookups that the filter or the cache answered.
+    pub store_reads_saved: u64,
+    pub cache_hits: u64,
+    pub store_reads: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, utoipa::ToSchema)]
+pub struct LeaseStats {
+    /// Leases that have not lapsed.
+    pub leases: u64,
+    /// Keys not yet acknowledged: those held, and the reclaimable ones, but not those set aside.
+    pub unfinished: u64,
+    /// Unfinished keys of lapsed leases.
+    pub reclaimable: u64,
+    /// Keys that had all their attempts.
+    pub set_aside: u64,
+}
+
+/// Server-wide gauges. One that a store does not have is zero.
+#[derive(Debug, Clone, Default)]
+pub struct EngineStats {
+    pub queued_jobs: u64,
+    pub queued_bytes: u64,
+    pub failed_commits: u64,
+    pub filter_bytes: u64,
+    pub filter_limit_bytes: u64,
+    pub cache_bytes: u64,
+    pub disk_bytes: u64,
+    pub disk_free_bytes: u64,
+}

@@ -1,0 +1,257 @@
+//! A request's keys: validated, put in their stored form, hashed once and deduplicated, with no
+//! allocation for each key.
+
+use std::borrow::Cow;
+
+use hashbrown::HashTable;
+use serde::Serialize;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{KeyKind, KeyRules, MAX_KEY_BYTES, integer};
+
+/// A key that was left out of its batch.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, utoipa::ToSchema)]
+pub struct Rejected {
+    /// Its position in the request.
+    pub index: usize,
+    #[schema(value_type = String)]
+    pub detail: Cow<'static, str>,
+}
+
+const REJECTED: u32 = u32::MAX;
+
+/// The distinct valid keys of a request, in order of first appearance. An *index* counts those
+/// keys, and a *position* counts the request's.
+#[derive(Debug, Clone, Default)]
+pub struct KeyBatch {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+    hashes: Vec<u64>,
+    /// For each position, the key's index or `REJECTED`.
+    indexes: Vec<u32>,
+    rejected: Vec<Rejected>,
+    /// By ascending index, the first spelling of each key that was sent in another form.
+    spellings: Vec<(u32, Box<[u8]>)>,
+    digest: u64,
+}
+
+impl KeyBatch {
+    /// A batch of keys as sent, under the highest length limit.
+    pub fn of<K: AsRef<[u8]>>(rules: &KeyRules, keys: impl IntoIterator<Item = K>) -> Self {
+        let keys = keys.into_iter();
+        let mut builder = BatchBuilder::new(rules, MAX_KEY_BYTES, keys.size_hint().0, 0);
+        keys.for_each(|key| builder.push(key.as_ref()));
+        builder.finish()
+    }
+
+    /// The number of distinct valid keys.
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
+    }
+
+    /// The number of keys sent, with repeats and rejected ones.
+    pub fn positions(&self) -> usize {
+        self.indexes.len()
+    }
+
+    /// A key's stored form.
+    #[inline]
+    pub fn key(&self, index: usize) -> &[u8] {
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.bytes[start..self.ends[index]]
+    }
+
+    pub fn hashes(&self) -> &[u64] {
+        &self.hashes
+    }
+
+    /// How a URL was first sent, if that differs from its stored form.
+    pub fn spelling(&self, index: usize) -> Option<&[u8]> {
+        let found = self
+            .spellings
+            .binary_search_by_key(&index, |s| s.0 as usize);
+        found.ok().map(|at| &*self.spellings[at].1)
+    }
+
+    pub fn rejected(&self) -> &[Rejected] {
+        &self.rejected
+    }
+
+    /// A hash of the keys as sent and in order, for a retry token.
+    pub fn digest(&self) -> u64 {
+        self.digest
+    }
+
+    /// Roughly the memory that the batch holds.
+    pub fn memory_bytes(&self) -> usize {
+        let spelled: usize = self.spellings.iter().map(|s| s.1.len() + 32).sum();
+        self.bytes.capacity() + 16 * self.ends.capacity() + 4 * self.indexes.capacity() + spelled
+    }
+
+    /// For each position: `None` if rejected, else the key's index and whether this is its first
+    /// position.
+    pub fn places(&self) -> impl Iterator<Item = Option<(usize, bool)>> + '_ {
+        let mut distinct = 0;
+        self.indexes.iter().map(move |&index| {
+            let first = index == distinct;
+            distinct += u32::from(first);
+            (index != REJECTED).then_some((index as usize, first))
+        })
+    }
+}
+
+pub struct BatchBuilder<'a> {
+    rules: &'a KeyRules,
+    max_key_bytes: usize,
+    seen: HashTable<u32>,
+    batch: KeyBatch,
+}
+
+impl<'a> BatchBuilder<'a> {
+    /// `keys` and `bytes` say how much room to reserve.
+    pub fn new(rules: &'a KeyRules, max_key_bytes: usize, keys: usize, bytes: usize) -> Self {
+        Self {
+            rules,
+            max_key_bytes: max_key_bytes.min(MAX_KEY_BYTES),
+            seen: HashTable::with_capacity(keys),
+            batch: KeyBatch {
+                bytes: Vec::with_capacity(bytes),
+                ends: Vec::with_capacity(keys),
+                hashes: Vec::with_capacity(keys),
+                indexes: Vec::with_capacity(keys),
+                ..KeyBatch::default()
+            },
+        }
+    }
+
+    /// The number of keys pushed or rejected so far.
+    pub fn positions(&self) -> usize {
+        self.batch.positions()
+    }
+
+    /// Adds a key as sent; in an integer set, its decimal digits.
+    #[inline]
+    pub fn push(&mut self, sent: &[u8]) {
+        match self.rules.kind {
+            KeyKind::Bytes => self.push_stored(sent),
+            KeyKind::Integer => match integer::parse(sent) {
+                Ok(number) => self.push_stored(&number.to_be_bytes()),
+                Err(why) => self.reject(why),
+            },
+            KeyKind::Url if sent.len() > self.max_key_bytes => self.reject_long(sent.len()),
+            KeyKind::Url => self.push_url(sent),
+        }
+    }
+
+    /// Adds a key that is already in its stored form.
+    #[inline]
+    pub fn push_stored(&mut self, stored: &[u8]) {
+        if stored.is_empty() {
+            return self.reject("the key is empty");
+        }
+        if stored.len() > self.max_key_bytes && self.rules.kind != KeyKind::Integer {
+            return self.reject_long(stored.len());
+        }
+        let hash = self.rules.hash(stored);
+        self.note(hash);
+        let batch = &mut self.batch;
+        let same = |&i: &u32| batch.hashes[i as usize] == hash && batch.key(i as usize) == stored;
+        let entry = self.seen.entry(hash, same, |&i| batch.hashes[i as usize]);
+        let index = *entry.or_insert(batch.len() as u32).get();
+        if index as usize == batch.len() {
+            batch.bytes.extend_from_slice(stored);
+            batch.ends.push(batch.bytes.len());
+            batch.hashes.push(hash);
+        }
+        batch.indexes.push(index);
+    }
+
+    /// Takes up a position with a key that cannot be used.
+    pub fn reject(&mut self, detail: impl Into<Cow<'static, str>>) {
+        let (index, detail) = (self.positions(), detail.into());
+        self.batch.rejected.push(Rejected { index, detail });
+        self.batch.indexes.push(REJECTED);
+        self.note(0);
+    }
+
+    pub fn finish(self) -> KeyBatch {
+        self.batch
+    }
+
+    fn push_url(&mut self, sent: &[u8]) {
+        let text = str::from_utf8(sent).ok();
+        let canonical = text.and_then(|text| self.rules.url.canonical(text));
+        let stored = canonical.as_ref().map_or(sent, |url| url.as_bytes());
+        let index = self.batch.len();
+        self.push_stored(stored);
+        if stored != sent {
+            self.note(xxh3_64_with_seed(sent, self.rules.seed));
+            if self.batch.len() > index {
+                self.batch.spellings.push((index as u32, sent.into()));
+            }
+        }
+    }
+
+    #[cold]
+    fn reject_long(&mut self, length: usize) {
+        let limit = self.max_key_bytes;
+        self.reject(format!(
+            "the key is too long: {length} bytes, and the limit is {limit}"
+        ));
+    }
+
+    #[inline]
+    fn note(&mut self, hash: u64) {
+        self.batch.digest = integer::mix(self.batch.digest.wrapping_add(1), hash);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rules(kind: KeyKind) -> KeyRules {
+        KeyRules {
+            kind,
+            ..KeyRules::default()
+        }
+    }
+
+    #[test]
+    fn repeats_share_an_index_and_bad_keys_keep_their_position() {
+        let batch = KeyBatch::of(&rules(KeyKind::Bytes), ["a", "", "b", "a"]);
+        let places: Vec<_> = batch.places().collect();
+        assert_eq!(
+            places,
+            [Some((0, true)), None, Some((1, true)), Some((0, false))]
+        );
+        assert_eq!(batch.rejected()[0].index, 1);
+        assert_eq!(batch.key(1), b"b");
+    }
+
+    #[test]
+    fn a_url_keeps_its_first_spelling() {
+        let sent = [
+            "http://a.example/",
+            "HTTP://b.example#x",
+            "http://b.example/#y",
+        ];
+        let batch = KeyBatch::of(&rules(KeyKind::Url), sent);
+        assert_eq!((batch.len(), batch.key(1)), (2, &b"http://b.example/"[..]));
+        assert_eq!(batch.spelling(0), None);
+        assert_eq!(batch.spelling(1), Some(sent[1].as_bytes()));
+    }
+
+    #[test]
+    fn the_digest_follows_order_and_repeats() {
+        let digest = |keys: &[&str]| KeyBatch::of(&rules(KeyKind::Bytes), keys).digest();
+        assert_eq!(digest(&["a", "b"]), digest(&["a", "b"]));
+        assert_ne!(digest(&["a", "b"]), digest(&["b", "a"]));
+        assert_ne!(digest(&["a"]), digest(&["a", "a"]));
+        assert_ne!(digest(&["a"]), digest(&["", "a"]));
+    }
+}

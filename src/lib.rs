@@ -1,0 +1,18 @@
+//! An exact, durable dedup service: a filter in front of an exact store.
+//!
+//! One request owns each key until it expires or is removed, and only that request, or its retry,
+//! hears "new". Each module imports only from the groups above it.
+
+pub mod clock;
+pub mod error;
+pub mod units;
+
+pub mod key;
+
+pub mod filter;
+
+pub mod set;
+
+pub mod engine;
+
+pub use error::{Error, Result};
