@@ -15,4 +15,6 @@ pub mod set;
 
 pub mod engine;
 
+pub mod cli;
+
 pub use error::{Error, Result};

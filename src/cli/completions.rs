@@ -1,0 +1,21 @@
+//! `firstseen completions`
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::CommandFactory;
+
+use super::{Cli, Failure, Outcome};
+
+#[derive(clap::Args)]
+pub struct Args {
+    shell: clap_complete::Shell,
+}
+
+pub fn run(args: Args) -> Outcome {
+    // The generator panics on a failed write, so it writes to memory.
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut Cli::command(), "firstseen", &mut script);
+    io::stdout().write_all(&script).map_err(Failure::stdout)?;
+    Ok(ExitCode::SUCCESS)
+}

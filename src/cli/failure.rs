@@ -1,0 +1,45 @@
+//! How a subcommand ends.
+
+use std::fmt::Display;
+use std::io;
+use std::process::ExitCode;
+
+pub type Outcome<T = ExitCode> = Result<T, Failure>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// One line for the user, with the cause and the remedy. The exit code is 1.
+    #[error("{0}")]
+    Message(String),
+
+    /// Whoever read standard output has had enough, as `head` does. The command ends quietly.
+    #[error("standard output was closed")]
+    ClosedPipe,
+}
+
+impl Failure {
+    pub fn new(message: impl Display) -> Self {
+        Self::Message(message.to_string())
+    }
+
+    /// For an error in writing to standard output. There is no `From<io::Error>`, because a broken
+    /// pipe anywhere else, such as a socket, must not pass for success.
+    pub fn stdout(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Self::ClosedPipe,
+            _ => Self::Message(format!("cannot write to standard output: {error}")),
+        }
+    }
+}
+
+impl From<crate::Error> for Failure {
+    fn from(error: crate::Error) -> Self {
+        Self::new(error)
+    }
+}
+
+impl From<String> for Failure {
+    fn from(message: String) -> Self {
+        Self::Message(message)
+    }
+}
