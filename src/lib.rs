@@ -15,6 +15,8 @@ pub mod set;
 
 pub mod engine;
 
+pub mod backup;
+
 pub mod cli;
 
 pub use error::{Error, Result};

@@ -1,0 +1,112 @@
+//! What a store may assume of the records that it is given. A checksum shows only that a file is
+//! as it was written, not that a server wrote it.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use serde::de::IgnoredAny;
+
+use super::codec::Flaw;
+use crate::clock::Millis;
+use crate::engine::{LeaseId, Record, Row, Unfinished};
+use crate::key::{KeyKind, MAX_KEY_BYTES, UrlRules};
+use crate::set::{SetChange, SetSettings, check_name};
+
+/// The end of the year 9999, the last time that RFC 3339 can show.
+const LAST_TIME: Millis = 253_402_300_799_999;
+
+const LONGEST_LEASE: Duration = Duration::from_secs(36_525 * 86_400);
+
+/// Follows a backup's records in order.
+#[derive(Default)]
+pub struct Checker {
+    names: HashSet<String>,
+    set: Option<OpenSet>,
+}
+
+struct OpenSet {
+    kind: KeyKind,
+    leases: HashSet<LeaseId>,
+    past_leases: bool,
+}
+
+impl Checker {
+    pub fn check(&mut self, record: &Record) -> Result<(), Flaw> {
+        match (record, &mut self.set) {
+            (Record::Set(settings), _) => {
+                check_settings(settings)?;
+                self.set = Some(OpenSet {
+                    kind: settings.rules.kind,
+                    leases: HashSet::new(),
+                    past_leases: false,
+                });
+                require(self.names.insert(settings.name.clone()), "a set twice")
+            }
+            (_, None) => Err(Flaw("a record before any set")),
+            (Record::Lease { id, ttl }, Some(set)) => {
+                require(!set.past_leases, "a lease after its set's keys")?;
+                require(set.leases.insert(*id), "a lease twice")?;
+                let possible = !ttl.is_zero() && *ttl <= LONGEST_LEASE;
+                require(possible, "a lease with an impossible time")
+            }
+            (Record::Receipt { keys, .. }, Some(set)) => {
+                set.past_leases = true;
+                keys.iter().try_for_each(|key| check_length(key))
+            }
+            (
+                Record::Key {
+                    key,
+                    row,
+                    unfinished,
+                },
+                Some(set),
+            ) => {
+                set.past_leases = true;
+                check_key(set.kind, key, row)?;
+                unfinished.as_ref().map_or(Ok(()), check_unfinished)
+            }
+        }
+    }
+}
+
+fn check_settings(set: &SetSettings) -> Result<(), Flaw> {
+    require(check_name(&set.name).is_ok(), "a set with a bad name")?;
+    require(
+        (1..=UrlRules::default().version).contains(&set.rules.url.version),
+        "a set with URL rules that this release does not know",
+    )?;
+    let sensible = set.filter.capacity != Some(0)
+        && set.filter.fpr.is_none_or(|rate| rate > 0.0 && rate < 1.0)
+        && SetChange::default().apply(set).is_ok();
+    require(sensible, "a set with impossible settings")
+}
+
+fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Flaw> {
+    check_length(key)?;
+    require(
+        kind != KeyKind::Integer || key.len() == size_of::<u64>(),
+        "a key that is no integer in an integer set",
+    )?;
+    let latest = row.first_seen.max(row.expires_at.unwrap_or(0));
+    require(latest <= LAST_TIME, "a key with an impossible time")
+}
+
+fn check_unfinished(work: &Unfinished) -> Result<(), Flaw> {
+    work.spelling.as_deref().map_or(Ok(()), check_length)?;
+    let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();
+    require(
+        work.payload.as_deref().is_none_or(is_json),
+        "a payload that is not JSON",
+    )
+}
+
+fn check_length(key: &[u8]) -> Result<(), Flaw> {
+    require(
+        (1..=MAX_KEY_BYTES).contains(&key.len()),
+        "a key that is empty or too long",
+    )
+}
+
+fn require(holds: bool, otherwise: &'static str) -> Result<(), Flaw> {
+    holds.then_some(()).ok_or(Flaw(otherwise))
+}

@@ -1,0 +1,131 @@
+//! Reads a backup from bytes that nobody vouches for.
+
+use std::io::Read;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::check::Checker;
+use super::codec::{self, Flaw};
+use super::{FRAME_BYTES, MAGIC, MAX_FRAME_BYTES, VERSION, header_checksum};
+use crate::engine::Record;
+use crate::{Error, Result};
+
+/// Yields a backup's records a frame at a time, each checked. It ends after its first error, and
+/// the backup is whole only if it ends without one.
+///
+/// A fault in the bytes is `Error::Invalid`, and a failure to get them is `Error::Unavailable`.
+pub struct Reader<R> {
+    input: R,
+    offset: u64,
+    checksum: u64,
+    checker: Checker,
+    ended: bool,
+}
+
+impl<R: Read> Reader<R> {
+    /// Reads the header.
+    pub fn new(input: R) -> Result<Self> {
+        let mut reader = Self {
+            input,
+            offset: 0,
+            checksum: 0,
+            checker: Checker::default(),
+            ended: false,
+        };
+        if !MAGIC.starts_with(&reader.up_to(MAGIC.len())?) {
+            return Err(Error::Invalid(
+                "this is not a firstseen backup: give a file that `firstseen backup` wrote, \
+                 unpacked if it was compressed"
+                    .into(),
+            ));
+        }
+        let version = u32::from_le_bytes(reader.array()?);
+        reader.checksum = u64::from_le_bytes(reader.array()?);
+        if reader.checksum != header_checksum(version) || version == 0 {
+            return Err(damaged(0, Flaw("a wrong checksum")));
+        }
+        if version > VERSION {
+            return Err(Error::Invalid(format!(
+                "the backup has format {version}, and this release reads up to format {VERSION}: \
+                 use a newer firstseen"
+            )));
+        }
+        Ok(reader)
+    }
+
+    fn frame(&mut self) -> Result<Option<Vec<Record>>> {
+        let start = self.offset;
+        let length = u32::from_le_bytes(self.array()?) as usize;
+        if length > MAX_FRAME_BYTES {
+            return Err(damaged(start, Flaw("an impossible length")));
+        }
+        // If the body is short, there is no checksum to read after it.
+        let body = self.up_to(length)?;
+        self.checksum = xxh3_64_with_seed(&body, self.checksum);
+        if u64::from_le_bytes(self.array()?) != self.checksum {
+            return Err(damaged(start, Flaw("a wrong checksum")));
+        }
+        if length > 0 {
+            let records = self.records(&body).map_err(|flaw| damaged(start, flaw))?;
+            return Ok(Some(records));
+        }
+        match self.up_to(1)?.is_empty() {
+            true => Ok(None),
+            false => Err(damaged(start, Flaw("more bytes after its end"))),
+        }
+    }
+
+    fn records(&mut self, body: &[u8]) -> Result<Vec<Record>, Flaw> {
+        let (mut rest, mut records) = (body, Vec::new());
+        while !rest.is_empty() {
+            if body.len() - rest.len() >= FRAME_BYTES {
+                return Err(Flaw("an overfull frame"));
+            }
+            let record = codec::take(&mut rest)?;
+            self.checker.check(&record)?;
+            records.push(record);
+        }
+        Ok(records)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        self.up_to(N)?.try_into().map_err(|_| {
+            Error::Invalid(format!(
+                "the backup is cut short: it stops after {} bytes, with no end marker. Use a whole \
+                 copy, or take another backup",
+                self.offset
+            ))
+        })
+    }
+
+    /// Memory grows with the bytes that really come, not with the length that the file states.
+    fn up_to(&mut self, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let read = (&mut self.input)
+            .take(length as u64)
+            .read_to_end(&mut bytes);
+        read.map_err(|e| Error::Unavailable(format!("the backup could not be read: {e}")))?;
+        self.offset += bytes.len() as u64;
+        Ok(bytes)
+    }
+}
+
+impl<R: Read> Iterator for Reader<R> {
+    type Item = Result<Vec<Record>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.ended {
+            return None;
+        }
+        let frame = self.frame().transpose();
+        self.ended = !matches!(frame, Some(Ok(_)));
+        frame
+    }
+}
+
+fn damaged(offset: u64, Flaw(flaw): Flaw) -> Error {
+    Error::Invalid(format!(
+        "the backup is damaged: from byte {offset} on it holds {flaw}. Use a good copy, or take \
+         another backup"
+    ))
+}
