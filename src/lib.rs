@@ -8,6 +8,7 @@ pub mod error;
 pub mod units;
 
 pub mod key;
+pub mod sizing;
 
 pub mod filter;
 

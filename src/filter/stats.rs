@@ -1,26 +1,8 @@
-//! What a set asks of its filter, and what the filter reports.
+//! What a filter reports.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum FilterKind {
-    #[default]
-    Bloom,
-    Counting,
-    Cuckoo,
-    Bitmap,
-}
-
-/// A filter as asked for. Any two sizes give the third, and defaults fill in for fewer.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct FilterSpec {
-    pub kind: FilterKind,
-    pub capacity: Option<u64>,
-    pub fpr: Option<f64>,
-    /// Bytes. Also caps growth.
-    pub memory: Option<u64>,
-}
+use crate::sizing::FilterKind;
 
 /// The filter's part of `/params`. A field that means nothing for its kind is `null`.
 #[derive(Debug, Clone, Default, Serialize, utoipa::ToSchema)]
@@ -30,6 +12,9 @@ pub struct FilterStats {
     pub m: Option<u64>,
     /// Hash functions of the newest layer.
     pub k: Option<u32>,
+    /// Bits of a cuckoo filter's fingerprints.
+    pub fingerprint_bits: Option<u32>,
+    /// What the present filter is sized for, over all layers.
     pub capacity: u64,
     pub target_fpr: f64,
     /// From the present fill, over all layers.

@@ -1,0 +1,50 @@
+//! One build of a set's filter, of whichever kind.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use super::bitmap::Bitmap;
+use super::budget::MemoryBudget;
+use super::cells::Counting;
+use super::cuckoo::Cuckoo;
+use super::layered::Layered;
+use super::table::{Layer, Table};
+use crate::sizing::{FilterKind, Layout, Sizing};
+
+pub(super) struct Generation {
+    /// What it was built for; the set's spec may have changed since.
+    pub sizing: Sizing,
+    pub table: Box<dyn Table>,
+    /// The rows that a scan has fed it, or the bytes that a snapshot has.
+    pub work_done: AtomicU64,
+    pub work: u64,
+}
+
+impl Generation {
+    /// An empty table with these layers, or `None` if there is no memory for it.
+    pub fn new(
+        sizing: Sizing,
+        layers: &[Layer],
+        work: u64,
+        seed: u64,
+        budget: &Arc<MemoryBudget>,
+    ) -> Option<Arc<Self>> {
+        let layout = layers.first()?.layout;
+        let table: Box<dyn Table> = match layout.kind {
+            FilterKind::Bloom => Box::new(Layered::new(layers, sizing, budget)?),
+            FilterKind::Counting => Box::new(Counting::new(layout, budget)?),
+            FilterKind::Cuckoo => Box::new(Cuckoo::new(layout, budget)?),
+            FilterKind::Bitmap => Box::new(Bitmap::new(layout, seed, sizing.limit, budget)?),
+        };
+        Some(Arc::new(Self {
+            sizing,
+            table,
+            work_done: AtomicU64::new(0),
+            work,
+        }))
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.table.gauge().layout
+    }
+}

@@ -1,0 +1,269 @@
+//! One set's filter through its whole life: growth, overflow, rebuilds and snapshots.
+//!
+//! An insert holds the state's read lock throughout, and a swap takes the write lock. So every
+//! insert either ends before a rebuild begins or reaches the next filter too.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::RwLock;
+
+use super::budget::MemoryBudget;
+use super::generation::Generation;
+use super::rebuild::Rebuild;
+use super::snapshot::{self, Header, Identity, NO_ROOM, unusable};
+use super::state::{Overflow, State};
+use super::stats::FilterStats;
+use super::table::{Gauge, Layer};
+use crate::sizing::{FilterKind, FilterSpec, Layout, Sizing};
+use crate::units::Size;
+use crate::{Error, Result};
+
+pub struct LiveFilter {
+    state: Arc<RwLock<State>>,
+    seed: u64,
+}
+
+impl LiveFilter {
+    /// Complete and empty, for a new set. Fails with `Invalid`, naming the field, if the spec is
+    /// senseless or does not fit the budget.
+    pub fn new(spec: FilterSpec, seed: u64, budget: &Arc<MemoryBudget>) -> Result<Self> {
+        let sizing = Sizing::of(spec)?;
+        let filter = Self::incomplete(spec, seed, budget);
+        let mut state = filter.state.write();
+        let current = filter.allocate(&state, sizing.layout, 0);
+        state.current = Some(current.ok_or_else(|| too_large(&sizing, &state))?);
+        drop(state);
+        Ok(filter)
+    }
+
+    /// For a stored set at start-up: it wants a rebuild, which makes the best filter that fits. A
+    /// senseless stored spec gives way to the default one.
+    pub fn incomplete(spec: FilterSpec, seed: u64, budget: &Arc<MemoryBudget>) -> Self {
+        let state = State::new(Sizing::of(spec).unwrap_or_default(), budget);
+        let state = Arc::new(RwLock::new(state));
+        Self { state, seed }
+    }
+
+    /// Whether each hash may be present, or `None` while the filter is incomplete.
+    pub fn contains(&self, hashes: &[u64]) -> Option<Vec<bool>> {
+        let state = self.state.read();
+        let table = &state.current.as_ref()?.table;
+        let mut present = vec![false; hashes.len()];
+        table.mark(hashes, &mut present);
+        (!table.has_overflowed()).then_some(present)
+    }
+
+    /// Adds to the current filter and the next. Call it for every new row, even one that the filter
+    /// seems to hold already.
+    pub fn insert(&self, hashes: &[u64]) {
+        let state = self.state.read();
+        state.changes.fetch_add(hashes.len() as u64, Relaxed);
+        for filter in state.current.iter().chain(&state.next) {
+            filter.table.insert(hashes);
+        }
+        if state.current.is_some() && state.complete().is_none() {
+            drop(state);
+            self.drop_overflowed();
+        }
+    }
+
+    /// For rows that have been durably deleted; the caller orders this against the beginning and
+    /// the finish of a rebuild. The next filter may not hold them yet, so it is left alone.
+    pub fn remove(&self, hashes: &[u64]) {
+        let state = self.state.read();
+        state.changes.fetch_add(hashes.len() as u64, Relaxed);
+        if let Some(current) = state.complete() {
+            current.table.remove(hashes);
+        }
+    }
+
+    /// Makes the filter incomplete until the next rebuild, and abandons one under way.
+    pub fn invalidate(&self) {
+        let mut state = self.state.write();
+        let retired = (state.current.take(), state.next.take());
+        drop(state);
+        drop(retired);
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.state.read().complete().is_some()
+    }
+
+    /// Whether `spec` makes sense and fits in place of the present filter. Changes nothing.
+    pub fn check_spec(&self, spec: FilterSpec) -> Result<()> {
+        let (sizing, state) = (Sizing::of(spec)?, self.state.read());
+        if sizing != state.sizing && sizing.layout.bytes > state.room() {
+            return Err(too_large(&sizing, &state));
+        }
+        Ok(())
+    }
+
+    /// If the spec differs, wants a rebuild; the old filter serves until then.
+    pub fn set_spec(&self, spec: FilterSpec) {
+        let sizing = Sizing::of(spec).unwrap_or_default();
+        let mut state = self.state.write();
+        if sizing != state.sizing {
+            (state.sizing, state.requested, state.overflow) = (sizing, true, None);
+        }
+    }
+
+    pub fn request_rebuild(&self) {
+        self.state.write().requested = true;
+    }
+
+    /// Whether to begin a rebuild now; `rows` are the physical rows stored. Cheap.
+    pub fn wants_rebuild(&self, rows: u64) -> bool {
+        self.state.read().wants_rebuild(rows)
+    }
+
+    /// Allocates the next filter, which `insert` feeds from now on. If the budget cannot hold both,
+    /// the current one goes first. `None` if a rebuild is under way or nothing fits.
+    pub fn begin_rebuild(&self, rows: u64) -> Option<Rebuild> {
+        let mut state = self.state.write();
+        if state.next.is_some() {
+            return None;
+        }
+        let requested = std::mem::take(&mut state.requested);
+        (state.rows_at_scan, *state.changes.get_mut()) = (Some(rows), 0);
+        let Some(layout) = state.plan(rows) else {
+            let sizing = state.sizing;
+            state.current.take_if(|old| old.sizing != sizing);
+            return None;
+        };
+        // A bitmap takes its memory as it fills, and will need about what the current one has.
+        let needed = match (&state.current, layout.kind) {
+            (Some(current), FilterKind::Bitmap) => current.layout().bytes / 4 * 5,
+            _ => layout.bytes,
+        };
+        if needed > state.budget.free() {
+            state.current = None;
+        }
+        let Some(filter) = self.allocate(&state, layout, rows) else {
+            state.give_up(Gauge::empty(layout));
+            return None;
+        };
+        Some(self.begin(&mut state, filter, None, requested))
+    }
+
+    /// Swaps the rebuilt filter in. False if it was abandoned, has overflowed or was never loaded.
+    pub fn finish_rebuild(&self, rebuild: Rebuild) -> bool {
+        rebuild.finish()
+    }
+
+    /// While no filter is complete, the sizes are those of the coming one and the rate is 1.
+    pub fn stats(&self, rows: u64) -> FilterStats {
+        let state = self.state.read();
+        let complete = state.complete();
+        let (sizing, gauge) = match complete.or(state.next.as_ref()) {
+            Some(filter) => (filter.sizing, filter.table.gauge()),
+            None => {
+                let planned = state.plan(rows).unwrap_or(state.sizing.layout);
+                (state.sizing, Gauge::empty(planned))
+            }
+        };
+        let layout = gauge.layout;
+        let allocated = complete.is_some() || state.next.is_some();
+        FilterStats {
+            filter: layout.kind,
+            m: (layout.kind != FilterKind::Bitmap).then(|| layout.m()),
+            k: matches!(layout.kind, FilterKind::Bloom | FilterKind::Counting).then_some(layout.k),
+            fingerprint_bits: (layout.kind == FilterKind::Cuckoo).then_some(layout.k),
+            capacity: layout.capacity,
+            target_fpr: sizing.target_fpr,
+            estimated_fpr: complete.map_or(1.0, |_| gauge.estimated_fpr),
+            fill_ratio: gauge.fill_ratio,
+            memory_bytes: if allocated { layout.bytes } else { 0 },
+            shards: layout.shards,
+            layers: gauge.layers,
+            filter_complete: complete.is_some(),
+            rebuilding: state.next.is_some() || state.wants_rebuild(rows),
+            rebuild_progress: (state.next.as_ref()).map(|next| {
+                (next.work_done.load(Relaxed) as f64 / next.work.max(1) as f64).min(1.0)
+            }),
+        }
+    }
+
+    /// Streams a checksummed snapshot that is tied to `nonce`. Writes nothing and returns false if
+    /// the filter is incomplete. A key inserted after this call begins may be missing from it.
+    pub fn save(&self, nonce: u64, to: &mut dyn Write) -> io::Result<bool> {
+        let Some(current) = self.state.read().complete().cloned() else {
+            return Ok(false);
+        };
+        snapshot::save(self.identity(nonce, &current.sizing), &current, to)?;
+        Ok(true)
+    }
+
+    /// Reads a snapshot's header and makes its layout the next filter, which `insert` feeds from
+    /// now on. [`Rebuild::load`] and [`Self::finish_rebuild`] do the rest.
+    pub fn begin_load(&self, nonce: u64, from: &mut dyn Read) -> Result<Rebuild> {
+        let sizing = self.state.read().sizing;
+        let header =
+            Header::read(self.identity(nonce, &sizing), &sizing, from).map_err(unusable)?;
+        let mut state = self.state.write();
+        if state.next.is_some() {
+            return Err(unusable("a rebuild is under way"));
+        }
+        let (layers, work) = (&header.layers, header.table_bytes());
+        let filter = Generation::new(sizing, layers, work, self.seed, &state.budget)
+            .ok_or_else(|| unusable(NO_ROOM))?;
+        Ok(self.begin(&mut state, filter, Some(header), false))
+    }
+
+    fn begin(
+        &self,
+        state: &mut State,
+        filter: Arc<Generation>,
+        header: Option<Header>,
+        requested: bool,
+    ) -> Rebuild {
+        state.next = Some(filter.clone());
+        Rebuild {
+            state: self.state.clone(),
+            filter,
+            header,
+            requested,
+        }
+    }
+
+    fn allocate(&self, state: &State, layout: Layout, rows: u64) -> Option<Arc<Generation>> {
+        let layers = [Layer { layout, keys: 0 }];
+        Generation::new(state.sizing, &layers, rows, self.seed, &state.budget)
+    }
+
+    fn identity(&self, nonce: u64, sizing: &Sizing) -> Identity {
+        let (seed, spec) = (self.seed, sizing.spec);
+        Identity { nonce, seed, spec }
+    }
+
+    #[cold]
+    fn drop_overflowed(&self) {
+        let mut state = self.state.write();
+        let retired = state.current.take_if(|old| old.table.has_overflowed());
+        if let Some(old) = retired.as_ref().filter(|old| old.sizing == state.sizing) {
+            let (gauge, in_rebuild) = (old.table.gauge(), false);
+            state.overflow = Some(Overflow { gauge, in_rebuild });
+        }
+        drop(state);
+    }
+}
+
+fn too_large(sizing: &Sizing, state: &State) -> Error {
+    let (cause, remedy) = match sizing.spec {
+        FilterSpec { memory: None, .. }
+        | FilterSpec {
+            capacity: Some(_),
+            fpr: Some(_),
+            ..
+        } => ("`capacity` and `fpr` ask", "lower `capacity`, raise `fpr`"),
+        _ => ("`memory` asks", "lower `memory`"),
+    };
+    Error::Invalid(format!(
+        "{cause} for a filter of {}, but {} of the {} for all filters is free: {remedy}, or raise \
+         the server's limit on all filters",
+        Size(sizing.layout.bytes),
+        Size(state.room()),
+        Size(state.budget.limit()),
+    ))
+}

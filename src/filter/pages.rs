@@ -1,0 +1,96 @@
+//! A table's zeroed memory, straight from the system, so that untouched pages cost nothing.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+
+use memmap2::{MmapMut, MmapRaw};
+
+use super::budget::{MemoryBudget, Reservation};
+
+const SMALL_PAGE: u64 = 4096;
+
+/// Nobody asks for a table this large without meaning to fill it.
+const HUGE_FROM_THE_START: u64 = 32 << 20;
+
+/// An atomic integer: any bytes are a valid value, and it can be written through a shared reference.
+pub(super) trait Atomic {}
+impl Atomic for AtomicU8 {}
+impl Atomic for AtomicU64 {}
+
+pub(super) struct Pages<T> {
+    map: MmapRaw,
+    huge: AtomicBool,
+    _reservation: Reservation,
+    _items: PhantomData<T>,
+}
+
+impl<T: Atomic> Pages<T> {
+    /// `None` if the budget or the system refuses.
+    pub fn new(bytes: u64, budget: &Arc<MemoryBudget>) -> Option<Self> {
+        let reservation = Reservation::new(budget, bytes)?;
+        let huge = bytes >= HUGE_FROM_THE_START;
+        let pages = Self {
+            map: MmapMut::map_anon(bytes.try_into().ok()?).ok()?.into(),
+            huge: huge.into(),
+            _reservation: reservation,
+            _items: PhantomData,
+        };
+        pages.advise(huge);
+        Some(pages)
+    }
+
+    /// Huge pages make probes cheaper, but a few keys would make a whole table resident. So they
+    /// wait until the scattered `writes`, past and coming, touch most small pages anyway.
+    pub fn expect_writes(&self, writes: u64) {
+        if !self.huge.load(Relaxed) && writes >= self.map.len() as u64 / SMALL_PAGE {
+            self.huge.store(true, Relaxed);
+            self.advise(true);
+        }
+    }
+
+    #[cfg(target_os = "linux")]
+    fn advise(&self, huge: bool) {
+        use memmap2::Advice::{HugePage, NoHugePage};
+        // Only a hint: a kernel without huge pages refuses it.
+        let _ = self.map.advise(if huge { HugePage } else { NoHugePage });
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn advise(&self, _huge: bool) {}
+}
+
+impl<T: Atomic> Deref for Pages<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        let items = self.map.len() / size_of::<T>();
+        // SAFETY: the mapping is private, writable, page-aligned and zeroed, it lives as long as
+        // `self`, and it is only ever reached as atomics of this one type.
+        unsafe { std::slice::from_raw_parts(self.map.as_mut_ptr().cast(), items) }
+    }
+}
+
+/// Starts fetching `items[index]` into the cache.
+#[inline(always)]
+pub(super) fn prefetch<T>(items: &[T], index: usize) {
+    let address = items.as_ptr().wrapping_add(index);
+    // SAFETY: a prefetch is a hint that cannot fault, and every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    // SAFETY: a prefetch is a hint that cannot fault, and it changes no register or memory.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!(
+            "prfm pldl1keep, [{}]",
+            in(reg) address,
+            options(nostack, readonly, preserves_flags)
+        );
+    }
+    let _ = address;
+}
