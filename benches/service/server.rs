@@ -1,0 +1,286 @@
+//! Starts, watches and stops the systems under test, each on loopback with a folder of its own.
+
+use std::fs::File;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::options::Options;
+use crate::protocol::Protocol;
+use crate::{Result, machine};
+
+const START_LIMIT: Duration = Duration::from_secs(120);
+const SETTLE_LIMIT: Duration = Duration::from_secs(120);
+/// A server that uses at most one tick of CPU in this time is idle.
+const QUIET: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum System {
+    Firstseen,
+    /// Redis with `appendfsync always`.
+    Redis,
+    /// Redis without persistence.
+    RedisMemory,
+    /// Valkey with `appendfsync always`.
+    Valkey,
+    /// Kvrocks, syncing each write.
+    Kvrocks,
+}
+
+impl System {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Firstseen => "firstseen",
+            Self::Redis => "Redis",
+            Self::RedisMemory => "Redis, no persistence",
+            Self::Valkey => "Valkey",
+            Self::Kvrocks => "Kvrocks",
+        }
+    }
+
+    pub fn protocol(self) -> Protocol {
+        match self {
+            Self::Firstseen => Protocol::HTTP,
+            // Outside a MULTI, Kvrocks syncs once for each key.
+            _ => Protocol::RedisSet {
+                multi: self == Self::Kvrocks,
+            },
+        }
+    }
+
+    /// Also shows that the program is there, before any time is spent.
+    pub fn version(self, options: &Options) -> Result<String> {
+        machine::output_of(&self.program(options).to_string_lossy(), &["--version"])
+    }
+
+    fn program(self, options: &Options) -> PathBuf {
+        match self {
+            Self::Firstseen => options.binary.clone(),
+            Self::Redis | Self::RedisMemory => "redis-server".into(),
+            Self::Valkey => "valkey-server".into(),
+            Self::Kvrocks => "kvrocks".into(),
+        }
+    }
+
+    /// What differs from the program's defaults.
+    fn settings(self) -> &'static [&'static str] {
+        match self {
+            Self::Firstseen => &["serve", "--listen", "127.0.0.1:0"],
+            Self::Redis | Self::Valkey => &[
+                "--save",
+                "",
+                "--appendonly",
+                "yes",
+                "--appendfsync",
+                "always",
+            ],
+            Self::RedisMemory => &["--save", "", "--appendonly", "no"],
+            // By default it keeps hours of old logs for replicas, which would count as disk used.
+            Self::Kvrocks => &[
+                "--rocksdb.write_options.sync",
+                "yes",
+                "--rocksdb.wal_ttl_seconds",
+                "0",
+                "--rocksdb.wal_size_limit_mb",
+                "0",
+            ],
+        }
+    }
+}
+
+/// A running server. Dropping it kills the process and deletes its data.
+pub struct Server {
+    pub system: System,
+    pub address: SocketAddr,
+    /// The shared store of a replica.
+    pub store: Option<Box<Server>>,
+    command: Command,
+    child: Child,
+    folder: TempDir,
+}
+
+impl Server {
+    pub fn start(system: System, options: &Options) -> Result<Self> {
+        Self::launch(system, None, options)
+    }
+
+    pub fn start_replica(store: Self, options: &Options) -> Result<Self> {
+        Self::launch(System::Firstseen, Some(Box::new(store)), options)
+    }
+
+    fn launch(system: System, store: Option<Box<Self>>, options: &Options) -> Result<Self> {
+        let folder = tempfile::Builder::new()
+            .prefix("server-")
+            .tempdir_in(&options.data)?;
+        let data = folder.path().join("data");
+        std::fs::create_dir(&data)?;
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+
+        let mut command = Command::new(system.program(options));
+        command.args(system.settings()).stdin(Stdio::null());
+        if system == System::Firstseen {
+            match &store {
+                Some(store) => command.arg("--store").arg(store.redis_url()),
+                None => command.arg("--data-dir").arg(data),
+            };
+            command.args(&options.serve_arg);
+        } else {
+            let port = address.port().to_string();
+            command
+                .args(["--bind", "127.0.0.1", "--port", &port, "--dir"])
+                .arg(data);
+        }
+        let child = spawn(&mut command, &folder)?;
+        let mut server = Self {
+            system,
+            address,
+            store,
+            command,
+            child,
+            folder,
+        };
+        server.await_ready()?;
+        Ok(server)
+    }
+
+    /// SIGKILL.
+    pub fn kill(&mut self) -> Result<()> {
+        self.child.kill()?;
+        self.child.wait()?;
+        Ok(())
+    }
+
+    /// Starts a killed server on the data that it left.
+    pub fn restart(&mut self) -> Result<()> {
+        self.child = spawn(&mut self.command, &self.folder)?;
+        self.await_ready()
+    }
+
+    fn await_ready(&mut self) -> Result<()> {
+        let began = Instant::now();
+        while self.probe().is_err() {
+            if self.child.try_wait()?.is_some() || began.elapsed() > START_LIMIT {
+                return Err(self.blame("did not start").into());
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+
+    fn probe(&mut self) -> Result<()> {
+        if self.system != System::Firstseen {
+            return self.redis(&["PING"]).map(drop);
+        }
+        let log = self.log();
+        let (_, rest) = log
+            .split_once("listening on http://")
+            .ok_or("not listening yet")?;
+        let (address, _) = rest
+            .split_once(|next: char| !matches!(next, '0'..='9' | '.' | ':'))
+            .ok_or("the line is not whole yet")?;
+        self.address = address.parse()?;
+        Ok(())
+    }
+
+    fn log(&self) -> String {
+        std::fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
+    }
+
+    /// A message about this server that ends with its last words.
+    pub fn blame(&self, fault: &str) -> String {
+        let log = self.log();
+        let lines: Vec<&str> = log.lines().collect();
+        let last = lines[lines.len().saturating_sub(10)..].join("\n");
+        format!("{}: {fault}\nIts log ends:\n{last}", self.system.label())
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        machine::allocated(machine::files_under(&self.data()))
+    }
+
+    /// With that of its store, if it has one.
+    pub fn activity(&self) -> Result<machine::Activity> {
+        let mut activity = machine::activity(self.pid())?;
+        if let Some(store) = &self.store {
+            let store = store.activity()?;
+            activity.cpu += store.cpu;
+            activity.has_child |= store.has_child;
+        }
+        Ok(activity)
+    }
+
+    /// Waits until flushes, compactions and log rewrites are over.
+    pub fn settle(&self) -> Result<()> {
+        let began = Instant::now();
+        while began.elapsed() < SETTLE_LIMIT {
+            let before = self.activity()?;
+            std::thread::sleep(QUIET);
+            let after = self.activity()?;
+            if !before.has_child && !after.has_child && after.cpu - before.cpu <= machine::TICK {
+                return Ok(());
+            }
+        }
+        Err(self
+            .blame(&format!("still busy after {SETTLE_LIMIT:?} without load"))
+            .into())
+    }
+
+    /// An untimed request to firstseen.
+    pub fn http(&self, method: &str, path: &str, body: &str) -> Result<Value> {
+        let url = format!("http://{}{path}", self.address);
+        let request = ureq::http::Request::builder()
+            .method(method)
+            .uri(url)
+            .body(body)?;
+        let settings = ureq::Agent::config_builder()
+            .proxy(None)
+            .http_status_as_error(false);
+        let mut reply = settings.build().new_agent().run(request)?;
+        let text = reply.body_mut().read_to_string()?;
+        if !reply.status().is_success() {
+            return Err(format!("{method} {path}: {text}").into());
+        }
+        Ok(serde_json::from_str(&text)?)
+    }
+
+    /// An untimed command to a peer.
+    pub fn redis(&self, words: &[&str]) -> Result<String> {
+        let mut connection = redis::Client::open(self.redis_url())?.get_connection()?;
+        Ok(redis::Cmd::new().arg(words).query(&mut connection)?)
+    }
+
+    fn redis_url(&self) -> String {
+        format!("redis://{}", self.address)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if let Err(error) = self.kill() {
+            eprintln!("cannot stop process {}: {error}", self.pid());
+        }
+    }
+}
+
+fn spawn(command: &mut Command, folder: &TempDir) -> Result<Child> {
+    let log = File::create(folder.path().join("log"))?;
+    let child = command.stdout(log.try_clone()?).stderr(log).spawn();
+    Ok(
+        child
+            .map_err(|error| format!("cannot run {}: {error}", command.get_program().display()))?,
+    )
+}
