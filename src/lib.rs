@@ -17,6 +17,7 @@ pub mod set;
 pub mod engine;
 
 pub mod backup;
+pub mod input;
 
 pub mod cli;
 

@@ -11,6 +11,7 @@ use crate::clock::Millis;
 use crate::engine::{LeaseId, Record, Row, Unfinished};
 use crate::key::{KeyKind, MAX_KEY_BYTES, UrlRules};
 use crate::set::{SetChange, SetSettings, check_name};
+use crate::sizing::Sizing;
 
 /// The end of the year 9999, the last time that RFC 3339 can show.
 const LAST_TIME: Millis = 253_402_300_799_999;
@@ -75,9 +76,7 @@ fn check_settings(set: &SetSettings) -> Result<(), Flaw> {
         (1..=UrlRules::default().version).contains(&set.rules.url.version),
         "a set with URL rules that this release does not know",
     )?;
-    let sensible = set.filter.capacity != Some(0)
-        && set.filter.fpr.is_none_or(|rate| rate > 0.0 && rate < 1.0)
-        && SetChange::default().apply(set).is_ok();
+    let sensible = Sizing::of(set.filter).is_ok() && SetChange::default().apply(set).is_ok();
     require(sensible, "a set with impossible settings")
 }
 
