@@ -19,6 +19,8 @@ pub mod engine;
 pub mod backup;
 pub mod input;
 
+pub mod config;
+
 pub mod cli;
 
 pub use error::{Error, Result};

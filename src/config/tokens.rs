@@ -1,0 +1,81 @@
+//! The bearer tokens, from the environment or from files. No message here quotes one.
+
+use std::path::Path;
+
+use super::source::{Source, read_text, variable};
+use super::{Config, invalid};
+use crate::Result;
+
+#[derive(Clone, Default)]
+pub struct Tokens {
+    pub worker: Option<String>,
+    pub admin: Option<String>,
+}
+
+impl Tokens {
+    /// Also refuses to expose a server that has none, unless that was asked for.
+    pub fn load(config: &Config) -> Result<Self> {
+        let (settings, flags) = (&config.settings, &config.flags);
+        let (worker, admin) = (&settings.worker_token_file, &settings.admin_token_file);
+        let tokens = Self {
+            worker: token(
+                "worker_token",
+                worker.as_deref(),
+                flags.worker_token_file.is_some(),
+            )?,
+            admin: token(
+                "admin_token",
+                admin.as_deref(),
+                flags.admin_token_file.is_some(),
+            )?,
+        };
+        if tokens.any() && tokens.worker == tokens.admin {
+            return invalid(
+                "`worker_token` and `admin_token` are the same, which would make every worker an \
+                 admin: change one, or set the admin token alone",
+            );
+        }
+        let listen = settings.listen.0;
+        if !(tokens.any() || settings.allow_anonymous.0 || listen.ip().to_canonical().is_loopback())
+        {
+            return invalid(format!(
+                "`listen` is {listen}, which other machines can reach, and no token is set: set \
+                 FIRSTSEEN_WORKER_TOKEN and FIRSTSEEN_ADMIN_TOKEN, or pass --allow-anonymous"
+            ));
+        }
+        Ok(tokens)
+    }
+
+    pub fn any(&self) -> bool {
+        self.worker.is_some() || self.admin.is_some()
+    }
+}
+
+fn token(name: &str, file: Option<&Path>, file_is_a_flag: bool) -> Result<Option<String>> {
+    let file_setting = format!("{name}_file");
+    let direct: Option<String> = Source::Environment.get(name)?;
+    let direct = direct.filter(|_| !file_is_a_flag);
+    let (text, place) = match (direct, file) {
+        (Some(_), _) if Source::Environment.get::<String>(&file_setting)?.is_some() => {
+            let (one, other) = (variable(name), variable(&file_setting));
+            return invalid(format!("{one} and {other} are both set: keep one"));
+        }
+        (Some(text), _) => (text, variable(name)),
+        (None, Some(path)) => {
+            let place = format!("`{file_setting}` ({})", path.display());
+            match read_text(path) {
+                Ok(text) => (text, place),
+                Err(error) => return invalid(format!("{place} cannot be read: {error}")),
+            }
+        }
+        (None, None) => return Ok(None),
+    };
+    let token = text.trim();
+    if !(1..=4096).contains(&token.len()) || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return invalid(format!(
+            "{place} must hold one token of 1 to 4096 ASCII characters with no spaces, such as \
+             the output of `openssl rand -hex 32`"
+        ));
+    }
+    Ok(Some(token.to_owned()))
+}
