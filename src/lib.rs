@@ -21,6 +21,8 @@ pub mod input;
 
 pub mod config;
 
+pub mod http;
+
 pub mod cli;
 
 pub use error::{Error, Result};

@@ -1,0 +1,188 @@
+//! Prometheus metrics. Requests are counted as they end; everything else is read at each scrape.
+//! Labels hold only set names, which are plain, and words of our own.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use tokio::time::timeout;
+
+use super::operation::Operation;
+use super::{App, PROBE_TIMEOUT};
+use crate::engine::Params;
+
+type Labels = Vec<(&'static str, String)>;
+
+pub struct Metrics {
+    latency: Family<Labels, Histogram, fn() -> Histogram>,
+    /// The members of `latency` by operation, so that a request looks nothing up.
+    latency_of: [Histogram; Operation::NAMES.len()],
+    errors: Family<Labels, Counter>,
+    commit_seconds: Histogram,
+    pub connections: AtomicUsize,
+}
+
+impl Metrics {
+    pub fn new(commit_seconds: Histogram) -> Self {
+        let latency = Family::<Labels, Histogram, fn() -> Histogram>::new_with_constructor(|| {
+            Histogram::new(exponential_buckets(0.000_1, 2.0, 18))
+        });
+        let member = |name: &str| {
+            latency
+                .get_or_create(&vec![("operation", name.into())])
+                .clone()
+        };
+        let errors = Family::<Labels, Counter>::default();
+        // An alert on a rate misses a series' first errors unless it starts from zero.
+        for operation in [Operation::CheckAndAdd, Operation::Add] {
+            drop(errors.get_or_create(&error_labels(operation, 503)));
+        }
+        Self {
+            latency_of: Operation::NAMES.map(member),
+            latency,
+            errors,
+            commit_seconds,
+            connections: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn record(&self, operation: Operation, status: u16, took: Duration) {
+        self.latency_of[operation as usize].observe(took.as_secs_f64());
+        if status >= 400 {
+            self.errors
+                .get_or_create(&error_labels(operation, status))
+                .inc();
+        }
+    }
+}
+
+fn error_labels(operation: Operation, status: u16) -> Labels {
+    vec![
+        ("operation", operation.name().into()),
+        ("status", status.to_string()),
+    ]
+}
+
+pub async fn scrape(app: &App) -> String {
+    // A store that is down must not take the rest of the metrics with it.
+    let (ready, sets) = tokio::join!(app.ready(), timeout(PROBE_TIMEOUT, params_by_set(app)));
+    let mut registry = Registry::default();
+    if let Some(bytes) = resident_memory() {
+        let gauge = ConstGauge::new(bytes);
+        registry.register("process_resident_memory_bytes", "Resident memory", gauge);
+    }
+    let own = registry.sub_registry_with_prefix("firstseen");
+    register_server(own, app, ready.is_ok());
+    register_sets(own, &sets.unwrap_or_default());
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &registry).expect("a string takes any write");
+    text
+}
+
+async fn params_by_set(app: &App) -> Vec<(String, Params)> {
+    let sets = app.engine.sets().await.unwrap_or_default();
+    let params = sets
+        .iter()
+        .map(async |set| Some((set.settings().name, set.params().await.ok()?)));
+    join_all(params).await.into_iter().flatten().collect()
+}
+
+fn resident_memory() -> Option<u64> {
+    let (mut system, pid) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    let memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory);
+    Some(system.process(pid)?.memory())
+}
+
+#[rustfmt::skip]
+fn register_server(registry: &mut Registry, app: &App, ready: bool) {
+    let (metrics, stats, settings) = (&app.metrics, app.engine.stats(), &app.settings);
+    registry.register("http_request_duration_seconds", "Time to answer", metrics.latency.clone());
+    registry.register("http_errors", "Answers of 400 and above", metrics.errors.clone());
+    registry.register("commit_duration_seconds", "Time to commit", metrics.commit_seconds.clone());
+    registry.register("commit_failures", "Failed commits", ConstCounter::new(stats.failed_commits));
+    let gauges = [
+        ("ready", "Whether /readyz passes", u64::from(ready)),
+        ("http_connections", "Open connections", metrics.connections.load(Relaxed) as u64),
+        ("http_connections_limit", "The most connections", settings.max_connections.0),
+        ("http_in_flight_bytes", "Memory that requests hold", app.budget.used_bytes() as u64),
+        ("http_in_flight_limit_bytes", "The limit on that memory", settings.max_in_flight_bytes.0),
+        ("http_waiting_requests", "Requests that wait for memory", app.budget.waiting() as u64),
+        ("queue_jobs", "Jobs that wait for the writer", stats.queued_jobs),
+        ("queue_bytes", "The size of those jobs", stats.queued_bytes),
+        ("filters_memory_bytes", "The memory of all filters", stats.filter_bytes),
+        ("filters_memory_limit_bytes", "The limit on all filters", stats.filter_limit_bytes),
+        ("cache_memory_bytes", "The hot cache's memory", stats.cache_bytes),
+        ("disk_used_bytes", "The data folder's size", stats.disk_bytes),
+        ("disk_free_bytes", "Free space on the data folder's disk", stats.disk_free_bytes),
+    ];
+    for (name, help, value) in gauges {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+}
+
+type Reading<T> = (&'static str, &'static str, fn(&Params) -> T);
+
+#[rustfmt::skip]
+const SET_GAUGES: [Reading<Option<f64>>; 14] = [
+    ("stored_keys", "Keys stored", |p| Some(p.count as f64)),
+    ("filter_capacity_keys", "Keys that the filter is sized for", |p| Some(p.filter.capacity as f64)),
+    ("filter_target_fpr", "The rate that it is sized for", |p| Some(p.filter.target_fpr)),
+    ("filter_estimated_fpr", "The rate that its fill gives", |p| Some(p.filter.estimated_fpr)),
+    ("filter_observed_fpr", "The share of absent keys let through", |p| p.traffic.observed_fpr),
+    ("filter_fill_ratio", "How full the filter is", |p| Some(p.filter.fill_ratio)),
+    ("filter_memory_bytes", "The filter's memory", |p| Some(p.filter.memory_bytes as f64)),
+    ("filter_layers", "The filter's layers", |p| Some(p.filter.layers.into())),
+    ("filter_complete", "Whether its \"no\" is trusted", |p| Some(p.filter.filter_complete.into())),
+    ("filter_rebuilding", "Whether it is being rebuilt", |p| Some(p.filter.rebuilding.into())),
+    ("leases", "Leases that have not lapsed", |p| Some(p.leases.leases as f64)),
+    ("unfinished_keys", "Keys not yet acknowledged", |p| Some(p.leases.unfinished as f64)),
+    ("reclaimable_keys", "Unfinished keys of lapsed leases", |p| Some(p.leases.reclaimable as f64)),
+    ("set_aside_keys", "Keys that had all their attempts", |p| Some(p.leases.set_aside as f64)),
+];
+
+#[rustfmt::skip]
+const SET_COUNTERS: [Reading<u64>; 3] = [
+    ("cache_hits", "Lookups that the hot cache answered", |p| p.traffic.cache_hits),
+    ("store_reads", "Lookups that went to the store", |p| p.traffic.store_reads),
+    ("store_reads_saved", "Lookups that the filter or cache answered", |p| p.traffic.store_reads_saved),
+];
+
+fn register_sets(registry: &mut Registry, sets: &[(String, Params)]) {
+    let labels = |set: &str| vec![("set", set.to_owned())];
+    for (name, help, read) in SET_GAUGES {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (set, value) in sets
+            .iter()
+            .filter_map(|(set, params)| Some((set, read(params)?)))
+        {
+            family.get_or_create(&labels(set)).set(value);
+        }
+        registry.register(name, help, family);
+    }
+    for (name, help, read) in SET_COUNTERS {
+        let family = Family::<Labels, Counter>::default();
+        for (set, params) in sets {
+            family.get_or_create(&labels(set)).inc_by(read(params));
+        }
+        registry.register(name, help, family);
+    }
+    let claimed = Family::<Labels, Counter>::default();
+    for (set, Params { traffic, .. }) in sets {
+        for (outcome, keys) in [
+            ("new", traffic.claimed_new),
+            ("duplicate", traffic.claimed_duplicate),
+        ] {
+            let labels = vec![("set", set.clone()), ("outcome", outcome.into())];
+            claimed.get_or_create(&labels).inc_by(keys);
+        }
+    }
+    registry.register("claimed_keys", "Keys sent in claims, by outcome", claimed);
+}
