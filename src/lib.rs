@@ -5,12 +5,15 @@
 
 pub mod clock;
 pub mod error;
+mod memory;
+mod threads;
 pub mod units;
 
 pub mod key;
 pub mod sizing;
 
 pub mod filter;
+pub mod store;
 
 pub mod set;
 

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use super::budget::MemoryBudget;
-use super::pages::{Pages, prefetch};
+use super::pages::Pages;
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
 use super::table::{Gauge, Layer, Table};
+use crate::memory::prefetch;
 use crate::sizing::{Layout, bloom};
 
 pub(super) type Bloom = Cells<1>;

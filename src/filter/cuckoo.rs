@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::budget::MemoryBudget;
-use super::pages::{Pages, prefetch};
+use super::pages::Pages;
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
 use super::table::{Gauge, Layer, Table};
 use crate::key::integer::mix;
+use crate::memory::prefetch;
 use crate::sizing::Layout;
 use crate::sizing::cuckoo::{self, BUCKET_SLOTS};
 

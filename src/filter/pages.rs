@@ -72,25 +72,3 @@ impl<T: Atomic> Deref for Pages<T> {
         unsafe { std::slice::from_raw_parts(self.map.as_mut_ptr().cast(), items) }
     }
 }
-
-/// Starts fetching `items[index]` into the cache.
-#[inline(always)]
-pub(super) fn prefetch<T>(items: &[T], index: usize) {
-    let address = items.as_ptr().wrapping_add(index);
-    // SAFETY: a prefetch is a hint that cannot fault, and every x86-64 processor has it.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(address.cast());
-    }
-    // SAFETY: a prefetch is a hint that cannot fault, and it changes no register or memory.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        std::arch::asm!(
-            "prfm pldl1keep, [{}]",
-            in(reg) address,
-            options(nostack, readonly, preserves_flags)
-        );
-    }
-    let _ = address;
-}

@@ -1,0 +1,283 @@
+//! The hot cache: whole keys with their token and expiry, in a fixed number of bytes.
+//!
+//! Entries are appended to a ring, which overwrites the oldest. A hit on an entry that is about to
+//! be overwritten appends it again, so keys in use outlast any stream of keys seen once. The index
+//! holds each entry's position in the endless stream that the ring is a window on.
+
+use memmap2::MmapMut;
+
+use super::schema::{LAST_TIME, SetId};
+use crate::Result;
+use crate::clock::Millis;
+use crate::key::Token;
+use crate::memory::{prefetch, zeroed};
+
+/// Slots that share one cache line. A slot is a 16-bit tag above a 48-bit position; zero is empty.
+type Bucket = [u64; 8];
+const POSITION_MASK: u64 = (1 << 48) - 1;
+
+/// The token (8 bytes), the expiry (6), the key's length (2) and the set (4).
+const HEADER: usize = 20;
+
+/// How many keys ahead the buckets, and then the entries, are prefetched.
+const AHEAD: usize = 8;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Cached {
+    pub token: Option<Token>,
+    /// `LAST_TIME` if never.
+    pub expires_at: Millis,
+}
+
+impl Cached {
+    pub fn of(row: &crate::engine::Row) -> Self {
+        Self {
+            token: row.token,
+            expires_at: row.expires_at.unwrap_or(LAST_TIME),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct CacheKey<'a> {
+    pub set: SetId,
+    pub hash: u64,
+    pub key: &'a [u8],
+}
+
+pub struct Hit {
+    pub cached: Cached,
+    /// Whether the entry should be put again to outlive the ring's next turn.
+    pub fading: bool,
+}
+
+pub struct HotCache {
+    index: MmapMut,
+    /// An entry may start anywhere in the first `ring_len` bytes and run on into the rest.
+    ring: MmapMut,
+    /// A power of two.
+    ring_len: u64,
+    /// Where the next entry goes.
+    head: u64,
+}
+
+impl HotCache {
+    /// The longest key that is cached.
+    const MAX_KEY: usize = 2048;
+
+    /// A cache of at most `budget` bytes, but never under a few pages.
+    pub fn new(budget: u64) -> Result<Self> {
+        let ring_len = 1 << (budget / 9 * 8).max(8192).ilog2();
+        Ok(Self {
+            index: zeroed(ring_len / 8)?,
+            ring: zeroed(ring_len + HEADER + Self::MAX_KEY)?,
+            ring_len: ring_len as u64,
+            head: ring_len as u64,
+        })
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.ring_len + self.index.len() as u64
+    }
+
+    /// Looks up many keys, calling `found` with the place in `hashes` of each hit.
+    pub fn get_each<'a>(
+        &self,
+        set: SetId,
+        hashes: &[u64],
+        key: impl Fn(usize) -> &'a [u8],
+        mut found: impl FnMut(usize, Hit),
+    ) {
+        hashes
+            .iter()
+            .take(2 * AHEAD)
+            .for_each(|&hash| self.prefetch(hash));
+        for (at, &hash) in hashes.iter().enumerate() {
+            if let Some(&later) = hashes.get(at + 2 * AHEAD) {
+                self.prefetch(later);
+            }
+            if let Some((_, position)) = hashes.get(at + AHEAD).and_then(|&h| self.tagged(h).next())
+            {
+                let entry = self.entry(position);
+                prefetch(entry, 0);
+                prefetch(entry, 64);
+            }
+            if let Some((_, position)) = self.find(CacheKey {
+                set,
+                hash,
+                key: key(at),
+            }) {
+                let entry = self.entry(position);
+                let cached = Cached {
+                    token: Token::from_stored(word(entry, 0)),
+                    expires_at: word(entry, 8) & LAST_TIME,
+                };
+                let fading = self.head - position > self.ring_len / 4 * 3;
+                found(at, Hit { cached, fading });
+            }
+        }
+    }
+
+    #[inline]
+    pub fn prefetch(&self, hash: u64) {
+        prefetch(self.buckets(), self.bucket_of(hash));
+    }
+
+    /// Sets a key's entry, or with `None` forgets it.
+    pub fn put(&mut self, key: CacheKey<'_>, cached: Option<Cached>) {
+        let bucket = self.bucket_of(key.hash);
+        let present = self.find(key).map(|(slot, _)| slot);
+        let Some(cached) = cached.filter(|_| key.key.len() <= Self::MAX_KEY) else {
+            if let Some(slot) = present {
+                self.buckets_mut()[bucket][slot] = 0;
+            }
+            return;
+        };
+        let len = HEADER + key.key.len();
+        if self.head + len as u64 > POSITION_MASK {
+            self.index.fill(0);
+            self.head = self.ring_len;
+        }
+        let start = (self.head & (self.ring_len - 1)) as usize;
+        let entry = &mut self.ring[start..start + len];
+        let expiry_and_len = cached.expires_at.min(LAST_TIME) | (key.key.len() as u64) << 48;
+        entry[..8].copy_from_slice(&Token::to_stored(cached.token).to_ne_bytes());
+        entry[8..16].copy_from_slice(&expiry_and_len.to_ne_bytes());
+        entry[16..HEADER].copy_from_slice(&key.set.to_ne_bytes());
+        entry[HEADER..].copy_from_slice(key.key);
+
+        let new = key.hash << 48 | self.head;
+        self.head += len as u64;
+        let slots = &mut self.buckets_mut()[bucket];
+        let oldest = || (0..slots.len()).min_by_key(|&slot| slots[slot] & POSITION_MASK);
+        slots[present.or_else(oldest).unwrap_or_default()] = new;
+    }
+
+    /// The slot and position of a key's entry.
+    #[inline]
+    fn find(&self, key: CacheKey<'_>) -> Option<(usize, u64)> {
+        self.tagged(key.hash).find(|&(_, position)| {
+            let entry = self.entry(position);
+            let len = (word(entry, 8) >> 48) as usize;
+            entry[16..HEADER] == key.set.to_ne_bytes() && entry[HEADER..HEADER + len] == *key.key
+        })
+    }
+
+    /// The slots with this hash's tag whose entries the ring has not overwritten.
+    #[inline]
+    fn tagged(&self, hash: u64) -> impl Iterator<Item = (usize, u64)> {
+        let slots = &self.buckets()[self.bucket_of(hash)];
+        let mut matches = 0u32;
+        for (slot, bits) in slots.iter().enumerate() {
+            matches |= u32::from(bits >> 48 == hash & 0xffff) << slot;
+        }
+        let next = move || {
+            let slot = (matches != 0).then(|| matches.trailing_zeros() as usize)?;
+            matches &= matches - 1;
+            Some((slot, slots[slot] & POSITION_MASK))
+        };
+        std::iter::from_fn(next).filter(|&(_, position)| self.head - position < self.ring_len)
+    }
+
+    #[inline]
+    fn entry(&self, position: u64) -> &[u8] {
+        &self.ring[(position & (self.ring_len - 1)) as usize..]
+    }
+
+    #[inline]
+    fn bucket_of(&self, hash: u64) -> usize {
+        (hash >> 16) as usize & (self.index.len() / size_of::<Bucket>() - 1)
+    }
+
+    #[inline]
+    fn buckets(&self) -> &[Bucket] {
+        bytemuck::cast_slice(&self.index)
+    }
+
+    fn buckets_mut(&mut self) -> &mut [Bucket] {
+        bytemuck::cast_slice_mut(&mut self.index)
+    }
+}
+
+#[inline]
+fn word(entry: &[u8], at: usize) -> u64 {
+    bytemuck::pod_read_unaligned(&entry[at..at + 8])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    fn get(cache: &HotCache, key: CacheKey<'_>) -> Option<Hit> {
+        let mut found = None;
+        cache.get_each(
+            key.set,
+            &[key.hash],
+            |_| key.key,
+            |_, hit| found = Some(hit),
+        );
+        found
+    }
+
+    #[test]
+    fn a_hit_is_always_the_last_put_even_when_hashes_collide_and_positions_wrap() {
+        let mut cache = HotCache::new(0).unwrap();
+        cache.head = POSITION_MASK - 1_000_000;
+        let (mut truth, mut hits) = (HashMap::new(), 0);
+        let mut rng = fastrand::Rng::with_seed(7);
+        for step in 1..100_000 {
+            let (set, number) = (rng.u32(0..2), rng.u64(0..200));
+            let text = number
+                .to_string()
+                .repeat(1 + (number as usize % 50).pow(2) / 3);
+            let key = CacheKey {
+                set,
+                hash: (number % 40) << 16,
+                key: text.as_bytes(),
+            };
+            if let Some(hit) = get(&cache, key) {
+                assert_eq!(Some(hit.cached), truth[&(set, number)]);
+                hits += 1;
+            }
+            let cached = Cached {
+                token: Token::from_stored(step),
+                expires_at: step,
+            };
+            let cached = (rng.u8(..) > 40).then_some(cached);
+            cache.put(key, cached);
+            truth.insert((set, number), cached);
+        }
+        assert!(hits > 1000, "{hits}");
+    }
+
+    #[test]
+    fn a_key_in_use_outlasts_a_stream_of_others() {
+        let mut cache = HotCache::new(1 << 16).unwrap();
+        let cached = Cached {
+            token: None,
+            expires_at: LAST_TIME,
+        };
+        let hot = CacheKey {
+            set: 0,
+            hash: 1,
+            key: b"hot",
+        };
+        cache.put(hot, Some(cached));
+        for number in 0..100_000u64 {
+            let (key, hash) = (&[7; 70], crate::key::integer::mix(number, 1));
+            cache.put(
+                CacheKey {
+                    set: number as u32,
+                    hash,
+                    key,
+                },
+                Some(cached),
+            );
+            if number % 50 == 0 && get(&cache, hot).unwrap().fading {
+                cache.put(hot, Some(cached));
+            }
+        }
+    }
+}

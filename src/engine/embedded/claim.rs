@@ -1,0 +1,82 @@
+//! Claims. The screen answers for live keys, so a batch of duplicates never reaches the writer.
+
+use std::sync::Arc;
+
+use super::handle::Handle;
+use super::schema::LAST_TIME;
+use super::screen::{Need, Owner, Screen};
+use super::state::SetState;
+use super::txn::{RowKey, Txn};
+use super::writer::Turn;
+use crate::Result;
+use crate::clock::millis;
+use crate::engine::{Claim, Holder, Row, Unfinished};
+use crate::key::{KeyBatch, Token};
+
+pub async fn claim(handle: &Handle, keys: Arc<KeyBatch>, claim: Claim) -> Result<Vec<bool>> {
+    if let Some(lease) = claim.lease {
+        handle.set.check_lease(lease, handle.core.now())?;
+    }
+    let screen = handle.screen(&keys, Need::Owner).await?;
+    let own = |owner: &Owner| matches!(owner, Owner::Request(token) if is_retry(*token, &claim));
+    let mut new: Vec<bool> = screen.owners.iter().map(own).collect();
+    let sent = keys.positions() - keys.rejected().len();
+    if screen.owners.contains(&Owner::Nobody) {
+        let payloads: usize = claim
+            .payloads
+            .iter()
+            .flatten()
+            .map(|payload| payload.len())
+            .sum();
+        let bytes = keys.memory_bytes() + payloads;
+        let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
+            take_free_keys(txn, set, &keys, &screen, claim, &mut new).map(|()| new)
+        };
+        new = handle.write(Turn::Shared, bytes, job).await?;
+    }
+    handle
+        .set
+        .counters
+        .claimed(sent, new.iter().filter(|&&new| new).count());
+    Ok(new)
+}
+
+fn take_free_keys(
+    txn: &mut Txn<'_>,
+    set: &Arc<SetState>,
+    keys: &KeyBatch,
+    screen: &Screen,
+    mut claim: Claim,
+    new: &mut [bool],
+) -> Result<()> {
+    if let Some(lease) = claim.lease {
+        set.check_lease(lease, txn.now)?;
+    }
+    let ttl = claim.ttl.or(set.settings.read().ttl.map(|span| span.0));
+    let row = Row {
+        first_seen: txn.now,
+        expires_at: ttl.map(|ttl| txn.now.saturating_add(millis(ttl).max(1)).min(LAST_TIME)),
+        token: claim.token,
+    };
+    for index in (0..keys.len()).filter(|&index| screen.owners[index] == Owner::Nobody) {
+        let at = RowKey::in_batch(set, keys, index);
+        let old = txn.row(at, screen, index)?;
+        if let Some(winner) = old.filter(|old| old.row.is_live(txn.now)) {
+            new[index] = is_retry(winner.row.token, &claim);
+            continue;
+        }
+        let unfinished = claim.lease.map(|lease| Unfinished {
+            holder: Holder::Lease(lease),
+            attempts: 1,
+            spelling: keys.spelling(index).map(Vec::from),
+            payload: claim.payloads.get_mut(index).and_then(Option::take),
+        });
+        txn.write_row(at, old, Some((row, unfinished.as_ref())));
+        new[index] = true;
+    }
+    Ok(())
+}
+
+fn is_retry(owner: Option<Token>, claim: &Claim) -> bool {
+    owner.is_some() && owner == claim.token
+}

@@ -1,0 +1,79 @@
+//! One set of a running engine, and the steps that its operations share.
+
+use std::sync::Arc;
+
+use super::screen::{Need, Screen};
+use super::state::{Core, SetState};
+use super::txn::Txn;
+use super::writer::{Turn, Writer};
+use crate::Result;
+use crate::key::KeyBatch;
+use crate::threads::blocking;
+
+/// Work up to these sizes takes less time than a hop to another thread and back.
+const INLINE_KEYS: usize = 4096;
+const INLINE_READS: usize = 32;
+
+#[derive(Clone)]
+pub struct Handle {
+    pub core: Arc<Core>,
+    pub writer: Arc<Writer>,
+    pub set: Arc<SetState>,
+}
+
+impl Handle {
+    pub async fn screen(&self, keys: &Arc<KeyBatch>, need: Need) -> Result<Screen> {
+        if keys.len() > INLINE_KEYS {
+            let keys = keys.clone();
+            return self
+                .blocking(move |handle| handle.screen_blocking(&keys, need))
+                .await;
+        }
+        let screen = Screen::begin(&self.core, &self.set, keys, need);
+        if screen.reads_left() <= INLINE_READS {
+            return screen.finish(&self.core, &self.set, keys);
+        }
+        let keys = keys.clone();
+        self.blocking(move |handle| screen.finish(&handle.core, &handle.set, &keys))
+            .await
+    }
+
+    pub fn screen_blocking(&self, keys: &KeyBatch, need: Need) -> Result<Screen> {
+        Screen::begin(&self.core, &self.set, keys, need).finish(&self.core, &self.set, keys)
+    }
+
+    /// Runs `work` where it may block.
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let handle = self.clone();
+        blocking(move || work(&handle)).await
+    }
+
+    /// Runs a job on the writer, unless the set has been deleted by then.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        turn: Turn,
+        bytes: usize,
+        job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let set = self.set.clone();
+        self.writer
+            .run(turn, bytes, move |txn| {
+                set.check_exists().and_then(|()| job(txn, &set))
+            })
+            .await
+    }
+
+    pub fn write_blocking<T: Send + 'static>(
+        &self,
+        turn: Turn,
+        job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let set = self.set.clone();
+        self.writer.run_blocking(turn, move |txn| {
+            set.check_exists().and_then(|()| job(txn, &set))
+        })
+    }
+}

@@ -1,0 +1,190 @@
+//! Hands the unfinished keys of ended leases to a live one. A set has one reclaim at a time: it
+//! reads its candidates off the writer, which then checks that each is still held as it was.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::handle::Handle;
+use super::leases;
+use super::reads::{self, Held};
+use super::schema::{self, Space};
+use super::screen::{Need, Screen};
+use super::state::SetState;
+use super::txn::{RowKey, Txn};
+use super::writer::Turn;
+use crate::Result;
+use crate::engine::{Holder, LeaseId, MAX_WORK_BYTES, Row, Unfinished, Work};
+use crate::key::{BatchBuilder, KeyBatch, KeyKind, MAX_KEY_BYTES, Token};
+use crate::store::OpKind;
+
+#[derive(Clone, Copy)]
+pub struct Reclaim {
+    pub lease: LeaseId,
+    pub limit: usize,
+    pub token: Option<Token>,
+}
+
+type Cursors = HashMap<LeaseId, Vec<u8>>;
+
+pub async fn reclaim(handle: &Handle, request: Reclaim) -> Result<Vec<Work>> {
+    let mut cursors = handle.set.reclaimed_to.clone().lock_owned().await;
+    handle
+        .blocking(move |handle| request.run(handle, &mut cursors))
+        .await
+}
+
+impl Reclaim {
+    fn run(self, handle: &Handle, cursors: &mut Cursors) -> Result<Vec<Work>> {
+        leases::end_lapsed(handle)?;
+        handle.set.check_lease(self.lease, handle.core.now())?;
+        if let Some(work) = self.replay(handle)? {
+            return Ok(work);
+        }
+        loop {
+            let (candidates, more) = self.candidates(handle, cursors)?;
+            let mut keys = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, candidates.len(), 0);
+            candidates
+                .iter()
+                .for_each(|held| keys.push_stored(held.key()));
+            let keys = keys.finish();
+            let screen = handle.screen_blocking(&keys, Need::Row)?;
+            let reached: Cursors = (candidates.iter())
+                .filter_map(|held| Some((held.lease()?, held.index_key.to_vec())))
+                .collect();
+            let work = handle.write_blocking(Turn::Shared, move |txn, set| {
+                set.check_lease(self.lease, txn.now)?;
+                let work = self.take(txn, set, candidates, &keys, &screen)?;
+                if let Some(key) = self.receipt_key(set).filter(|_| !work.is_empty() || !more) {
+                    let receipt = schema::encode_receipt(work.iter().map(|work| &work.key));
+                    txn.batch.push(OpKind::Insert, &key, &[], &receipt);
+                }
+                Ok(work)
+            })?;
+            cursors.extend(reached);
+            // An empty answer says that nothing is left, so keys set aside must not cause one.
+            if !work.is_empty() || !more {
+                return Ok(work);
+            }
+        }
+    }
+
+    /// The next keys of ended leases, and whether others may follow them.
+    fn candidates(self, handle: &Handle, cursors: &mut Cursors) -> Result<(Vec<Held>, bool)> {
+        let abandoned = handle.set.leases.lock().abandoned();
+        cursors.retain(|lease, _| abandoned.contains(lease));
+        let view = handle.core.store.view();
+        let (mut found, mut to_hand_out, mut bytes) = (Vec::new(), 0, 0);
+        for lease in abandoned {
+            let from = cursors.get(&lease).map(Vec::as_slice);
+            for held in reads::held_by(&*view, handle.set.id, Holder::Lease(lease), from) {
+                if to_hand_out >= self.limit || bytes >= MAX_WORK_BYTES {
+                    return Ok((found, self.limit > 0));
+                }
+                let held = held?;
+                to_hand_out +=
+                    usize::from(held.unfinished.attempts < handle.core.options.max_attempts);
+                bytes += held.bytes;
+                found.push(held);
+            }
+        }
+        Ok((found, false))
+    }
+
+    fn take(
+        self,
+        txn: &mut Txn<'_>,
+        set: &Arc<SetState>,
+        candidates: Vec<Held>,
+        keys: &KeyBatch,
+        screen: &Screen,
+    ) -> Result<Vec<Work>> {
+        let mut work = Vec::new();
+        for (
+            index,
+            Held {
+                unfinished: was, ..
+            },
+        ) in candidates.into_iter().enumerate()
+        {
+            let at = RowKey::in_batch(set, keys, index);
+            let still_held = txn
+                .row(at, screen, index)?
+                .filter(|old| old.holder == Some(was.holder));
+            let Some(old) = still_held else { continue };
+            if !old.row.is_live(txn.now) {
+                txn.write_row(at, Some(old), None);
+            } else if was.attempts >= txn.core.options.max_attempts {
+                let aside = Unfinished {
+                    holder: Holder::SetAside,
+                    ..was
+                };
+                txn.write_row(
+                    at,
+                    Some(old),
+                    Some((
+                        Row {
+                            token: None,
+                            ..old.row
+                        },
+                        Some(&aside),
+                    )),
+                );
+            } else {
+                let taken = Unfinished {
+                    holder: Holder::Lease(self.lease),
+                    attempts: was.attempts + 1,
+                    ..was
+                };
+                txn.write_row(
+                    at,
+                    Some(old),
+                    Some((
+                        Row {
+                            token: self.token,
+                            ..old.row
+                        },
+                        Some(&taken),
+                    )),
+                );
+                work.push(reads::work(at.key, taken));
+            }
+        }
+        Ok(work)
+    }
+
+    /// If this is a retry: the keys of the first try that it still owns.
+    fn replay(self, handle: &Handle) -> Result<Option<Vec<Work>>> {
+        let (set, view) = (&handle.set, handle.core.store.view());
+        let receipt = self
+            .receipt_key(set)
+            .map(|key| view.get(&key))
+            .transpose()?;
+        let Some(receipt) = receipt.flatten() else {
+            return Ok(None);
+        };
+        let mut work = Vec::new();
+        for sent in schema::decode_receipt(&receipt)? {
+            let url = (set.rules.kind == KeyKind::Url).then(|| KeyBatch::of(&set.rules, [&sent]));
+            let stored = url
+                .as_ref()
+                .filter(|url| !url.is_empty())
+                .map_or(&*sent, |url| url.key(0));
+            let entry = reads::entry(&*view, set, stored, handle.core.now())?;
+            if let Some(entry) = entry.filter(|entry| entry.row.token == self.token) {
+                let (payload, attempts) = entry
+                    .unfinished
+                    .map_or((None, 0), |u| (u.payload, u.attempts));
+                work.push(Work {
+                    key: sent,
+                    payload,
+                    attempts,
+                });
+            }
+        }
+        set.check_exists().map(|()| Some(work))
+    }
+
+    fn receipt_key(self, set: &SetState) -> Option<Vec<u8>> {
+        Some(Space::Receipt.key(set.id, &[self.lease.0.get(), self.token?.0.get()]))
+    }
+}

@@ -1,0 +1,181 @@
+//! Finds out what is stored for a batch, in parallel with other batches: the hot cache first, then
+//! the filter, whose "no" saves the read, then the store.
+
+use super::cache::{CacheKey, Cached};
+use super::schema::{PREFIX_LEN, Space, StoredRow};
+use super::state::{Core, SetState};
+use crate::Result;
+use crate::clock::Millis;
+use crate::key::{KeyBatch, Token};
+
+/// How much the caller needs to know of a stored key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    /// Whether it is live, and whose it is, which the cache can answer.
+    Owner,
+    Row,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    /// The key is absent or has expired.
+    Nobody,
+    Request(Option<Token>),
+}
+
+pub struct Screen {
+    /// Every transaction up to this one is reflected.
+    pub settled: u64,
+    pub now: Millis,
+    /// For each key of the batch.
+    pub owners: Vec<Owner>,
+    need: Need,
+    /// By ascending index, the rows that the store gave, expired ones too.
+    rows: Vec<(u32, StoredRow)>,
+    /// The keys that only the store can answer for.
+    unread: Vec<u32>,
+    /// How many keys the filter turned away, if it was complete.
+    noes: Option<usize>,
+}
+
+impl Screen {
+    /// Does the part that needs no I/O.
+    pub fn begin(core: &Core, set: &SetState, keys: &KeyBatch, need: Need) -> Self {
+        let mut screen = Self {
+            settled: core.stamps.settled(),
+            now: core.now(),
+            owners: vec![Owner::Nobody; keys.len()],
+            need,
+            rows: Vec::new(),
+            unread: Vec::new(),
+            noes: None,
+        };
+        let hits = if need == Need::Owner {
+            screen.ask_cache(core, set, keys)
+        } else {
+            0
+        };
+        if hits < keys.len() {
+            screen.ask_filter(set, keys, hits);
+        }
+        set.counters.confirmed(hits, screen.unread.len());
+        screen
+    }
+
+    pub fn reads_left(&self) -> usize {
+        self.unread.len()
+    }
+
+    /// Reads the store.
+    pub fn finish(mut self, core: &Core, set: &SetState, keys: &KeyBatch) -> Result<Self> {
+        if !self.unread.is_empty() {
+            self.ask_store(core, set, keys)?;
+        }
+        if let Some(noes) = self.noes {
+            set.counters
+                .filtered(noes, self.unread.len() - self.rows.len());
+        }
+        set.check_exists()?;
+        Ok(self)
+    }
+
+    /// The row of a key that the cache did not answer for.
+    pub fn row(&self, index: usize) -> Option<StoredRow> {
+        let found = self.rows.binary_search_by_key(&(index as u32), |row| row.0);
+        found.ok().map(|at| self.rows[at].1)
+    }
+
+    /// The keys that have a row, live or not.
+    pub fn rows(&self) -> impl Iterator<Item = (usize, StoredRow)> {
+        self.rows.iter().map(|&(index, row)| (index as usize, row))
+    }
+
+    fn ask_cache(&mut self, core: &Core, set: &SetState, keys: &KeyBatch) -> usize {
+        let (mut hits, mut fading) = (0, Vec::new());
+        core.cache.read().get_each(
+            set.id,
+            keys.hashes(),
+            |index| keys.key(index),
+            |index, hit| {
+                // An expired key is about to be claimed again, and that needs its whole row.
+                if self.now < hit.cached.expires_at {
+                    self.owners[index] = Owner::Request(hit.cached.token);
+                    hits += 1;
+                    fading.extend(hit.fading.then_some((index, hit.cached)));
+                }
+            },
+        );
+        self.fill_cache(core, set, keys, &fading);
+        hits
+    }
+
+    fn ask_filter(&mut self, set: &SetState, keys: &KeyBatch, hits: usize) {
+        let missed =
+            || (0..keys.len() as u32).filter(|&i| self.owners[i as usize] == Owner::Nobody);
+        let maybe = match hits {
+            0 => set.filter.contains(keys.hashes()),
+            _ => {
+                let hashes: Vec<_> = missed()
+                    .map(|index| keys.hashes()[index as usize])
+                    .collect();
+                set.filter.contains(&hashes)
+            }
+        };
+        let Some(maybe) = maybe else {
+            self.unread = missed().collect();
+            return;
+        };
+        self.unread = missed()
+            .zip(&maybe)
+            .filter_map(|(i, maybe)| maybe.then_some(i))
+            .collect();
+        self.noes = Some(maybe.len() - self.unread.len());
+    }
+
+    fn ask_store(&mut self, core: &Core, set: &SetState, keys: &KeyBatch) -> Result<()> {
+        let view = core.store.view();
+        let mut store_key = Space::Row.prefix(set.id).to_vec();
+        let mut fills = Vec::new();
+        for &index in &self.unread {
+            store_key.truncate(PREFIX_LEN);
+            store_key.extend_from_slice(keys.key(index as usize));
+            let Some(value) = view.get(&store_key)? else {
+                continue;
+            };
+            let stored = StoredRow::decode(&value)?;
+            self.rows.push((index, stored));
+            if stored.row.is_live(self.now) {
+                self.owners[index as usize] = Owner::Request(stored.row.token);
+                if self.need == Need::Owner {
+                    fills.push((index as usize, Cached::of(&stored.row)));
+                }
+            }
+        }
+        self.fill_cache(core, set, keys, &fills);
+        Ok(())
+    }
+
+    /// Skips keys written since the screen began: what was read of them may be stale.
+    fn fill_cache(&self, core: &Core, set: &SetState, keys: &KeyBatch, fills: &[(usize, Cached)]) {
+        if fills.is_empty() {
+            return;
+        }
+        let mut cache = core.cache.write();
+        fills
+            .iter()
+            .for_each(|&(index, _)| cache.prefetch(keys.hashes()[index]));
+        for &(index, cached) in fills {
+            let hash = keys.hashes()[index];
+            if core.stamps.get(hash) <= self.settled {
+                cache.put(
+                    CacheKey {
+                        set: set.id,
+                        hash,
+                        key: keys.key(index),
+                    },
+                    Some(cached),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Filter snapshots, which spare a restart its scan.
+//!
+//! A stale one would give a false "no", so they are written only at a clean stop, under a random
+//! nonce that the store holds until its next commit. In any doubt the filter is rebuilt instead.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::schema::{self, SNAPSHOT_NONCE};
+use super::state::{Core, SetState};
+use crate::Result;
+use crate::filter::Rebuild;
+use crate::store::WriteBatch;
+
+/// A snapshot whose header is sound. Its filter already takes the set's inserts.
+pub struct Loading {
+    pub set: Arc<SetState>,
+    pub rebuild: Rebuild,
+    pub body: BufReader<File>,
+}
+
+fn path(dir: &Path, set: &SetState) -> PathBuf {
+    dir.join(format!("{}.filter", set.id))
+}
+
+/// Must run before the first commit.
+pub fn begin_loading(core: &Core, dir: &Path) -> Result<Vec<Loading>> {
+    let Some(nonce) = core.store.view().get(SNAPSHOT_NONCE)? else {
+        return Ok(Vec::new());
+    };
+    let nonce = schema::decode_number(&nonce)?;
+    let begin = |set: Arc<SetState>| {
+        let path = path(dir, &set);
+        let mut body = BufReader::new(File::open(&path).ok()?);
+        let rebuild = set.filter.begin_load(nonce, &mut body);
+        let rebuild = rebuild.inspect_err(|e| tracing::warn!("not using {}: {e}", path.display()));
+        Some(Loading {
+            rebuild: rebuild.ok()?,
+            set,
+            body,
+        })
+    };
+    Ok(core.all_sets().into_iter().filter_map(begin).collect())
+}
+
+/// Must run after the last commit.
+pub fn save(core: &Core, dir: &Path) -> io::Result<()> {
+    let nonce = getrandom::u64().map_err(io::Error::other)?;
+    fs::create_dir_all(dir)?;
+    for old in fs::read_dir(dir)? {
+        let old = old?.path();
+        if old
+            .extension()
+            .is_some_and(|extension| extension == "filter")
+        {
+            fs::remove_file(old)?;
+        }
+    }
+    for set in core
+        .all_sets()
+        .iter()
+        .filter(|set| set.filter.is_complete())
+    {
+        // Not synced: its checksum catches whatever a power cut leaves of it.
+        let mut file = BufWriter::new(File::create(path(dir, set))?);
+        let saved = set.filter.save(nonce, &mut file).and_then(|_| file.flush());
+        saved.inspect_err(|_| drop(fs::remove_file(path(dir, set))))?;
+    }
+    let mut batch = WriteBatch::default();
+    batch.put(SNAPSHOT_NONCE, &nonce.to_le_bytes());
+    core.store.commit(&batch).map_err(io::Error::other)
+}

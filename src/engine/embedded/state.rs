@@ -1,0 +1,267 @@
+//! What the embedded engine keeps in memory, and how it is read back from the store.
+//!
+//! Only a committed transaction changes the parts that mirror the store.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+
+use super::cache::HotCache;
+use super::schema::{self, SetId, Space, Tally};
+use crate::clock::{Millis, millis};
+use crate::engine::{EngineOptions, Holder, LeaseId, LeaseStats, SetCounters};
+use crate::filter::{LiveFilter, MemoryBudget};
+use crate::key::KeyRules;
+use crate::set::SetSettings;
+use crate::store::{Store, View};
+use crate::{Error, Result};
+
+pub struct Core {
+    pub store: Box<dyn Store>,
+    pub cache: RwLock<HotCache>,
+    pub stamps: Stamps,
+    pub sets: RwLock<BTreeMap<String, Arc<SetState>>>,
+    pub budget: Arc<MemoryBudget>,
+    pub options: EngineOptions,
+    /// How far the clock was behind the last commit at start-up.
+    clock_lag: Millis,
+}
+
+impl Core {
+    /// Reads the sets, but none of their keys: every filter starts incomplete.
+    pub fn open(store: Box<dyn Store>, options: EngineOptions, cache_bytes: u64) -> Result<Self> {
+        let view = store.view();
+        let budget = MemoryBudget::new(options.total_filter_memory);
+        let mut sets = BTreeMap::new();
+        for pair in view.scan(&[Space::Settings as u8]) {
+            let (key, value) = pair?;
+            let settings = decode_settings(&value)?;
+            let filter = LiveFilter::incomplete(settings.filter, settings.rules.seed, &budget);
+            let set = SetState::new(schema::set_of(&key)?, settings, filter);
+            sets.insert(set.settings().name, Arc::new(set));
+        }
+        for set in sets.values() {
+            *set.tally.lock() = read_tally(&*view, set.id)?;
+        }
+        let last_commit = sets.values().map(|set| set.tally().as_of).max();
+        let core = Self {
+            cache: RwLock::new(HotCache::new(cache_bytes)?),
+            stamps: Stamps::new(),
+            sets: RwLock::new(sets),
+            clock_lag: last_commit.unwrap_or(0).saturating_sub(options.clock.now()),
+            store,
+            budget,
+            options,
+        };
+        for set in core.all_sets() {
+            *set.leases.lock() = Leases::read(&*view, set.id, core.now())?;
+        }
+        Ok(core)
+    }
+
+    /// Never behind an earlier run's last commit, so an expired key stays expired.
+    pub fn now(&self) -> Millis {
+        self.options.clock.now() + self.clock_lag
+    }
+
+    pub fn set(&self, name: &str) -> Option<Arc<SetState>> {
+        self.sets.read().get(name).cloned()
+    }
+
+    pub fn all_sets(&self) -> Vec<Arc<SetState>> {
+        self.sets.read().values().cloned().collect()
+    }
+}
+
+pub fn decode_settings(value: &[u8]) -> Result<SetSettings> {
+    serde_json::from_slice(value).map_err(|_| schema::malformed())
+}
+
+pub fn read_tally(view: &dyn View, set: SetId) -> Result<Tally> {
+    let value = view.get(&Space::Tally.prefix(set))?;
+    value.map_or(Ok(Tally::default()), |value| Tally::decode(&value))
+}
+
+/// Tells whether a row may have changed since it was read, without reading it again.
+///
+/// Transactions are numbered. Each stamps the slot of every key that it writes before the write is
+/// visible, and is counted as settled after the cache reflects it. So a row read after `settled`
+/// returned `n` is current for as long as its stamp is at most `n`.
+pub struct Stamps {
+    slots: Box<[AtomicU64]>,
+    settled: AtomicU64,
+}
+
+impl Stamps {
+    const SLOTS: usize = 1 << 17;
+
+    fn new() -> Self {
+        Self {
+            slots: std::iter::repeat_with(AtomicU64::default)
+                .take(Self::SLOTS)
+                .collect(),
+            settled: AtomicU64::new(0),
+        }
+    }
+
+    pub fn settled(&self) -> u64 {
+        self.settled.load(Ordering::Acquire)
+    }
+
+    pub fn settle(&self, txn: u64) {
+        self.settled.store(txn, Ordering::Release);
+    }
+
+    /// The last transaction that wrote a key with this hash's slot. Other threads ask under the
+    /// cache's lock, which a transaction takes after stamping.
+    #[inline]
+    pub fn get(&self, hash: u64) -> u64 {
+        self.slots[hash as usize % Self::SLOTS].load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn set(&self, hash: u64, txn: u64) {
+        self.slots[hash as usize % Self::SLOTS].store(txn, Ordering::Relaxed);
+    }
+}
+
+pub struct SetState {
+    pub id: SetId,
+    pub rules: KeyRules,
+    pub settings: RwLock<SetSettings>,
+    pub filter: LiveFilter,
+    pub counters: SetCounters,
+    pub tally: Mutex<Tally>,
+    pub leases: Mutex<Leases>,
+    /// Held through a reclaim: for each ended lease, the store key up to which it is empty.
+    pub reclaimed_to: Arc<tokio::sync::Mutex<HashMap<LeaseId, Vec<u8>>>>,
+    pub deleted: AtomicBool,
+}
+
+impl SetState {
+    pub fn new(id: SetId, settings: SetSettings, filter: LiveFilter) -> Self {
+        Self {
+            id,
+            rules: settings.rules.clone(),
+            settings: RwLock::new(settings),
+            filter,
+            counters: SetCounters::default(),
+            tally: Mutex::default(),
+            leases: Mutex::default(),
+            reclaimed_to: Arc::default(),
+            deleted: AtomicBool::new(false),
+        }
+    }
+
+    pub fn settings(&self) -> SetSettings {
+        self.settings.read().clone()
+    }
+
+    pub fn tally(&self) -> Tally {
+        *self.tally.lock()
+    }
+
+    /// A read calls this last, since a deleted set's rows vanish in the background.
+    pub fn check_exists(&self) -> Result<()> {
+        match self.deleted.load(Ordering::SeqCst) {
+            true => Err(Error::UnknownSet(self.settings().name)),
+            false => Ok(()),
+        }
+    }
+
+    pub fn check_lease(&self, id: LeaseId, now: Millis) -> Result<()> {
+        self.check_exists()?;
+        self.leases
+            .lock()
+            .is_live(id, now)
+            .then_some(())
+            .ok_or(Error::LeaseLapsed)
+    }
+}
+
+/// A lease *lapses* at its deadline, and *ends* when the commit that deletes it settles. No key
+/// joins an ended lease, so only those are reclaimed from.
+#[derive(Default)]
+pub struct Leases {
+    pub open: HashMap<LeaseId, Lease>,
+    /// How many unfinished keys each holder has; never zero.
+    pub held: HashMap<Holder, u64>,
+}
+
+pub struct Lease {
+    pub ttl: Duration,
+    /// Kept in memory only, so a renewal writes nothing and a restart gives the whole time again.
+    pub deadline: Millis,
+}
+
+impl Lease {
+    pub fn starting(now: Millis, ttl: Duration) -> Self {
+        Self {
+            ttl,
+            deadline: now.saturating_add(millis(ttl)),
+        }
+    }
+}
+
+impl Leases {
+    pub fn read(view: &dyn View, set: SetId, now: Millis) -> Result<Self> {
+        let entries = |space: Space| {
+            view.scan(&space.prefix(set)).map(|pair| {
+                let (key, value) = pair?;
+                let holder = Holder::from_stored(schema::number_in(&key, 0)?);
+                Ok((holder, schema::decode_number(&value)?))
+            })
+        };
+        let open = entries(Space::Lease).map(|entry| match entry? {
+            (Holder::Lease(id), ttl) => Ok((id, Lease::starting(now, Duration::from_millis(ttl)))),
+            (Holder::SetAside, _) => Err(schema::malformed()),
+        });
+        Ok(Self {
+            open: open.collect::<Result<_>>()?,
+            held: entries(Space::Held).collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn is_live(&self, id: LeaseId, now: Millis) -> bool {
+        self.open.get(&id).is_some_and(|lease| now < lease.deadline)
+    }
+
+    /// The leases that have lapsed but not yet ended.
+    pub fn lapsed(&self, now: Millis) -> Vec<LeaseId> {
+        self.open
+            .keys()
+            .copied()
+            .filter(|&id| !self.is_live(id, now))
+            .collect()
+    }
+
+    /// The ended leases that still hold keys.
+    pub fn abandoned(&self) -> Vec<LeaseId> {
+        let ended = |holder: &Holder| match holder {
+            Holder::Lease(id) if !self.open.contains_key(id) => Some(*id),
+            _ => None,
+        };
+        self.held.keys().filter_map(ended).collect()
+    }
+
+    pub fn stats(&self, now: Millis) -> LeaseStats {
+        let leases = (self.open.len() - self.lapsed(now).len()) as u64;
+        let mut stats = LeaseStats {
+            leases,
+            ..LeaseStats::default()
+        };
+        for (&holder, &keys) in &self.held {
+            match holder {
+                Holder::SetAside => stats.set_aside = keys,
+                Holder::Lease(id) => {
+                    stats.unfinished += keys;
+                    stats.reclaimable += if self.is_live(id, now) { 0 } else { keys };
+                }
+            }
+        }
+        stats
+    }
+}

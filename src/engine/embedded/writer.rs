@@ -1,0 +1,282 @@
+//! The one thread that writes. It takes whatever is queued, with no timer, so that small requests
+//! share a sync, and replies after the commit. A queued job runs whether or not anybody still waits.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use super::schema::SNAPSHOT_NONCE;
+use super::state::Core;
+use super::txn::Txn;
+use crate::{Error, Result};
+
+const QUEUE_BYTES: usize = 32 << 20;
+/// How long a request waits for room in the queue before it is refused.
+const QUEUE_WAIT: Duration = Duration::from_secs(10);
+/// A commit takes no more jobs once it is this large.
+const GROUP_BYTES: usize = 2 << 20;
+/// A commit that has taken this long fails the readiness check.
+const STALL: Duration = Duration::from_secs(5);
+const TICK: Duration = Duration::from_millis(200);
+
+/// Runs once the job's commit has succeeded or failed.
+type Reply = Box<dyn FnOnce(&Result<()>) + Send>;
+
+/// Stages a job's writes. An error beside the reply spoils the whole transaction.
+type Stage = Box<dyn FnOnce(&mut Txn<'_>) -> (Reply, Option<Error>) + Send>;
+
+/// How a job may be grouped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    /// With others: it reads rows only through [`Txn::row`].
+    Shared,
+    /// In a transaction of its own, so the view and the state in memory are all there is.
+    Alone,
+}
+
+enum Message {
+    Job(Turn, Stage),
+    Stop,
+}
+
+#[derive(Default)]
+struct Status {
+    queued: AtomicU64,
+    failed_commits: AtomicU64,
+    committing_since: Mutex<Option<Instant>>,
+    /// The last commit's error, until one succeeds.
+    failure: Mutex<Option<Error>>,
+}
+
+pub struct Writer {
+    queue: mpsc::Sender<Message>,
+    room: Arc<Semaphore>,
+    status: Arc<Status>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Writer {
+    pub fn start(core: Arc<Core>) -> Result<Self> {
+        let (queue, jobs) = mpsc::channel();
+        let status = Arc::<Status>::default();
+        let thread = Thread {
+            core,
+            jobs,
+            status: status.clone(),
+            nonce_erased: false,
+        };
+        Ok(Self {
+            queue,
+            room: Arc::new(Semaphore::new(QUEUE_BYTES)),
+            status,
+            thread: Mutex::new(Some(crate::threads::spawn("writer", || thread.run())?)),
+        })
+    }
+
+    /// Queues a request's job, which holds about `bytes` of memory, and waits for its commit.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        turn: Turn,
+        bytes: usize,
+        job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let room = self
+            .room
+            .clone()
+            .acquire_many_owned((bytes + 512).min(QUEUE_BYTES) as u32);
+        let Ok(Ok(room)) = tokio::time::timeout(QUEUE_WAIT, room).await else {
+            return Err(Error::Unavailable(
+                "writes are arriving faster than the disk takes them: retry shortly".into(),
+            ));
+        };
+        self.submit(turn, Some(room), job)
+            .await
+            .unwrap_or_else(|_| Err(stopped()))
+    }
+
+    /// The same for a thread outside the runtime, which has one small job at a time.
+    pub fn run_blocking<T: Send + 'static>(
+        &self,
+        turn: Turn,
+        job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.submit(turn, None, job)
+            .blocking_recv()
+            .unwrap_or_else(|_| Err(stopped()))
+    }
+
+    /// A job may refuse its request only before it writes; any other error fails the commit.
+    fn submit<T: Send + 'static>(
+        &self,
+        turn: Turn,
+        room: Option<OwnedSemaphorePermit>,
+        job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
+    ) -> oneshot::Receiver<Result<T>> {
+        let (reply, receiver) = oneshot::channel();
+        let stage: Stage = Box::new(move |txn| {
+            let ops_before = txn.batch.op_count();
+            let answer = job(txn);
+            let spoiled = answer
+                .as_ref()
+                .err()
+                .filter(|_| txn.batch.op_count() > ops_before)
+                .cloned();
+            let reply: Reply = Box::new(move |committed| {
+                drop(room);
+                // The client may be gone; its retry finds the outcome in the store.
+                let _ = reply.send(committed.clone().and(answer));
+            });
+            (reply, spoiled)
+        });
+        self.status.queued.fetch_add(1, Relaxed);
+        // After a stop the job is dropped, which the receiver sees.
+        let _ = self.queue.send(Message::Job(turn, stage));
+        receiver
+    }
+
+    pub fn ready(&self) -> Result<()> {
+        if self
+            .thread
+            .lock()
+            .as_ref()
+            .is_none_or(JoinHandle::is_finished)
+        {
+            return Err(stopped());
+        }
+        let waited = self
+            .status
+            .committing_since
+            .lock()
+            .map(|since| since.elapsed());
+        if let Some(waited) = waited.filter(|&waited| waited > STALL) {
+            let seconds = waited.as_secs();
+            return Err(Error::Unavailable(format!(
+                "a commit has been stalled for {seconds} s: check the data folder's disk"
+            )));
+        }
+        self.status.failure.lock().clone().map_or(Ok(()), Err)
+    }
+
+    pub fn queued_jobs(&self) -> u64 {
+        self.status.queued.load(Relaxed)
+    }
+
+    pub fn queued_bytes(&self) -> u64 {
+        (QUEUE_BYTES - self.room.available_permits()) as u64
+    }
+
+    pub fn failed_commits(&self) -> u64 {
+        self.status.failed_commits.load(Relaxed)
+    }
+
+    /// Finishes what is queued. Returns whether this call stopped a sound writer.
+    pub fn stop(&self) -> bool {
+        let _ = self.queue.send(Message::Stop);
+        let thread = self.thread.lock().take();
+        thread.is_some_and(|thread| thread.join().is_ok())
+    }
+}
+
+pub fn stopped() -> Error {
+    Error::Unavailable("the server is stopping: retry once it is back".into())
+}
+
+struct Thread {
+    core: Arc<Core>,
+    jobs: mpsc::Receiver<Message>,
+    status: Arc<Status>,
+    nonce_erased: bool,
+}
+
+impl Thread {
+    fn run(mut self) {
+        let (mut held_back, mut last_tick) = (None, Instant::now());
+        loop {
+            match held_back
+                .take()
+                .map_or_else(|| self.jobs.recv_timeout(TICK), Ok)
+            {
+                Ok(Message::Job(turn, stage)) => held_back = self.run_group(turn, stage),
+                Err(RecvTimeoutError::Timeout) => {}
+                Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+            }
+            if last_tick.elapsed() >= TICK {
+                self.tick();
+                last_tick = Instant::now();
+            }
+        }
+    }
+
+    /// Returns a message that could not join the group.
+    fn run_group(&mut self, turn: Turn, first: Stage) -> Option<Message> {
+        let core = self.core.clone();
+        let mut txn = Txn::begin(&core);
+        let (mut replies, mut stage, mut held_back) = (Vec::new(), first, None);
+        let spoiled = loop {
+            self.status.queued.fetch_sub(1, Relaxed);
+            // A job never acts at an earlier time than its request has already seen.
+            txn.now = core.now();
+            let (reply, spoiled) = stage(&mut txn);
+            replies.push(reply);
+            if spoiled.is_some() || turn == Turn::Alone || txn.batch.as_bytes().len() > GROUP_BYTES
+            {
+                break spoiled;
+            }
+            match self.jobs.try_recv().ok() {
+                Some(Message::Job(Turn::Shared, next)) => stage = next,
+                other => {
+                    held_back = other;
+                    break None;
+                }
+            }
+        };
+        let outcome = spoiled.map_or_else(|| self.commit(txn), Err);
+        replies.into_iter().for_each(|reply| reply(&outcome));
+        held_back
+    }
+
+    fn commit(&mut self, mut txn: Txn<'_>) -> Result<()> {
+        if txn.is_empty() {
+            return txn.commit();
+        }
+        // The first write makes the filter snapshots stale, so it takes their nonce with it.
+        if !self.nonce_erased {
+            txn.batch.delete(SNAPSHOT_NONCE);
+        }
+        let started = Instant::now();
+        *self.status.committing_since.lock() = Some(started);
+        let outcome = txn.commit();
+        *self.status.committing_since.lock() = None;
+        self.core
+            .options
+            .commit_seconds
+            .observe(started.elapsed().as_secs_f64());
+        self.nonce_erased |= outcome.is_ok();
+        self.status
+            .failed_commits
+            .fetch_add(outcome.is_err().into(), Relaxed);
+        let before = std::mem::replace(&mut *self.status.failure.lock(), outcome.clone().err());
+        match (&outcome, before) {
+            (Err(error), None) => tracing::error!("{error}"),
+            (Ok(()), Some(_)) => tracing::info!("commits succeed again"),
+            _ => {}
+        }
+        outcome
+    }
+
+    fn tick(&mut self) {
+        self.core.store.tidy();
+        // With no traffic, only a write of our own can show that the disk is back.
+        if self.status.failure.lock().is_some() {
+            let core = self.core.clone();
+            let mut probe = Txn::begin(&core);
+            probe.batch.delete(SNAPSHOT_NONCE);
+            let _ = self.commit(probe);
+        }
+    }
+}

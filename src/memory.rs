@@ -1,0 +1,39 @@
+//! Large tables' memory: straight from the system, so that untouched pages cost nothing and freed
+//! ones go back at once.
+
+use memmap2::MmapMut;
+
+use crate::{Error, Result};
+
+/// Zeroed and page-aligned, on huge pages where the system has them.
+pub fn zeroed(bytes: usize) -> Result<MmapMut> {
+    let map = MmapMut::map_anon(bytes).map_err(|e| {
+        Error::Unavailable(format!("the system refused {bytes} bytes of memory: {e}"))
+    })?;
+    // Only a hint: a kernel without huge pages refuses it.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::HugePage);
+    Ok(map)
+}
+
+/// Starts fetching `items[index]` into the cache.
+#[inline(always)]
+pub fn prefetch<T>(items: &[T], index: usize) {
+    let address = items.as_ptr().wrapping_add(index);
+    // SAFETY: a prefetch is a hint that cannot fault, and every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    // SAFETY: a prefetch is a hint that cannot fault, and it changes no register or memory.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!(
+            "prfm pldl1keep, [{}]",
+            in(reg) address,
+            options(nostack, readonly, preserves_flags)
+        );
+    }
+    let _ = address;
+}

@@ -1,0 +1,81 @@
+//! The manifest: the folder's format version, and which tables hold which commits. Replacing it is
+//! the one atomic step of writing or merging runs.
+
+use std::fs::{self, File};
+use std::io::Write;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::folder::{Folder, cannot, cannot_read, damaged};
+use crate::{Error, Result};
+
+const HEADER: &str = "firstseen data format ";
+const FORMAT: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// Random. It seeds the checksums of the logs and the mark, so that no key can pass for a frame
+    /// and no other folder's file for one of ours.
+    pub salt: u64,
+    /// The tables hold every commit up to this one, and the logs hold the rest.
+    pub flushed: u64,
+    /// Newest first; within a run, by key.
+    pub runs: Vec<Vec<TableEntry>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableEntry {
+    pub id: u64,
+    pub bytes: u64,
+    /// Of the file's end, which says where everything else is and is read before any block is.
+    pub tail_checksum: u64,
+}
+
+impl Manifest {
+    pub fn read(folder: &Folder) -> Result<Self> {
+        let path = folder.manifest();
+        let bytes = fs::read(&path).map_err(cannot_read(&path))?;
+        let mut lines = bytes
+            .split(|&byte| byte == b'\n')
+            .map(|line| str::from_utf8(line).ok());
+        let mut line = || lines.next().flatten();
+        let format = line().and_then(|line| line.strip_prefix(HEADER)?.parse::<u32>().ok());
+        if let Some(newer) = format.filter(|&format| format > FORMAT) {
+            return Err(Error::Conflict(format!(
+                "{} says data format {newer}, which is newer than this firstseen's format {FORMAT}: \
+                 upgrade firstseen, or run `firstseen restore` with a backup into an empty folder",
+                path.display()
+            )));
+        }
+        let manifest = line().and_then(|json| serde_json::from_str::<Self>(json).ok());
+        let manifest = manifest.filter(|manifest| manifest.encode().as_bytes() == bytes);
+        manifest.ok_or_else(|| damaged(&path, "its checksum does not match"))
+    }
+
+    /// Writes it beside the present one, which stays in force.
+    pub fn stage(&self, folder: &Folder) -> Result<()> {
+        let path = folder.manifest().with_extension("new");
+        let written = File::create(&path).and_then(|mut file| {
+            file.write_all(self.encode().as_bytes())?;
+            file.sync_all()
+        });
+        written.map_err(cannot("write", &path))?;
+        folder.sync()
+    }
+
+    /// Puts the staged one in force. After an error, a restart may find either.
+    pub fn switch(folder: &Folder) -> Result<()> {
+        let path = folder.manifest();
+        fs::rename(path.with_extension("new"), &path).map_err(cannot("replace", &path))?;
+        folder.sync()
+    }
+
+    fn encode(&self) -> String {
+        let json = serde_json::to_string(self).expect("a manifest is plain data");
+        format!(
+            "{HEADER}{FORMAT}\n{json}\n{:016x}\n",
+            xxh3_64(json.as_bytes())
+        )
+    }
+}
