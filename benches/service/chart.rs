@@ -63,6 +63,7 @@ pub fn draw(results: &Results, path: &Path) -> Result<()> {
         .x_label_formatter(&|ratio| format!("{ratio:.1}x"))
         .x_desc("Median and range of the rounds. A bar that ends left of the dark line is slower than Redis.")
         .draw()?;
+    chart.draw_series([PathElement::new([(1.0, bottom), (1.0, 0.0)], INK)])?;
 
     for (row, workload) in workloads.iter().enumerate() {
         let (x, y) = chart.backend_coord(&(0.0, -(row as f64 + 0.5) * pitch as f64));
@@ -80,9 +81,12 @@ pub fn draw(results: &Results, path: &Path) -> Result<()> {
                 paint,
             ))?;
             area.draw(&PathElement::new([(ratio.low, y), (ratio.high, y)], INK))?;
-            // Labels keep clear of the line at 1x.
-            let crowded = (1.0 - right * 0.06..1.0).contains(&ratio.high);
-            let (x, y) = chart.backend_coord(&(if crowded { 1.0 } else { ratio.high }, y));
+            let (x, y) = chart.backend_coord(&(ratio.high, y));
+            // Lines would strike through the label.
+            root.draw(&Rectangle::new(
+                [(x + 3, y - 7), (x + 42, y + 7)],
+                WHITE.filled(),
+            ))?;
             root.draw_text(
                 &format!("{:.2}x", ratio.median),
                 &text(14, HPos::Left),
@@ -90,7 +94,6 @@ pub fn draw(results: &Results, path: &Path) -> Result<()> {
             )?;
         }
     }
-    chart.draw_series([PathElement::new([(1.0, bottom), (1.0, 0.0)], INK)])?;
     root.present()?;
     eprintln!("saved {}", path.display());
     Ok(())

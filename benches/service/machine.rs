@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::Result;
@@ -57,6 +58,11 @@ fn size_field(path: &str, name: &str) -> Result<u64> {
 
 pub fn peak_rss(pid: u32) -> Result<u64> {
     size_field(&format!("/proc/{pid}/status"), "VmHWM")
+}
+
+/// The CPU time of the calling thread.
+pub fn own_cpu() -> Result<Duration> {
+    Ok(clock_gettime(ClockId::ThreadCPUTime).try_into()?)
 }
 
 pub struct Activity {

@@ -47,6 +47,7 @@ pub struct Sample {
     pub p99_ms: f64,
     /// With the background work that the phase left behind.
     pub cpu_us_per_key: f64,
+    pub client_cpu_us_per_key: f64,
     pub retries: u64,
     /// Since the server started.
     pub peak_rss_bytes: u64,
@@ -105,7 +106,9 @@ impl<'a> Session<'a> {
         rustix::fs::sync();
         let profiler = self.start_profiler(phase)?;
         let cpu_before = self.server.activity()?.cpu;
+        let client_cpu_before = machine::own_cpu()?;
         let outcome = self.play(phase, &script);
+        let client_cpu = machine::own_cpu()? - client_cpu_before;
         if let Some(mut profiler) = profiler {
             kill_process(Pid::from_child(&profiler), Signal::INT)?;
             profiler.wait()?;
@@ -128,18 +131,20 @@ impl<'a> Session<'a> {
             p50_ms: percentile(50),
             p99_ms: percentile(99),
             cpu_us_per_key: cpu.as_secs_f64() * 1e6 / keys as f64,
+            client_cpu_us_per_key: client_cpu.as_secs_f64() * 1e6 / keys as f64,
             retries: outcome.retries,
             peak_rss_bytes: machine::peak_rss(self.server.pid())?,
             disk_bytes: self.server.disk_bytes(),
             stored_keys: self.known,
         };
         eprintln!(
-            "{:<21} {:<12} {:>9.0} keys/s for {seconds:.1} s, p99 {:.1} ms, CPU {:.2} µs a key, {} retries",
+            "{:<21} {:<12} {:>9.0} keys/s for {seconds:.1} s, p99 {:.1} ms, CPU {:.2} µs a key (client {:.2}), {} retries",
             self.server.system.label(),
             phase.name,
             sample.keys_per_second,
             sample.p99_ms,
             sample.cpu_us_per_key,
+            sample.client_cpu_us_per_key,
             sample.retries,
         );
         Ok(sample)
