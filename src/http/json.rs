@@ -6,7 +6,7 @@ use axum::body::Body;
 use axum::http::{HeaderValue, header};
 use axum::response::Response;
 use serde::ser::SerializeMap;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::budget::{Permit, answer_bytes};
@@ -74,19 +74,6 @@ impl Serialize for Key<'_> {
         object.serialize_entry("hex", &hex)?;
         object.end()
     }
-}
-
-/// Reads a key that is written as `{"hex": ...}`.
-pub fn from_hex(json: &str) -> Option<Vec<u8>> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Hex<'a> {
-        hex: &'a str,
-    }
-    let Hex { hex } = serde_json::from_str(json).ok()?;
-    let digit = |byte: &u8| char::from(*byte).to_digit(16);
-    let byte = |pair: &[u8]| Some((digit(&pair[0])? * 16 + digit(pair.get(1)?)?) as u8);
-    hex.as_bytes().chunks(2).map(byte).collect()
 }
 
 #[cfg(test)]

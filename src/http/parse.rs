@@ -10,9 +10,10 @@ use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::json::{bad_json, from_hex, object_text};
+use super::json::{bad_json, object_text};
 use super::problem::{Answer, Code};
 use crate::config::Settings;
+use crate::input::json::from_hex;
 use crate::key::{BatchBuilder, KeyBatch, KeyKind, KeyRules};
 use crate::units::Span;
 
@@ -188,7 +189,7 @@ impl Pass<'_> {
                 Err(_) => (self.builder).reject("the key is not Unicode: it has a lone surrogate"),
             },
             _ if self.integers => self.builder.push(json.as_bytes()),
-            Some(b'{') if let Some(key) = from_hex(json) => self.builder.push(&key),
+            Some(b'{') if let Some(key) = from_hex(json.as_bytes()) => self.builder.push(&key),
             _ => self.builder.reject("the key is not a string"),
         }
     }

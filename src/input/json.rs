@@ -5,17 +5,11 @@ use std::borrow::Cow;
 
 use serde::Deserialize;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Hex<'a> {
-    hex: &'a str,
-}
-
 /// The key that a value stands for. A number gives its digits, so none is ever rounded.
 pub fn read_key(value: &[u8]) -> Result<Cow<'_, [u8]>, &'static str> {
     let key = match value.first() {
         Some(b'"') => (serde_json::from_slice(value).ok()).map(|s: String| s.into_bytes().into()),
-        Some(b'{') => (serde_json::from_slice(value).ok()).and_then(|h: Hex| unhex(h.hex)),
+        Some(b'{') => from_hex(value).map(Cow::Owned),
         _ => (value.iter().all(u8::is_ascii_digit)).then_some(value.into()),
     };
     match key {
@@ -35,7 +29,14 @@ pub fn write_key(out: &mut Vec<u8>, key: &[u8]) {
     }
 }
 
-fn unhex(hex: &str) -> Option<Cow<'static, [u8]>> {
+/// Reads a key that is written as `{"hex": "..."}`.
+pub fn from_hex(json: &[u8]) -> Option<Vec<u8>> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Hex<'a> {
+        hex: &'a str,
+    }
+    let Hex { hex } = serde_json::from_slice(json).ok()?;
     let digit = |byte: u8| char::from(byte).to_digit(16);
     let byte = |pair: &[u8]| Some((digit(pair[0])? * 16 + digit(*pair.get(1)?)?) as u8);
     hex.as_bytes().chunks(2).map(byte).collect()
