@@ -1,0 +1,134 @@
+//! `firstseen backup`
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use super::client::{Role, ServerArgs};
+use super::console::{ConsoleArgs, counted};
+use super::files::is_standard_stream;
+use super::interrupt::remove_on_interrupt;
+use super::{Failure, Outcome};
+use crate::backup::Reader;
+use crate::engine::Record;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  firstseen backup crawl.backup
+  firstseen backup - | zstd > crawl.backup.zst
+
+FILE is replaced only by a backup that has passed every check of `firstseen restore`.
+Needs the admin token, if the server has tokens.")]
+pub struct Args {
+    /// Where to write the backup; `-` is standard output
+    file: PathBuf,
+
+    #[command(flatten)]
+    console: ConsoleArgs,
+
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let console = args.console.start(None, false);
+    let mut client = args.server.client(Role::Admin)?;
+    let mut download = |out: &mut dyn Write| copy_checked(client.stream("/backup", &console)?, out);
+    let contents = match is_standard_stream(&args.file) {
+        true if io::stdout().is_terminal() => {
+            return Err(Failure::new("a backup is not text: name a file, or a pipe"));
+        }
+        true => download(&mut io::stdout().lock())?,
+        false => replace(&args.file, download)?,
+    };
+    console.summary(format_args!("backed up {contents}"));
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Puts what `write` wrote at `path` in one durable step, or leaves `path` as it was.
+fn replace<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Outcome<T>) -> Outcome<T> {
+    let failed = |error: io::Error| format!("cannot write {}: {error}", path.display());
+    // A rename onto a link or a device would replace the link or the device itself.
+    let target = (path.canonicalize().or_else(|_| std::path::absolute(path))).map_err(failed)?;
+    let folder = (target.parent())
+        .filter(|_| target.is_file() || !target.exists())
+        .ok_or_else(|| failed(io::Error::other("name a regular file, or `-` for a pipe")))?;
+    let mut partial = tempfile::Builder::new()
+        .prefix(".firstseen-backup-")
+        .suffix(".partial")
+        .tempfile_in(folder)
+        .map_err(failed)?;
+    remove_on_interrupt(partial.path().to_owned()).map_err(failed)?;
+
+    let written = write(partial.as_file_mut())?;
+    partial.as_file().sync_all().map_err(failed)?;
+    partial.persist(&target).map_err(|e| failed(e.error))?;
+    (File::open(folder).and_then(|folder| folder.sync_all())).map_err(failed)?;
+    Ok(written)
+}
+
+fn copy_checked(from: impl Read, to: &mut dyn Write) -> Outcome<Contents> {
+    let mut tee = Tee {
+        from,
+        to,
+        write_error: None,
+    };
+    let contents = Contents::of(&mut tee);
+    match tee.write_error.map_or_else(|| tee.to.flush(), Err) {
+        Ok(()) => Ok(contents.map_err(|why| format!("the download failed: {why}"))?),
+        // A closed pipe is a failure too: part of a backup is of no use to anyone.
+        Err(error) => Err(Failure::new(format!("cannot write the backup: {error}"))),
+    }
+}
+
+/// Writes all that is read through it.
+struct Tee<'a, R> {
+    from: R,
+    to: &'a mut dyn Write,
+    write_error: Option<io::Error>,
+}
+
+impl<R: Read> Read for Tee<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.from.read(buffer)?;
+        self.write_error = self.to.write_all(&buffer[..length]).err();
+        match &self.write_error {
+            None => Ok(length),
+            Some(error) => Err(error.kind().into()),
+        }
+    }
+}
+
+/// What a backup holds.
+#[derive(Default)]
+pub struct Contents {
+    sets: u64,
+    keys: u64,
+}
+
+impl Contents {
+    /// Reads a backup to its end, with every check.
+    pub fn of(backup: impl Read) -> crate::Result<Self> {
+        let mut contents = Self::default();
+        for records in Reader::new(backup)? {
+            contents.count(&records?);
+        }
+        Ok(contents)
+    }
+
+    pub fn count(&mut self, records: &[Record]) {
+        for record in records {
+            self.sets += u64::from(matches!(record, Record::Set(_)));
+            self.keys += u64::from(matches!(record, Record::Key { .. }));
+        }
+    }
+}
+
+impl fmt::Display for Contents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (sets, keys) = (counted(self.sets, "set"), counted(self.keys, "key"));
+        write!(f, "{sets} with {keys}")
+    }
+}

@@ -1,0 +1,78 @@
+//! What the data commands show on standard error: progress on a terminal, and a closing summary.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+
+#[derive(clap::Args)]
+pub struct ConsoleArgs {
+    /// Show no progress and no summary
+    #[arg(short, long)]
+    quiet: bool,
+}
+
+pub struct Console {
+    /// Counts bytes.
+    pub bar: ProgressBar,
+    quiet: bool,
+    started: Instant,
+}
+
+impl ConsoleArgs {
+    /// `shares_terminal` says that keys are typed or printed there, which a bar would garble.
+    pub fn start(&self, total_bytes: Option<u64>, shares_terminal: bool) -> Console {
+        let (bar, template) = match total_bytes {
+            _ if self.quiet || shares_terminal => (ProgressBar::hidden(), ""),
+            Some(total) => (
+                ProgressBar::new(total),
+                "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left",
+            ),
+            None => (
+                ProgressBar::no_length(),
+                "{spinner} {bytes}, {bytes_per_sec}",
+            ),
+        };
+        let style = ProgressStyle::with_template(template).expect("the templates are valid");
+        let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+        if !bar.is_hidden() {
+            bar.enable_steady_tick(Duration::from_millis(200));
+        }
+        Console {
+            bar,
+            quiet: self.quiet,
+            started: Instant::now(),
+        }
+    }
+}
+
+impl Console {
+    /// Shown even with `--quiet`.
+    pub fn warn(&self, message: impl Display) {
+        let line = format!("firstseen: {message}\n");
+        // A closed standard error must not stop the work.
+        let _ = (self.bar).suspend(|| io::stderr().write_all(line.as_bytes()));
+    }
+
+    pub fn summary(&self, summary: impl Display) {
+        self.bar.finish_and_clear();
+        if !self.quiet {
+            let seconds = self.started.elapsed().as_secs_f64();
+            self.warn(format_args!("{summary} in {seconds:.1} s"));
+        }
+    }
+}
+
+/// A reading thread may still hold the bar, which must not be drawn over an error.
+impl Drop for Console {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+/// Such as `1 key` or `2,500 keys`.
+pub fn counted(count: u64, noun: &str) -> String {
+    let plural = if count == 1 { "" } else { "s" };
+    format!("{} {noun}{plural}", HumanCount(count))
+}

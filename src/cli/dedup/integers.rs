@@ -1,0 +1,266 @@
+//! An exact set of 64-bit numbers within a memory budget.
+//!
+//! A bitmap takes one bit for each number in its range, present or not, and its memory costs time
+//! to fault in. So numbers start in a hash table. Whenever that fills, each crowded stretch of the
+//! number line gets a page of bitmap, and its numbers leave the table for good.
+
+use std::ops::{Deref, DerefMut};
+
+use hashbrown::HashTable;
+use memmap2::MmapMut;
+
+use super::Held;
+use crate::cli::Outcome;
+use crate::key::integer::mix;
+use crate::memory::{prefetch, zeroed};
+
+/// A page covers 2^24 numbers in 2 MiB, the size of a huge page.
+const PAGE_SHIFT: u32 = 24;
+const PAGE_WORDS: usize = 1 << (PAGE_SHIFT - 6);
+
+/// With this many numbers a page takes no more memory than their slots do.
+const CROWDED: usize = PAGE_WORDS / 2;
+
+/// In a long input, a stretch with this many numbers is likely to become crowded.
+const PROMISING: usize = CROWDED / 16;
+
+/// An input is long once the table holds this many, in 64 MiB. Together with the 512 MiB of pages
+/// for all numbers below 2^32, that stays under 600 MiB.
+const LONG_INPUT: usize = 6 << 20;
+
+const FIRST_CAPACITY: usize = 12 << 10;
+
+/// How many numbers ahead memory is fetched, since nearly every probe misses the cache.
+const LOOKAHEAD: usize = 16;
+
+pub struct Integers {
+    /// By `number >> PAGE_SHIFT`. Page 0 is always there, so 0 can mark an empty slot.
+    pages: HashTable<(u64, Words)>,
+    /// Open addressing with linear probing, at most three quarters full.
+    slots: Words,
+    len: usize,
+    seed: u64,
+    budget_words: usize,
+    /// Once set, neither the table nor the list of pages changes again.
+    full: bool,
+}
+
+impl Integers {
+    pub fn new(budget: usize, seed: u64) -> Outcome<Self> {
+        let mut set = Self {
+            pages: HashTable::new(),
+            slots: Words::new(slots_for(FIRST_CAPACITY))?,
+            len: 0,
+            seed,
+            budget_words: budget / size_of::<u64>(),
+            full: false,
+        };
+        set.add_page(0)?;
+        Ok(set)
+    }
+
+    pub fn insert_all(&mut self, numbers: &[u64]) -> Outcome<Vec<Held>> {
+        let mut answers = Vec::with_capacity(numbers.len());
+        for (index, &number) in numbers.iter().enumerate() {
+            if !self.full && self.len >= self.slots.len() / 4 * 3 {
+                self.make_room()?;
+            }
+            self.fetch(numbers.get(index + LOOKAHEAD));
+            answers.push(self.insert(number));
+        }
+        Ok(answers)
+    }
+
+    #[inline]
+    fn fetch(&self, number: Option<&u64>) {
+        let Some(&number) = number else { return };
+        let page = number >> PAGE_SHIFT;
+        match self.pages.find(page_hash(page), |found| found.0 == page) {
+            Some((_, words)) => prefetch(words, word_of(number)),
+            None => prefetch(&self.slots, self.first_slot(number)),
+        }
+    }
+
+    #[inline]
+    fn insert(&mut self, number: u64) -> Held {
+        let page = number >> PAGE_SHIFT;
+        if let Some((_, words)) = (self.pages).find_mut(page_hash(page), |found| found.0 == page) {
+            let (word, bit) = (&mut words[word_of(number)], 1 << (number % 64));
+            let was_clear = *word & bit == 0;
+            *word |= bit;
+            return if was_clear {
+                Held::New
+            } else {
+                Held::Duplicate
+            };
+        }
+        let mut at = self.first_slot(number);
+        let slots = &mut *self.slots;
+        loop {
+            match slots[at] {
+                0 if self.full => return Held::NoRoom,
+                0 => break,
+                found if found == number => return Held::Duplicate,
+                _ => at = if at + 1 == slots.len() { 0 } else { at + 1 },
+            }
+        }
+        slots[at] = number;
+        self.len += 1;
+        Held::New
+    }
+
+    #[inline]
+    fn first_slot(&self, number: u64) -> usize {
+        ((u128::from(mix(number, self.seed)) * self.slots.len() as u128) >> 64) as usize
+    }
+
+    /// Moves the table's numbers to new pages and a new table, all within the budget while the old
+    /// table still stands, or else declares the set full.
+    #[cold]
+    fn make_room(&mut self) -> Outcome<()> {
+        let used = self.pages.len() * PAGE_WORDS + self.slots.len();
+        let room = self.budget_words.saturating_sub(used);
+        // A table must come out half empty, or it would be moved again at once.
+        let fits = |pages: usize, left: usize| pages * PAGE_WORDS + 2 * left + 64 <= room;
+        if !fits(0, self.len) {
+            self.full = true;
+            return Ok(());
+        }
+        let mut old = std::mem::replace(&mut self.slots, Words::new(1)?);
+        old.sort_unstable();
+        let numbers = &old[old.len() - self.len..];
+
+        let stretches = |least: usize| {
+            let stretches = numbers.chunk_by(|a, b| a >> PAGE_SHIFT == b >> PAGE_SHIFT);
+            stretches.filter(move |stretch| stretch.len() >= least)
+        };
+        let pages_and_left = |least: usize| {
+            let move_out = |(pages, left), stretch: &[u64]| (pages + 1, left - stretch.len());
+            stretches(least).fold((0, numbers.len()), move_out)
+        };
+        let long_input = LONG_INPUT.min(self.budget_words / 16);
+        let (pages, left) = pages_and_left(PROMISING);
+        // A crowded stretch always fits: its page replaces as much of the table.
+        let (least, (pages, left)) = match self.len >= long_input && fits(pages, left) {
+            true => (PROMISING, (pages, left)),
+            false => (CROWDED, pages_and_left(CROWDED)),
+        };
+        stretches(least).try_for_each(|stretch| self.add_page(stretch[0] >> PAGE_SHIFT))?;
+
+        let capacity = (8 * left).min(long_input).max(2 * left).max(FIRST_CAPACITY);
+        self.slots = Words::new(slots_for(capacity).min(room - pages * PAGE_WORDS))?;
+        self.len = 0;
+        for (index, &number) in numbers.iter().enumerate() {
+            self.fetch(numbers.get(index + LOOKAHEAD));
+            self.insert(number);
+        }
+        Ok(())
+    }
+
+    fn add_page(&mut self, page: u64) -> Outcome<()> {
+        let entry = (page, Words::new(PAGE_WORDS)?);
+        (self.pages).insert_unique(page_hash(page), entry, |entry| page_hash(entry.0));
+        Ok(())
+    }
+}
+
+fn slots_for(capacity: usize) -> usize {
+    capacity.div_ceil(3) * 4
+}
+
+#[inline]
+fn page_hash(page: u64) -> u64 {
+    page.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+#[inline]
+fn word_of(number: u64) -> usize {
+    (number / 64) as usize % PAGE_WORDS
+}
+
+/// Zeroed, and on huge pages: one fault in place of 512, and far fewer TLB misses.
+struct Words(MmapMut);
+
+impl Words {
+    fn new(words: usize) -> Outcome<Self> {
+        let map =
+            zeroed(words * size_of::<u64>()).map_err(|why| format!("{why}: lower --memory"))?;
+        Ok(Self(map))
+    }
+}
+
+impl Deref for Words {
+    type Target = [u64];
+
+    #[inline]
+    fn deref(&self) -> &[u64] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl DerefMut for Words {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u64] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    /// Feeds 400,000 numbers, a quarter of them repeats, and checks each answer and the budget.
+    fn filled(budget: usize, draw: impl Fn(&mut fastrand::Rng) -> u64) -> Integers {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut numbers = vec![0, u64::MAX, 1 << 32, (1 << 32) - 1];
+        while numbers.len() < 400_000 {
+            let earlier = numbers[rng.usize(..numbers.len())];
+            numbers.push(if rng.u8(..4) == 0 {
+                earlier
+            } else {
+                draw(&mut rng)
+            });
+        }
+        let (mut set, mut model) = (Integers::new(budget, 7).unwrap(), HashMap::new());
+        for batch in numbers.chunks(5000) {
+            for (number, held) in batch.iter().zip(set.insert_all(batch).unwrap()) {
+                match model.insert(number, held) {
+                    None => assert_ne!(held, Held::Duplicate),
+                    Some(Held::NoRoom) => assert_eq!(held, Held::NoRoom),
+                    Some(_) => assert_eq!(held, Held::Duplicate),
+                }
+            }
+            assert!(set.pages.len() * PAGE_WORDS + set.slots.len() <= budget / 8);
+        }
+        set
+    }
+
+    #[test]
+    fn a_long_input_moves_to_the_bitmap_wherever_its_range_lies() {
+        let set = filled(16 << 20, |rng| (1 << 50) + rng.u64(..4 << PAGE_SHIFT));
+        assert_eq!((set.pages.len(), set.len, set.full), (5, 3, false));
+    }
+
+    #[test]
+    fn sparse_numbers_stay_in_the_table_beside_a_page() {
+        let set = filled(16 << 20, |rng| match rng.u8(..4) {
+            0 => rng.u64(..) >> 1,
+            _ => (1 << 40) + rng.u64(..1 << PAGE_SHIFT),
+        });
+        assert_eq!((set.pages.len(), set.full), (2, false));
+    }
+
+    #[test]
+    fn pages_that_would_not_fit_leave_the_memory_to_the_table() {
+        let set = filled(16 << 20, |rng| rng.u64(..12 << PAGE_SHIFT));
+        assert_eq!((set.pages.len(), set.full), (1, false));
+    }
+
+    #[test]
+    fn sparse_numbers_fill_the_budget_and_then_have_no_room() {
+        let set = filled(4 << 20, |rng| rng.u64(..));
+        assert_eq!((set.pages.len(), set.full), (1, true));
+    }
+}
