@@ -1,0 +1,187 @@
+//! Particular behaviours that a random run would not pin down.
+
+use std::fs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use firstseen::Error;
+use firstseen::clock::ManualClock;
+use firstseen::engine::embedded::{Embedded, restore_into};
+use firstseen::engine::{Claim, Engine, EngineOptions, KeySet};
+use firstseen::key::Token;
+
+use crate::rig::{Rig, START, batch, collect, eventually, settled, with_token};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+async fn add(set: &dyn KeySet, keys: std::ops::Range<u64>) {
+    for start in keys.clone().step_by(500) {
+        let keys = batch(
+            set,
+            (start..keys.end.min(start + 500)).map(|n| format!("key/{n}")),
+        );
+        assert!(
+            !set.claim(keys, Claim::default())
+                .await
+                .unwrap()
+                .contains(&false)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_no_from_the_filter_skips_the_store() {
+    let rig = Rig::on_real_disk();
+    let set = rig.put("set", r#"{"capacity":5000,"fpr":0.01}"#).await;
+    add(&*set, 0..5000).await;
+    let before = set.params().await.unwrap().traffic;
+    assert!(
+        !set.check(batch(&*set, 0..20_000))
+            .await
+            .unwrap()
+            .contains(&true)
+    );
+    let after = set.params().await.unwrap().traffic;
+    let reads = after.store_reads - before.store_reads;
+    assert!((50..400).contains(&reads), "{reads}");
+    assert_eq!(
+        after.store_reads_saved - before.store_reads_saved,
+        20_000 - reads
+    );
+}
+
+#[tokio::test]
+async fn a_snapshot_is_used_after_a_clean_stop_and_never_after_a_later_write() {
+    let mut rig = Rig::on_real_disk();
+    let set = rig.put("set", r#"{"capacity":10000,"fpr":0.0001}"#).await;
+    add(&*set, 0..100).await;
+    // A Bloom filter keeps a removed key's bits until it is rebuilt, which tells the two apart.
+    let removed = batch(&*set, ["key/0"]);
+    set.remove(removed.clone()).await.unwrap();
+    rig.restart().await;
+    let set = rig.set("set").await;
+    settled(&*set).await;
+    assert_eq!(set.maybe(removed.clone()).await, Ok(vec![true]));
+
+    add(&*set, 100..101).await;
+    rig.crash();
+    let set = rig.set("set").await;
+    settled(&*set).await;
+    assert_eq!(set.maybe(removed).await, Ok(vec![false]));
+    assert_eq!(set.maybe(batch(&*set, ["key/100"])).await, Ok(vec![true]));
+}
+
+#[tokio::test]
+async fn expired_keys_and_deleted_sets_give_their_disk_space_back() {
+    let rig = Rig::on_real_disk();
+    let disk_bytes = || rig.engine().stats().disk_bytes;
+    for by_expiry in [true, false] {
+        let set = rig.put("set", r#"{"ttl":"1h"}"#).await;
+        add(&*set, 0..40_000).await;
+        assert!(disk_bytes() > 200_000, "{}", disk_bytes());
+        if by_expiry {
+            rig.clock.advance(HOUR);
+            assert_eq!(set.params().await.unwrap().count, 0);
+        } else {
+            rig.engine().delete_set("set").await.unwrap();
+        }
+        eventually("the space comes back", async || disk_bytes() < 60_000).await;
+    }
+}
+
+#[tokio::test]
+async fn a_clock_set_back_across_a_restart_revives_no_key() {
+    let mut rig = Rig::on_real_disk();
+    let set = rig.put("set", r#"{"ttl":"1h"}"#).await;
+    add(&*set, 0..1).await;
+    rig.clock.advance(HOUR);
+    add(&*set, 1..2).await;
+    rig.clock = Arc::new(ManualClock::at(START - 1_000_000));
+    rig.crash();
+    let (set, keys) = (rig.set("set").await, batch(&*set, ["key/0", "key/1"]));
+    assert_eq!(set.check(keys.clone()).await, Ok(vec![false, true]));
+    rig.clock.advance(HOUR);
+    assert_eq!(set.check(keys).await, Ok(vec![false, false]));
+}
+
+#[tokio::test]
+async fn readiness_fails_with_the_disk_and_returns_without_traffic() {
+    let rig = Rig::on_fake_disk(1);
+    let set = rig.put("set", "{}").await;
+    rig.fake().fail(1.0);
+    let claim = async || set.claim(batch(&*set, ["a"]), Claim::default()).await;
+    assert!(matches!(claim().await, Err(Error::Unavailable(_))));
+    assert!(rig.engine().ready().await.is_err());
+    rig.fake().fail(0.0);
+    eventually("it is ready again", async || {
+        rig.engine().ready().await.is_ok()
+    })
+    .await;
+    assert_eq!(claim().await, Ok(vec![true]));
+}
+
+#[tokio::test]
+async fn a_restored_folder_holds_the_same_and_serves_only_once_whole() {
+    let rig = Rig::on_real_disk();
+    add(&*rig.put("plain", r#"{"ttl":"99years"}"#).await, 0..2000).await;
+    let set = rig.put("pages", r#"{"keys":"url"}"#).await;
+    let (dead, alive) = (
+        set.open_lease(HOUR).await.unwrap(),
+        set.open_lease(HOUR).await.unwrap(),
+    );
+    let urls = batch(&*set, ["HTTP://A.example#1", "http://b.example/"]);
+    let claim = Claim {
+        lease: Some(dead),
+        payloads: vec![Some("{}".into()), None],
+        ..with_token(1)
+    };
+    set.claim(urls, claim).await.unwrap();
+    set.release_lease(dead).await.unwrap();
+    let work = set.reclaim(alive, 1, Token::from_stored(2)).await.unwrap();
+    assert_eq!(work[0].key, b"HTTP://A.example#1");
+    let records = collect(rig.engine().dump().await.unwrap()).await;
+
+    let target = tempfile::tempdir().unwrap();
+    let options = || EngineOptions {
+        clock: rig.clock.clone(),
+        ..EngineOptions::default()
+    };
+    let mut cut_short = restore_into(target.path()).unwrap();
+    cut_short.write(records[..100].to_vec()).await.unwrap();
+    drop(cut_short);
+    let refusal = Embedded::open(target.path(), options()).err().unwrap();
+    assert!(refusal.to_string().contains("did not finish"), "{refusal}");
+
+    let mut restorer = restore_into(target.path()).unwrap();
+    for chunk in records.chunks(700) {
+        restorer.write(chunk.to_vec()).await.unwrap();
+    }
+    restorer.finish().await.unwrap();
+    assert!(matches!(
+        restore_into(target.path()),
+        Err(Error::Conflict(_))
+    ));
+    let restored = Embedded::open(target.path(), options()).unwrap();
+    assert!(collect(restored.dump().await.unwrap()).await == records);
+    let copy = restored.set("pages").await.unwrap();
+    assert_eq!(
+        copy.params().await.unwrap().leases,
+        set.params().await.unwrap().leases
+    );
+    assert_eq!(
+        copy.reclaim(alive, 1, Token::from_stored(2)).await,
+        Ok(work)
+    );
+}
+
+#[tokio::test]
+async fn other_files_in_the_data_folder_are_left_alone() {
+    let mut rig = Rig::on_real_disk();
+    let files = ["1.log", "notes.table", "filters/notes"].map(|name| rig.dir.path().join(name));
+    fs::create_dir(rig.dir.path().join("filters")).unwrap();
+    files
+        .iter()
+        .for_each(|file| fs::write(file, "mine").unwrap());
+    rig.restart().await;
+    assert!(files.iter().all(|file| file.exists()));
+}

@@ -1,0 +1,138 @@
+//! A store in memory that tells written from synced, and fails or stalls on request.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use firstseen::store::{DiskUse, Scan, Slice, Store, View, WriteBatch};
+use firstseen::{Error, Result};
+use parking_lot::{Condvar, Mutex};
+
+type Map = Arc<BTreeMap<Slice, Slice>>;
+
+#[derive(Clone)]
+pub struct FakeDisk(Arc<(Mutex<State>, Condvar)>);
+
+struct State {
+    synced: Map,
+    /// A batch that reached the disk's cache but whose sync failed.
+    written: Option<WriteBatch>,
+    failure_rate: f64,
+    powered: bool,
+    stalled: bool,
+    waiting: bool,
+    rng: fastrand::Rng,
+}
+
+impl FakeDisk {
+    pub fn new(seed: u64) -> Self {
+        let state = State {
+            synced: Map::default(),
+            written: None,
+            failure_rate: 0.0,
+            powered: true,
+            stalled: false,
+            waiting: false,
+            rng: fastrand::Rng::with_seed(seed),
+        };
+        Self(Arc::new((Mutex::new(state), Condvar::new())))
+    }
+
+    pub fn fail(&self, rate: f64) {
+        self.0.0.lock().failure_rate = rate;
+    }
+
+    /// While stalled, a commit is written but waits for its sync.
+    pub fn stall(&self, stalled: bool) {
+        self.0.0.lock().stalled = stalled;
+        self.0.1.notify_all();
+    }
+
+    pub fn has_waiting_commit(&self) -> bool {
+        self.0.0.lock().waiting
+    }
+
+    /// Nothing more is written until `power_on`.
+    pub fn power_off(&self) {
+        self.0.0.lock().powered = false;
+    }
+
+    /// What was written but not synced may or may not have survived.
+    pub fn power_on(&self) {
+        let state = &mut *self.0.0.lock();
+        if let Some(batch) = state.written.take().filter(|_| state.rng.bool()) {
+            apply(&mut state.synced, &batch);
+        }
+        state.powered = true;
+    }
+}
+
+fn apply(map: &mut Map, batch: &WriteBatch) {
+    let map = Arc::make_mut(map);
+    for op in batch.ops() {
+        let old = match op.outcome() {
+            Some(value) => map.insert(op.key.into(), value.into()),
+            None => map.remove(op.key),
+        };
+        let wrongly_fresh = op.kind == firstseen::store::OpKind::Insert && old.is_some();
+        assert!(!wrongly_fresh, "an insert of {:?}, which was there", op.key);
+    }
+}
+
+impl Store for FakeDisk {
+    fn view(&self) -> Box<dyn View> {
+        Box::new(Frozen(self.0.0.lock().synced.clone()))
+    }
+
+    fn commit(&self, batch: &WriteBatch) -> Result<()> {
+        let failed = Err(Error::Unavailable("the fake disk failed".into()));
+        let mut state = self.0.0.lock();
+        if !state.powered {
+            return failed;
+        }
+        state.written = Some(batch.clone());
+        state.waiting = true;
+        self.0.1.wait_while(&mut state, |state| state.stalled);
+        state.waiting = false;
+        if state.rng.f64() < state.failure_rate {
+            return failed;
+        }
+        state.written = None;
+        apply(&mut state.synced, batch);
+        Ok(())
+    }
+
+    fn tidy(&self) {}
+
+    fn health(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn disk_use(&self) -> DiskUse {
+        DiskUse::default()
+    }
+
+    fn close(&self) {}
+}
+
+struct Frozen(Map);
+
+impl View for Frozen {
+    fn get(&self, key: &[u8]) -> Result<Option<Slice>> {
+        // Widens the window in which a write can race a screen.
+        std::thread::yield_now();
+        Ok(self.0.get(key).cloned())
+    }
+
+    fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan {
+        let pairs = self
+            .0
+            .range(Slice::from(from)..)
+            .take_while(|pair| pair.0.starts_with(prefix));
+        Box::new(
+            pairs
+                .map(|(k, v)| Ok((k.clone(), v.clone())))
+                .collect::<Vec<_>>()
+                .into_iter(),
+        )
+    }
+}

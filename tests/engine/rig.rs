@@ -1,0 +1,125 @@
+//! An engine on a clock that the test moves, which can be crashed or stopped and started again.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use firstseen::clock::ManualClock;
+use firstseen::engine::embedded::Embedded;
+use firstseen::engine::{Chunks, Claim, Engine, EngineOptions, KeySet, Params};
+use firstseen::key::{KeyBatch, Token};
+use futures_util::TryStreamExt;
+use tempfile::TempDir;
+
+use crate::fake_store::FakeDisk;
+
+pub const START: u64 = 1_700_000_000_000;
+pub const MAX_ATTEMPTS: u32 = 3;
+
+pub struct Rig {
+    engine: Option<Embedded>,
+    pub clock: Arc<ManualClock>,
+    /// `None` on the real store.
+    pub disk: Option<FakeDisk>,
+    pub dir: TempDir,
+}
+
+impl Rig {
+    pub fn on_fake_disk(seed: u64) -> Self {
+        Self::start(Some(FakeDisk::new(seed)))
+    }
+
+    pub fn on_real_disk() -> Self {
+        Self::start(None)
+    }
+
+    fn start(disk: Option<FakeDisk>) -> Self {
+        let clock = Arc::new(ManualClock::at(START));
+        let mut rig = Self {
+            engine: None,
+            clock,
+            disk,
+            dir: TempDir::new().unwrap(),
+        };
+        rig.crash();
+        rig
+    }
+
+    pub fn engine(&self) -> &Embedded {
+        self.engine.as_ref().unwrap()
+    }
+
+    pub fn fake(&self) -> &FakeDisk {
+        self.disk.as_ref().unwrap()
+    }
+
+    /// Starts again with no clean stop.
+    pub fn crash(&mut self) {
+        self.disk.iter().for_each(FakeDisk::power_off);
+        self.engine = None;
+        self.disk.iter().for_each(FakeDisk::power_on);
+        // A cache of a few pages and a small buffer, so that every path is taken.
+        let options = EngineOptions {
+            clock: self.clock.clone(),
+            cache_memory: 0,
+            write_buffer: 32 << 10,
+            max_attempts: MAX_ATTEMPTS,
+            ..EngineOptions::default()
+        };
+        let engine = match self.disk.clone() {
+            Some(disk) => Embedded::on_store(Box::new(disk), self.dir.path(), options),
+            None => Embedded::open(self.dir.path(), options),
+        };
+        self.engine = Some(engine.unwrap());
+    }
+
+    pub async fn restart(&mut self) {
+        self.engine().close().await.unwrap();
+        self.crash();
+    }
+
+    pub async fn put(&self, name: &str, json: &str) -> Arc<dyn KeySet> {
+        let change = serde_json::from_str(json).unwrap();
+        self.engine().put_set(name, change, true).await.unwrap();
+        self.set(name).await
+    }
+
+    pub async fn set(&self, name: &str) -> Arc<dyn KeySet> {
+        self.engine().set(name).await.unwrap()
+    }
+}
+
+pub fn batch<K: ToString>(set: &dyn KeySet, keys: impl IntoIterator<Item = K>) -> Arc<KeyBatch> {
+    Arc::new(KeyBatch::of(
+        set.rules(),
+        keys.into_iter().map(|key| key.to_string()),
+    ))
+}
+
+pub fn with_token(token: u64) -> Claim {
+    Claim {
+        token: Token::from_stored(token),
+        ..Claim::default()
+    }
+}
+
+pub async fn collect<T>(chunks: Chunks<T>) -> Vec<T> {
+    chunks.try_concat().await.unwrap()
+}
+
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !holds().await {
+        assert!(Instant::now() < deadline, "never happened: {what}");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+/// The set's parameters once its filter is complete and at rest.
+pub async fn settled(set: &dyn KeySet) -> Params {
+    eventually("the filter settles", async || {
+        let filter = set.params().await.unwrap().filter;
+        filter.filter_complete && !filter.rebuilding
+    })
+    .await;
+    set.params().await.unwrap()
+}
