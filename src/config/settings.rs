@@ -129,8 +129,10 @@ settings! {
         filter_memory(value_name = "SIZE"): Size,
         /// The limit on all filters together; half of the machine's or container's memory if unset
         total_filter_memory(value_name = "SIZE"): Size,
-        /// The hot cache's size, or 0 for none; an eighth of the memory, up to 128MiB, if unset
+        /// The caches of hot keys and of the store's blocks, or 0 for none; fits the machine if unset
         cache_memory(value_name = "SIZE"): Size,
+        /// How much the embedded store gathers before it writes a table; fits the machine if unset
+        write_buffer(value_name = "SIZE"): Size,
 
         /// A file that holds the workers' token, in place of FIRSTSEEN_WORKER_TOKEN
         worker_token_file(value_name = "FILE", help_heading = "Access"): PathBuf,

@@ -8,9 +8,10 @@ use super::budget::{LARGE_BODY, Permit};
 use super::call::Call;
 use super::json::{respond, write};
 use super::parse::{KeysBody, Shape, parse};
-use super::problem::{Answer, Code};
+use super::problem::Answer;
 use crate::engine::KeySet;
 use crate::key::{KeyBatch, KeyKind};
+use crate::threads::blocking;
 
 /// What a key costs beside its bytes: its slots in the batch and the engine, and its answer, which
 /// at worst is a rejection.
@@ -55,9 +56,8 @@ impl Batch {
         } else {
             // The permits bound how many of these run at once.
             let (app, set) = (app.clone(), set.clone());
-            let work = move || parse(&body, shape, set.rules(), &app.settings, expected);
-            let stopped = |_| Code::Unavailable.because("the server is stopping: retry");
-            tokio::task::spawn_blocking(work).await.map_err(stopped)??
+            blocking(move || Ok(parse(&body, shape, set.rules(), &app.settings, expected)))
+                .await??
         };
         Ok(Self {
             keys: Arc::new(std::mem::take(&mut fields.batch)),

@@ -1,0 +1,133 @@
+//! `firstseen serve`
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use super::{Failure, Outcome};
+use crate::config::{self, Config, Layer, LogFormat, Settings, Tokens};
+use crate::engine::embedded::Embedded;
+use crate::engine::{Engine, EngineOptions, Put};
+use crate::http::{self, App, Listener};
+
+#[derive(clap::Args)]
+#[command(after_help = "Flags win over variables, which win over the file. \
+    Tokens come from FIRSTSEEN_WORKER_TOKEN and FIRSTSEEN_ADMIN_TOKEN, or from files.")]
+pub struct Args {
+    /// A TOML file of settings and sets [env: FIRSTSEEN_CONFIG]
+    #[arg(long, value_name = "FILE", display_order = 0)]
+    config: Option<PathBuf>,
+
+    #[command(flatten)]
+    settings: Layer,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let mut config = Config::load(args.settings, args.config)?;
+    let tokens = Tokens::load(&config)?;
+    start_logging(&config.settings);
+    for name in config::unknown_variables() {
+        tracing::warn!(
+            name,
+            "ignoring a variable that is not a setting of the server"
+        );
+    }
+    let cap = &mut config.settings.max_connections.0;
+    let fit = http::connections_that_fit(*cap);
+    if fit < std::mem::replace(cap, fit) {
+        tracing::warn!("`ulimit -n` leaves room for only {fit} connections");
+    }
+
+    let runtime = tokio::runtime::Runtime::new()
+        .map_err(|error| format!("cannot start the server's threads: {error}"))?;
+    let outcome = runtime.block_on(serve(config, tokens));
+    // The store is closed, and whatever still runs was cut off.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(config: Config, tokens: Tokens) -> Outcome {
+    let stop = stop_signal().map_err(|error| format!("cannot listen for signals: {error}"))?;
+    // All that can be refused without the store comes first, so that a mistake leaves no folder.
+    let address = config.settings.listen.0;
+    let cannot_listen = |error| format!("cannot listen on {address} (`listen`): {error}");
+    let tls = http::tls::acceptor(&config.settings)?;
+    let listener = Listener::bind(address, tls).map_err(cannot_listen)?;
+    let url = listener.url().map_err(cannot_listen)?;
+
+    let options = config.settings.engine_options();
+    let commit_seconds = options.commit_seconds.clone();
+    let engine = open(&config.settings, options).await?;
+    if let Err(failure) = put_sets(&*engine, &config).await {
+        engine.close().await?;
+        return Err(failure);
+    }
+    let version = env!("CARGO_PKG_VERSION");
+    tracing::info!(version, tokens = tokens.any(), "listening on {url}");
+    let app = App::new(engine.clone(), commit_seconds, config.settings, tokens);
+    listener.serve(app, stop).await;
+    engine.close().await?;
+    tracing::info!("stopped");
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn open(settings: &Settings, options: EngineOptions) -> Outcome<Arc<dyn Engine>> {
+    if settings.store.is_some() {
+        return Err(Failure::new("`store`: this build has no shared store"));
+    }
+    let dir = &settings.data_dir;
+    let engine = tokio::task::block_in_place(|| Embedded::open(dir, options))?;
+    tracing::info!(data_dir = ?std::path::absolute(dir).as_ref().unwrap_or(dir), "opened the store");
+    Ok(Arc::new(engine))
+}
+
+async fn put_sets(engine: &dyn Engine, config: &Config) -> Outcome<()> {
+    for (set, change) in &config.sets {
+        match engine.put_set(set, change.clone(), true).await {
+            Ok(Put::Created) => tracing::info!(set, "created a set"),
+            Ok(Put::Changed) => tracing::info!(set, "changed a set's settings"),
+            Ok(Put::Unchanged | Put::Refused) => {}
+            Err(error) => return Err(Failure::new(format!("the set {set:?}: {error}"))),
+        }
+    }
+    Ok(())
+}
+
+/// Listens from this call on, so that a signal during start-up also ends in a clean stop.
+fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping: finishing the requests under way");
+    })
+}
+
+fn start_logging(settings: &Settings) {
+    // Libraries may print keys at their lower levels.
+    let levels = Targets::new()
+        .with_target("firstseen", settings.log_level)
+        .with_default(settings.log_level.min(LevelFilter::WARN));
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    let lines = match settings.log_format {
+        LogFormat::Text if io::stderr().is_terminal() => lines.boxed(),
+        LogFormat::Text => lines.with_ansi(false).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(levels)
+        .init();
+}
