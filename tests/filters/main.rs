@@ -1,0 +1,14 @@
+//! The filters, their sizing, the URL rules and `firstseen plan`.
+
+mod growth;
+mod kit;
+mod plan;
+mod rates;
+mod rebuilds;
+mod sizing;
+mod snapshots;
+mod threads;
+mod urls;
+
+#[path = "../support/server.rs"]
+pub mod server;
