@@ -270,7 +270,10 @@ impl Thread {
     }
 
     fn tick(&mut self) {
+        // Tidying syncs too, and commits wait behind it.
+        *self.status.committing_since.lock() = Some(Instant::now());
         self.core.store.tidy();
+        *self.status.committing_since.lock() = None;
         // With no traffic, only a write of our own can show that the disk is back.
         if self.status.failure.lock().is_some() {
             let core = self.core.clone();
