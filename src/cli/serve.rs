@@ -44,8 +44,7 @@ pub fn run(args: Args) -> Outcome {
         tracing::warn!("`ulimit -n` leaves room for only {fit} connections");
     }
 
-    let runtime = tokio::runtime::Runtime::new()
-        .map_err(|error| format!("cannot start the server's threads: {error}"))?;
+    let runtime = super::runtime()?;
     let outcome = runtime.block_on(serve(config, tokens));
     // The store is closed, and whatever still runs was cut off.
     runtime.shutdown_background();
