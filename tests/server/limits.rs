@@ -1,0 +1,275 @@
+use std::thread;
+
+use serde_json::json;
+
+use crate::server::{Server, wait_for};
+use crate::wire::Wire;
+use crate::{assert_problem, metric, urls};
+
+const MIB: usize = 1 << 20;
+
+/// The most memory that the process has ever had resident.
+#[cfg(target_os = "linux")]
+fn peak_memory(server: &Server) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    line.unwrap()
+        .trim_end_matches("kB")
+        .trim()
+        .parse::<usize>()
+        .unwrap()
+        << 10
+}
+
+#[test]
+fn a_request_past_a_limit_is_refused_whole() {
+    let flags = [
+        "--max-keys",
+        "3",
+        "--max-body-bytes",
+        "100KB",
+        "--max-key-bytes",
+        "2",
+    ];
+    let server = Server::builder().args(flags).start();
+    let four = server.post("/add", json!({"keys": ["a", "b", "c", "d"]}));
+    assert_problem(four, 413, "too_large", "`max_keys`");
+    let big = json!({"keys": ["a", "x".repeat(8 * MIB)]}).to_string();
+    let replies = [
+        Wire::to(&server).head("/add", usize::MAX / 4).reply(),
+        // A client that sends it all before it reads must still get the answer.
+        Wire::to(&server).post("/add", &big).reply(),
+        Wire::to(&server).post_chunked("/add", &big).reply(),
+    ];
+    for reply in replies {
+        assert_eq!(reply.header("connection"), Some("close"));
+        assert_problem(reply, 413, "too_large", "`max_body_bytes`");
+    }
+    let answer = server
+        .post("/check-and-add", json!({"keys": ["a", "bb", "ccc"]}))
+        .ok();
+    assert_eq!(answer["new"], json!([true, true, null]));
+}
+
+#[test]
+fn slow_headers_and_bodies_time_out() {
+    let server = Server::builder()
+        .args(["--header-timeout", "2s", "--body-timeout", "1s"])
+        .start();
+    let [mut silent, mut header, mut body] = [(); 3].map(|()| Wire::to(&server));
+    header.send("POST /add HTTP/1.1\r\nHost: loc");
+    assert_problem(
+        body.head("/add", 100).send("{").reply(),
+        408,
+        "timeout",
+        "`body_timeout`",
+    );
+    assert_eq!([silent.rest(), header.rest(), body.rest()], [b""; 3]);
+}
+
+#[test]
+fn a_reader_that_stalls_is_cut_off_and_sees_a_cut_stream() {
+    let server = Server::builder().args(["--write-timeout", "1s"]).start();
+    for round in 0..4 {
+        // Control characters are six times as long in the export, which must outgrow the buffers.
+        let keys: Vec<_> = (0..128)
+            .map(|n| format!("{round} {n}{}", "\u{1}".repeat(16_000)))
+            .collect();
+        server.post("/add", json!({"keys": keys})).ok();
+    }
+    let mut stalled = Wire::to(&server);
+    assert_eq!(stalled.get("/export").reply().status, 200);
+    wait_for("the reader to be cut off", || {
+        (metric(&server, "firstseen_http_connections") == 1.0).then_some(())
+    });
+    assert!(!stalled.rest().ends_with(b"\r\n0\r\n\r\n"));
+}
+
+#[test]
+fn past_the_connection_cap_only_monitoring_is_served() {
+    let server = Server::builder()
+        .args(["--max-connections", "2", "--header-timeout", "1h"])
+        .start();
+    let mut seated = [(); 2].map(|()| Wire::to(&server));
+    for wire in &mut seated {
+        wire.get("/healthz").reply().ok();
+    }
+    let claim = || server.post("/add", json!({"key": "a"}));
+    assert_problem(claim(), 503, "overloaded", "`max_connections`");
+    for path in [
+        "/healthz",
+        "/readyz",
+        "/metrics",
+        "/",
+        "/sets",
+        "/sets/default/params",
+    ] {
+        assert_eq!(server.get(path).status, 200, "{path}");
+    }
+    drop(seated);
+    let answer = wait_for("a free seat", || {
+        Some(claim()).filter(|reply| reply.status != 503)
+    });
+    assert_eq!(answer.ok(), json!({"added": 1}));
+}
+
+#[test]
+fn slow_senders_starve_nobody() {
+    let flags = [
+        "--max-in-flight-bytes",
+        "8MiB",
+        "--body-timeout",
+        "1h",
+        "--overload-timeout",
+        "1m",
+    ];
+    let server = Server::builder().args(flags).start();
+    // Some promise much and send little, and some fill the memory for bodies and then stop.
+    let senders = [
+        (16 * MIB, 1, 50),
+        (200_000, 1, 50),
+        (200_000, 60_000, 8),
+        (16 * MIB, 60_000, 12),
+    ];
+    let mut stalled = Vec::new();
+    for (declared, sent, count) in senders {
+        for _ in 0..count {
+            stalled.push(Wire::to(&server));
+            stalled
+                .last_mut()
+                .unwrap()
+                .head("/add", declared)
+                .send(" ".repeat(sent));
+        }
+    }
+    for keys in [0..1, 1..1001, 1001..21_001] {
+        let answer = server
+            .post("/add", json!({"keys": urls(keys.clone())}))
+            .ok();
+        assert_eq!(answer, json!({"added": keys.len()}));
+    }
+}
+
+#[test]
+fn with_no_room_a_request_gets_a_503_and_probes_still_answer() {
+    let server = Server::builder()
+        .args(["--overload-timeout", "50ms"])
+        .start();
+    // Unread answers keep their memory, and each of these is far larger than a socket's buffer.
+    let empties = json!({"keys": vec![0; 100_000]}).to_string();
+    let mut unread = Wire::to(&server);
+    unread.post("/check", &empties).post("/check", &empties);
+    let mut tries = 0;
+    let refused = wait_for("the memory to be taken", || {
+        tries += 1;
+        let reply = server.post("/add", json!({"keys": vec![tries.to_string(); 100_000]}));
+        Some(reply).filter(|reply| reply.status != 200)
+    });
+    assert_problem(refused, 503, "overloaded", "`max_in_flight_bytes`");
+    let small = server.post("/add", json!({"key": tries.to_string()}));
+    assert_eq!(small.ok(), json!({"added": 1}));
+    for path in ["/healthz", "/readyz", "/metrics", "/", "/params"] {
+        assert_eq!(server.get(path).status, 200, "{path}");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn hostile_bodies_stay_within_the_stated_memory() {
+    let server = Server::builder().args(["--overload-timeout", "1m"]).start();
+    let before = peak_memory(&server);
+    let nested = "[".repeat(7 * MIB) + &"]".repeat(7 * MIB);
+    let bodies = [
+        (
+            "/add",
+            format!(r#"{{"keys": {}"#, "[".repeat(15 * MIB)),
+            400,
+        ),
+        ("/add", r#"{"a":"#.repeat(3 * MIB), 422),
+        ("/add", format!(r#"{{"key": {nested}}}"#), 422),
+        (
+            "/add",
+            format!(r#"{{"key": "a", "lease": "1", "payloads": [{nested}]}}"#),
+            422,
+        ),
+        (
+            "/add",
+            format!(r#"{{"keys": [{}0]}}"#, "0,".repeat(7 * MIB)),
+            413,
+        ),
+        (
+            "/add",
+            format!(r#"{{"key": "a", "payloads": [{}0]}}"#, "0,".repeat(7 * MIB)),
+            413,
+        ),
+        (
+            "/add",
+            format!(r#"{{"keys": "{}"}}"#, "\u{7f}".repeat(15 * MIB)),
+            422,
+        ),
+        (
+            "/add",
+            format!(r#"{{"key": "a", "ttl": "{}"}}"#, "\u{7f}".repeat(15 * MIB)),
+            422,
+        ),
+        ("/add", format!(r#"{{"{}": 1}}"#, "k".repeat(15 * MIB)), 422),
+        ("/add", " ".repeat(17 * MIB), 413),
+        ("/leases", format!(r#"{{"ttl": {nested}}}"#), 413),
+    ];
+    thread::scope(|scope| {
+        for (path, body, status) in &bodies {
+            let server = &server;
+            scope.spawn(move || {
+                // On a busy machine a sender can be slow enough to be sent away.
+                let reply = wait_for("room", || {
+                    let reply = server.try_send("POST", path, body.as_bytes()).ok();
+                    reply.filter(|reply| reply.status != 503)
+                });
+                assert_eq!(reply.status, *status, "{}", reply.text());
+                assert!(reply.body.len() < 8000);
+            });
+        }
+    });
+    let grown = peak_memory(&server) - before;
+    println!("grew by {} MiB", grown / MIB);
+    assert!(grown < (64 + 5 * 16) * MIB, "grew by {} MiB", grown / MIB);
+    assert_eq!(server.get("/params").ok()["count"], 0);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_thousand_busy_connections_stay_within_the_stated_memory() {
+    assert_eq!(
+        firstseen::http::connections_that_fit(1100),
+        1100,
+        "raise `ulimit -Hn`"
+    );
+    let patient = [
+        "--overload-timeout",
+        "5m",
+        "--header-timeout",
+        "5m",
+        "--body-timeout",
+        "5m",
+    ];
+    let server = Server::builder()
+        .args(patient)
+        .args(["--capacity", "1k"])
+        .start();
+    let before = peak_memory(&server);
+    let body = json!({"keys": urls(0..1500)}).to_string();
+    let mut wires: Vec<_> = (0..1000).map(|_| Wire::to(&server)).collect();
+    for wire in &mut wires {
+        wire.post("/check-and-add", &body);
+    }
+    let is_new = |wire: &mut Wire| wire.reply().text().matches("true").count();
+    assert_eq!(wires.iter_mut().map(is_new).sum::<usize>(), 1500);
+    assert_eq!(metric(&server, "firstseen_http_connections"), 1001.0);
+    let grown = peak_memory(&server) - before;
+    println!("grew by {} MiB", grown / MIB);
+    assert!(
+        grown < 64 * MIB + 1000 * (128 << 10),
+        "grew by {} MiB",
+        grown / MIB
+    );
+}

@@ -1,0 +1,109 @@
+use serde_json::json;
+
+use crate::assert_problem;
+use crate::server::{Server, wait_for};
+
+#[test]
+fn a_set_is_created_changed_listed_and_deleted() {
+    let server = Server::start();
+    let key = || json!({"key": "HTTP://Shop.example/a?utm_source=x#top"});
+    assert_problem(
+        server.post("/sets/pages/add", key()),
+        404,
+        "unknown_set",
+        "PUT /sets/pages",
+    );
+
+    let change = json!({"keys": "url", "capacity": "1k", "ttl": "7d", "drop_params": ["utm_*"]});
+    let settings = json!({
+        "name": "pages", "keys": "url", "filter": "bloom", "capacity": 1000, "fpr": 0.01,
+        "memory": null, "ttl": "7days", "keep_fragment": false, "sort_query": false,
+        "drop_params": ["utm_*"],
+    });
+    for status in [201, 200] {
+        let reply = server.put("/sets/pages", change.clone());
+        assert_eq!((reply.status, &reply.json()), (status, &settings));
+    }
+    assert_eq!(server.get("/sets/pages").ok(), settings);
+    let sets = &server.get("/sets").ok()["sets"];
+    assert_eq!((&sets[0]["name"], &sets[1]), (&json!("default"), &settings));
+
+    assert_eq!(server.post("/sets/pages/add", key()).ok()["added"], 1);
+    assert_eq!(server.post("/check", key()).ok()["present"], false);
+    let clash = server.put("/sets/pages", json!({"sort_query": true}));
+    assert_problem(clash, 409, "conflict", "sort_query");
+    server.put("/sets/pages", json!({"filter": "cuckoo"})).ok();
+    assert_eq!(server.post("/sets/pages/rebuild", json!({})).status, 202);
+    wait_for("the new filter", || {
+        let params = server.get("/sets/pages/params").ok();
+        (params["filter"] == "cuckoo" && params["rebuilding"] == false).then_some(())
+    });
+    let same = json!({"key": "http://shop.example/a"});
+    assert_eq!(server.post("/sets/pages/check", same).ok()["present"], true);
+
+    assert_eq!(server.delete("/sets/pages").status, 204);
+    assert_problem(server.delete("/sets/pages"), 404, "unknown_set", "pages");
+}
+
+#[test]
+fn default_can_be_deleted_and_recreated() {
+    let server = Server::start();
+    server.post("/add", json!({"key": "a"})).ok();
+    assert_eq!(server.delete("/sets/default").status, 204);
+    assert_problem(server.get("/params"), 404, "unknown_set", "default");
+    assert_eq!(server.send("PUT", "/sets/default", b"").status, 201);
+    assert_eq!(server.post("/add", json!({"key": "a"})).ok()["added"], 1);
+}
+
+#[test]
+fn senseless_settings_name_their_field() {
+    let server = Server::start();
+    let cases = [
+        ("fpr", json!(0)),
+        ("fpr", json!(1)),
+        ("fpr", json!(-1)),
+        ("capacity", json!(0)),
+        ("capacity", json!(1e15)),
+        ("memory", json!("lots")),
+        ("ttl", json!("0s")),
+        ("keys", json!("text")),
+        ("filter", json!("bitmap")),
+        ("capcity", json!(5)),
+    ];
+    for (field, value) in cases {
+        let reply = server.put("/sets/a", json!({field: value}));
+        assert!(
+            (400..500).contains(&reply.status),
+            "{field}: {}",
+            reply.text()
+        );
+        assert!(reply.text().contains(field), "{field}: {}", reply.text());
+    }
+    for name in ["a%20b", ".hidden", &"n".repeat(65)] {
+        assert_problem(
+            server.put(&format!("/sets/{name}"), json!({})),
+            422,
+            "invalid",
+            "name",
+        );
+    }
+    assert_eq!(
+        server.get("/sets").ok()["sets"].as_array().unwrap().len(),
+        1
+    );
+}
+
+#[test]
+fn params_has_every_promised_field() {
+    let params = Server::start().get("/params").ok();
+    let fields = "m k capacity target_fpr count estimated_fpr observed_fpr fill_ratio memory_bytes \
+        shards layers filter keys filter_complete rebuilding store_reads_saved unfinished \
+        reclaimable set_aside";
+    for field in fields.split(' ') {
+        assert!(params.get(field).is_some(), "{field}");
+    }
+    assert_eq!(
+        (&params["capacity"], &params["k"]),
+        (&json!(10_000_000), &json!(7))
+    );
+}

@@ -1,0 +1,84 @@
+use std::path::Path;
+
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+
+use crate::server::{Builder, Server, firstseen};
+use crate::wire::Wire;
+use crate::{WORKER, with_tokens};
+
+/// Writes NAME.crt and NAME.key, and returns the certificate.
+fn certify(dir: &Path, name: &str) -> Certificate<'static> {
+    let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    std::fs::write(dir.join(format!("{name}.crt")), made.cert.pem()).unwrap();
+    std::fs::write(
+        dir.join(format!("{name}.key")),
+        made.signing_key.serialize_pem(),
+    )
+    .unwrap();
+    Certificate::from_der(made.cert.der()).to_owned()
+}
+
+fn with_tls(dir: &Path, cert: &str, key: &str) -> Builder {
+    with_tokens()
+        .env("FIRSTSEEN_TLS_CERT", dir.join(cert))
+        .env("FIRSTSEEN_TLS_KEY", dir.join(key))
+}
+
+#[test]
+fn a_client_that_trusts_the_certificate_is_served_and_so_is_the_probe() {
+    let dir = tempfile::tempdir().unwrap();
+    let roots = RootCerts::new_with_certs(&[certify(dir.path(), "a")]);
+    let builder = with_tls(dir.path(), "a.crt", "a.key");
+    let mut server = builder.args(["--header-timeout", "3s"]).start();
+    let mut silent = Wire::to(&server);
+
+    let tls = TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(firstseen::http::tls::provider())
+        .root_certs(roots);
+    let config = ureq::Agent::config_builder()
+        .proxy(None)
+        .tls_config(tls.build());
+    let mut reply = (config.build().new_agent())
+        .post(format!("https://{}/check-and-add", server.addr()))
+        .header("authorization", format!("Bearer {WORKER}"))
+        .send(r#"{"key": "a"}"#)
+        .unwrap();
+    assert_eq!(
+        reply.body_mut().read_to_string().unwrap(),
+        r#"{"new":true}"#
+    );
+    assert!(
+        !Wire::to(&server)
+            .get("/healthz")
+            .rest()
+            .starts_with(b"HTTP")
+    );
+
+    let probe = firstseen()
+        .args(["health", "--listen", &server.addr().to_string()])
+        .output();
+    assert!(probe.as_ref().unwrap().status.success(), "{probe:?}");
+    assert_eq!(silent.rest(), b"");
+    assert!(server.terminate().success());
+}
+
+#[test]
+fn unusable_files_stop_start_up_with_the_setting_s_name() {
+    let dir = tempfile::tempdir().unwrap();
+    certify(dir.path(), "a");
+    certify(dir.path(), "b");
+    let cases = [
+        (with_tls(dir.path(), "missing", "a.key"), "`tls_cert`"),
+        (with_tls(dir.path(), "a.key", "a.key"), "`tls_cert`"),
+        (with_tls(dir.path(), "a.crt", "a.crt"), "`tls_key`"),
+        (with_tls(dir.path(), "a.crt", "b.key"), "not a usable pair"),
+        (
+            Server::builder().args(["--tls-cert", "a.crt"]),
+            "both or neither",
+        ),
+    ];
+    for (builder, words) in cases {
+        let refusal = builder.refused();
+        assert!(refusal.stderr.contains(words), "{refusal:?}");
+    }
+}
