@@ -1,0 +1,12 @@
+//! The data commands of the real binary, against real servers.
+
+#[path = "../support/server.rs"]
+pub mod server;
+
+mod access;
+mod backup;
+mod dedup;
+mod proxy;
+mod remember;
+mod run;
+mod transfer;
