@@ -1,0 +1,34 @@
+"""Clients for firstseen, an exact and durable dedup service."""
+
+from ._async_client import AsyncClient, AsyncLease
+from ._client import Client, Lease
+from ._errors import (
+    Conflict,
+    FirstseenError,
+    KeysRejected,
+    LeaseLapsed,
+    Refused,
+    Unauthorized,
+    Unavailable,
+    UnknownSet,
+)
+from ._types import Duration, Key, SetAside, Work
+
+__all__ = [
+    "AsyncClient",
+    "AsyncLease",
+    "Client",
+    "Conflict",
+    "Duration",
+    "FirstseenError",
+    "Key",
+    "KeysRejected",
+    "Lease",
+    "LeaseLapsed",
+    "Refused",
+    "SetAside",
+    "Unauthorized",
+    "Unavailable",
+    "UnknownSet",
+    "Work",
+]

@@ -1,0 +1,220 @@
+"""The asyncio client."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import json
+import logging
+import os
+from collections.abc import AsyncIterator, Iterable
+from contextlib import aclosing
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import httpx
+
+from . import _http
+from ._errors import FirstseenError, LeaseLapsed
+from ._protocol import Batch, Call, Operation, SetProtocol, ask
+from ._types import Duration, Key, SetAside, Work, seconds
+
+T = TypeVar("T")
+
+logger = logging.getLogger("firstseen")
+
+
+class AsyncClient:
+    """A connection to one set, for asyncio. Its arguments and methods are those of ``Client``."""
+
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        set: str = "default",
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        timeout: float = 30,
+        retry_for: float = 60,
+        batch_size: int = 10_000,
+    ) -> None:
+        self._set = SetProtocol(set, batch_size)
+        self._http = httpx.AsyncClient(**_http.httpx_options(server, token, ca_file, timeout))
+        self._retry_for = retry_for
+        self._renewals: builtins.set[asyncio.Task[None]] = builtins.set()
+
+    async def check_and_add(
+        self,
+        keys: Iterable[Key],
+        *,
+        ttl: Duration | None = None,
+        idempotency_key: str | None = None,
+    ) -> list[bool]:
+        """Claims the keys, and says of each whether it is new."""
+        return await self._run(self._set.claim(Batch(keys), ttl, idempotency_key))
+
+    async def check(self, keys: Iterable[Key]) -> list[bool]:
+        """Whether each key is stored. Exact, and changes nothing."""
+        return await self._run(self._set.per_key("/check", Batch(keys), "present"))
+
+    async def maybe(self, keys: Iterable[Key]) -> list[bool]:
+        """The filter's answer alone: ``False`` is certain."""
+        return await self._run(self._set.per_key("/check?confirm=false", Batch(keys), "maybe"))
+
+    async def lookup(self, keys: Iterable[Key]) -> list[dict[str, Any] | None]:
+        """Why each key is a duplicate, or ``None`` if it is not stored."""
+        return await self._run(self._set.per_key("/lookup", Batch(keys), "entries"))
+
+    async def add(self, keys: Iterable[Key], *, ttl: Duration | None = None) -> int:
+        """Stores the keys, and returns how many were new."""
+        return await self._run(self._set.add(Batch(keys), ttl))
+
+    async def remove(self, keys: Iterable[Key]) -> int:
+        """Forgets the keys, and returns how many were stored."""
+        return await self._run(self._set.count("/remove", Batch(keys), "removed"))
+
+    async def remove_prefix(self, prefix: str) -> int:
+        """Forgets every key that starts with the prefix, and returns how many there were."""
+        return await self._run(self._set.remove_prefix(prefix))
+
+    async def lease(self, ttl: float | timedelta = 30) -> AsyncLease:
+        """Opens a lease of ``ttl`` seconds, which a task renews until it is released."""
+        return AsyncLease(self, await self._run(self._set.open_lease(seconds(ttl))), seconds(ttl))
+
+    async def ack(self, keys: Iterable[Key]) -> int:
+        """Finishes the keys, whoever holds them, and returns how many were unfinished."""
+        return await self._run(self._set.count("/ack", Batch(keys), "acked"))
+
+    async def set_aside(self, limit: int = 100) -> list[SetAside]:
+        """Lists keys that had all their attempts."""
+        return await self._run(self._set.set_aside(limit))
+
+    async def params(self) -> dict[str, Any]:
+        """The set's size, filter figures and counts of unfinished keys."""
+        return await self._run(self._set.params())
+
+    async def put_set(self, **settings: Any) -> None:
+        """Creates the set, or changes it, as in ``put_set(keys="url", capacity="100M")``."""
+        await self._run(self._set.put(settings))
+
+    async def delete_set(self) -> None:
+        """Deletes the set with all its keys."""
+        await self._run(ask("DELETE", self._set.path))
+
+    async def sets(self) -> list[dict[str, Any]]:
+        """Describes every set on the server."""
+        return list(await self._run(ask("GET", "/sets", field="sets")))
+
+    async def rebuild(self) -> None:
+        """Starts a rebuild of the filter."""
+        await self._run(ask("POST", f"{self._set.path}/rebuild"))
+
+    async def export(self) -> AsyncIterator[Key]:
+        """Streams every live key. A stream that is cut raises ``Unavailable``."""
+        call = Call("GET", f"{self._set.path}/export")
+        async with aclosing(await self._send(call, stream=True)) as response:
+            lines = _http.Lines()
+            try:
+                async for chunk in response.aiter_bytes():
+                    for line in lines.feed(chunk):
+                        yield json.loads(line)
+            except httpx.RequestError as error:
+                raise _http.cut_short(error) from error
+
+    async def aclose(self) -> None:
+        """Closes the connections. A lease that was not released lapses in its own time."""
+        for renewal in self._renewals:
+            renewal.cancel()
+        await asyncio.gather(*self._renewals, return_exceptions=True)
+        await self._http.aclose()
+
+    async def __aenter__(self) -> AsyncClient:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _run(self, operation: Operation[T]) -> T:
+        try:
+            call = next(operation)
+            while True:
+                try:
+                    answer = _http.answer(await self._send(call))
+                except FirstseenError as error:
+                    call = operation.throw(error)
+                else:
+                    call = operation.send(answer)
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+
+    async def _send(self, call: Call, *, stream: bool = False) -> httpx.Response:
+        retries = _http.Retries(self._retry_for)
+        while True:
+            try:
+                response = await self._http.send(_http.build(self._http, call), stream=stream)
+                if response.is_success:
+                    return response
+                await response.aread()
+            except httpx.RequestError as error:
+                await asyncio.sleep(retries.after_error(error))
+            else:
+                await asyncio.sleep(retries.after_status(response))
+
+
+class AsyncLease:
+    """Holds the keys claimed under it as unfinished until ``ack`` is called for them."""
+
+    def __init__(self, client: AsyncClient, id: str, ttl: float) -> None:
+        self.id = id
+        self._client = client
+        self._over = False
+        self._renewal = asyncio.create_task(self._renew(ttl / 3))
+        client._renewals.add(self._renewal)
+        self._renewal.add_done_callback(client._renewals.discard)
+
+    @property
+    def lapsed(self) -> bool:
+        """Whether the lease was released, or a renewal found that it had lapsed."""
+        return self._over
+
+    async def check_and_add(
+        self,
+        keys: Iterable[Key],
+        payloads: Iterable[Any] | None = None,
+        *,
+        ttl: Duration | None = None,
+        idempotency_key: str | None = None,
+    ) -> list[bool]:
+        """Claims the keys, each with a JSON value that ``reclaim`` will return beside it."""
+        batch = Batch(keys, payloads)
+        return await self._client._run(
+            self._client._set.claim(batch, ttl, idempotency_key, self.id)
+        )
+
+    async def reclaim(self, limit: int = 100, *, idempotency_key: str | None = None) -> list[Work]:
+        """Takes over unfinished keys of lapsed leases."""
+        return await self._client._run(self._client._set.reclaim(self.id, limit, idempotency_key))
+
+    async def release(self) -> None:
+        """Ends the lease now, which makes its unfinished keys reclaimable."""
+        self._over = True
+        self._renewal.cancel()
+        await self._client._run(self._client._set.release(self.id))
+
+    async def __aenter__(self) -> AsyncLease:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.release()
+
+    async def _renew(self, interval: float) -> None:
+        client = self._client
+        while not self._over:
+            await asyncio.sleep(interval)
+            try:
+                await client._run(client._set.renew(self.id, interval))
+            except LeaseLapsed:
+                self._over = True
+            except FirstseenError as error:
+                logger.debug("Could not renew lease %s: %s", self.id, error)
