@@ -1,0 +1,1 @@
+"""Real servers, real workers and a proxy on loopback, for the tests and the benchmark."""

@@ -1,0 +1,47 @@
+"""One Scrapy worker, which writes its items and stats into the working folder."""
+
+import json
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import scrapy
+from scrapy.crawler import AsyncCrawlerProcess
+from scrapy.utils.misc import load_object
+
+
+class Follow(scrapy.Spider):
+    """Follows every link, and yields each page's path."""
+
+    name = "site"
+
+    def parse(self, response):
+        yield {"path": urlsplit(response.url).path}
+        yield from response.follow_all(css="a")
+
+
+class WriteItems:
+    def process_item(self, item):
+        with open("items", "a") as items:
+            items.write(json.dumps(item) + "\n")
+        return item
+
+
+SETTINGS = {
+    # The cookie middleware would try to download a list of public suffixes.
+    "COOKIES_ENABLED": False,
+    "ITEM_PIPELINES": {WriteItems: 900},
+    "LOG_LEVEL": "INFO",
+    "REMOTE_CONTROL_ENABLED": False,
+    "TELNETCONSOLE_ENABLED": False,
+}
+
+if __name__ == "__main__":
+    job = json.loads(sys.argv[1])
+    settings = SETTINGS | job["settings"]
+    settings["ITEM_PIPELINES"] = SETTINGS["ITEM_PIPELINES"] | settings["ITEM_PIPELINES"]
+    process = AsyncCrawlerProcess(settings)
+    crawler = process.create_crawler(load_object(job["spider"]))
+    process.crawl(crawler, **job["arguments"])
+    process.start()
+    Path("stats").write_text(json.dumps(crawler.stats.get_stats(), default=str))

@@ -1,0 +1,171 @@
+"""The spiders and components that the tests' workers run."""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from scrapy import Request
+from scrapy.exceptions import CloseSpider, IgnoreRequest
+from scrapy.http import JsonRequest
+from scrapy.linkextractors import LinkExtractor
+from scrapy.spiders import CrawlSpider, Rule
+from scrapy.utils.request import fingerprint
+from scrapy_redis.spiders import RedisSpider
+
+from harness.crawl import Follow
+
+
+def path_of(message):
+    return urlsplit(message.url).path
+
+
+class CopiesMeta(Follow):
+    def parse(self, response):
+        yield {"path": path_of(response)}
+        yield from response.follow_all(css="a", meta=response.meta)
+
+
+class Raises(Follow):
+    def parse(self, response):
+        yield from super().parse(response)
+        raise RuntimeError("after the links")
+
+
+class Errback(Follow):
+    def parse(self, response):
+        yield {"path": path_of(response)}
+        yield from response.follow_all(css="a", errback=self.fall_back)
+
+    def fall_back(self, failure):
+        yield {"path": f"failed {path_of(failure.request)}"}
+        yield Request(self.start_urls[0] + "fallback")
+
+
+class Unfiltered(Follow):
+    """Asks twice for each link of the start page."""
+
+    def parse(self, response):
+        yield {"path": path_of(response)}
+        if path_of(response) == "/":
+            for _ in range(2):
+                yield from response.follow_all(css="a", dont_filter=True)
+
+
+class LogsIn(Follow):
+    async def start(self):
+        yield Request(self.start_urls[0], dont_filter=True)
+
+
+class Posts(Follow):
+    def parse(self, response):
+        for body in ("a", "b", "a", ""):
+            yield response.follow("/form", self.done, method="POST", body=body)
+        for link in ("/form", "/form#top", "/q?b=2&a=%7e", "/q?a=~&b=2"):
+            yield response.follow(link, self.done)
+
+    def done(self, response):
+        pass
+
+
+class Detailed(Follow):
+    def parse(self, response):
+        yield JsonRequest(
+            response.urljoin("/api?b=2&a=1"),
+            data={"q": "é"},
+            headers={"X-Mine": "yes"},
+            callback=self.detail,
+            cb_kwargs={"label": "kept"},
+            meta={"mine": {"n": [1, None]}, "unsafe": {1, 2}},
+        )
+
+    def detail(self, response, label):
+        request = response.request
+        yield {
+            "class": type(request).__name__,
+            "header": request.headers["X-Mine"].decode(),
+            "label": label,
+            "meta": {name: response.meta.get(name) for name in ("mine", "unsafe", "depth")},
+        }
+
+
+class NeedsUnsafeMeta(Follow):
+    def parse(self, response):
+        yield response.follow("/api", self.detail, meta={"unsafe": {1}})
+
+    def detail(self, response):
+        yield {"path": str(response.meta["unsafe"])}
+
+
+class Awkward(Follow):
+    """Yields requests that do not fit in a payload, and one that does not fit in a key."""
+
+    def parse(self, response):
+        yield response.follow("/lambda", lambda reply: self.done(reply))
+        for _ in range(2):
+            yield response.follow("/large", self.done, meta={"large": "x" * 100_000})
+            yield response.follow("/long?" + "x" * 20_000, self.done)
+
+    def done(self, response):
+        yield {"path": path_of(response)}
+
+
+class Closes(Follow):
+    def parse(self, response):
+        if path_of(response) == "/banned":
+            raise CloseSpider("banned")
+        yield from super().parse(response)
+
+
+class Dies(Follow):
+    def parse(self, response):
+        if path_of(response) == "/poison":
+            os.kill(os.getpid(), signal.SIGKILL)
+        yield from super().parse(response)
+
+
+class Rules(CrawlSpider):
+    name = "site"
+    rules = (Rule(LinkExtractor(), callback="parse_page", follow=True),)
+
+    def parse_page(self, response):
+        yield {"path": path_of(response)}
+
+
+class FedByRedis(RedisSpider):
+    name = "site"
+    parse = Follow.parse
+
+
+class Languages(Follow):
+    def parse(self, response):
+        if path_of(response) == "/":
+            for language in ("en", "fr", "en"):
+                yield response.follow("/text", headers={"Accept-Language": language})
+
+
+class ByLanguage:
+    def fingerprint(self, request):
+        return fingerprint(request, include_headers=["Accept-Language"])
+
+
+class Drops:
+    """A downloader middleware that drops a request after it was claimed."""
+
+    def process_request(self, request):
+        if path_of(request) == "/dropped-early":
+            raise IgnoreRequest
+
+    def process_response(self, request, response):
+        if path_of(request) == "/dropped-late":
+            raise IgnoreRequest
+        return response
+
+
+class StuckPipeline:
+    async def process_item(self, item):
+        if item["path"] == "/stuck":
+            await asyncio.to_thread(Path("stuck").touch)
+            await asyncio.Event().wait()
+        return item

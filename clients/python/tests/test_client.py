@@ -1,0 +1,285 @@
+"""Both clients against the real server."""
+
+import asyncio
+import inspect
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import trustme
+
+import firstseen
+from harness.processes import Firstseen, wait_for
+
+WORKER, ADMIN = "worker-secret-0123456789", "admin-secret-0123456789"
+
+
+class Blocking:
+    """Gives an async client or lease the blocking one's face, so that one test serves both."""
+
+    def __init__(self, target, loop):
+        self._target, self._loop = target, loop
+
+    def __getattr__(self, name):
+        found = getattr(self._target, "aclose" if name == "close" else name)
+        if not callable(found):
+            return found
+
+        async def call(*args, **kwargs):
+            result = found(*args, **kwargs)
+            if inspect.isasyncgen(result):
+                return [each async for each in result]
+            result = await result
+            return Blocking(result, self._loop) if name == "lease" else result
+
+        return lambda *args, **kwargs: asyncio.run_coroutine_threadsafe(
+            call(*args, **kwargs), self._loop
+        ).result()
+
+
+@pytest.fixture(params=["sync", "async"])
+def connect(request):
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    clients = []
+
+    def connect(*args, **kwargs):
+        if request.param == "sync":
+            clients.append(firstseen.Client(*args, **kwargs))
+        else:
+            clients.append(Blocking(firstseen.AsyncClient(*args, **kwargs), loop))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.close()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture
+def client(connect, server):
+    return connect(server.url)
+
+
+def test_the_two_clients_have_the_same_methods():
+    def face(kind):
+        public = {name: each for name, each in vars(kind).items() if name[0] != "_"}
+        return {
+            name.replace("aclose", "close"): inspect.signature(each).parameters
+            for name, each in public.items()
+            if callable(each)
+        }
+
+    assert face(firstseen.Client) == face(firstseen.AsyncClient)
+    assert face(firstseen.Lease) == face(firstseen.AsyncLease)
+
+
+def test_keys(client):
+    odd = 'line\nbreak \u2028 "é" \U0001f600'
+    assert client.check_and_add(["a/1", odd, "a/1"]) == [True, True, False]
+    assert client.check_and_add(key for key in ("a/1", "a/2")) == [False, True]
+    assert client.check_and_add([]) == []
+    assert client.check(["a/1", "b"]) == [True, False]
+    assert client.maybe(["a/1"]) == [True]
+    assert client.add(["a/2", "b"]) == 1
+    known, unknown = client.lookup(["b", "c"])
+    assert "first_seen" in known
+    assert unknown is None
+    assert client.remove(["b", "c"]) == 1
+    assert client.remove_prefix("a/") == 2
+    assert list(client.export()) == [odd]
+    client.rebuild()
+    assert client.params()["count"] == 1
+
+
+def test_sets(connect, server):
+    ids = connect(server.url, set="ids")
+    with pytest.raises(firstseen.UnknownSet, match="ids"):
+        ids.check_and_add([1])
+    with pytest.raises(firstseen.UnknownSet):
+        list(ids.export())
+    ids.put_set(keys="integer", ttl=timedelta(days=7))
+    assert ids.check_and_add([2**64 - 1, 7, "7"]) == [True, True, False]
+    assert sorted(map(int, ids.export())) == [7, 2**64 - 1]
+    with pytest.raises(firstseen.Conflict):
+        ids.put_set(keys="url")
+    with pytest.raises(firstseen.Refused, match="capcity"):
+        ids.put_set(capcity=5)
+    assert [each["name"] for each in ids.sets()] == ["default", "ids"]
+    ids.delete_set()
+    assert len(ids.sets()) == 1
+
+
+def test_a_key_expires(client):
+    assert client.check_and_add(["a"], ttl=0.05) == [True]
+    wait_for(lambda: client.check_and_add(["a"], ttl="1h") == [True], "the key to expire")
+
+
+def test_mistakes_are_refused_before_anything_is_claimed(connect, server):
+    client = connect(server.url, batch_size=1)
+    for keys in ("one string", ["a", b"bytes"], ["a", None], ["a", True]):
+        with pytest.raises(TypeError):
+            client.check_and_add(keys)
+    lease = client.lease()
+    with pytest.raises(ValueError, match="2 keys, but 1 payloads"):
+        lease.check_and_add(["a", "b"], [1])
+    with pytest.raises(TypeError):
+        lease.check_and_add(["a", "b"], [1, object()])
+    assert client.params()["count"] == 0
+    with pytest.raises(ValueError, match="http://"):
+        connect("127.0.0.1:7331")
+
+
+def test_a_long_list_is_split_and_equal_parts_are_not_retries(connect, proxy):
+    client = connect(proxy.url, batch_size=2)
+    assert client.check_and_add(["a", "b", "a", "b", "c"]) == [True, True, False, False, True]
+    assert len(proxy.requests) == 3
+
+
+def test_a_list_past_the_default_byte_limit_is_split(client):
+    keys = [f"{number:016000}" for number in range(1100)]
+    assert client.check_and_add(keys) == [True] * 1100
+
+
+@pytest.mark.server_env(FIRSTSEEN_MAX_KEYS="3")
+def test_a_server_with_lower_limits_gets_smaller_parts(client):
+    assert client.check_and_add([*"abcdefghij", "a"]) == [True] * 10 + [False]
+
+
+def test_a_bad_key_raises_and_the_others_answers_are_kept(connect, server):
+    client = connect(server.url, batch_size=2)
+    with pytest.raises(firstseen.KeysRejected) as raised:
+        client.check_and_add(["a", "", "a", "x" * 20_000, "b"])
+    assert raised.value.answers == [True, None, False, None, True]
+    assert list(raised.value.rejected) == [1, 3]
+
+
+def test_a_lost_answer_is_asked_for_again(connect, proxy):
+    proxy.lose_answer = lambda request: proxy.count(request) <= 2
+    client = connect(proxy.url)
+    assert client.check_and_add(["a", "b"]) == [True, True]
+    assert client.check_and_add(["a", "b"]) == [False, False]
+    assert client.add(["b", "c"]) == 1
+
+
+def test_a_call_that_fails_half_way_can_be_repeated(connect, proxy):
+    proxy.lose_answer = lambda request: b'"c"' in request
+    client = connect(proxy.url, batch_size=2, retry_for=0.2)
+    with pytest.raises(firstseen.Unavailable) as raised:
+        client.check_and_add(["a", "b", "c"])
+    proxy.lose_answer = lambda _: False
+    again = client.check_and_add(["a", "b", "c"], idempotency_key=raised.value.idempotency_key)
+    assert again == [True, True, True]
+
+
+def test_a_call_outlasts_a_restart(client, server):
+    client.add(["a"])
+    server.kill()
+    restart = threading.Timer(0.3, server.start)
+    restart.start()
+    assert client.check_and_add(["a", "b"]) == [False, True]
+    restart.join()
+
+
+def test_a_cut_export_raises(connect, proxy):
+    client = connect(proxy.url)
+    client.add(f"key-{number}" for number in range(2000))
+    proxy.answer_limit = 5000
+    with pytest.raises(firstseen.Unavailable, match="cut short"):
+        list(client.export())
+
+
+def test_gateway_errors_are_retried_and_a_web_page_is_no_answer(connect, site):
+    site.script("/sets/default/check-and-add", 502, 503, 200)
+    with pytest.raises(firstseen.FirstseenError, match="did not answer in JSON"):
+        connect(site.url).check_and_add(["a"])
+    assert site.visits.total() == 3
+
+
+@pytest.mark.server_env(FIRSTSEEN_MAX_ATTEMPTS="2")
+def test_leases(client):
+    first, second, third = (client.lease() for _ in range(3))
+    assert first.check_and_add(["a", "b"], [{"depth": 1}, None]) == [True, True]
+    assert second.check_and_add(["a"]) == [False]
+    assert second.reclaim() == []
+    assert client.ack(["b"]) == 1
+    first.release()
+    with pytest.raises(firstseen.LeaseLapsed):
+        first.check_and_add(["c"])
+    assert second.reclaim() == [firstseen.Work("a", {"depth": 1})]
+    second.release()
+    assert third.reclaim() == []
+    assert client.set_aside() == [firstseen.SetAside("a", {"depth": 1}, 2)]
+
+
+def test_a_lease_is_renewed_until_it_cannot_be(connect, client, proxy):
+    lease = connect(proxy.url).lease(ttl=2)
+    lease.check_and_add(["a"])
+    time.sleep(2.5)
+    assert client.params()["reclaimable"] == 0
+    proxy.cut_off = True
+    wait_for(lambda: client.params()["reclaimable"], "the lease to lapse")
+    proxy.cut_off = False
+    wait_for(lambda: lease.lapsed, "the client to notice")
+
+
+def test_closing_a_client_stops_its_renewals(connect, client, server):
+    other = connect(server.url)
+    other.lease(ttl=0.5)
+    other.close()
+    wait_for(lambda: client.params()["leases"] == 0, "the lease to lapse")
+
+
+def test_with_blocks_release_the_lease(server):
+    async def claim():
+        async with firstseen.AsyncClient(server.url) as client, await client.lease() as lease:
+            await lease.check_and_add(["a"])
+
+    asyncio.run(claim())
+    with firstseen.Client(server.url) as client:
+        with client.lease() as lease:
+            assert lease.reclaim() == [("a", None)]
+        assert client.params()["reclaimable"] == 1
+
+
+@pytest.mark.server_env(FIRSTSEEN_WORKER_TOKEN=WORKER, FIRSTSEEN_ADMIN_TOKEN=ADMIN)
+def test_tokens(connect, server, monkeypatch):
+    with pytest.raises(firstseen.Unauthorized):
+        connect(server.url).check(["a"])
+    monkeypatch.setenv("FIRSTSEEN_SERVER", server.url)
+    monkeypatch.setenv("FIRSTSEEN_WORKER_TOKEN", WORKER)
+    assert connect().check_and_add(["a"]) == [True]
+    with pytest.raises(firstseen.Unauthorized):
+        connect().remove_prefix("a")
+    assert connect(token=ADMIN + "\r\n").remove_prefix("a") == 1
+    with pytest.raises(ValueError, match="one line") as raised:
+        connect(token="two\nlines")
+    assert "two" not in str(raised.value)
+
+
+def test_a_crawlers_proxy_is_not_used(connect, server, site, monkeypatch):
+    monkeypatch.setenv("http_proxy", site.url)
+    monkeypatch.setenv("no_proxy", "")
+    assert connect(server.url).check(["a"]) == [False]
+    assert not site.visits
+
+
+def test_a_private_ca(connect, enter, tmp_path, monkeypatch):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    ca, cert, key = (str(tmp_path / name) for name in ("ca.pem", "cert.pem", "key.pem"))
+    authority.cert_pem.write_to_path(ca)
+    issued.cert_chain_pems[0].write_to_path(cert)
+    issued.private_key_pem.write_to_path(key)
+    server = enter(Firstseen(tmp_path / "tls", FIRSTSEEN_TLS_CERT=cert, FIRSTSEEN_TLS_KEY=key))
+    with pytest.raises(firstseen.FirstseenError, match=r"not trusted.*ca_file"):
+        connect(server.url).check(["a"])
+    assert connect(server.url, ca_file=ca).check_and_add(["a"]) == [True]
+    monkeypatch.setenv("FIRSTSEEN_CA_FILE", ca)
+    assert connect(server.url).check(["a"]) == [True]
+    with pytest.raises(ValueError, match=r"key\.pem"):
+        connect(server.url, ca_file=key)
