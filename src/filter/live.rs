@@ -261,7 +261,7 @@ fn too_large(sizing: &Sizing, state: &State) -> Error {
     };
     Error::Invalid(format!(
         "{cause} for a filter of {}, but {} of the {} for all filters is free: {remedy}, or raise \
-         the server's limit on all filters",
+         the server's `total_filter_memory`",
         Size(sizing.layout.bytes),
         Size(state.room()),
         Size(state.budget.limit()),

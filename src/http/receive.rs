@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use tokio::time::{Instant, timeout_at};
@@ -11,8 +12,11 @@ use super::App;
 use super::budget::{Inlet, LARGE_BODY, Share, charged, overloaded};
 use super::problem::{Answer, Code, Problem};
 
-/// While others wait for memory, a body must bring `LARGE_BODY` bytes in each such stretch.
-const STRETCH: Duration = Duration::from_secs(1);
+/// How often a body that is arriving is checked for keeping the server waiting.
+const TICK: Duration = Duration::from_millis(100);
+
+/// A body that fails this many checks before it brings another `LARGE_BODY` bytes is slow.
+const SLOW_TICKS: u32 = 10;
 
 pub async fn receive(app: &App, mut body: Incoming) -> Answer<Bytes> {
     let limit = app.settings.max_body_bytes.0;
@@ -57,11 +61,14 @@ pub async fn receive(app: &App, mut body: Incoming) -> Answer<Bytes> {
     })
 }
 
-/// Holds a sender to the body's deadline, and to a least speed while it is in others' way.
+/// Holds a sender to the body's deadline, and to a least speed while it is in others' way. It
+/// samples instead of timing, so that a busy server does not blame senders for its own delays.
 struct Pace {
     deadline: Instant,
-    stretch_end: Instant,
-    stretch_bytes: usize,
+    next_tick: Instant,
+    /// Since the sender last proved its speed: the checks that it failed, and the bytes it brought.
+    idle_ticks: u32,
+    bytes: usize,
 }
 
 impl Pace {
@@ -69,46 +76,52 @@ impl Pace {
         let now = Instant::now();
         Self {
             deadline: now + limit,
-            stretch_end: now + STRETCH,
-            stretch_bytes: 0,
+            next_tick: now + TICK,
+            idle_ticks: 0,
+            bytes: 0,
         }
     }
 
-    /// Time spent waiting for the server is not the sender's fault.
+    /// Time spent waiting for memory is not the sender's fault.
     fn excuse(&mut self, waited: Duration) {
         self.deadline += waited;
-        self.stretch_end += waited;
     }
 
+    /// `holds` is the inlet that the body has taken memory from.
     async fn next(&mut self, body: &mut Incoming, holds: Option<&Inlet>) -> Answer<Option<Bytes>> {
-        loop {
-            match timeout_at(self.deadline.min(self.stretch_end), body.frame()).await {
-                Ok(None) => return Ok(None),
-                Ok(Some(Ok(frame))) => {
-                    let piece = frame.into_data().unwrap_or_default();
-                    self.stretch_bytes += piece.len();
-                    return Ok(Some(piece));
-                }
-                Ok(Some(Err(_))) => {
-                    return Err(Code::Malformed
-                        .because("the body was cut short or wrongly framed: send it again"));
-                }
-                Err(_) => self.end_stretch(holds)?,
+        let frame = loop {
+            if let Ok(frame) = timeout_at(self.next_tick, body.frame()).await {
+                break frame;
             }
+            // The connection gets a turn to hand over what is already in the socket.
+            tokio::task::yield_now().await;
+            self.next_tick = Instant::now() + TICK;
+            match body.frame().now_or_never() {
+                Some(frame) => break frame,
+                None => self.note_idle(holds)?,
+            }
+        };
+        let frame = frame.transpose().map_err(|_| {
+            Code::Malformed.because("the body was cut short or wrongly framed: send it again")
+        })?;
+        let piece = frame.map(|frame| frame.into_data().unwrap_or_default());
+        self.bytes += piece.as_ref().map_or(0, Bytes::len);
+        if self.bytes >= LARGE_BODY {
+            (self.idle_ticks, self.bytes) = (0, 0);
         }
+        Ok(piece)
     }
 
-    fn end_stretch(&mut self, holds: Option<&Inlet>) -> Answer<()> {
-        let now = Instant::now();
-        if now >= self.deadline {
+    fn note_idle(&mut self, holds: Option<&Inlet>) -> Answer<()> {
+        if Instant::now() >= self.deadline {
             return Err(Code::Timeout.because(
                 "the body took too long to arrive: send smaller batches, or raise `body_timeout`",
             ));
         }
-        if self.stretch_bytes < LARGE_BODY && holds.is_some_and(Inlet::is_contended) {
+        self.idle_ticks = self.idle_ticks.saturating_add(1);
+        if self.idle_ticks >= SLOW_TICKS && holds.is_some_and(Inlet::is_contended) {
             return Err(overloaded());
         }
-        (self.stretch_end, self.stretch_bytes) = (now + STRETCH, 0);
         Ok(())
     }
 }

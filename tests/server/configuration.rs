@@ -113,7 +113,7 @@ fn a_bad_flag_or_variable_stops_start_up_with_its_name() {
         (&["--capacity", "1e15"], "capacity"),
         (
             &["--capacity", "100M", "--total-filter-memory", "1MB"],
-            "total_filter_memory",
+            "`total_filter_memory`",
         ),
         (&["--listen", "7331"], "--listen"),
         (&["--max-key-bytes", "1MB"], "`max_key_bytes`"),

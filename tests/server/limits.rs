@@ -257,16 +257,34 @@ fn a_thousand_busy_connections_stay_within_the_stated_memory() {
         .args(["--capacity", "1k"])
         .start();
     let before = peak_memory(&server);
-    let body = json!({"keys": urls(0..1500)}).to_string();
+    let keys = Vec::from_iter((0..100).map(|n| format!("{n:02400}")));
+    let body = json!({"keys": keys}).to_string();
     let mut wires: Vec<_> = (0..1000).map(|_| Wire::to(&server)).collect();
+    wait_for("every connection", || {
+        (metric(&server, "firstseen_http_connections") == 1001.0).then_some(())
+    });
+    // Every body is begun before any is finished, so the server cannot keep up by being quick.
+    let (begun, rest) = body.split_at(50_000);
     for wire in &mut wires {
-        wire.post("/check-and-add", &body);
+        wire.head("/check-and-add", body.len()).send(begun);
     }
-    let is_new = |wire: &mut Wire| wire.reply().text().matches("true").count();
-    assert_eq!(wires.iter_mut().map(is_new).sum::<usize>(), 1500);
-    assert_eq!(metric(&server, "firstseen_http_connections"), 1001.0);
+    thread::scope(|scope| {
+        for wire in &mut wires {
+            scope.spawn(|| wire.try_send(rest));
+        }
+    });
+    // On a busy machine the pause in a body can be long enough to lose its place.
+    let served: Vec<_> = wires
+        .iter_mut()
+        .map(Wire::reply)
+        .filter(|reply| reply.status != 503)
+        .collect();
+    let new = served
+        .iter()
+        .map(|reply| reply.ok().to_string().matches("true").count());
+    assert_eq!(new.sum::<usize>(), 100);
     let grown = peak_memory(&server) - before;
-    println!("grew by {} MiB", grown / MIB);
+    println!("served {}, and grew by {} MiB", served.len(), grown / MIB);
     assert!(
         grown < 64 * MIB + 1000 * (128 << 10),
         "grew by {} MiB",

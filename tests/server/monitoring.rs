@@ -96,7 +96,7 @@ fn keys_and_tokens_stay_out_of_logs_and_metrics() {
     }
     admin
         .with_header("x-request-id", key)
-        .send("SECRET", "/sets/secret/params", b"");
+        .get("/sets/secret/params");
     let metrics = server.with_token(WORKER).get("/metrics").text();
     server.terminate();
     assert!(server.logs().contains("status=422"), "{}", server.logs());

@@ -23,6 +23,11 @@ impl Wire {
         self
     }
 
+    /// For a server that may have answered and closed already.
+    pub fn try_send(&mut self, bytes: &str) -> std::io::Result<()> {
+        self.0.get_mut().write_all(bytes.as_bytes())
+    }
+
     /// The head of a POST whose body is still to come.
     pub fn head(&mut self, path: &str, length: usize) -> &mut Self {
         self.send(format!(
