@@ -66,6 +66,10 @@ fn add_shared_parts(path: &str, operation: &mut Value, needs_tokens: bool) {
     ) {
         operation["operationId"] = format!("{id}_in_set").into();
     }
+    if let Some(body) = operation.get_mut("requestBody") {
+        let has_defaults = matches!(Operation::of(path), Operation::Leases | Operation::Sets);
+        body["required"] = (!has_defaults).into();
+    }
     let open = Operation::of(path).is_open();
     if !open {
         operation["security"] = match needs_tokens {
