@@ -50,17 +50,20 @@ function badge(element, text, tone) {
   element.className = `badge ${tone}`;
 }
 
-// The rate that this filter was sized to have with n keys.
+// The rate that this filter is expected to have with n keys.
 function designRate(params, n) {
-  const load = n / params.capacity;
-  if (params.filter === "cuckoo") return Math.min(1, params.target_fpr * load);
+  if (params.filter === "cuckoo") {
+    // Its rate is in proportion to its keys, and whole-bit fingerprints keep it below the target.
+    const slope = params.count > 0 && params.estimated_fpr / params.count;
+    return n * (slope || params.target_fpr / params.capacity);
+  }
   const emptyAtCapacity = 1 - params.target_fpr ** (1 / params.k);
-  return (1 - emptyAtCapacity ** load) ** params.k;
+  return (1 - emptyAtCapacity ** (n / params.capacity)) ** params.k;
 }
 
 function drawCurve(svg, params) {
   const right = Math.max(1.25 * params.capacity, 1.1 * params.count);
-  const top = 1.1 * Math.max(designRate(params, right), params.estimated_fpr);
+  const top = 1.1 * Math.max(designRate(params, right), params.estimated_fpr, params.target_fpr);
   const x = (n) => (44 + (288 * n) / right).toFixed(1);
   const y = (p) => (148 - (140 * p) / top).toFixed(1);
   const set = (selector, name, value) => svg.querySelector(selector).setAttribute(name, value);
