@@ -13,6 +13,7 @@ use tracing_subscriber::prelude::*;
 use super::{Failure, Outcome};
 use crate::config::{self, Config, Layer, LogFormat, Settings, Tokens};
 use crate::engine::embedded::Embedded;
+use crate::engine::shared::Shared;
 use crate::engine::{Engine, EngineOptions, Put};
 use crate::http::{self, App, Listener};
 
@@ -77,8 +78,9 @@ async fn serve(config: Config, tokens: Tokens) -> Outcome {
 }
 
 async fn open(settings: &Settings, options: EngineOptions) -> Outcome<Arc<dyn Engine>> {
-    if settings.store.is_some() {
-        return Err(Failure::new("`store`: this build has no shared store"));
+    if let Some(url) = &settings.store {
+        let engine = Shared::connect(url, settings.shared_options(), options).await?;
+        return Ok(Arc::new(engine));
     }
     let dir = &settings.data_dir;
     let engine = tokio::task::block_in_place(|| Embedded::open(dir, options))?;

@@ -113,6 +113,14 @@ settings! {
         /// How long requests under way get to finish after SIGTERM
         shutdown_timeout(value_name = "TIME", help_heading = "Limits"): Span = "5s",
 
+        /// How long a node of the shared store may take to answer
+        store_timeout(value_name = "TIME", help_heading = "Shared store"): Span = "10s",
+        /// Vouch that a store which hides its settings never evicts and persists before it replies
+        store_assume_durable(
+            value_name = "BOOL", num_args = 0..=1, require_equals = true,
+            default_missing_value = "true", help_heading = "Shared store"
+        ): Switch = "false",
+
         /// text or json
         log_format(value_name = "FORMAT", help_heading = "Logs"): LogFormat = "text",
         /// error, warn, info, or debug for a line for every request
@@ -142,6 +150,11 @@ settings! {
         tls_cert(value_name = "FILE", help_heading = "Access"): PathBuf,
         /// The certificate's PEM private key
         tls_key(value_name = "FILE", help_heading = "Access"): PathBuf,
+
+        /// How many of a primary's replicas an answer waits for; as found at first start if unset
+        store_replicas(value_name = "N", help_heading = "Shared store"): u32,
+        /// The pieces of each set, fixed at first start; 64 on a cluster and 1 otherwise if unset
+        store_partitions(value_name = "N", help_heading = "Shared store"): u16,
     }
 }
 
