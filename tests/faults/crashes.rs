@@ -1,0 +1,92 @@
+//! A crash at each change that the server makes to its disk: while it creates the folder, commits,
+//! rotates its log, turns logs into tables and stops.
+
+use std::thread;
+
+use crate::history::{History, server_on};
+use crate::shim::Shim;
+
+/// Opens what a power cut would leave. The step that was in flight is sent again first.
+fn verify_after_power_cut(shim: &Shim, history: &History, in_flight: bool) {
+    let left = shim.after_power_cut();
+    let server = server_on(left.path()).start();
+    let mut history = history.clone();
+    if in_flight {
+        history.step(&server).unwrap();
+    }
+    history.verify(&server);
+}
+
+/// Returns whether the server made as many changes as that.
+fn crash_and_recover(change: i64) -> bool {
+    let (shim, mut history) = (Shim::create(), History::default());
+    shim.crash_at(change);
+    let code = match shim.server().try_start() {
+        Ok(mut server) => match history.run(&server) {
+            Ok(()) => server.terminate().code(),
+            Err(_) => server.wait().code(),
+        },
+        Err(refusal) => refusal.code,
+    };
+    assert!(matches!(code, None | Some(0)), "exit code {code:?}");
+    verify_after_power_cut(&shim, &history, true);
+
+    // A kill alone spares what was written and not synced. Recovery may answer from that, so it
+    // must make it durable first.
+    shim.crash_at(0);
+    let mut server = shim.server().start();
+    history.step(&server).unwrap();
+    history.verify(&server);
+    server.kill();
+    verify_after_power_cut(&shim, &history, false);
+    code.is_none()
+}
+
+#[test]
+fn a_kill_or_a_power_cut_at_any_step_loses_nothing() {
+    const LANES: i64 = 2;
+    thread::scope(|scope| {
+        for lane in 1..=LANES {
+            scope.spawn(move || {
+                let mut change = lane;
+                while {
+                    eprintln!("crashing at change {change}");
+                    crash_and_recover(change)
+                } {
+                    change += LANES;
+                }
+                assert!(change > 50, "the shim saw only {change} changes");
+            });
+        }
+    });
+}
+
+#[test]
+fn crashes_during_recovery_lose_nothing() {
+    let (shim, mut history) = (Shim::create(), History::default());
+    // Each run gets one change further than the last, on what the last one left.
+    for change in 1.. {
+        shim.crash_at(change);
+        if let Ok(mut server) = shim.server().try_start()
+            && history.run(&server).is_ok()
+            && server.terminate().success()
+        {
+            break;
+        }
+        assert!(change < 1000, "the server never recovers");
+    }
+    verify_after_power_cut(&shim, &history, false);
+    shim.crash_at(0);
+    history.verify(&shim.server().start());
+}
+
+#[test]
+fn every_kind_of_write_is_synced_before_its_reply() {
+    let (shim, mut history) = (Shim::create(), History::default());
+    while !history.is_whole() {
+        let mut server = shim.server().start();
+        history.step(&server).unwrap();
+        server.kill();
+        verify_after_power_cut(&shim, &history, false);
+    }
+}
