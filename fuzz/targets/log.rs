@@ -1,0 +1,30 @@
+//! A log frame is read whole or not at all, and only as the commit that it was written for.
+
+#![no_main]
+
+use firstseen::store::WriteBatch;
+use firstseen::store::log::{decode_frame, encode_frame};
+
+const SALT: u64 = 1 << 40;
+const COMMIT: u64 = 7;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let _ = decode_frame(&mut &input[..], SALT, COMMIT);
+
+    let mut frame = Vec::new();
+    encode_frame(&mut frame, SALT, COMMIT, input);
+    let mut rest = &frame[..];
+    let Some(batch) = decode_frame(&mut rest, SALT, COMMIT) else {
+        return assert_eq!(rest, frame);
+    };
+    assert!(rest.is_empty());
+    let mut again = WriteBatch::default();
+    for op in batch.ops() {
+        again.push(op.kind, op.key, &[], op.value);
+    }
+    assert_eq!(again, batch);
+
+    let torn = &frame[..frame.len() - 1];
+    assert_eq!(decode_frame(&mut &torn[..], SALT, COMMIT), None);
+    assert_eq!(decode_frame(&mut &frame[..], SALT, COMMIT + 1), None);
+});
