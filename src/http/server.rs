@@ -26,7 +26,7 @@ use super::socket::Socket;
 /// This many connections past the cap each get one request, so that probes are answered and other
 /// clients are told why they are not. Further ones wait in the system's queue.
 const SURPLUS: usize = 64;
-const SURPLUS_HEADER_TIMEOUT: Duration = Duration::from_secs(1);
+const SURPLUS_HEADER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// File descriptors that are kept for the store, or half of them all if that is less.
 const STORE_FILES: u64 = 1024;

@@ -155,22 +155,26 @@ fn with_no_room_a_request_gets_a_503_and_probes_still_answer() {
     let server = Server::builder()
         .args(["--overload-timeout", "50ms"])
         .start();
-    // Unread answers keep their memory, and each of these is far larger than a socket's buffer.
-    let empties = json!({"keys": vec![0; 100_000]}).to_string();
+    server.put("/sets/n", json!({"keys": "integer"})).ok();
+    // An unread answer keeps its memory, and this one is far larger than a socket's buffers.
     let mut unread = Wire::to(&server);
-    unread.post("/check", &empties).post("/check", &empties);
-    let mut tries = 0;
-    let refused = wait_for("the memory to be taken", || {
-        tries += 1;
-        let reply = server.post("/add", json!({"keys": vec![tries.to_string(); 100_000]}));
-        Some(reply).filter(|reply| reply.status != 200)
+    unread.post(
+        "/sets/n/check",
+        &json!({"keys": vec![-1; 100_000]}).to_string(),
+    );
+    let checks = r#"firstseen_http_request_duration_seconds_count{operation="check"}"#;
+    wait_for("the answer", || {
+        (metric(&server, checks) == 1.0).then_some(())
     });
-    assert_problem(refused, 503, "overloaded", "`max_in_flight_bytes`");
-    let small = server.post("/add", json!({"key": tries.to_string()}));
+    let large = || server.post("/add", json!({"keys": vec!["a"; 100_000]}));
+    assert_problem(large(), 503, "overloaded", "`max_in_flight_bytes`");
+    let small = server.post("/add", json!({"key": "a"}));
     assert_eq!(small.ok(), json!({"added": 1}));
     for path in ["/healthz", "/readyz", "/metrics", "/", "/params"] {
         assert_eq!(server.get(path).status, 200, "{path}");
     }
+    drop(unread);
+    wait_for("room", || (large().status == 200).then_some(()));
 }
 
 #[cfg(target_os = "linux")]

@@ -77,7 +77,7 @@ fn rfc3339(time: Millis) -> String {
 )]
 pub async fn lookup(mut call: Call) -> Answer {
     let max_payload = call.app.settings.max_payload_bytes.0 as usize;
-    let room = |keys: usize| 2 * keys.saturating_mul(max_payload).min(MAX_WORK_BYTES);
+    let room = |keys: usize| keys.saturating_mul(max_payload).min(MAX_WORK_BYTES);
     let batch = Batch::read_for_answer(&mut call, Shape::Keys, room).await?;
     let keys = &batch.keys;
 
