@@ -5,10 +5,9 @@ use std::process::ExitCode;
 
 use super::client::{Role, ServerArgs};
 use super::console::{ConsoleArgs, counted};
-use super::files::Format;
+use super::files::{Format, ListArgs};
 use super::{Failure, Outcome};
 use crate::input::{MAX_LINE_BYTES, json, unfit_for_a_line};
-use crate::set::DEFAULT_SET;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -17,13 +16,8 @@ use crate::set::DEFAULT_SET;
 
 The list is whole only if the exit code is 0. Needs the admin token, if the server has tokens.")]
 pub struct Args {
-    /// The set to list
-    #[arg(long, value_name = "NAME", default_value = DEFAULT_SET)]
-    set: String,
-
-    /// How to write the keys
-    #[arg(long, value_enum, default_value_t = Format::Lines)]
-    format: Format,
+    #[command(flatten)]
+    list: ListArgs,
 
     #[command(flatten)]
     console: ConsoleArgs,
@@ -33,10 +27,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
+    let ListArgs { set, format } = args.list;
     let console = args.console.start(None, io::stdout().is_terminal());
     let mut client = args.server.client(Role::Admin)?;
-    let kind = client.key_kind(&args.set, &console)?;
-    let stream = client.stream(&format!("/sets/{}/export", args.set), &console)?;
+    let kind = client.key_kind(&set, &console)?;
+    let stream = client.stream(&format!("/sets/{set}/export"), &console)?;
     let mut stream = BufReader::with_capacity(64 << 10, stream);
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
 
@@ -54,7 +49,7 @@ pub fn run(args: Args) -> Outcome {
         let value = line.strip_suffix(b"\n");
         let value = value.ok_or_else(|| cut_short(&"its last line has no end"))?;
         let key = json::read_key(value).map_err(|why| cut_short(&why))?;
-        let text = match args.format {
+        let text = match format {
             Format::Jsonl => value,
             Format::Lines => match unfit_for_a_line(&key, kind, keys == 0) {
                 None => &key,

@@ -15,6 +15,7 @@ use super::{Failure, Outcome};
 use crate::Result;
 use crate::input::{Batch, Layout, Options, Reader, Table, unreadable};
 use crate::key::KeyKind;
+use crate::set::DEFAULT_SET;
 
 /// The exit code of a run that left out bad lines and did all the rest.
 const SOME_LINES_BAD: u8 = 3;
@@ -25,6 +26,18 @@ pub enum Format {
     Lines,
     /// One JSON value a line, which can carry any key
     Jsonl,
+}
+
+/// What `import` and `export` must agree on.
+#[derive(clap::Args)]
+pub struct ListArgs {
+    /// The set, which must exist
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_SET)]
+    pub set: String,
+
+    /// How the keys are written
+    #[arg(long, value_enum, default_value_t = Format::Lines)]
+    pub format: Format,
 }
 
 #[derive(clap::Args)]

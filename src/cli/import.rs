@@ -5,9 +5,8 @@ use serde::Deserialize;
 use super::Outcome;
 use super::client::{Client, Role, ServerArgs, TooLarge};
 use super::console::Console;
-use super::files::{FileArgs, Format};
+use super::files::{FileArgs, ListArgs};
 use crate::input::{Batch, json};
-use crate::set::DEFAULT_SET;
 
 const KEYS_A_REQUEST: usize = 10_000;
 
@@ -18,13 +17,8 @@ const KEYS_A_REQUEST: usize = 10_000;
 
 Exit codes: 0 done; 1 failed, and safe to run again; 3 done, but for the bad lines that it named.")]
 pub struct Args {
-    /// The set to add to, which must exist
-    #[arg(long, value_name = "NAME", default_value = DEFAULT_SET)]
-    set: String,
-
-    /// How the keys are written
-    #[arg(long, value_enum, default_value_t = Format::Lines)]
-    format: Format,
+    #[command(flatten)]
+    list: ListArgs,
 
     #[command(flatten)]
     files: FileArgs,
@@ -34,12 +28,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let mut input = args.files.find(args.format, false)?.utf8_only();
+    let ListArgs { set, format } = args.list;
+    let mut input = args.files.find(format, false)?.utf8_only();
     let mut client = args.server.client(Role::Worker)?;
-    let kind = client.key_kind(&args.set, &input.console)?;
+    let kind = client.key_kind(&set, &input.console)?;
     let mut importer = Importer {
         client,
-        path: format!("/sets/{}/add", args.set),
+        path: format!("/sets/{set}/add"),
         keys_a_request: KEYS_A_REQUEST,
     };
     let tally = input.for_each(kind, |batch, console| importer.add(batch, console))?;

@@ -30,7 +30,8 @@ fn each_command_finds_the_token_that_it_needs() {
         .exits(1)
         .says("401");
     run("import", &[WORKER]).exits(0);
-    run("import", &[ADMIN]).exits(0);
+    let empty = [(WORKER.0, ""), ("FIRSTSEEN_CA_FILE", "")];
+    run("import", &[ADMIN, empty[0], empty[1]]).exits(0);
 
     folder.write("token", format!("\u{feff}{}\r\n", ADMIN.1));
     folder.write("two-tokens", format!("{}\n{}\n", ADMIN.1, WORKER.1));

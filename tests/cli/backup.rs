@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::proxy;
-use crate::run::{Folder, finish, urls};
+use crate::run::{Folder, finish, server_with_urls, urls};
 use crate::server::{Server, wait_for};
 
 const FORMAT_1: &[u8] = include_bytes!("../fixtures/format-1.backup");
@@ -16,10 +16,7 @@ fn reclaim(server: &Server, set: &str) -> Value {
 
 #[test]
 fn a_restored_folder_answers_as_the_original_did() {
-    let (folder, server) = (Folder::new(), Server::start());
-    folder
-        .run_at(server.url(), "import", urls(0..10_000))
-        .exits(0);
+    let (folder, server) = server_with_urls(10_000);
     server
         .put("/sets/pages", json!({"keys": "url", "ttl": "30d"}))
         .ok();
@@ -162,10 +159,7 @@ fn a_restore_that_did_not_finish_never_serves_and_may_be_run_again() {
 
 #[test]
 fn a_spoiled_download_leaves_the_last_backup_as_it_was() {
-    let (folder, server) = (Folder::new(), Server::start());
-    folder
-        .run_at(server.url(), "import", urls(0..5000))
-        .exits(0);
+    let (folder, server) = server_with_urls(5000);
     folder.write("nightly", FORMAT_1);
     let cut = proxy::cutting_after(server.addr(), 50_000);
     let altered = proxy::start(server.addr(), |piece| {

@@ -138,3 +138,11 @@ pub fn urls(numbers: Range<u32>) -> String {
     let url = |number| format!("https://shop.example/item/{number:07}\n");
     numbers.map(url).collect()
 }
+
+pub fn server_with_urls(count: u32) -> (Folder, Server) {
+    let (folder, server) = (Folder::new(), Server::start());
+    folder
+        .run_at(server.url(), "import", urls(0..count))
+        .exits(0);
+    (folder, server)
+}

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use serde_json::{Value, json};
 
 use crate::proxy;
-use crate::run::{Folder, finish, send, urls};
+use crate::run::{Folder, finish, send, server_with_urls, urls};
 use crate::server::{Server, wait_for};
 
 fn count(server: &Server) -> Value {
@@ -168,10 +168,7 @@ fn a_server_that_never_answers_is_named() {
 
 #[test]
 fn an_export_that_is_cut_anywhere_fails() {
-    let (folder, server) = (Folder::new(), Server::start());
-    folder
-        .run_at(server.url(), "import", urls(0..5000))
-        .exits(0);
+    let (folder, server) = server_with_urls(5000);
     let mid_line = proxy::cutting_after(server.addr(), 50_000);
     let before_the_last_chunk = proxy::start(server.addr(), |piece| {
         let end = piece.ends_with(b"0\r\n\r\n");
@@ -185,10 +182,7 @@ fn an_export_that_is_cut_anywhere_fails() {
 
 #[test]
 fn an_export_ends_quietly_on_a_closed_pipe() {
-    let (folder, server) = (Folder::new(), Server::start());
-    folder
-        .run_at(server.url(), "import", urls(0..5000))
-        .exits(0);
+    let (folder, server) = server_with_urls(5000);
     let mut child = folder.spawn(&format!("export --server {}", server.url()));
     child.stdout.take();
     assert_eq!(finish(child, "").exits(0).stderr, "");

@@ -16,6 +16,8 @@ use crate::http::tls;
 use crate::input::unreadable;
 use crate::units::Span;
 
+const LOCAL_SERVER: &str = "http://127.0.0.1:7331";
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a connection may be silent. A whole answer may take any time.
@@ -24,22 +26,17 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct ServerArgs {
-    /// The server's address
-    #[arg(
-        long,
-        value_name = "URL",
-        env = "FIRSTSEEN_SERVER",
-        hide_env_values = true
-    )]
-    #[arg(default_value = "http://127.0.0.1:7331")]
-    server: String,
+    #[arg(long, value_name = "URL")]
+    #[arg(help = format!("The server's address [env: FIRSTSEEN_SERVER] [default: {LOCAL_SERVER}]"))]
+    server: Option<String>,
 
     /// A file that holds the token, in place of FIRSTSEEN_WORKER_TOKEN or FIRSTSEEN_ADMIN_TOKEN
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
 
     /// Trust the certificates in this PEM file, in place of the public authorities
-    #[arg(long, value_name = "FILE", env = "FIRSTSEEN_CA_FILE")]
+    /// [env: FIRSTSEEN_CA_FILE]
+    #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
 
     /// How long to keep trying a request while the server is down or busy
@@ -71,10 +68,10 @@ impl Role {
 
     /// The token in this role's variable, or in the file that its `_FILE` variable names.
     fn token(self) -> Option<Outcome<HeaderValue>> {
-        let set = |name: &str| env::var_os(name).filter(|value| !value.is_empty());
-        match set(self.variable()) {
-            Some(token) => Some(bearer(&token.to_string_lossy(), self.variable())),
-            None => set(&format!("{}_FILE", self.variable())).map(|path| token_in(path.as_ref())),
+        let name = self.variable();
+        match variable(name) {
+            Some(token) => Some(bearer(&token, name)),
+            None => variable(&format!("{name}_FILE")).map(|path| token_in(path.as_ref())),
         }
     }
 }
@@ -84,7 +81,9 @@ impl ServerArgs {
         let authorization = (self.token_file.as_deref().map(token_in))
             .or_else(|| role.token())
             .or_else(|| role.other().token());
-        let roots = self.ca_file.as_deref().map(roots_in).transpose()?;
+        let server = self.server.or_else(|| variable("FIRSTSEEN_SERVER"));
+        let ca_file = (self.ca_file).or_else(|| variable("FIRSTSEEN_CA_FILE").map(Into::into));
+        let roots = ca_file.as_deref().map(roots_in).transpose()?;
         let tls = TlsConfig::builder()
             .unversioned_rustls_crypto_provider(tls::provider())
             .root_certs(roots.unwrap_or(RootCerts::WebPki));
@@ -100,13 +99,19 @@ impl ServerArgs {
             .timeout_per_write(Some(SILENCE_TIMEOUT));
         Ok(Client {
             agent: config.build().new_agent(),
-            url: base_url(&self.server)?,
+            url: base_url(server.as_deref().unwrap_or(LOCAL_SERVER))?,
             authorization: authorization.transpose()?,
             role,
             retry_for: self.retry_for.0,
             has_answered: false,
         })
     }
+}
+
+/// An empty variable counts as unset, as it does for the server.
+fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name).filter(|value| !value.is_empty())?;
+    Some(value.to_string_lossy().into_owned())
 }
 
 /// The error does not quote the text, which may hold a password.
