@@ -218,3 +218,36 @@ async fn nobody_hears_of_a_key_before_it_is_synced() {
         (Ok(vec![true]), Ok(vec![false]))
     );
 }
+
+#[tokio::test]
+async fn a_key_deleted_and_claimed_in_one_commit_stays_in_the_filter() {
+    for filter in FILTERS {
+        let rig = Rig::on_fake_disk(1);
+        let set = rig.put("set", &tiny(filter)).await;
+        let (key, ttl) = (batch(&*set, [1]), Duration::from_secs(1));
+        set.claim(
+            key.clone(),
+            Claim {
+                ttl: Some(ttl),
+                ..Claim::default()
+            },
+        )
+        .await
+        .unwrap();
+        // A stalled commit holds up the sweep, and lets the next two jobs queue up together.
+        rig.fake().stall(true);
+        set.claim(batch(&*set, [2]), Claim::default())
+            .now_or_never();
+        eventually("the commit is written", async || {
+            rig.fake().has_waiting_commit()
+        })
+        .await;
+        rig.clock.advance(ttl);
+        set.remove(key.clone()).now_or_never();
+        let mut claim = set.claim(key.clone(), Claim::default());
+        let early = (&mut claim).now_or_never();
+        rig.fake().stall(false);
+        assert_eq!((early, claim.await), (None, Ok(vec![true])));
+        assert_eq!(set.maybe(key).await, Ok(vec![true]), "{filter}");
+    }
+}

@@ -200,6 +200,7 @@ impl<'a> Txn<'a> {
         for changes in &mut changes {
             changes.tally.as_of = self.now;
             self.write_counts(changes)?;
+            changes.cancel_opposites();
             // Before the rows are visible: a filter must never deny a stored key.
             changes.set.filter.insert(&changes.inserted);
         }
@@ -311,6 +312,27 @@ impl SetChanges {
         if let Some(holder) = stored.holder {
             *self.held.entry(holder).or_default() += delta;
         }
+    }
+
+    /// Removals reach the filter after inserts, whatever their order here. So a key that is deleted
+    /// and claimed again must do neither, or a bitmap would lose it.
+    fn cancel_opposites(&mut self) {
+        if self.inserted.is_empty() || self.removed.is_empty() {
+            return;
+        }
+        let mut removals = HashMap::<u64, usize>::new();
+        self.removed
+            .drain(..)
+            .for_each(|hash| *removals.entry(hash).or_default() += 1);
+        self.inserted.retain(|hash| {
+            let opposite = removals.get_mut(hash).filter(|left| **left > 0);
+            opposite.map(|left| *left -= 1).is_none()
+        });
+        self.removed.extend(
+            removals
+                .into_iter()
+                .flat_map(|(hash, left)| std::iter::repeat_n(hash, left)),
+        );
     }
 
     fn apply(self) {
