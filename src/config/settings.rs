@@ -137,7 +137,7 @@ settings! {
         filter_memory(value_name = "SIZE"): Size,
         /// The limit on all filters together; half of the machine's or container's memory if unset
         total_filter_memory(value_name = "SIZE"): Size,
-        /// The caches of hot keys and of the store's blocks, or 0 for none; fits the machine if unset
+        /// The embedded store's cache of hot keys; fits the machine if unset
         cache_memory(value_name = "SIZE"): Size,
         /// How much the embedded store gathers before it writes a table; fits the machine if unset
         write_buffer(value_name = "SIZE"): Size,

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use lsm_tree::Cache;
 use parking_lot::Mutex;
 
 use super::folder::Folder;
@@ -15,12 +14,8 @@ use super::mark::Mark;
 use super::memtable::Memtable;
 use super::recovery::recover;
 use super::shared::{Shared, closed};
-use super::table::Tables;
-use super::{DiskUse, Store, View, WriteBatch, run, workers};
+use super::{DiskUse, Store, View, WriteBatch, policy, workers};
 use crate::{Result, threads};
-
-/// Table indexes go through the block cache too, so it cannot be turned off.
-const MIN_BLOCK_CACHE: u64 = 4 << 20;
 
 /// Fewer deletions than this, or sooner than this, do not end a log early.
 const TIDY_DELETES: u64 = 500;
@@ -45,15 +40,9 @@ struct Tail {
 
 impl DiskStore {
     /// `write_buffer` is the size of a memtable, of which there are two at most.
-    pub fn open(folder: Folder, write_buffer: u64, block_cache: u64) -> Result<Self> {
+    pub fn open(folder: Folder, write_buffer: u64) -> Result<Self> {
         let write_buffer = write_buffer.clamp(4 << 10, 1 << 30) as usize;
-        let cache = Arc::new(Cache::with_capacity_bytes(block_cache.max(MIN_BLOCK_CACHE)));
-        let tables = Arc::new(Tables {
-            folder,
-            cache,
-            damage: Default::default(),
-        });
-        let found = recover(&tables, write_buffer)?;
+        let found = recover(folder, write_buffer)?;
         let store = Self {
             tail: Mutex::new(Some(Tail {
                 log: found.log,
@@ -65,7 +54,7 @@ impl DiskStore {
             salt: found.manifest.salt,
             workers: Mutex::default(),
             shared: Arc::new(Shared {
-                tables,
+                tables: found.tables,
                 manifest: Mutex::new(found.manifest),
                 work: Mutex::default(),
                 changed: Default::default(),
@@ -154,10 +143,10 @@ impl Store for DiskStore {
         let layers = self.shared.layers();
         let (recent, older) = (
             layers.active.records_and_deletes(),
-            run::items_and_deletes(&layers.runs),
+            policy::entries_and_deletions(&layers.tables),
         );
         if recent.1 >= TIDY_DELETES
-            && run::is_wasteful((recent.0 + older.0, recent.1 + older.1))
+            && policy::is_wasteful((recent.0 + older.0, recent.1 + older.1))
             && layers.sealed.is_empty()
             && tail.begun.elapsed() >= TIDY_GAP
         {

@@ -1,21 +1,28 @@
-//! The store's contents at one instant: memtables over runs, newest first.
+//! The store's contents at one instant: memtables over tables, newest first.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::memtable::Memtable;
-use super::merge::{Merge, Source};
-use super::run::Run;
-use super::table::filter_hash;
+use super::merge::{Cursor, Merge};
+use super::table::Table;
 use super::{Scan, Slice, View};
 use crate::Result;
+
+thread_local! {
+    static BLOCK: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A thread keeps no larger buffer between reads.
+const KEPT_BLOCK_BYTES: usize = 16 << 10;
 
 #[derive(Clone)]
 pub struct Layers {
     /// The only one that still grows.
     pub active: Arc<Memtable>,
-    /// Full memtables that are being written to runs.
+    /// Full memtables that are being written to tables.
     pub sealed: Vec<Arc<Memtable>>,
-    pub runs: Vec<Arc<Run>>,
+    pub tables: Vec<Arc<Table>>,
 }
 
 pub struct DiskView {
@@ -43,30 +50,53 @@ impl DiskView {
 
 impl View for DiskView {
     fn get(&self, key: &[u8]) -> Result<Option<Slice>> {
+        // Memtables and tables hash alike, with the store's salt.
+        let (hash, tables) = (self.layers.active.hash(key), &self.layers.tables);
+        tables.iter().for_each(|table| table.prefetch(hash));
         if let Some(value) = self
             .memtables()
-            .find_map(|(table, instant)| table.get(key, instant))
+            .find_map(|(table, instant)| table.get(key, hash, instant))
         {
             return Ok(value.map(Slice::from));
         }
-        let hash = filter_hash(key);
-        for run in &self.layers.runs {
-            if let Some(value) = run.get(key, hash)? {
-                return Ok(value);
+        BLOCK.with_borrow_mut(|block| {
+            let found = tables
+                .iter()
+                .find_map(|table| table.get(key, hash, block).transpose());
+            if block.capacity() > KEPT_BLOCK_BYTES {
+                *block = Vec::new();
             }
-        }
-        Ok(None)
+            found.unwrap_or(Ok(None))
+        })
     }
 
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan {
-        let memtables = self.memtables().map(|(memtable, instant)| {
-            Box::new(memtable.clone().scan(prefix, from, instant).map(Ok)) as Source
-        });
-        let runs = self.layers.runs.iter().map(|run| run.scan(prefix, from));
-        let items = Merge::new(memtables.chain(runs).collect());
-        let prefix = Slice::from(prefix);
-        let items = items
-            .take_while(move |item| !matches!(item, Ok((key, _)) if !key.starts_with(&prefix)));
-        Box::new(items.filter_map(|item| item.map(|(key, value)| Some((key, value?))).transpose()))
+        let memtables = self
+            .memtables()
+            .map(|(table, instant)| table.clone().scan(prefix, from, instant));
+        let tables = self
+            .layers
+            .tables
+            .iter()
+            .map(|table| table.clone().scan(from));
+        let (mut merge, prefix) = (
+            Some(Merge::new(memtables.chain(tables).collect())),
+            prefix.to_vec(),
+        );
+        Box::new(std::iter::from_fn(move || {
+            let next = next_live(merge.as_mut()?, &prefix).transpose();
+            // Nobody may read on past a gap.
+            merge.take_if(|_| !matches!(next, Some(Ok(_))));
+            next
+        }))
     }
+}
+
+fn next_live(merge: &mut Merge, prefix: &[u8]) -> Result<Option<(Slice, Slice)>> {
+    while merge.advance()? && merge.key().starts_with(prefix) {
+        if let Some(value) = merge.value() {
+            return Ok(Some((merge.key().into(), value.into())));
+        }
+    }
+    Ok(None)
 }

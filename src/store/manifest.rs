@@ -1,5 +1,5 @@
 //! The manifest: the folder's format version, and which tables hold which commits. Replacing it is
-//! the one atomic step of writing or merging runs.
+//! the one atomic step of writing or merging tables.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -15,21 +15,33 @@ const FORMAT: u32 = 1;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
-    /// Random. It seeds the checksums of the logs and the mark, so that no key can pass for a frame
-    /// and no other folder's file for one of ours.
+    /// Random. It seeds every hash and checksum, so that no key can pass for a frame and no other
+    /// folder's file for one of ours.
     pub salt: u64,
     /// The tables hold every commit up to this one, and the logs hold the rest.
     pub flushed: u64,
-    /// Newest first; within a run, by key.
-    pub runs: Vec<Vec<TableEntry>>,
+    /// Newest first.
+    pub tables: Vec<TableEntry>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableEntry {
     pub id: u64,
-    pub bytes: u64,
-    /// Of the file's end, which says where everything else is and is read before any block is.
-    pub tail_checksum: u64,
+    pub entries: u64,
+    /// How many of the entries are deletions.
+    pub deletions: u64,
+    /// The lengths of the file's three parts, in order.
+    pub block_bytes: u64,
+    pub index_bytes: usize,
+    pub filter_bytes: usize,
+    /// Of the index and of the filter.
+    pub checksums: [u64; 2],
+}
+
+impl TableEntry {
+    pub fn file_bytes(&self) -> u64 {
+        self.block_bytes + (self.index_bytes + self.filter_bytes) as u64
+    }
 }
 
 impl Manifest {

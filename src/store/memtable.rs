@@ -10,7 +10,7 @@ use memmap2::MmapRaw;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::merge::Item;
+use super::merge::Cursor;
 use super::{Op, OpKind, WriteBatch};
 use crate::Result;
 use crate::memory::{prefetch, zeroed};
@@ -146,8 +146,8 @@ impl Memtable {
     }
 
     /// `Some(None)` if the key was deleted here.
-    pub fn get(&self, key: &[u8], instant: usize) -> Option<Option<&[u8]>> {
-        let mut offset = self.find(key, self.hash(key)).1?;
+    pub fn get(&self, key: &[u8], hash: u64, instant: usize) -> Option<Option<&[u8]>> {
+        let mut offset = self.find(key, hash).1?;
         while offset >= instant {
             offset = self.record(offset).previous;
         }
@@ -155,7 +155,7 @@ impl Memtable {
     }
 
     /// Each key's newest record, in order of key. An empty prefix takes all.
-    pub fn scan(self: Arc<Self>, prefix: &[u8], from: &[u8], instant: usize) -> MemtableScan {
+    pub fn scan(self: Arc<Self>, prefix: &[u8], from: &[u8], instant: usize) -> Box<dyn Cursor> {
         let mut offsets = match prefix.first() {
             Some(&space) => self.totals.lock().by_space[usize::from(space)].clone(),
             None => self.totals.lock().by_space.concat(),
@@ -170,13 +170,13 @@ impl Memtable {
         } else {
             512
         };
-        MemtableScan {
+        Box::new(MemtableScan {
             table: self,
             offsets,
             sorted: 0,
             next: 0,
             step,
-        }
+        })
     }
 
     /// The key's slot, or the free one that it would take, and its newest record's offset.
@@ -196,7 +196,7 @@ impl Memtable {
     }
 
     #[inline]
-    fn hash(&self, key: &[u8]) -> u64 {
+    pub fn hash(&self, key: &[u8]) -> u64 {
         xxh3_64_with_seed(key, self.seed)
     }
 
@@ -246,9 +246,10 @@ impl Memtable {
         while let Some((mut start, end, depth)) = groups.pop() {
             let group = &mut entries[start..end];
             for at in 0..group.len() {
-                group
-                    .get(at + 8)
-                    .inspect(|later| prefetch(self.records(), later.1 as usize + depth));
+                if let Some(&(_, later)) = group.get(at + 12) {
+                    prefetch(self.records(), later as usize);
+                    prefetch(self.records(), later as usize + depth + 20);
+                }
                 let rest = &self.key(group[at].1)[depth..];
                 let mut digit = [0; 8];
                 digit[..rest.len().min(7)].copy_from_slice(&rest[..rest.len().min(7)]);
@@ -277,7 +278,7 @@ fn arena_bytes(batch: &WriteBatch) -> usize {
 }
 
 /// Sorts in growing steps as it is read.
-pub struct MemtableScan {
+struct MemtableScan {
     table: Arc<Memtable>,
     offsets: Vec<u32>,
     sorted: usize,
@@ -286,6 +287,10 @@ pub struct MemtableScan {
 }
 
 impl MemtableScan {
+    fn present(&self) -> Record<'_> {
+        self.table.record(self.offsets[self.next - 1] as usize)
+    }
+
     fn sort_more(&mut self) {
         let (table, rest) = (&self.table, &mut self.offsets[self.sorted..]);
         let step = self.step.min(rest.len());
@@ -298,26 +303,33 @@ impl MemtableScan {
     }
 }
 
-impl Iterator for MemtableScan {
-    type Item = Item;
-
-    fn next(&mut self) -> Option<Item> {
+impl Cursor for MemtableScan {
+    fn advance(&mut self) -> Result<bool> {
         while self.next < self.offsets.len() {
             if self.next == self.sorted {
                 self.sort_more();
             }
             let (table, at) = (&self.table, self.next);
             self.next += 1;
-            self.offsets
-                .get(at + 8)
-                .inspect(|&&later| prefetch(table.records(), later as usize));
-            let Record { fresh, op, .. } = table.record(self.offsets[at] as usize);
+            if let Some(&later) = self.offsets.get(at + 8) {
+                prefetch(table.records(), later as usize);
+                prefetch(table.records(), later as usize + 64);
+            }
+            let Record { fresh, op, .. } = self.present();
             let superseded = at > 0 && table.key(self.offsets[at - 1]) == op.key;
             // A deletion with nothing older to hide need not outlive this table.
             if !(superseded || fresh && op.kind == OpKind::Delete) {
-                return Some((op.key.into(), op.outcome().map(Into::into)));
+                return Ok(true);
             }
         }
-        None
+        Ok(false)
+    }
+
+    fn key(&self) -> &[u8] {
+        self.present().op.key
+    }
+
+    fn value(&self) -> Option<&[u8]> {
+        self.present().op.outcome()
     }
 }

@@ -1,69 +1,78 @@
-//! Merges sorted sources into one, in which the newest source's item stands for each key.
+//! Merges sorted sources into one, in which the newest source's entry stands for each key.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::collections::binary_heap::PeekMut;
-
-use super::Slice;
 use crate::Result;
 
-/// A key with its value, or with `None` if it was deleted.
-pub type Item = (Slice, Option<Slice>);
+/// Walks entries in ascending order of key, lending each. It starts before the first.
+pub trait Cursor: Send {
+    /// False at the end. After that, or after an error, nothing more may be asked.
+    fn advance(&mut self) -> Result<bool>;
 
-pub type Source = Box<dyn Iterator<Item = Result<Item>> + Send>;
+    fn key(&self) -> &[u8];
 
-/// Ends at its first error, so that no caller can read on past a gap.
+    /// `None` if the key was deleted.
+    fn value(&self) -> Option<&[u8]>;
+}
+
 pub struct Merge {
     /// Newest first.
-    sources: Vec<Source>,
-    /// Each source's next key, with the source's place and the value.
-    heads: BinaryHeap<Reverse<(Slice, usize, Option<Slice>)>>,
+    sources: Vec<Box<dyn Cursor>>,
+    /// The places of the sources that stand on an entry: each on another key, the lowest last.
+    order: Vec<usize>,
     started: bool,
 }
 
 impl Merge {
-    pub fn new(sources: Vec<Source>) -> Self {
+    pub fn new(sources: Vec<Box<dyn Cursor>>) -> Self {
         Self {
             sources,
-            heads: BinaryHeap::new(),
+            order: Vec::new(),
             started: false,
         }
     }
 
-    fn step(&mut self) -> Result<Option<Item>> {
-        if !std::mem::replace(&mut self.started, true) {
-            for (place, source) in self.sources.iter_mut().enumerate() {
-                let head = source.next().transpose()?;
-                self.heads
-                    .extend(head.map(|(key, value)| Reverse((key, place, value))));
+    /// Moves a source on and files it. If it meets another on the same key, the older one moves on.
+    fn refile(&mut self, mut place: usize) -> Result<()> {
+        while self.sources[place].advance()? {
+            let key = self.sources[place].key();
+            // Keys come in stretches from one source, so the front is the likeliest spot.
+            let ahead = self
+                .order
+                .iter()
+                .rposition(|&other| self.sources[other].key() >= key);
+            match ahead {
+                Some(at) if self.sources[self.order[at]].key() == key => {
+                    let other = self.order[at];
+                    (self.order[at], place) = (place.min(other), place.max(other));
+                }
+                _ => {
+                    self.order.insert(ahead.map_or(0, |at| at + 1), place);
+                    break;
+                }
             }
         }
-        let Some(newest) = self.pop()? else {
-            return Ok(None);
-        };
-        while self.heads.peek().is_some_and(|head| head.0.0 == newest.0) {
-            self.pop()?;
-        }
-        Ok(Some(newest))
+        Ok(())
     }
 
-    fn pop(&mut self) -> Result<Option<Item>> {
-        let Some(mut head) = self.heads.peek_mut() else {
-            return Ok(None);
-        };
-        let place = head.0.1;
-        let Reverse((key, _, value)) = match self.sources[place].next().transpose()? {
-            Some((key, value)) => std::mem::replace(&mut *head, Reverse((key, place, value))),
-            None => PeekMut::pop(head),
-        };
-        Ok(Some((key, value)))
+    fn front(&self) -> &dyn Cursor {
+        &*self.sources[self.order[self.order.len() - 1]]
     }
 }
 
-impl Iterator for Merge {
-    type Item = Result<Item>;
+impl Cursor for Merge {
+    fn advance(&mut self) -> Result<bool> {
+        if !std::mem::replace(&mut self.started, true) {
+            (0..self.sources.len()).try_for_each(|place| self.refile(place))?;
+        } else if let Some(front) = self.order.pop() {
+            self.refile(front)?;
+        }
+        Ok(!self.order.is_empty())
+    }
 
-    fn next(&mut self) -> Option<Self::Item> {
-        self.step().inspect_err(|_| self.heads.clear()).transpose()
+    fn key(&self) -> &[u8] {
+        self.front().key()
+    }
+
+    fn value(&self) -> Option<&[u8]> {
+        self.front().value()
     }
 }

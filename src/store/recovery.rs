@@ -9,11 +9,12 @@ use super::log::{Log, decode_frame};
 use super::manifest::Manifest;
 use super::mark::Mark;
 use super::memtable::Memtable;
-use super::run::Run;
+
 use super::table::{Table, Tables};
 use crate::{Error, Result};
 
 pub struct Recovered {
+    pub tables: Arc<Tables>,
     pub manifest: Manifest,
     pub layers: Layers,
     pub log: Log,
@@ -21,20 +22,23 @@ pub struct Recovered {
     pub next_table: u64,
 }
 
-pub fn recover(tables: &Arc<Tables>, write_buffer: usize) -> Result<Recovered> {
-    let folder = &tables.folder;
+pub fn recover(folder: Folder, write_buffer: usize) -> Result<Recovered> {
     if !folder.has_store()? {
-        create(folder)?;
+        create(&folder)?;
     }
-    let manifest = Manifest::read(folder)?;
-    let (mut mark, marked) = Mark::open(folder, manifest.salt)?;
-    let runs = manifest.runs.iter().map(|entries| {
-        let run = entries
-            .iter()
-            .map(|&entry| Table::open(tables, entry).map(Arc::new));
-        Ok(Arc::new(Run(run.collect::<Result<_>>()?)))
+    let manifest = Manifest::read(&folder)?;
+    let tables = Arc::new(Tables {
+        folder,
+        salt: manifest.salt,
+        damage: Default::default(),
     });
-    let runs = runs.collect::<Result<Vec<_>>>()?;
+    let folder = &tables.folder;
+    let (mut mark, marked) = Mark::open(folder, manifest.salt)?;
+    let opened = manifest
+        .tables
+        .iter()
+        .map(|&entry| Table::open(&tables, entry).map(Arc::new));
+    let opened = opened.collect::<Result<_>>()?;
 
     let (flushed_logs, logs): (Vec<_>, Vec<_>) = folder
         .list(LOG)?
@@ -63,12 +67,7 @@ pub fn recover(tables: &Arc<Tables>, write_buffer: usize) -> Result<Recovered> {
         write_buffer,
     )?;
     mark.advance(active.next_commit() - 1);
-    let listed: Vec<u64> = manifest
-        .runs
-        .iter()
-        .flatten()
-        .map(|table| table.id)
-        .collect();
+    let listed: Vec<u64> = manifest.tables.iter().map(|table| table.id).collect();
     for id in folder
         .list(TABLE)?
         .into_iter()
@@ -84,8 +83,9 @@ pub fn recover(tables: &Arc<Tables>, write_buffer: usize) -> Result<Recovered> {
         layers: Layers {
             active: Arc::new(active),
             sealed,
-            runs,
+            tables: opened,
         },
+        tables,
         manifest,
         log,
         mark,
@@ -102,7 +102,7 @@ fn create(folder: &Folder) -> Result<()> {
     Manifest {
         salt,
         flushed: 0,
-        runs: Vec::new(),
+        tables: Vec::new(),
     }
     .stage(folder)?;
     Manifest::switch(folder)

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 pub struct Shared {
     pub tables: Arc<Tables>,
-    /// Held while the list of runs changes.
+    /// Held while the list of tables changes.
     pub manifest: Mutex<Manifest>,
     pub work: Mutex<Work>,
     /// Signals a change of `work`, `layers` or `closing`.
@@ -27,7 +27,7 @@ pub struct Shared {
 
 #[derive(Default)]
 pub struct Work {
-    /// The ids of the runs that are being merged.
+    /// The ids of the tables that are being merged.
     pub merging: HashSet<u64>,
     /// Why the oldest sealed memtable could not be written, until it is.
     pub flush_failure: Option<Error>,

@@ -1,47 +1,54 @@
-//! One sorted, immutable file in `lsm-tree`'s table format, in which every block has a checksum.
+//! One sorted, immutable file: checksummed blocks, then the index and the filter, which are read
+//! whole at start-up. So finding a key takes one small read, and no cache but the system's.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use lsm_tree::config::BloomConstructionPolicy;
-use lsm_tree::table::Writer;
-use lsm_tree::table::filter::standard_bloom::Builder;
-use lsm_tree::{Cache, Checksum, CompressionType, InternalValue, SeqNo, ValueType};
-use xxhash_rust::xxh3::xxh3_64;
+use memmap2::MmapMut;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Slice;
-use super::folder::{Folder, TABLE, cannot, cannot_read, damaged};
+use super::block::{BlockReader, Malformed};
+use super::folder::{Folder, TABLE, cannot_read, damaged};
+use super::index::{self, Blocks, Groups};
 use super::manifest::TableEntry;
-use super::merge::{Item, Source};
+use super::merge::Cursor;
+use crate::memory::zeroed;
 use crate::{Error, Result};
 
-/// Of keys and values before compression. A read decodes one block; smaller ones compress worse.
-const BLOCK_BYTES: u32 = 4096;
-const TABLE_BYTES: usize = 256 << 20;
-const TAIL_BYTES: u64 = 4096;
+/// A scan's reads double up to this size.
+const MAX_READ_AHEAD: u64 = 256 << 10;
 
 /// What all of a store's tables share.
 pub struct Tables {
     pub folder: Folder,
-    pub cache: Arc<Cache>,
+    pub salt: u64,
     /// The first damage that any read has found.
     pub damage: OnceLock<Error>,
 }
 
-pub struct Table {
-    inner: lsm_tree::Table,
-    pub entry: TableEntry,
-    tables: Arc<Tables>,
-    file: Doomed,
+impl Tables {
+    /// What every table's filter is probed with.
+    #[inline]
+    pub fn hash(&self, key: &[u8]) -> u64 {
+        xxh3_64_with_seed(key, self.salt)
+    }
+
+    /// Also covers where the bytes belong, so that a misplaced block fails it too.
+    #[inline]
+    pub fn checksum(&self, table: u64, offset: u64, bytes: &[u8]) -> u64 {
+        xxh3_64_with_seed(bytes, self.salt ^ table.rotate_right(24) ^ offset)
+    }
 }
 
 /// A file that is deleted with its last reader, unless a manifest may list it.
-struct Doomed {
-    path: PathBuf,
-    listed: AtomicBool,
+pub struct Doomed {
+    pub path: PathBuf,
+    pub listed: AtomicBool,
 }
 
 impl Drop for Doomed {
@@ -53,70 +60,19 @@ impl Drop for Doomed {
     }
 }
 
-/// The hash that every table's own filter is probed with.
-pub fn filter_hash(key: &[u8]) -> u64 {
-    Builder::get_hash(key)
+pub struct Table {
+    pub entry: TableEntry,
+    tables: Arc<Tables>,
+    file: File,
+    name: Doomed,
+    /// The index, then the filter.
+    summary: MmapMut,
+    groups: Groups,
 }
 
 impl Table {
-    /// Writes the next items, up to a table's size; `None` if there were none.
-    pub fn write(
-        tables: &Arc<Tables>,
-        id: u64,
-        items: &mut impl Iterator<Item = Result<Item>>,
-        with_filter: bool,
-    ) -> Result<Option<Self>> {
-        let Some(first) = items.next() else {
-            return Ok(None);
-        };
-        let file = Doomed {
-            path: tables.folder.numbered(id, TABLE),
-            listed: false.into(),
-        };
-        let failed = |error| match error {
-            lsm_tree::Error::Io(error) => cannot("write", &file.path)(error),
-            other => cannot("write", &file.path)(std::io::Error::other(other)),
-        };
-        let mut writer = Writer::new(file.path.clone(), id, 0)
-            .map_err(failed)?
-            .use_partitioned_index()
-            .use_data_block_size(BLOCK_BYTES)
-            .use_data_block_hash_ratio(0.0)
-            .use_data_block_compression(CompressionType::Lz4)
-            .use_bloom_policy(BloomConstructionPolicy::BitsPerKey(if with_filter {
-                10.0
-            } else {
-                0.0
-            }));
-        let mut bytes = 0;
-        for item in std::iter::once(first).chain(items) {
-            let (key, value) = item?;
-            let kind = if value.is_some() {
-                ValueType::Value
-            } else {
-                ValueType::Tombstone
-            };
-            let value = value.unwrap_or_else(Slice::empty);
-            bytes += key.len() + value.len() + 32;
-            writer
-                .write(InternalValue::from_components(key, value, 0, kind))
-                .map_err(failed)?;
-            if bytes >= TABLE_BYTES {
-                break;
-            }
-        }
-        writer.finish().map_err(failed)?;
-        Self::load(tables, describe(&file.path, id)?, file).map(Some)
-    }
-
     pub fn open(tables: &Arc<Tables>, entry: TableEntry) -> Result<Self> {
         let path = tables.folder.numbered(entry.id, TABLE);
-        if describe(&path, entry.id)? != entry {
-            return Err(damaged(
-                &path,
-                "its length or its end is not what was written",
-            ));
-        }
         Self::load(
             tables,
             entry,
@@ -127,61 +83,108 @@ impl Table {
         )
     }
 
-    fn load(tables: &Arc<Tables>, entry: TableEntry, file: Doomed) -> Result<Self> {
-        let (path, cache) = (file.path.clone(), tables.cache.clone());
-        let inner =
-            lsm_tree::Table::recover(path, Checksum::from_raw(0), 0, 0, cache, None, true, true);
-        let inner = inner.map_err(|error| read_error(&file.path, error))?;
+    pub fn load(tables: &Arc<Tables>, entry: TableEntry, name: Doomed) -> Result<Self> {
+        let path = &name.path;
+        let file = File::open(path).map_err(cannot_read(path))?;
+        if file.metadata().map_err(cannot_read(path))?.len() != entry.file_bytes() {
+            return Err(damaged(path, "its length is not what was written"));
+        }
+        let mut summary = zeroed(entry.index_bytes + entry.filter_bytes)?;
+        file.read_exact_at(&mut summary, entry.block_bytes)
+            .map_err(cannot_read(path))?;
+        let (index, filter) = summary.split_at(entry.index_bytes);
+        let sound =
+            entry.checksums == [index, filter].map(|part| tables.checksum(entry.id, 0, part));
+        let groups = sound.then(|| Groups::read(index).ok()).flatten();
+        let groups = groups.ok_or_else(|| damaged(path, "its index fails its checksum"))?;
         Ok(Self {
-            inner,
             entry,
             tables: tables.clone(),
             file,
+            name,
+            summary,
+            groups,
         })
     }
 
     pub fn set_listed(&self, listed: bool) {
-        self.file.listed.store(listed, Ordering::Relaxed);
+        self.name.listed.store(listed, Ordering::Relaxed);
     }
 
-    pub fn first_key(&self) -> &[u8] {
-        self.inner.metadata.key_range.min()
+    #[inline]
+    pub fn prefetch(&self, hash: u64) {
+        index::filter_prefetch(self.filter(), hash);
     }
 
-    pub fn last_key(&self) -> &[u8] {
-        self.inner.metadata.key_range.max()
-    }
-
-    /// How many items it has, and how many of them are deletions.
-    pub fn items_and_deletes(&self) -> (u64, u64) {
-        (self.inner.metadata.item_count, self.inner.tombstone_count())
-    }
-
-    /// `Some(None)` if the key was deleted here.
-    pub fn get(&self, key: &[u8], filter_hash: u64) -> Result<Option<Option<Slice>>> {
-        let found = self
-            .inner
-            .get(key, SeqNo::MAX, filter_hash)
-            .map_err(|e| self.failed(e))?;
-        Ok(found.map(|found| item(found).1))
-    }
-
-    /// Its items from `from` on. A whole table is read past the block cache.
-    pub fn scan(self: Arc<Self>, from: &Slice) -> Source {
-        let items: Box<dyn Iterator<Item = _> + Send> = if **from > *self.first_key() {
-            Box::new(self.inner.range(from.clone()..))
-        } else {
-            match self.inner.scan() {
-                Ok(scanner) => Box::new(scanner),
-                Err(error) => Box::new(std::iter::once(Err(error))),
-            }
+    /// `Some(None)` if the key was deleted here. `buffer` is scratch space.
+    pub fn get(
+        &self,
+        key: &[u8],
+        hash: u64,
+        buffer: &mut Vec<u8>,
+    ) -> Result<Option<Option<Slice>>> {
+        if !index::filter_passes(self.filter(), hash) {
+            return Ok(None);
+        }
+        let mut blocks = self.parsed(self.groups.seek(self.index(), key))?;
+        let Some(place) = self.parsed(blocks.next(self.index()))? else {
+            return Ok(None);
         };
-        Box::new(items.map(move |found| found.map(item).map_err(|error| self.failed(error))))
+        self.read(place.clone(), buffer)?;
+        let (block, mut reader) = (self.checked(place.start, buffer)?, BlockReader::default());
+        let found = self.parsed(reader.seek(block, key, |_| {}))? == Some(true);
+        Ok(found.then(|| reader.value(block).map(Slice::from)))
+    }
+
+    /// Its entries from `from` on.
+    pub fn scan(self: Arc<Self>, from: &[u8]) -> Box<dyn Cursor> {
+        Box::new(TableCursor {
+            table: self,
+            from: from.into(),
+            blocks: None,
+            buffer: Vec::new(),
+            buffer_offset: 0,
+            block: 0..0,
+            reader: BlockReader::default(),
+            key: Vec::new(),
+        })
+    }
+
+    fn index(&self) -> &[u8] {
+        &self.summary[..self.entry.index_bytes]
+    }
+
+    fn filter(&self) -> &[u8] {
+        &self.summary[self.entry.index_bytes..]
+    }
+
+    fn read(&self, place: Range<u64>, buffer: &mut Vec<u8>) -> Result<()> {
+        buffer.resize((place.end - place.start) as usize, 0);
+        let read = self.file.read_exact_at(buffer, place.start);
+        read.map_err(|error| self.failed(cannot_read(&self.name.path)(error)))
+    }
+
+    /// A stored block without its checksum.
+    fn checked<'a>(&self, offset: u64, stored: &'a [u8]) -> Result<&'a [u8]> {
+        let sound = |(block, checksum): &(&[u8], &[u8; 8])| {
+            self.tables.checksum(self.entry.id, offset, block) == u64::from_le_bytes(**checksum)
+        };
+        self.parsed(
+            stored
+                .split_last_chunk()
+                .filter(sound)
+                .map(|split| split.0)
+                .ok_or(Malformed),
+        )
+    }
+
+    #[inline]
+    fn parsed<T>(&self, outcome: Result<T, Malformed>) -> Result<T> {
+        outcome.map_err(|_| self.failed(damaged(&self.name.path, "a block fails its checksum")))
     }
 
     #[cold]
-    fn failed(&self, error: lsm_tree::Error) -> Error {
-        let error = read_error(&self.file.path, error);
+    fn failed(&self, error: Error) -> Error {
         if matches!(error, Error::Damaged { .. }) && self.tables.damage.set(error.clone()).is_ok() {
             tracing::error!("{error}");
         }
@@ -189,29 +192,68 @@ impl Table {
     }
 }
 
-fn item(found: InternalValue) -> Item {
-    let deleted = found.is_tombstone();
-    (found.key.user_key, (!deleted).then_some(found.value))
+struct TableCursor {
+    table: Arc<Table>,
+    /// Emptied once it is reached.
+    from: Vec<u8>,
+    blocks: Option<Blocks>,
+    /// The file's bytes from `buffer_offset`, with the present block at `block` within them.
+    buffer: Vec<u8>,
+    buffer_offset: u64,
+    block: Range<usize>,
+    reader: BlockReader,
+    key: Vec<u8>,
 }
 
-fn describe(path: &Path, id: u64) -> Result<TableEntry> {
-    let read = || {
-        let file = File::open(path)?;
-        let bytes = file.metadata()?.len();
-        let mut tail = vec![0; bytes.min(TAIL_BYTES) as usize];
-        file.read_exact_at(&mut tail, bytes.saturating_sub(TAIL_BYTES))?;
-        Ok(TableEntry {
-            id,
-            bytes,
-            tail_checksum: xxh3_64(&tail),
-        })
-    };
-    read().map_err(cannot_read(path))
+impl TableCursor {
+    fn next_block(&mut self) -> Result<bool> {
+        let table = &self.table;
+        let blocks = match &mut self.blocks {
+            Some(blocks) => blocks,
+            None => self
+                .blocks
+                .insert(table.parsed(table.groups.seek(table.index(), &self.from))?),
+        };
+        let Some(place) = table.parsed(blocks.next(table.index()))? else {
+            return Ok(false);
+        };
+        if place.end > self.buffer_offset + self.buffer.len() as u64 {
+            let ahead = (2 * self.buffer.len() as u64).min(MAX_READ_AHEAD);
+            let end = (place.start + ahead)
+                .min(table.entry.block_bytes)
+                .max(place.end);
+            table.read(place.start..end, &mut self.buffer)?;
+            self.buffer_offset = place.start;
+        }
+        let [start, end] = [place.start, place.end].map(|at| (at - self.buffer_offset) as usize);
+        self.block = start..start + table.checked(place.start, &self.buffer[start..end])?.len();
+        self.reader = BlockReader::default();
+        Ok(true)
+    }
 }
 
-fn read_error(path: &Path, error: lsm_tree::Error) -> Error {
-    match error {
-        lsm_tree::Error::Io(error) => cannot_read(path)(error),
-        _ => damaged(path, "a block fails its checksum"),
+impl Cursor for TableCursor {
+    fn advance(&mut self) -> Result<bool> {
+        loop {
+            let entry = self.reader.step(&self.buffer[self.block.clone()]);
+            if let Some((shared, suffix)) = self.table.parsed(entry)? {
+                self.key.truncate(shared);
+                self.key.extend_from_slice(suffix);
+                if self.from.is_empty() || self.key >= self.from {
+                    self.from.clear();
+                    return Ok(true);
+                }
+            } else if !self.next_block()? {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn key(&self) -> &[u8] {
+        &self.key
+    }
+
+    fn value(&self) -> Option<&[u8]> {
+        self.reader.value(&self.buffer[self.block.clone()])
     }
 }

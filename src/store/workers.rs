@@ -1,7 +1,7 @@
-//! Background work: writing sealed memtables to runs, and merging runs.
+//! Background work: writing sealed memtables to tables, and merging tables.
 //!
-//! Both write and sync new tables, then replace the manifest, and only then delete what the new
-//! tables replace. A crash at any step leaves files that the next start finds unlisted and deletes.
+//! Both write and sync a new table, then replace the manifest, and only then delete what the new
+//! table replaces. A crash at any step leaves files that the next start finds unlisted and deletes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -10,21 +10,22 @@ use std::time::Duration;
 use super::folder::{self, LOG};
 use super::manifest::Manifest;
 use super::memtable::Memtable;
-use super::merge::{Item, Merge};
-use super::run::{self, Run};
+use super::merge::{Cursor, Merge};
+use super::policy;
 use super::shared::{Shared, Work};
 use super::table::Table;
+use super::table_writer::TableWriter;
 use crate::Result;
 
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Reads slow down with each run, so past this many, new ones wait for the merges under way.
-const MAX_RUNS: usize = 20;
+/// Reads slow down with each table, so past this many, new ones wait for the merges under way.
+const MAX_TABLES: usize = 20;
 
 pub fn flush_until_closed(shared: &Shared) {
     let next = |work: &mut Work| {
         let layers = shared.layers();
-        let crowded = layers.runs.len() >= MAX_RUNS && !work.merging.is_empty();
+        let crowded = layers.tables.len() >= MAX_TABLES && !work.merging.is_empty();
         layers.sealed.last().filter(|_| !crowded).cloned()
     };
     while let Some(memtable) = wait_for(shared, next) {
@@ -38,10 +39,10 @@ pub fn flush_until_closed(shared: &Shared) {
     }
 }
 
-/// Two threads run this, so that small runs are still merged while large ones are.
+/// Two threads run this, so that small tables are still merged while large ones are.
 pub fn merge_until_closed(shared: &Shared) {
-    while let Some((inputs, oldest)) = wait_for(shared, |work| claim_runs(shared, work)) {
-        let ids: Vec<u64> = inputs.iter().map(|run| run.id()).collect();
+    while let Some((inputs, oldest)) = wait_for(shared, |work| claim_tables(shared, work)) {
+        let ids: Vec<u64> = inputs.iter().map(|table| table.entry.id).collect();
         let merged = merge(shared, inputs, oldest);
         let mut work = shared.work.lock();
         work.merging.retain(|id| !ids.contains(id));
@@ -71,95 +72,103 @@ fn wait_for<T>(shared: &Shared, mut next: impl FnMut(&mut Work) -> Option<T>) ->
     None
 }
 
-/// Returns the runs to merge, and whether the oldest run is among them.
-fn claim_runs(shared: &Shared, work: &mut Work) -> Option<(Vec<Arc<Run>>, bool)> {
-    let runs = &shared.layers().runs;
-    let free = |run: &Arc<Run>| (!work.merging.contains(&run.id())).then(|| run.bytes());
-    let sizes: Vec<_> = runs.iter().map(free).collect();
-    let (items, deletes) = run::items_and_deletes(runs);
-    let all = (work.merging.is_empty() && run::is_wasteful((items, deletes))).then(|| {
-        let live_share = 1.0 - (2.0 * deletes as f64 / items as f64).min(1.0);
-        (0..runs.len(), live_share)
+/// Returns the tables to merge, and whether the oldest is among them.
+fn claim_tables(shared: &Shared, work: &mut Work) -> Option<(Vec<Arc<Table>>, bool)> {
+    let tables = &shared.layers().tables;
+    let free = |table: &Arc<Table>| {
+        (!work.merging.contains(&table.entry.id)).then(|| table.entry.file_bytes())
+    };
+    let sizes: Vec<_> = tables.iter().map(free).collect();
+    let (entries, deletions) = policy::entries_and_deletions(tables);
+    let all = (work.merging.is_empty() && policy::is_wasteful((entries, deletions))).then(|| {
+        let live_share = 1.0 - (2.0 * deletions as f64 / entries as f64).min(1.0);
+        (0..tables.len(), live_share)
     });
     // A merge that fills the disk would fail commits too.
     let free_bytes = shared.tables.folder.free_bytes().unwrap_or(u64::MAX) as f64;
     let mut choices = all
         .into_iter()
-        .chain(run::choose_merge(&sizes).map(|range| (range, 1.0)));
+        .chain(policy::choose_merge(&sizes).map(|range| (range, 1.0)));
     let (range, _) = choices.find(|(range, kept)| {
         sizes[range.clone()].iter().flatten().sum::<u64>() as f64 * kept * 1.25 <= free_bytes
     })?;
     work.merging
-        .extend(runs[range.clone()].iter().map(|run| run.id()));
-    Some((runs[range.clone()].to_vec(), range.end == runs.len()))
+        .extend(tables[range.clone()].iter().map(|table| table.entry.id));
+    Some((tables[range.clone()].to_vec(), range.end == tables.len()))
 }
 
 fn flush(shared: &Shared, memtable: Arc<Memtable>) -> Result<()> {
-    let items = memtable.clone().scan(&[], &[], usize::MAX).map(Ok);
-    let run = write_run(shared, items, shared.layers().runs.is_empty())?;
-    install(shared, run, &[], Some(&memtable))?;
+    let mut entries = memtable.clone().scan(&[], &[], usize::MAX);
+    let oldest = shared.layers().tables.is_empty();
+    let table = write_table(
+        shared,
+        &mut *entries,
+        memtable.records_and_deletes().0,
+        oldest,
+    )?;
+    install(shared, table, &[], Some(&memtable))?;
     // If it stays, the next start deletes it.
     let _ = folder::remove(&shared.tables.folder.numbered(memtable.first_commit, LOG));
     Ok(())
 }
 
-fn merge(shared: &Shared, inputs: Vec<Arc<Run>>, oldest: bool) -> Result<()> {
-    let items = Merge::new(inputs.iter().map(|run| run.scan(&[], &[])).collect());
-    install(shared, write_run(shared, items, oldest)?, &inputs, None)
+fn merge(shared: &Shared, inputs: Vec<Arc<Table>>, oldest: bool) -> Result<()> {
+    let mut entries = Merge::new(inputs.iter().map(|table| table.clone().scan(&[])).collect());
+    let table = write_table(
+        shared,
+        &mut entries,
+        policy::entries_and_deletions(&inputs).0,
+        oldest,
+    )?;
+    install(shared, table, &inputs, None)
 }
 
-/// The oldest run has nothing under it for a deletion to hide. Nor does it need a filter: the
+/// The oldest table has nothing under it for a deletion to hide. Nor does it need a filter: the
 /// reads that get that far have passed the set's own, and nearly all find their key.
-fn write_run(
+fn write_table(
     shared: &Shared,
-    items: impl Iterator<Item = Result<Item>>,
+    entries: &mut dyn Cursor,
+    at_most: u64,
     oldest: bool,
-) -> Result<Option<Arc<Run>>> {
-    let items = items.map(|item| shared.check_open().and(item));
-    let mut items = items.filter(|item| !(oldest && matches!(item, Ok((_, None)))));
-    let next_table = || {
-        let id = shared.next_table.fetch_add(1, Ordering::Relaxed);
-        Table::write(&shared.tables, id, &mut items, !oldest).transpose()
-    };
-    let tables = std::iter::from_fn(next_table).map(|table| table.map(Arc::new));
-    let tables = tables.collect::<Result<Vec<_>>>()?;
-    Ok((!tables.is_empty()).then(|| Arc::new(Run(tables))))
+) -> Result<Option<Arc<Table>>> {
+    let id = shared.next_table.fetch_add(1, Ordering::Relaxed);
+    let mut writer = TableWriter::create(&shared.tables, id, if oldest { 0 } else { at_most })?;
+    while entries.advance()? {
+        shared.check_open()?;
+        let value = entries.value();
+        if value.is_some() || !oldest {
+            writer.add(entries.key(), value)?;
+        }
+    }
+    Ok(writer.finish()?.map(Arc::new))
 }
 
-/// Puts `new` in the place of the merged runs, or of the flushed memtable.
+/// Puts `new` in the place of the merged tables, or of the flushed memtable.
 fn install(
     shared: &Shared,
-    new: Option<Arc<Run>>,
-    merged: &[Arc<Run>],
+    new: Option<Arc<Table>>,
+    merged: &[Arc<Table>],
     flushed: Option<&Memtable>,
 ) -> Result<()> {
     let mut manifest = shared.manifest.lock();
-    let mut runs = shared.layers().runs.clone();
+    let mut tables = shared.layers().tables.clone();
     let start = merged
         .first()
-        .and_then(|first| runs.iter().position(|run| run.id() == first.id()));
+        .and_then(|first| tables.iter().position(|table| Arc::ptr_eq(table, first)));
     let start = start.unwrap_or(0);
-    runs.splice(start..start + merged.len(), new.clone());
+    tables.splice(start..start + merged.len(), new.clone());
     let next = Manifest {
         salt: manifest.salt,
         flushed: flushed.map_or(manifest.flushed, |memtable| memtable.next_commit() - 1),
-        runs: runs
-            .iter()
-            .map(|run| run.0.iter().map(|table| table.entry).collect())
-            .collect(),
-    };
-    let set_listed = |runs: &[Arc<Run>], listed| {
-        runs.iter()
-            .flat_map(|run| &run.0)
-            .for_each(|table| table.set_listed(listed));
+        tables: tables.iter().map(|table| table.entry).collect(),
     };
     next.stage(&shared.tables.folder)?;
-    set_listed(new.as_slice(), true);
+    new.iter().for_each(|table| table.set_listed(true));
     Manifest::switch(&shared.tables.folder)?;
-    set_listed(merged, false);
+    merged.iter().for_each(|table| table.set_listed(false));
     *manifest = next;
     shared.change_layers(|layers| {
-        layers.runs = runs;
+        layers.tables = tables;
         if flushed.is_some() {
             layers.sealed.pop();
         }

@@ -47,7 +47,7 @@ pub struct CacheKey<'a> {
 
 pub struct Hit {
     pub cached: Cached,
-    /// Whether the entry should be put again to outlive the ring's next turn.
+    /// Whether the entry should be put again to stay in the cache.
     pub fading: bool,
 }
 
@@ -55,7 +55,6 @@ pub struct HotCache {
     index: MmapMut,
     /// An entry may start anywhere in the first `ring_len` bytes and run on into the rest.
     ring: MmapMut,
-    /// A power of two.
     ring_len: u64,
     /// Where the next entry goes.
     head: u64,
@@ -67,7 +66,8 @@ impl HotCache {
 
     /// A cache of at most `budget` bytes, but never under a few pages.
     pub fn new(budget: u64) -> Result<Self> {
-        let ring_len = 1 << (budget / 9 * 8).max(8192).ilog2();
+        // One slot for each 64 bytes of the ring.
+        let ring_len = (budget / 9 * 8).max(8192) as usize / 512 * 512;
         Ok(Self {
             index: zeroed(ring_len / 8)?,
             ring: zeroed(ring_len + HEADER + Self::MAX_KEY)?,
@@ -112,7 +112,7 @@ impl HotCache {
                     token: Token::from_stored(word(entry, 0)),
                     expires_at: word(entry, 8) & LAST_TIME,
                 };
-                let fading = self.head - position > self.ring_len / 4 * 3;
+                let fading = self.is_fading(hash, position);
                 found(at, Hit { cached, fading });
             }
         }
@@ -138,7 +138,7 @@ impl HotCache {
             self.index.fill(0);
             self.head = self.ring_len;
         }
-        let start = (self.head & (self.ring_len - 1)) as usize;
+        let start = (self.head % self.ring_len) as usize;
         let entry = &mut self.ring[start..start + len];
         let expiry_and_len = cached.expires_at.min(LAST_TIME) | (key.key.len() as u64) << 48;
         entry[..8].copy_from_slice(&Token::to_stored(cached.token).to_ne_bytes());
@@ -151,6 +151,16 @@ impl HotCache {
         let slots = &mut self.buckets_mut()[bucket];
         let oldest = || (0..slots.len()).min_by_key(|&slot| slots[slot] & POSITION_MASK);
         slots[present.or_else(oldest).unwrap_or_default()] = new;
+    }
+
+    /// Whether the ring, or newer entries in its bucket, will soon push an entry out.
+    #[inline]
+    fn is_fading(&self, hash: u64, position: u64) -> bool {
+        let slots = self.buckets()[self.bucket_of(hash)].iter();
+        let newer = slots
+            .filter(|&slot| slot & POSITION_MASK > position)
+            .count();
+        newer >= 6 || self.head - position > self.ring_len / 4 * 3
     }
 
     /// The slot and position of a key's entry.
@@ -181,12 +191,12 @@ impl HotCache {
 
     #[inline]
     fn entry(&self, position: u64) -> &[u8] {
-        &self.ring[(position & (self.ring_len - 1)) as usize..]
+        &self.ring[(position % self.ring_len) as usize..]
     }
 
     #[inline]
     fn bucket_of(&self, hash: u64) -> usize {
-        (hash >> 16) as usize & (self.index.len() / size_of::<Bucket>() - 1)
+        ((u128::from(hash) * (self.index.len() / size_of::<Bucket>()) as u128) >> 64) as usize
     }
 
     #[inline]
@@ -234,7 +244,7 @@ mod tests {
                 .repeat(1 + (number as usize % 50).pow(2) / 3);
             let key = CacheKey {
                 set,
-                hash: (number % 40) << 16,
+                hash: (number % 40) << 58,
                 key: text.as_bytes(),
             };
             if let Some(hit) = get(&cache, key) {
@@ -275,7 +285,7 @@ mod tests {
                 },
                 Some(cached),
             );
-            if number % 50 == 0 && get(&cache, hot).unwrap().fading {
+            if number % 4 == 0 && get(&cache, hot).unwrap().fading {
                 cache.put(hot, Some(cached));
             }
         }

@@ -161,9 +161,10 @@ impl Screen {
             return;
         }
         let mut cache = core.cache.write();
-        fills
-            .iter()
-            .for_each(|&(index, _)| cache.prefetch(keys.hashes()[index]));
+        fills.iter().for_each(|&(index, _)| {
+            cache.prefetch(keys.hashes()[index]);
+            core.stamps.prefetch(keys.hashes()[index]);
+        });
         for &(index, cached) in fills {
             let hash = keys.hashes()[index];
             if core.stamps.get(hash) <= self.settled {

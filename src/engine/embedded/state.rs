@@ -15,6 +15,7 @@ use crate::clock::{Millis, millis};
 use crate::engine::{EngineOptions, Holder, LeaseId, LeaseStats, SetCounters};
 use crate::filter::{LiveFilter, MemoryBudget};
 use crate::key::KeyRules;
+use crate::memory::prefetch;
 use crate::set::SetSettings;
 use crate::store::{Store, View};
 use crate::{Error, Result};
@@ -32,7 +33,7 @@ pub struct Core {
 
 impl Core {
     /// Reads the sets, but none of their keys: every filter starts incomplete.
-    pub fn open(store: Box<dyn Store>, options: EngineOptions, cache_bytes: u64) -> Result<Self> {
+    pub fn open(store: Box<dyn Store>, options: EngineOptions) -> Result<Self> {
         let view = store.view();
         let budget = MemoryBudget::new(options.total_filter_memory);
         let mut sets = BTreeMap::new();
@@ -48,7 +49,7 @@ impl Core {
         }
         let last_commit = sets.values().map(|set| set.tally().as_of).max();
         let core = Self {
-            cache: RwLock::new(HotCache::new(cache_bytes)?),
+            cache: RwLock::new(HotCache::new(options.cache_memory)?),
             stamps: Stamps::new(),
             sets: RwLock::new(sets),
             clock_lag: last_commit.unwrap_or(0).saturating_sub(options.clock.now()),
@@ -96,7 +97,7 @@ pub struct Stamps {
 }
 
 impl Stamps {
-    const SLOTS: usize = 1 << 17;
+    const SLOTS: usize = 1 << 18;
 
     fn new() -> Self {
         Self {
@@ -120,6 +121,11 @@ impl Stamps {
     #[inline]
     pub fn get(&self, hash: u64) -> u64 {
         self.slots[hash as usize % Self::SLOTS].load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn prefetch(&self, hash: u64) {
+        prefetch(&self.slots, hash as usize % Self::SLOTS);
     }
 
     #[inline]
