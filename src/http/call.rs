@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{FromRequest, Query, Request};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderName, Uri, Version};
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -38,17 +39,21 @@ impl FromRequest<Arc<App>> for Call {
             .frame()
             .await
             .and_then(|frame| frame.ok()?.into_data().ok());
-        Ok(Self {
-            app: app.clone(),
-            body: piece.unwrap_or_default(),
-            version: head.version,
-            uri: head.uri,
-            headers: head.headers,
-        })
+        Ok(Self::new(app, head, piece.unwrap_or_default()))
     }
 }
 
 impl Call {
+    pub fn new(app: &Arc<App>, head: Parts, body: Bytes) -> Self {
+        Self {
+            app: app.clone(),
+            body,
+            version: head.version,
+            uri: head.uri,
+            headers: head.headers,
+        }
+    }
+
     pub fn set_name(&self) -> &str {
         split(self.uri.path()).0
     }

@@ -14,9 +14,11 @@ use parking_lot::Mutex;
 use tower::ServiceExt;
 
 use super::App;
+use super::call::Call;
 use super::operation::Operation;
 use super::problem::{Answer, Code, Problem};
 use super::receive::receive;
+use super::routes::{check, check_and_add, router};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -34,7 +36,7 @@ impl Gate {
     pub fn new(app: App) -> Self {
         let app = Arc::new(app);
         Self {
-            router: super::routes::router(app.clone()),
+            router: router(app.clone()),
             errors: Mutex::new((Instant::now(), 0)),
             app,
         }
@@ -47,11 +49,7 @@ impl Gate {
         let (operation, id) = (Operation::of(head.uri.path()), request_id(&head.headers));
         let has_body = !body.is_end_stream();
         let mut response = match self.admit(operation, &head, body, surplus).await {
-            Ok(body) => {
-                let request = Request::from_parts(head, Body::from(body));
-                let Ok(response) = self.router.clone().oneshot(request).await;
-                response
-            }
+            Ok(body) => self.route(operation, head, body).await,
             // The rest of the body is unread, so the connection cannot carry another request.
             Err(problem) if has_body => ([(header::CONNECTION, "close")], problem).into_response(),
             Err(problem) => problem.into_response(),
@@ -86,6 +84,22 @@ impl Gate {
             return Ok(Bytes::new());
         }
         receive(&self.app, body).await
+    }
+
+    /// Claims and checks are nearly all the traffic, and skip the router's boxing and copying.
+    async fn route(&self, operation: Operation, head: Parts, body: Bytes) -> Response {
+        let answer = match (&head.method, operation) {
+            (&Method::POST, Operation::CheckAndAdd) => {
+                check_and_add(Call::new(&self.app, head, body)).await
+            }
+            (&Method::POST, Operation::Check) => check(Call::new(&self.app, head, body)).await,
+            _ => {
+                let request = Request::from_parts(head, Body::from(body));
+                let Ok(response) = self.router.clone().oneshot(request).await;
+                Ok(response)
+            }
+        };
+        answer.into_response()
     }
 
     fn record(&self, operation: Operation, id: &HeaderValue, response: &Response, took: Duration) {
