@@ -69,8 +69,9 @@ impl LiveFilter {
         }
     }
 
-    /// For rows that have been durably deleted; the caller orders this against the beginning and
-    /// the finish of a rebuild. The next filter may not hold them yet, so it is left alone.
+    /// For rows that have been durably deleted; the next filter may not hold them yet, so it is
+    /// left alone. The caller orders this against the beginning and the finish of a rebuild, and
+    /// before any later insert of the same key, as a bitmap does not count repeats.
     pub fn remove(&self, hashes: &[u64]) {
         let state = self.state.read();
         state.changes.fetch_add(hashes.len() as u64, Relaxed);
