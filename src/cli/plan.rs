@@ -10,8 +10,8 @@ use crate::Result;
 use crate::sizing::{FilterKind, FilterSpec, Layout, Sizing, bitmap, bloom};
 use crate::units::{Count, Rate, Size};
 
-/// The embedded store's disk for each byte of key, as for 75-byte URLs: about 60 bytes a key.
-const DISK_PER_KEY_BYTE: f64 = 0.8;
+/// The embedded store's disk for each byte of key, as for 75-byte URLs: about 50 bytes a key.
+const DISK_PER_KEY_BYTE: f64 = 50.0 / 75.0;
 
 /// What a hash set in memory spends on a key beside its bytes: a pointer, a length, the allocator's
 /// header and rounding, and the table's free slots.
@@ -129,7 +129,8 @@ impl Plan {
             target_fpr: sizing.spec.fpr,
             textbook_m: sizing.spec.fpr.map(|fpr| bloom::textbook_m(capacity, fpr)),
             key_bytes: args.key_bytes,
-            store_disk_bytes: (capacity as f64 * key_bytes as f64 * DISK_PER_KEY_BYTE) as u64,
+            store_disk_bytes: (capacity as f64 * key_bytes as f64 * DISK_PER_KEY_BYTE).round()
+                as u64,
             alternatives: Alternatives {
                 hash_set_bytes: capacity.saturating_mul(key_bytes + HASH_SET_OVERHEAD),
                 counting_bytes: bytes_as(FilterKind::Counting),

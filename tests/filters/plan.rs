@@ -30,7 +30,7 @@ fn any_two_sizes_give_the_third() {
     assert_eq!((&plan["m"], &plan["k"]), (&959_295_488.into(), &7.into()));
     assert_eq!(plan["memory_bytes"], 119_911_936);
     assert!((0.0099..=0.01).contains(&plan["fpr"].as_f64().unwrap()));
-    assert_eq!(plan["store_disk_bytes"], 6_000_000_000u64);
+    assert_eq!(plan["store_disk_bytes"], 5_000_000_000u64);
     assert_eq!(plan, json("--capacity 1e8 --fpr 0.01"));
 
     let plan = json("--capacity 100_000_000 --memory 50MB");
@@ -65,7 +65,7 @@ fn the_text_shows_the_sizes_the_alternatives_and_the_overload() {
         ["counting", "457.4 MiB"],
         ["cuckoo", "132.9 MiB"],
         ["consecutive", "12.3 MiB"],
-        ["disk", "5.6 GiB"],
+        ["disk", "4.7 GiB"],
         ["without growth", "15.7%"],
         ["server's filter", "228.7 MiB"],
     ] {
