@@ -51,6 +51,7 @@ enum Step {
     Release,
 }
 
+/// The folders in tests/fixtures hold its outcome, so it must stay as it is.
 fn script() -> Vec<Step> {
     use Step::*;
     let pages = json!({"keys": "url", "filter": "counting", "capacity": 1000, "ttl": "36000d"});

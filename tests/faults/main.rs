@@ -7,16 +7,19 @@ pub mod history;
 
 mod folder;
 mod load;
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-mod shim;
 
+mod archives;
+mod damage;
+mod kills;
+mod opening;
+
+// These preload a library into the server.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod clock;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod crashes;
-mod damage;
-mod kills;
-mod opening;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod shim;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod syncs;
 

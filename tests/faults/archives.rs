@@ -1,0 +1,47 @@
+//! Data folders that were packed and unpacked elsewhere: today's, and one of each format.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::folder::{Folder, Stop};
+use crate::history::{ABANDONED, History, keys, server_on};
+
+fn tar(flags: &str, archive: &Path, folder: &Path) {
+    let mut tar = Command::new("tar");
+    tar.arg(flags).arg(archive).arg(".").current_dir(folder);
+    assert!(tar.status().expect("tar should be on PATH").success());
+}
+
+fn assert_opens_whole(archive: &Path) {
+    let data = TempDir::new().unwrap();
+    tar("-xzf", archive, data.path());
+    let server = server_on(data.path()).start();
+    History::whole().verify(&server);
+
+    let lease = server.post("/sets/pages/leases", json!({"ttl": "1h"})).ok();
+    let body = json!({"lease": lease["lease"], "limit": 100});
+    let work = server.post("/sets/pages/reclaim", body).ok();
+    assert_eq!(work["keys"], json!(keys("pages", ABANDONED)));
+    assert_eq!(work["payloads"], json!(Vec::from_iter(ABANDONED)));
+}
+
+/// The archive stays in `target/tmp`, ready to become the fixture of a new format.
+#[test]
+fn a_copy_of_a_stopped_folder_opens_whole() {
+    let archive = Path::new(env!("CARGO_TARGET_TMPDIR")).join("data-folder.tar.gz");
+    tar(
+        "-czf",
+        &archive,
+        Folder::left_by(Stop::Clean).write().path(),
+    );
+    assert_opens_whole(&archive);
+}
+
+#[test]
+fn a_folder_of_format_1_opens_whole() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    assert_opens_whole(&root.join("tests/fixtures/format-1.tar.gz"));
+}
