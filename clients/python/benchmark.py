@@ -6,9 +6,10 @@ Run it in the environment that `check` makes, with FIRSTSEEN_BIN naming a releas
 import argparse
 import itertools
 import tempfile
+import threading
 from collections import Counter
 from contextlib import ExitStack
-from datetime import datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 from demo.website import Website
@@ -19,11 +20,21 @@ PAGES, LINKS = 234, 76
 SETUPS = ["scrapy-redis", "firstseen+scrapy-redis", "firstseen"]
 
 
+class GatedSite(Website):
+    def __init__(self, delay):
+        super().__init__(pages=PAGES, links=LINKS, delay=delay)
+        self.opened = threading.Event()
+
+    def respond(self, *request):
+        self.opened.wait()
+        return super().respond(*request)
+
+
 def crawl(setup, *, latency=0.0, page_delay=0.0, kill=False):
     with ExitStack() as stack:
         enter = stack.enter_context
         folder = Path(enter(tempfile.TemporaryDirectory()))
-        site = enter(serving(Website(pages=PAGES, links=LINKS, delay=page_delay)))
+        site = enter(serving(GatedSite(page_delay)))
         settings, proxies = {}, {}
         if "scrapy-redis" in setup:
             redis = enter(Redis(folder / "redis"))
@@ -35,11 +46,14 @@ def crawl(setup, *, latency=0.0, page_delay=0.0, kill=False):
             settings |= {"ADDONS": {"firstseen.scrapy.Addon": 0}, "FIRSTSEEN_SERVER": proxy.url}
             if kill:
                 settings["FIRSTSEEN_LEASE_SECONDS"] = 3
-        # Each has a start page of its own, or stock scrapy-redis's second worker may close at once.
-        workers = [
-            enter(Worker(folder / f"{n}", "harness.crawl.Follow", settings, start_urls=[url]))
-            for n, url in enumerate(f"{site.url}/page/{page}" for page in (0, PAGES // 2))
-        ]
+        # A stock worker closes when it finds the queue empty, so each waits on a page of its own.
+        workers = []
+        for path in ("/page/0", f"/page/{PAGES // 2}"):
+            home, urls = folder / f"worker-{len(workers)}", [site.url + path]
+            workers.append(enter(Worker(home, "harness.crawl.Follow", settings, start_urls=urls)))
+            wait_for(lambda path=path: site.visits[path], "a worker's first request")
+        start = datetime.now(timezone.utc)
+        site.opened.set()
         if kill:
             wait_for(lambda: len(workers[0].paths) >= PAGES // 6, "a sixth of the pages")
             workers[0].kill()
@@ -50,10 +64,9 @@ def crawl(setup, *, latency=0.0, page_delay=0.0, kill=False):
                 "lost": PAGES - len(scraped),
                 "scraped twice": sum(count > 1 for count in scraped.values()),
             }
-        start = min(datetime.fromisoformat(each["start_time"]) for each in stats)
         end = max(datetime.fromisoformat(each["finish_time"]) for each in stats)
         return {
-            "pages": len(scraped),
+            "pages": [len(worker.paths) for worker in workers],
             "seconds": round((end - start).total_seconds(), 1),
             "dedup calls": sum(
                 proxy.count(b"SADD") + proxy.count(b"/check-and-add") for proxy in proxies.values()
