@@ -76,11 +76,10 @@ impl Manifest {
         folder.sync()
     }
 
-    /// Puts the staged one in force. After an error, a restart may find either.
+    /// Puts the staged one in force, durably once the folder is synced.
     pub fn switch(folder: &Folder) -> Result<()> {
         let path = folder.manifest();
-        fs::rename(path.with_extension("new"), &path).map_err(cannot("replace", &path))?;
-        folder.sync()
+        fs::rename(path.with_extension("new"), &path).map_err(cannot("replace", &path))
     }
 
     fn encode(&self) -> String {

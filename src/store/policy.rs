@@ -22,14 +22,15 @@ pub fn is_wasteful((entries, deletions): (u64, u64)) -> bool {
 }
 
 /// Picks neighbours to merge, from sizes listed newest first; `None` is a table that is not free.
+/// Together they are no larger than `room`.
 ///
 /// A table joins the newer ones once they together are about its size. So a key is rewritten once for
 /// each doubling of the store, at most, and the number of tables grows as slowly.
-pub fn choose_merge(sizes: &[Option<u64>]) -> Option<Range<usize>> {
+pub fn choose_merge(sizes: &[Option<u64>], room: u64) -> Option<Range<usize>> {
     (0..sizes.len()).find_map(|start| {
         let mut total = sizes[start]?;
         let joins = |size: &&Option<u64>| {
-            size.filter(|&size| size <= total + total / 4)
+            size.filter(|&size| size <= total + total / 4 && total + size <= room)
                 .inspect(|size| total += size)
                 .is_some()
         };
@@ -54,7 +55,7 @@ mod tests {
             };
             sizes.insert(0, Some(size));
             flushed += size;
-            while let Some(range) = choose_merge(&sizes) {
+            while let Some(range) = choose_merge(&sizes, u64::MAX) {
                 let merged: u64 = sizes[range.clone()].iter().flatten().sum();
                 sizes.splice(range, [Some(merged)]);
                 rewritten += merged;
@@ -67,8 +68,16 @@ mod tests {
     #[test]
     fn a_merge_never_spans_a_busy_table() {
         assert_eq!(
-            choose_merge(&[Some(1), Some(1), None, Some(1), Some(1)]),
+            choose_merge(&[Some(1), Some(1), None, Some(1), Some(1)], 9),
             None
         );
+    }
+
+    #[test]
+    fn small_tables_are_still_merged_when_the_disk_has_no_room_for_all() {
+        let sizes = [10, 10, 10, 10, 40, 80].map(Some);
+        assert_eq!(choose_merge(&sizes, 160), Some(0..6));
+        assert_eq!(choose_merge(&sizes, 100), Some(0..5));
+        assert_eq!(choose_merge(&sizes, 39), None);
     }
 }

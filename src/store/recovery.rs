@@ -105,7 +105,8 @@ fn create(folder: &Folder) -> Result<()> {
         tables: Vec::new(),
     }
     .stage(folder)?;
-    Manifest::switch(folder)
+    Manifest::switch(folder)?;
+    folder.sync()
 }
 
 /// Reads a log up to its first bad frame, and returns where that starts. A frame whose number the

@@ -29,6 +29,8 @@ pub struct Shared {
 pub struct Work {
     /// The ids of the tables that are being merged.
     pub merging: HashSet<u64>,
+    /// Whether a merge has failed since the last one that took in the oldest table.
+    pub merge_failed: bool,
     /// Why the oldest sealed memtable could not be written, until it is.
     pub flush_failure: Option<Error>,
 }

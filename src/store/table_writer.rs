@@ -26,6 +26,7 @@ pub struct TableWriter {
     name: Doomed,
     entry: TableEntry,
     synced_bytes: u64,
+    reserve: u64,
     block: BlockWriter,
     /// Of the keys in `block`.
     hashes: Vec<u64>,
@@ -34,8 +35,9 @@ pub struct TableWriter {
 }
 
 impl TableWriter {
-    /// The filter is sized for `filter_keys`; with zero there is none.
-    pub fn create(tables: &Arc<Tables>, id: u64, filter_keys: u64) -> Result<Self> {
+    /// The filter is sized for `filter_keys`; with zero there is none. Writing fails rather than
+    /// take the disk's free space below `reserve`.
+    pub fn create(tables: &Arc<Tables>, id: u64, filter_keys: u64, reserve: u64) -> Result<Self> {
         let path = tables.folder.numbered(id, TABLE);
         let file = File::create_new(&path).map_err(cannot("create", &path))?;
         let name = Doomed {
@@ -53,6 +55,7 @@ impl TableWriter {
                 ..TableEntry::default()
             },
             synced_bytes: 0,
+            reserve,
             block: BlockWriter::default(),
             hashes: Vec::new(),
             index: IndexWriter::default(),
@@ -109,6 +112,14 @@ impl TableWriter {
         if self.entry.block_bytes - self.synced_bytes >= SYNC_BYTES {
             self.synced_bytes = self.entry.block_bytes;
             self.file.get_ref().sync_data()?;
+            if self
+                .tables
+                .folder
+                .free_bytes()
+                .is_some_and(|free| free < self.reserve)
+            {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
         }
         Ok(())
     }

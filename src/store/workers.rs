@@ -19,13 +19,14 @@ use crate::Result;
 
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Reads slow down with each table, so past this many, new ones wait for the merges under way.
+/// Reads slow down with each table, so once this many wait for a merge, no more are written.
 const MAX_TABLES: usize = 20;
 
 pub fn flush_until_closed(shared: &Shared) {
     let next = |work: &mut Work| {
         let layers = shared.layers();
-        let crowded = layers.tables.len() >= MAX_TABLES && !work.merging.is_empty();
+        let waiting = layers.tables.len().saturating_sub(work.merging.len());
+        let crowded = waiting >= MAX_TABLES && !work.merging.is_empty();
         layers.sealed.last().filter(|_| !crowded).cloned()
     };
     while let Some(memtable) = wait_for(shared, next) {
@@ -46,6 +47,7 @@ pub fn merge_until_closed(shared: &Shared) {
         let merged = merge(shared, inputs, oldest);
         let mut work = shared.work.lock();
         work.merging.retain(|id| !ids.contains(id));
+        work.merge_failed = merged.is_err() || work.merge_failed && !oldest;
         if let Err(error) = merged.as_ref()
             && shared.check_open().is_ok()
         {
@@ -79,19 +81,20 @@ fn claim_tables(shared: &Shared, work: &mut Work) -> Option<(Vec<Arc<Table>>, bo
         (!work.merging.contains(&table.entry.id)).then(|| table.entry.file_bytes())
     };
     let sizes: Vec<_> = tables.iter().map(free).collect();
-    let (entries, deletions) = policy::entries_and_deletions(tables);
-    let all = (work.merging.is_empty() && policy::is_wasteful((entries, deletions))).then(|| {
-        let live_share = 1.0 - (2.0 * deletions as f64 / entries as f64).min(1.0);
-        (0..tables.len(), live_share)
-    });
     // A merge that fills the disk would fail commits too.
-    let free_bytes = shared.tables.folder.free_bytes().unwrap_or(u64::MAX) as f64;
-    let mut choices = all
-        .into_iter()
-        .chain(policy::choose_merge(&sizes).map(|range| (range, 1.0)));
-    let (range, _) = choices.find(|(range, kept)| {
-        sizes[range.clone()].iter().flatten().sum::<u64>() as f64 * kept * 1.25 <= free_bytes
-    })?;
+    let room = shared.tables.folder.free_bytes().unwrap_or(u64::MAX) / 5 * 4;
+    let (entries, deletions) = policy::entries_and_deletions(tables);
+    let gives_space_back =
+        work.merging.is_empty() && policy::is_wasteful((entries, deletions)) && {
+            // Entries differ in size, so this is a guess, and it gets one try.
+            let live_share = 1.0 - (2.0 * deletions as f64 / entries as f64).min(1.0);
+            let kept = if work.merge_failed { 1.0 } else { live_share };
+            sizes.iter().flatten().sum::<u64>() as f64 * kept <= room as f64
+        };
+    let range = match gives_space_back {
+        true => 0..tables.len(),
+        false => policy::choose_merge(&sizes, room)?,
+    };
     work.merging
         .extend(tables[range.clone()].iter().map(|table| table.entry.id));
     Some((tables[range.clone()].to_vec(), range.end == tables.len()))
@@ -105,6 +108,7 @@ fn flush(shared: &Shared, memtable: Arc<Memtable>) -> Result<()> {
         &mut *entries,
         memtable.records_and_deletes().0,
         oldest,
+        0,
     )?;
     install(shared, table, &[], Some(&memtable))?;
     // If it stays, the next start deletes it.
@@ -113,14 +117,24 @@ fn flush(shared: &Shared, memtable: Arc<Memtable>) -> Result<()> {
 }
 
 fn merge(shared: &Shared, inputs: Vec<Arc<Table>>, oldest: bool) -> Result<()> {
+    let reserve = shared.tables.folder.free_bytes().unwrap_or(0) / 8;
     let mut entries = Merge::new(inputs.iter().map(|table| table.clone().scan(&[])).collect());
     let table = write_table(
         shared,
         &mut entries,
         policy::entries_and_deletions(&inputs).0,
         oldest,
+        reserve,
     )?;
-    install(shared, table, &inputs, None)
+    drop(entries);
+    install(shared, table, &inputs, None)?;
+    // A table's last holder deletes it, which can take long. Let that be us, and not a request.
+    for _ in 0..100 {
+        if inputs.iter().any(|table| Arc::strong_count(table) > 1) && shared.check_open().is_ok() {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+    Ok(())
 }
 
 /// The oldest table has nothing under it for a deletion to hide. Nor does it need a filter: the
@@ -130,9 +144,15 @@ fn write_table(
     entries: &mut dyn Cursor,
     at_most: u64,
     oldest: bool,
+    reserve: u64,
 ) -> Result<Option<Arc<Table>>> {
     let id = shared.next_table.fetch_add(1, Ordering::Relaxed);
-    let mut writer = TableWriter::create(&shared.tables, id, if oldest { 0 } else { at_most })?;
+    let mut writer = TableWriter::create(
+        &shared.tables,
+        id,
+        if oldest { 0 } else { at_most },
+        reserve,
+    )?;
     while entries.advance()? {
         shared.check_open()?;
         let value = entries.value();
@@ -163,8 +183,10 @@ fn install(
         tables: tables.iter().map(|table| table.entry).collect(),
     };
     next.stage(&shared.tables.folder)?;
-    new.iter().for_each(|table| table.set_listed(true));
     Manifest::switch(&shared.tables.folder)?;
+    // Until the folder is synced, a restart may find either manifest.
+    new.iter().for_each(|table| table.set_listed(true));
+    shared.tables.folder.sync()?;
     merged.iter().for_each(|table| table.set_listed(false));
     *manifest = next;
     shared.change_layers(|layers| {
