@@ -1,11 +1,15 @@
 //! Starting work that may block.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{Builder, JoinHandle};
 
 use crate::{Error, Result};
 
+/// Our threads are vital and their state cannot be trusted after a panic, so one ends the process,
+/// which loses nothing and lets a supervisor restart it.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let thread = Builder::new().name(name.into()).spawn(work);
+    let vital = || catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| std::process::abort());
+    let thread = Builder::new().name(name.into()).spawn(vital);
     thread.map_err(|e| Error::Unavailable(format!("cannot start the {name} thread: {e}")))
 }
 

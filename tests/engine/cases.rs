@@ -7,7 +7,7 @@ use std::time::Duration;
 use firstseen::Error;
 use firstseen::clock::ManualClock;
 use firstseen::engine::embedded::{Embedded, restore_into};
-use firstseen::engine::{Claim, Engine, EngineOptions, KeySet};
+use firstseen::engine::{Claim, Engine, EngineOptions, KeySet, Record};
 use firstseen::key::Token;
 
 use crate::rig::{Rig, START, batch, collect, eventually, settled, with_token};
@@ -184,4 +184,46 @@ async fn other_files_in_the_data_folder_are_left_alone() {
         .for_each(|file| fs::write(file, "mine").unwrap());
     rig.restart().await;
     assert!(files.iter().all(|file| file.exists()));
+}
+
+#[tokio::test]
+async fn an_idle_workers_receipts_do_not_pile_up() {
+    let rig = Rig::on_real_disk();
+    let set = rig.put("set", "{}").await;
+    let lease = set.open_lease(HOUR).await.unwrap();
+    for token in 1..=1010 {
+        set.reclaim(lease, 1, Token::from_stored(token))
+            .await
+            .unwrap();
+    }
+    let records = collect(rig.engine().dump().await.unwrap()).await;
+    let tokens = records.iter().filter_map(|record| match record {
+        Record::Receipt { token, .. } => Some(token.0.get()),
+        _ => None,
+    });
+    assert!(tokens.eq(11..=1010));
+}
+
+#[tokio::test]
+async fn retries_against_a_failing_disk_do_not_fill_the_filter() {
+    let rig = Rig::on_fake_disk(1);
+    let set = rig
+        .put("set", r#"{"filter":"cuckoo","capacity":1000}"#)
+        .await;
+    rig.fake().fail(1.0);
+    let claim = async || set.claim(batch(&*set, 0..100), with_token(1)).await;
+    claim().await.unwrap_err();
+    let fill = set.params().await.unwrap().filter.fill_ratio;
+    for _ in 0..5 {
+        claim().await.unwrap_err();
+    }
+    assert_eq!(set.params().await.unwrap().filter.fill_ratio, fill);
+}
+
+#[tokio::test]
+async fn a_deleted_sets_filter_memory_is_free_at_once() {
+    let rig = Rig::on_fake_disk(1);
+    let _still_held = rig.put("set", "{}").await;
+    rig.engine().delete_set("set").await.unwrap();
+    assert_eq!(rig.engine().stats().filter_bytes, 0);
 }

@@ -1,7 +1,8 @@
 //! Hands the unfinished keys of ended leases to a live one. A set has one reclaim at a time: it
 //! reads its candidates off the writer, which then checks that each is still held as it was.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::handle::Handle;
@@ -9,13 +10,13 @@ use super::leases;
 use super::reads::{self, Held};
 use super::schema::{self, Space};
 use super::screen::{Need, Screen};
-use super::state::SetState;
+use super::state::{Reclaims, SetState};
 use super::txn::{RowKey, Txn};
 use super::writer::Turn;
 use crate::Result;
 use crate::engine::{Holder, LeaseId, MAX_WORK_BYTES, Row, Unfinished, Work};
 use crate::key::{BatchBuilder, KeyBatch, KeyKind, MAX_KEY_BYTES, Token};
-use crate::store::OpKind;
+use crate::store::{OpKind, Slice};
 
 #[derive(Clone, Copy)]
 pub struct Reclaim {
@@ -24,22 +25,31 @@ pub struct Reclaim {
     pub token: Option<Token>,
 }
 
+/// An idle worker polls for as long as its lease lives, so only its latest reclaims can be retried.
+const RECEIPTS_A_LEASE: usize = 1000;
+
 type Cursors = HashMap<LeaseId, Vec<u8>>;
 
 pub async fn reclaim(handle: &Handle, request: Reclaim) -> Result<Vec<Work>> {
-    let mut cursors = handle.set.reclaimed_to.clone().lock_owned().await;
+    let mut state = handle.set.reclaims.clone().lock_owned().await;
     handle
-        .blocking(move |handle| request.run(handle, &mut cursors))
+        .blocking(move |handle| request.run(handle, &mut state))
         .await
 }
 
 impl Reclaim {
-    fn run(self, handle: &Handle, cursors: &mut Cursors) -> Result<Vec<Work>> {
+    fn run(self, handle: &Handle, state: &mut Reclaims) -> Result<Vec<Work>> {
         leases::end_lapsed(handle)?;
         handle.set.check_lease(self.lease, handle.core.now())?;
         if let Some(work) = self.replay(handle)? {
             return Ok(work);
         }
+        let Reclaims { cursors, receipts } = state;
+        let receipts = self.receipts(handle, receipts)?;
+        let oldest = receipts
+            .front()
+            .filter(|_| receipts.len() >= RECEIPTS_A_LEASE)
+            .cloned();
         loop {
             let (candidates, more) = self.candidates(handle, cursors)?;
             let mut keys = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, candidates.len(), 0);
@@ -51,21 +61,43 @@ impl Reclaim {
             let reached: Cursors = (candidates.iter())
                 .filter_map(|held| Some((held.lease()?, held.index_key.to_vec())))
                 .collect();
+            let displaced = oldest.clone();
             let work = handle.write_blocking(Turn::Shared, move |txn, set| {
                 set.check_lease(self.lease, txn.now)?;
                 let work = self.take(txn, set, candidates, &keys, &screen)?;
                 if let Some(key) = self.receipt_key(set).filter(|_| !work.is_empty() || !more) {
                     let receipt = schema::encode_receipt(work.iter().map(|work| &work.key));
                     txn.batch.push(OpKind::Insert, &key, &[], &receipt);
+                    displaced.iter().for_each(|key| txn.batch.delete(key));
                 }
                 Ok(work)
             })?;
             cursors.extend(reached);
             // An empty answer says that nothing is left, so keys set aside must not cause one.
             if !work.is_empty() || !more {
+                if let Some(key) = self.receipt_key(&handle.set) {
+                    receipts.drain(..usize::from(oldest.is_some()));
+                    receipts.push_back(key.into());
+                }
                 return Ok(work);
             }
         }
+    }
+
+    fn receipts<'a>(
+        self,
+        handle: &Handle,
+        known: &'a mut HashMap<LeaseId, VecDeque<Slice>>,
+    ) -> Result<&'a mut VecDeque<Slice>> {
+        known.retain(|lease, _| handle.set.leases.lock().open.contains_key(lease));
+        Ok(match known.entry(self.lease) {
+            Entry::Occupied(receipts) => receipts.into_mut(),
+            Entry::Vacant(unread) => {
+                let prefix = Space::Receipt.key(handle.set.id, &[self.lease.0.get()]);
+                let stored = handle.core.store.view().scan(&prefix);
+                unread.insert(stored.map(|pair| Ok(pair?.0)).collect::<Result<_>>()?)
+            }
+        })
     }
 
     /// The next keys of ended leases, and whether others may follow them.

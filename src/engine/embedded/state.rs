@@ -2,7 +2,7 @@
 //!
 //! Only a committed transaction changes the parts that mirror the store.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::filter::{LiveFilter, MemoryBudget};
 use crate::key::KeyRules;
 use crate::memory::prefetch;
 use crate::set::SetSettings;
-use crate::store::{Store, View};
+use crate::store::{Slice, Store, View};
 use crate::{Error, Result};
 
 pub struct Core {
@@ -142,8 +142,8 @@ pub struct SetState {
     pub counters: SetCounters,
     pub tally: Mutex<Tally>,
     pub leases: Mutex<Leases>,
-    /// Held through a reclaim: for each ended lease, the store key up to which it is empty.
-    pub reclaimed_to: Arc<tokio::sync::Mutex<HashMap<LeaseId, Vec<u8>>>>,
+    /// Held through a reclaim.
+    pub reclaims: Arc<tokio::sync::Mutex<Reclaims>>,
     pub deleted: AtomicBool,
 }
 
@@ -157,7 +157,7 @@ impl SetState {
             counters: SetCounters::default(),
             tally: Mutex::default(),
             leases: Mutex::default(),
-            reclaimed_to: Arc::default(),
+            reclaims: Arc::default(),
             deleted: AtomicBool::new(false),
         }
     }
@@ -186,6 +186,14 @@ impl SetState {
             .then_some(())
             .ok_or(Error::LeaseLapsed)
     }
+}
+
+#[derive(Default)]
+pub struct Reclaims {
+    /// For each ended lease, the store key up to which it is empty.
+    pub cursors: HashMap<LeaseId, Vec<u8>>,
+    /// The store keys of open leases' receipts, oldest first; read when a lease first reclaims.
+    pub receipts: HashMap<LeaseId, VecDeque<Slice>>,
 }
 
 /// A lease *lapses* at its deadline, and *ends* when the commit that deletes it settles. No key

@@ -13,6 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use super::schema::SNAPSHOT_NONCE;
 use super::state::Core;
 use super::txn::Txn;
+use crate::store::WriteBatch;
 use crate::{Error, Result};
 
 const QUEUE_BYTES: usize = 32 << 20;
@@ -140,12 +141,7 @@ impl Writer {
     }
 
     pub fn ready(&self) -> Result<()> {
-        if self
-            .thread
-            .lock()
-            .as_ref()
-            .is_none_or(JoinHandle::is_finished)
-        {
+        if self.thread.lock().is_none() {
             return Err(stopped());
         }
         let waited = self
@@ -174,7 +170,7 @@ impl Writer {
         self.status.failed_commits.load(Relaxed)
     }
 
-    /// Finishes what is queued. Returns whether this call stopped a sound writer.
+    /// Finishes what is queued. Returns whether it was this call that stopped it.
     pub fn stop(&self) -> bool {
         let _ = self.queue.send(Message::Stop);
         let thread = self.thread.lock().take();
@@ -250,7 +246,7 @@ impl Thread {
         }
         let started = Instant::now();
         *self.status.committing_since.lock() = Some(started);
-        let outcome = txn.commit();
+        let outcome = self.probe().and_then(|()| txn.commit());
         *self.status.committing_since.lock() = None;
         self.core
             .options
@@ -260,26 +256,37 @@ impl Thread {
         self.status
             .failed_commits
             .fetch_add(outcome.is_err().into(), Relaxed);
+        self.note(&outcome);
+        outcome
+    }
+
+    fn note(&self, outcome: &Result<()>) {
         let before = std::mem::replace(&mut *self.status.failure.lock(), outcome.clone().err());
-        match (&outcome, before) {
+        match (outcome, before) {
             (Err(error), None) => tracing::error!("{error}"),
             (Ok(()), Some(_)) => tracing::info!("commits succeed again"),
             _ => {}
         }
-        outcome
+    }
+
+    /// After a failure, tries the disk with a write that changes nothing. Retried claims would
+    /// otherwise fill the filters with keys that are never stored.
+    fn probe(&self) -> Result<()> {
+        if self.status.failure.lock().is_none() {
+            return Ok(());
+        }
+        let mut batch = WriteBatch::default();
+        batch.delete(SNAPSHOT_NONCE);
+        self.core.store.commit(&batch)
     }
 
     fn tick(&mut self) {
         // Tidying syncs too, and commits wait behind it.
         *self.status.committing_since.lock() = Some(Instant::now());
         self.core.store.tidy();
-        *self.status.committing_since.lock() = None;
         // With no traffic, only a write of our own can show that the disk is back.
-        if self.status.failure.lock().is_some() {
-            let core = self.core.clone();
-            let mut probe = Txn::begin(&core);
-            probe.batch.delete(SNAPSHOT_NONCE);
-            let _ = self.commit(probe);
-        }
+        let probed = self.probe();
+        *self.status.committing_since.lock() = None;
+        self.note(&probed);
     }
 }
