@@ -35,7 +35,8 @@ libfuzzer_sys::fuzz_target!(|input: &str| {
 
     let key = plain.canonical(text).map(|key| Url::parse(&key));
     if let (Ok(sent), Some(Ok(kept))) = (Url::parse(text), key) {
-        assert_eq!(sent[..Position::BeforePath], kept[..Position::BeforePath]);
+        let origin = |url: &Url| decoded(&url[..Position::BeforePath], '@');
+        assert_eq!(origin(&sent), origin(&kept));
         assert_eq!(decoded(sent.path(), '/'), decoded(kept.path(), '/'));
         let parameters = |url: &Url| url.query().map(|query| decoded(query, '&'));
         assert_eq!(parameters(&sent), parameters(&kept));
