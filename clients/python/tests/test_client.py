@@ -5,11 +5,13 @@ import inspect
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import trustme
 
 import firstseen
+from firstseen._types import seconds
 from harness.processes import Firstseen, wait_for
 
 WORKER, ADMIN = "worker-secret-0123456789", "admin-secret-0123456789"
@@ -129,6 +131,13 @@ def test_mistakes_are_refused_before_anything_is_claimed(connect, server):
         lease.check_and_add(["a", "b"], [1])
     with pytest.raises(TypeError):
         lease.check_and_add(["a", "b"], [1, object()])
+    for key in ("a\n", "a\r\nb", "é", " a"):
+        with pytest.raises(ValueError, match="idempotency_key"):
+            client.check_and_add(["a"], idempotency_key=key)
+        with pytest.raises(ValueError, match="idempotency_key"):
+            lease.reclaim(idempotency_key=key)
+    with pytest.raises(ValueError, match="30s"):
+        client.lease(ttl="soon")
     assert client.params()["count"] == 0
     with pytest.raises(ValueError, match="http://"):
         connect("127.0.0.1:7331")
@@ -200,6 +209,48 @@ def test_gateway_errors_are_retried_and_a_web_page_is_no_answer(connect, site):
     assert site.visits.total() == 3
 
 
+def test_a_claims_answer_of_the_wrong_shape_raises(connect, site):
+    client = connect(site.url)
+    for body in (
+        "[true, true]",
+        '{"new": true}',
+        '{"new": [true]}',
+        '{"new": [true, true, true]}',
+        '{"new": [0, 1]}',
+        '{"new": [null, true]}',
+        '{"new": [null, true], "rejected": [{"index": 1, "detail": "x"}]}',
+        '{"new": [true, true], "rejected": [{"index": 2, "detail": "x"}]}',
+        '{"new": [null, true], "rejected": [0]}',
+    ):
+        site.scripts["/sets/default/check-and-add"] = [(200, {}, body)]
+        with pytest.raises(firstseen.FirstseenError, match="the answer"):
+            client.check_and_add(["a", "b"])
+
+
+@pytest.mark.parametrize(
+    "body", ["", "null\n", '{"status": "ok"}', '{"keys": [1], "payloads": []}']
+)
+def test_no_call_takes_another_servers_200_for_an_answer(connect, site, body):
+    site.scripts["/sets/default/leases"] = [(200, {}, '{"lease": "1"}')]
+    client = connect(site.url)
+    lease = client.lease()
+    site.respond = lambda *_: (200, {}, body)
+    keyed = ("check_and_add", "check", "maybe", "lookup", "add", "remove", "ack")
+    calls = [partial(getattr(client, name), ["a"]) for name in keyed]
+    calls += [client.lease, client.set_aside, client.params, client.sets, client.rebuild]
+    calls += [partial(client.remove_prefix, "a"), lease.reclaim]
+    if body:
+        calls.append(lambda: list(client.export()))
+    for call in calls:
+        with pytest.raises(firstseen.FirstseenError, match="answer"):
+            call()
+
+
+@pytest.mark.parametrize(("text", "value"), [("500ms", 0.5), ("1.5h", 5400), ("1m 30s", 90)])
+def test_a_leases_time_as_text(text, value):
+    assert seconds(text) == value
+
+
 @pytest.mark.server_env(FIRSTSEEN_MAX_ATTEMPTS="2")
 def test_leases(client):
     first, second, third = (client.lease() for _ in range(3))
@@ -217,7 +268,7 @@ def test_leases(client):
 
 
 def test_a_lease_is_renewed_until_it_cannot_be(connect, client, proxy):
-    lease = connect(proxy.url).lease(ttl=2)
+    lease = connect(proxy.url).lease(ttl="2s")
     lease.check_and_add(["a"])
     time.sleep(2.5)
     assert client.params()["reclaimable"] == 0

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-import json
 import logging
 import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import httpx
 
-from . import _http
+from . import _answers, _http
 from ._errors import FirstseenError, LeaseLapsed
-from ._protocol import Batch, Call, Operation, SetProtocol, ask
+from ._protocol import Batch, Call, Operation, SetProtocol
 from ._types import Duration, Key, SetAside, Work, seconds
 
 T = TypeVar("T")
@@ -77,8 +75,8 @@ class AsyncClient:
         """Forgets every key that starts with the prefix, and returns how many there were."""
         return await self._run(self._set.remove_prefix(prefix))
 
-    async def lease(self, ttl: float | timedelta = 30) -> AsyncLease:
-        """Opens a lease of ``ttl`` seconds, which a task renews until it is released."""
+    async def lease(self, ttl: Duration = 30) -> AsyncLease:
+        """Opens a lease that a task renews until it is released."""
         return AsyncLease(self, await self._run(self._set.open_lease(seconds(ttl))), seconds(ttl))
 
     async def ack(self, keys: Iterable[Key]) -> int:
@@ -99,27 +97,28 @@ class AsyncClient:
 
     async def delete_set(self) -> None:
         """Deletes the set with all its keys."""
-        await self._run(ask("DELETE", self._set.path))
+        await self._run(self._set.delete())
 
     async def sets(self) -> list[dict[str, Any]]:
         """Describes every set on the server."""
-        return list(await self._run(ask("GET", "/sets", field="sets")))
+        return await self._run(self._set.sets())
 
     async def rebuild(self) -> None:
         """Starts a rebuild of the filter."""
-        await self._run(ask("POST", f"{self._set.path}/rebuild"))
+        await self._run(self._set.rebuild())
 
     async def export(self) -> AsyncIterator[Key]:
         """Streams every live key. A stream that is cut raises ``Unavailable``."""
         call = Call("GET", f"{self._set.path}/export")
         async with aclosing(await self._send(call, stream=True)) as response:
-            lines = _http.Lines()
+            export = _answers.Export()
             try:
                 async for chunk in response.aiter_bytes():
-                    for line in lines.feed(chunk):
-                        yield json.loads(line)
+                    for key in export.feed(chunk):
+                        yield key
             except httpx.RequestError as error:
                 raise _http.cut_short(error) from error
+            export.end()
 
     async def aclose(self) -> None:
         """Closes the connections. A lease that was not released lapses in its own time."""

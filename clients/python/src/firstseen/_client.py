@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import httpx
 
-from . import _http
+from . import _answers, _http
 from ._errors import FirstseenError, LeaseLapsed
-from ._protocol import Batch, Call, Operation, SetProtocol, ask
+from ._protocol import Batch, Call, Operation, SetProtocol
 from ._types import Duration, Key, SetAside, Work, seconds
 
 T = TypeVar("T")
@@ -85,8 +83,8 @@ class Client:
         """Forgets every key that starts with the prefix, and returns how many there were."""
         return self._run(self._set.remove_prefix(prefix))
 
-    def lease(self, ttl: float | timedelta = 30) -> Lease:
-        """Opens a lease of ``ttl`` seconds, which a thread renews until it is released."""
+    def lease(self, ttl: Duration = 30) -> Lease:
+        """Opens a lease that a thread renews until it is released."""
         return Lease(self, self._run(self._set.open_lease(seconds(ttl))), seconds(ttl))
 
     def ack(self, keys: Iterable[Key]) -> int:
@@ -107,25 +105,26 @@ class Client:
 
     def delete_set(self) -> None:
         """Deletes the set with all its keys."""
-        self._run(ask("DELETE", self._set.path))
+        self._run(self._set.delete())
 
     def sets(self) -> list[dict[str, Any]]:
         """Describes every set on the server."""
-        return list(self._run(ask("GET", "/sets", field="sets")))
+        return self._run(self._set.sets())
 
     def rebuild(self) -> None:
         """Starts a rebuild of the filter."""
-        self._run(ask("POST", f"{self._set.path}/rebuild"))
+        self._run(self._set.rebuild())
 
     def export(self) -> Iterator[Key]:
         """Streams every live key. A stream that is cut raises ``Unavailable``."""
         with closing(self._send(Call("GET", f"{self._set.path}/export"), stream=True)) as response:
-            lines = _http.Lines()
+            export = _answers.Export()
             try:
                 for chunk in response.iter_bytes():
-                    yield from map(json.loads, lines.feed(chunk))
+                    yield from export.feed(chunk)
             except httpx.RequestError as error:
                 raise _http.cut_short(error) from error
+            export.end()
 
     def close(self) -> None:
         """Closes the connections. A lease that was not released lapses in its own time."""

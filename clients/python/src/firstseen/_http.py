@@ -68,23 +68,12 @@ def build(http: httpx.Client | httpx.AsyncClient, call: Call) -> httpx.Request:
 
 
 def answer(response: httpx.Response) -> Any:
-    if not response.content:
+    if response.status_code == 204:
         return None
     try:
         return response.json()
     except ValueError:
         raise FirstseenError(f"{_origin(response.request)} did not answer in JSON") from None
-
-
-class Lines:
-    """Splits a stream at line feeds. httpx would also split at U+2028, which a key may hold."""
-
-    def __init__(self) -> None:
-        self._rest = b""
-
-    def feed(self, chunk: bytes) -> list[bytes]:
-        *lines, self._rest = (self._rest + chunk).split(b"\n")
-        return lines
 
 
 def cut_short(error: httpx.RequestError) -> Unavailable:

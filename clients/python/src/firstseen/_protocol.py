@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
+from . import _answers
 from ._errors import FirstseenError, KeysRejected, Refused
 from ._types import Duration, Key, SetAside, Work, duration_text
 
@@ -34,9 +35,14 @@ class Call:
 Operation: TypeAlias = Generator[Call, Any, T]
 
 
-def ask(method: str, path: str, body: Any = None, field: str | None = None) -> Operation[Any]:
+def _ask(method: str, path: str, body: Any, field: str, kind: type) -> Operation[Any]:
     answer = yield Call(method, path, None if body is None else to_json(body))
-    return answer if field is None else answer[field]
+    return _answers.field(answer, field, kind)
+
+
+def _delete(path: str) -> Operation[None]:
+    if (yield Call("DELETE", path)) is not None:
+        raise _answers.unexpected("to a DELETE is not empty")
 
 
 class Batch:
@@ -108,35 +114,50 @@ class SetProtocol:
         return self._in_parts(path, batch, field, {}, counted=True)
 
     def remove_prefix(self, prefix: str) -> Operation[int]:
-        return ask("POST", f"{self.path}/remove", {"prefix": prefix}, "removed")
+        return _ask("POST", f"{self.path}/remove", {"prefix": prefix}, "removed", int)
 
     def params(self) -> Operation[dict[str, Any]]:
-        return ask("GET", f"{self.path}/params")
+        answer: dict[str, Any] = yield Call("GET", f"{self.path}/params")
+        _answers.field(answer, "keys", str)
+        for name in ("count", "unfinished", "set_aside"):
+            _answers.field(answer, name, int)
+        return answer
 
     def put(self, settings: dict[str, Any]) -> Operation[Any]:
-        return ask("PUT", self.path, settings | _ttl(settings.get("ttl")))
+        return _ask("PUT", self.path, settings | _ttl(settings.get("ttl")), "keys", str)
+
+    def delete(self) -> Operation[None]:
+        return _delete(self.path)
+
+    def sets(self) -> Operation[list[dict[str, Any]]]:
+        return _answers.column((yield Call("GET", "/sets")), "sets", (dict,))
+
+    def rebuild(self) -> Operation[Any]:
+        return _ask("POST", f"{self.path}/rebuild", None, "rebuilding", bool)
 
     def open_lease(self, ttl: float) -> Operation[str]:
-        return ask("POST", f"{self.path}/leases", _ttl(ttl), "lease")
+        return _ask("POST", f"{self.path}/leases", _ttl(ttl), "lease", str)
 
     def renew(self, lease: str, timeout: float) -> Operation[None]:
         """The timeout is short, so that one dead connection does not use up the lease."""
         yield Call("POST", f"{self.path}/leases/{lease}/renew", timeout=timeout)
 
-    def release(self, lease: str) -> Operation[Any]:
-        return ask("DELETE", f"{self.path}/leases/{lease}")
+    def release(self, lease: str) -> Operation[None]:
+        return _delete(f"{self.path}/leases/{lease}")
 
     def reclaim(self, lease: str, limit: int, idempotency_key: str | None) -> Operation[list[Work]]:
         def operation(key: str) -> Operation[list[Work]]:
             body = to_json({"lease": lease, "limit": limit})
             answer = yield Call("POST", f"{self.path}/reclaim", body, key)
-            return list(map(Work, answer["keys"], answer["payloads"]))
+            return _work(answer)
 
         return _repeatable(idempotency_key, operation)
 
     def set_aside(self, limit: int) -> Operation[list[SetAside]]:
         answer = yield Call("GET", f"{self.path}/set-aside?limit={limit:d}")
-        return list(map(SetAside, answer["keys"], answer["payloads"], answer["attempts"]))
+        work = _work(answer)
+        attempts = _answers.column(answer, "attempts", (int,), len(work))
+        return [SetAside(*each, count) for each, count in zip(work, attempts, strict=True)]
 
     def _in_parts(
         self,
@@ -168,14 +189,22 @@ class SetProtocol:
                     field: 0 if counted else [None],
                     "rejected": [{"index": 0, "detail": str(error)}],
                 }
-            answers += answer[field]
-            for each in answer.get("rejected", ()):
-                rejected[span.start + each["index"]] = each["detail"]
+            reasons = _answers.rejections(answer, len(span))
+            if counted:
+                answers += _answers.field(answer, field, int)
+            else:
+                answers += _answers.per_key(answer, field, len(span), reasons)
+            rejected |= {span[index]: detail for index, detail in reasons.items()}
         if rejected:
             index, detail = next(iter(rejected.items()))
             message = f"{len(rejected)} of {len(batch.keys)} keys rejected; at {index}: {detail}"
             raise KeysRejected(message, rejected, answers)
         return answers
+
+
+def _work(answer: Any) -> list[Work]:
+    keys = _answers.column(answer, "keys", (str, int, dict))
+    return list(map(Work, keys, _answers.column(answer, "payloads", (object,), len(keys))))
 
 
 def _ttl(ttl: Duration | None) -> dict[str, str]:
@@ -189,6 +218,8 @@ def _fresh_key() -> str:
 def _repeatable(key: str | None, operation: Callable[[str], Operation[T]]) -> Operation[T]:
     """Runs an operation under one idempotency key, which its error hands to the caller."""
     key = key or _fresh_key()
+    if not (key.isascii() and key.isprintable()) or key != key.strip():
+        raise ValueError("idempotency_key must be one line of ASCII text, with no space at an end")
     try:
         return (yield from operation(key))
     except FirstseenError as error:

@@ -1,0 +1,66 @@
+"""Checks on successful answers, so that nothing a stray server says can read as "duplicate"."""
+
+import json
+from typing import Any
+
+from ._errors import FirstseenError
+
+
+def unexpected(what: str) -> FirstseenError:
+    return FirstseenError(f"the answer {what}: check that the address is that of firstseen")
+
+
+def field(answer: Any, name: str, kind: type) -> Any:
+    if not isinstance(answer, dict) or type(answer.get(name)) is not kind:
+        raise unexpected(f"has no {kind.__name__} named {name!r}")
+    return answer[name]
+
+
+def column(answer: Any, name: str, kinds: tuple[type, ...], length: int | None = None) -> list[Any]:
+    values: list[Any] = field(answer, name, list)
+    if length is not None and len(values) != length:
+        raise unexpected(f"has {len(values)} values in {name!r} for {length} keys")
+    if not all(isinstance(each, kinds) for each in values):
+        raise unexpected(f"has a value of the wrong type in {name!r}")
+    return values
+
+
+def rejections(answer: Any, length: int) -> dict[int, str]:
+    if not isinstance(answer, dict) or "rejected" not in answer:
+        return {}
+    listed = field(answer, "rejected", list)
+    reasons = {field(each, "index", int): field(each, "detail", str) for each in listed}
+    if not all(0 <= index < length for index in reasons):
+        raise unexpected("rejects a key that was not sent")
+    return reasons
+
+
+def per_key(answer: Any, name: str, length: int, rejected: dict[int, str]) -> list[Any]:
+    """Outside a lookup, only a rejected key's answer may be null."""
+    if name == "entries":
+        return column(answer, name, (dict, type(None)), length)
+    values = column(answer, name, (bool, type(None)), length)
+    if any(each is None and index not in rejected for index, each in enumerate(values)):
+        raise unexpected(f"has a null in {name!r} for a key that it does not reject")
+    return values
+
+
+class Export:
+    """Splits a stream at line feeds. httpx would also split at U+2028, which a key may hold."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, chunk: bytes) -> list[Any]:
+        *lines, self._rest = (self._rest + chunk).split(b"\n")
+        try:
+            keys = list(map(json.loads, lines))
+        except ValueError:
+            raise unexpected("has a line that is not JSON") from None
+        if not all(type(key) in (str, int) or field(key, "hex", str) for key in keys):
+            raise unexpected("has a line that is not a key")
+        return keys
+
+    def end(self) -> None:
+        if self._rest:
+            raise unexpected("ends within a line")
