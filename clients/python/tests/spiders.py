@@ -6,8 +6,9 @@ import signal
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from scrapy import Request
-from scrapy.exceptions import CloseSpider, IgnoreRequest
+from scrapy import Request, signals
+from scrapy.downloadermiddlewares.retry import get_retry_request
+from scrapy.exceptions import CloseSpider, DontCloseSpider, DropItem, IgnoreRequest
 from scrapy.http import JsonRequest
 from scrapy.linkextractors import LinkExtractor
 from scrapy.spiders import CrawlSpider, Rule
@@ -98,6 +99,90 @@ class NeedsUnsafeMeta(Follow):
         yield {"path": str(response.meta["unsafe"])}
 
 
+class NeedsTuple(Follow):
+    def parse(self, response):
+        yield response.follow("/api", self.detail, cb_kwargs={"pair": ("a", 1)})
+
+    def detail(self, response, pair):
+        yield {"path": {pair: "/api"}[pair]}
+
+
+class PassesUnsafeMetaOn(NeedsUnsafeMeta):
+    def detail(self, response):
+        yield response.follow("/next", self.last, meta=response.meta)
+
+    def last(self, response):
+        yield from super().detail(response)
+
+
+class ToleratesLostMeta(Follow):
+    def parse(self, response):
+        yield from response.follow_all(css="a", callback=self.done, meta={"unsafe": {1}})
+
+    def done(self, response):
+        yield {"path": path_of(response)}
+
+
+class LongLambda(Follow):
+    def parse(self, response):
+        yield from response.follow_all(css="a", callback=lambda _: None)
+
+
+class AsksAgain(Follow):
+    """Asks for its page again with the same `meta`, and yields a link only after that has ended."""
+
+    stall = False
+
+    async def start(self):
+        yield Request(self.start_urls[0], errback=self.failed)
+
+    def parse(self, response):
+        return self.ask_again(response.request)
+
+    def failed(self, failure):
+        return self.ask_again(failure.request)
+
+    async def ask_again(self, request):
+        yield request.replace(callback=self.done, errback=self.done, dont_filter=True)
+        if self.stall:
+            # Whatever is acknowledged by the time of this stat has reached the service.
+            while not self.crawler.stats.get_value("firstseen/acked"):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+            os.kill(os.getpid(), signal.SIGKILL)
+        yield Request(self.child, self.done)
+
+    def done(self, _):
+        pass
+
+
+class RetriesItself(Follow):
+    handle_httpstatus_list = (418,)
+
+    def parse(self, response):
+        if response.status == 418:
+            yield get_retry_request(response.request, spider=self)
+        else:
+            yield from super().parse(response)
+
+
+class SchedulesWhenIdle(Follow):
+    """Schedules the same requests whenever it is idle, and stays open for `visits` items."""
+
+    visits = 0
+
+    @classmethod
+    def from_crawler(cls, crawler, **arguments):
+        spider = super().from_crawler(crawler, **arguments)
+        crawler.signals.connect(spider.idle, signals.spider_idle)
+        return spider
+
+    def idle(self):
+        for path in ("", "last", "last"):
+            self.crawler.engine.crawl(Request(self.start_urls[0] + path))
+        if self.crawler.stats.get_value("item_scraped_count", 0) < self.visits:
+            raise DontCloseSpider
+
+
 class Awkward(Follow):
     """Yields requests that do not fit in a payload, and one that does not fit in a key."""
 
@@ -138,6 +223,12 @@ class FedByRedis(RedisSpider):
     parse = Follow.parse
 
 
+class PopsAtStart(FedByRedis):
+    async def start(self):
+        for request in self.next_requests():
+            yield request
+
+
 class Languages(Follow):
     def parse(self, response):
         if path_of(response) == "/":
@@ -161,6 +252,24 @@ class Drops:
         if path_of(request) == "/dropped-late":
             raise IgnoreRequest
         return response
+
+
+class SendsBack:
+    """A downloader middleware that acts as a consent page, which returns to where one came from."""
+
+    def process_response(self, request, response):
+        if path_of(request) != "/consent":
+            return response
+        return response.replace(status=302, headers={"Location": request.meta["redirect_urls"][0]})
+
+
+class FailingPipeline:
+    def process_item(self, item):
+        if item["path"] == "/broken":
+            raise ConnectionError("the database is down")
+        if item["path"] == "/unwanted":
+            raise DropItem("on purpose")
+        return item
 
 
 class StuckPipeline:

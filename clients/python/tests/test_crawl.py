@@ -7,6 +7,7 @@ import sys
 import pytest
 from redis import Redis
 
+from firstseen import Client
 from harness.processes import PACKAGE, Process, Worker, scrapy_redis_settings, wait_for
 
 
@@ -84,6 +85,26 @@ def test_redirects(site, crawl, queue, seen):
     assert_nothing_left(seen)
 
 
+def test_start_urls_may_all_redirect_through_one_page(site, crawl, queue, seen):
+    paths = ["/1", "/2", "/3"]
+    for path in paths:
+        site.script(path, "/consent", 200)
+    options = {"start": paths, "DOWNLOADER_MIDDLEWARES": {"tests.spiders.SendsBack": 700}} | queue
+    worker = crawl(**options)
+    worker.wait()
+    assert sorted(worker.paths) == paths
+    assert crawl(**options).wait()["firstseen/start_filtered"] == 3
+    assert_nothing_left(seen)
+
+
+def test_a_callbacks_own_retry_does_not_let_a_redirect_escape(site, crawl, seen):
+    site.page("/", "/b", "/flaky")
+    site.script("/flaky", 418, "/b")
+    assert "firstseen/failed" not in crawl("RetriesItself").wait()
+    assert site.visits == {"/": 1, "/b": 1, "/flaky": 2}
+    assert_nothing_left(seen)
+
+
 def test_a_redirect_that_only_drops_a_dropped_parameter_is_followed(site, crawl, seen):
     seen.put_set(keys="url", drop_params=["utm_*"])
     site.page("/", "/a?utm_source=x", "/a?utm_source=y")
@@ -139,6 +160,26 @@ def test_a_callback_that_raises_keeps_its_links(site, crawl, seen):
     assert_nothing_left(seen)
 
 
+def test_a_pipeline_that_raises_counts_as_a_failure(site, crawl, seen):
+    site.page("/", "/broken", "/unwanted")
+    stats = crawl(ITEM_PIPELINES={"tests.spiders.FailingPipeline": 1}).wait()
+    assert stats["firstseen/failed"] == stats["firstseen/failed/pipeline_error"] == 1
+    assert_nothing_left(seen)
+
+
+def test_an_idle_handler_that_schedules_seen_requests_lets_the_crawl_end(site, crawl, queue):
+    crawl("SchedulesWhenIdle", **queue).wait()
+    assert site.visits == {"/": 1, "/last": 1}
+
+
+def test_an_idle_handler_gets_a_page_again_once_its_key_is_removed(site, crawl, seen):
+    worker = crawl("SchedulesWhenIdle", visits=3, DUPEFILTER_DEBUG=True, LOG_LEVEL="DEBUG")
+    worker.wait_for_log(r"(?s)(Filtered duplicate request: \S+ \S+/last.*){6}")
+    seen.remove([site.url + "/last"])
+    worker.wait()
+    assert site.visits == {"/": 1, "/last": 2}
+
+
 def test_copied_meta_does_not_pass_for_a_claim(site, crawl, seen):
     site.script("/", "/a")
     site.page("/a", "/", "/a", "/b")
@@ -191,6 +232,19 @@ def test_a_redis_spider_takes_its_seeds(site, crawl, redis, seen):
     assert site.visits == {"/": 1, "/a": 1}
     assert seen.check([site.url + "/a"]) == [True]
     assert_nothing_left(seen)
+
+
+@pytest.mark.server_env(FIRSTSEEN_WORKER_TOKEN="worker-secret-0123456789")
+@pytest.mark.parametrize("spider", ["FedByRedis", "PopsAtStart"])
+@pytest.mark.parametrize("token", ["worker-secret-0123456789", "wrong"])
+def test_no_seed_is_popped_for_a_set_that_cannot_be_used(site, crawl, redis, server, spider, token):
+    with Client(server.url, set="site", token="worker-secret-0123456789") as client:
+        client.put_set(keys="bytes")
+    settings = scrapy_redis_settings(redis.url) | {"FIRSTSEEN_WORKER_TOKEN": token}
+    with Redis.from_url(redis.url) as store:
+        store.lpush("site:start_urls", json.dumps({"url": site.url + "/"}))
+        crawl(spider, start=[], **settings).wait("firstseen_error")
+        assert store.llen("site:start_urls") == 1
 
 
 def test_a_running_scrapy_redis_crawl_moves_over(site, crawl, redis, server, seen, enter, tmp_path):

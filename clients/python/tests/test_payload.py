@@ -1,6 +1,7 @@
 """Requests as JSON, and the keys that stand for them."""
 
 import json
+from enum import Enum
 
 import pytest
 from scrapy import FormRequest, Request, Spider
@@ -41,6 +42,7 @@ SPIDER = Methods()
 def test_a_request_comes_back_equal(original):
     restored = restore(json.loads(json.dumps(describe(original, SPIDER))), SPIDER)
     assert restored.to_dict(spider=SPIDER) == original.to_dict(spider=SPIDER)
+    assert "inexact" not in describe(original, SPIDER)
 
 
 def test_meta_that_json_would_change_is_left_out_and_named():
@@ -49,7 +51,19 @@ def test_meta_that_json_would_change_is_left_out_and_named():
     unsafe = {"a": b"x", "b": {1: 2}, "c": float("nan"), "d": circle, "e": "\ud800", "f": object()}
     payload = describe(Request(URL, meta=unsafe | {"kept": 1}), SPIDER)
     assert payload["meta"] == {"kept": 1}
-    assert payload["lost_meta"] == list(unsafe)
+    assert payload["inexact"] == [f"meta['{name}']" for name in unsafe]
+
+
+def test_whatever_comes_back_changed_is_named():
+    class Colour(str, Enum):
+        RED = "red"
+
+    class Rendered(Request):
+        wait = 0
+
+    request = Rendered(URL, meta={"a": [{"b": (1,)}], "c": Colour.RED}, cb_kwargs={"d": (1,)})
+    request.wait = 5
+    assert describe(request, SPIDER)["inexact"] == ["wait", "meta['a']", "meta['c']", "cb_kwargs"]
 
 
 @pytest.mark.parametrize(

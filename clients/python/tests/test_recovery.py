@@ -159,6 +159,7 @@ def test_a_crawl_spiders_rules_survive(site, crawl):
     heir = crawl("Rules")
     heir.wait()
     assert heir.paths == ["/a", "/b"]
+    assert "lost or changed" not in heir.log
 
 
 def test_a_kill_in_the_middle_of_redirects_and_retries(site, crawl):
@@ -170,6 +171,37 @@ def test_a_kill_in_the_middle_of_redirects_and_retries(site, crawl):
     heir = crawl()
     heir.wait()
     assert scraped(heir) >= {"/out", "/late"}
+
+
+def test_a_reclaimed_start_url_is_redirected_to_a_seen_page(site, crawl, seen):
+    site.script("/", "/consent", "/consent", 200)
+    site.script("/consent", "/")
+    killed_at(site, crawl, ["/"])
+    seen.add([site.url + "/consent"])
+    heir = crawl()
+    heir.wait()
+    assert heir.paths == ["/"]
+
+
+@pytest.mark.parametrize("asker", ["callback", "errback"])
+def test_a_page_that_asks_for_itself_is_unfinished_until_it_ends(site, crawl, asker):
+    options = {"child": site.url + "/child", **SHORT}
+    if asker == "errback":
+        options |= {
+            "start": ["/dropped-late"],
+            "DOWNLOADER_MIDDLEWARES": {"tests.spiders.Drops": 5},
+        }
+    assert crawl("AsksAgain", stall=True, **options).process.wait(120) == -signal.SIGKILL
+    crawl("AsksAgain", **options).wait()
+    assert site.visits["/child"] == 1
+
+
+def test_an_idle_handler_does_not_keep_a_dead_workers_page_waiting(site, crawl):
+    site.page("/", "/a")
+    killed_at(site, crawl, ["/a"])
+    heir = crawl("SchedulesWhenIdle")
+    heir.wait()
+    assert scraped(heir) >= {"/a", "/last"}
 
 
 def test_unfiltered_requests_survive_a_kill(site, crawl, seen):
@@ -233,6 +265,7 @@ def test_a_page_whose_callback_closes_the_spider_stays_unfinished(site, crawl):
     [
         ("Detailed", "Follow", "/api?b=2&a=1", "has no method 'detail'"),
         ("NeedsUnsafeMeta", "NeedsUnsafeMeta", "/api", "KeyError"),
+        ("NeedsTuple", "NeedsTuple", "/api", "lost or changed cb_kwargs"),
         ("Awkward", "Awkward", "/large", "limit on a payload"),
     ],
 )
@@ -243,6 +276,41 @@ def test_what_cannot_be_taken_over_is_set_aside(site, crawl, seen, first, second
     assert logged in heir.log
     assert "are set aside and were not crawled" in heir.log
     assert site.url + path in [each.payload["url"] for each in seen.set_aside()]
+
+
+@pytest.mark.parametrize(
+    ("spider", "answers", "path"),
+    [
+        ("NeedsUnsafeMeta", [200, 503, 200], "/api"),
+        ("NeedsUnsafeMeta", ["/moved"], "/moved"),
+        ("PassesUnsafeMetaOn", [200], "/next"),
+    ],
+    ids=["retry", "redirect", "copied meta"],
+)
+def test_lost_meta_is_remembered_by_what_follows(site, crawl, queue, seen, spider, answers, path):
+    site.script("/api", *answers)
+    killed_at(site, crawl, ["/api"], spider, **queue)
+    crawl(spider, **queue).wait()
+    assert [each.key for each in seen.set_aside()] == [site.url + path]
+
+
+def test_lost_meta_is_warned_of_once(site, crawl):
+    site.page("/", "/a", "/b")
+    killed_at(site, crawl, ["/a", "/b"], "ToleratesLostMeta")
+    heir = crawl("ToleratesLostMeta")
+    assert heir.wait()["firstseen/inexact"] == 2
+    assert heir.log.count("lost or changed meta['unsafe']") == 1
+    assert sorted(heir.paths) == ["/a", "/b"]
+
+
+@pytest.mark.server_env(FIRSTSEEN_MAX_PAYLOAD_BYTES="1024")
+def test_a_set_aside_url_is_whole_or_absent(site, crawl, seen):
+    fits, too_long = "/?" + "a" * 500, "/?" + "b" * 1500
+    site.page("/", fits, too_long)
+    killed_at(site, crawl, [fits, too_long], "LongLambda")
+    crawl("LongLambda").wait()
+    urls = {each.key: each.payload.get("url") for each in seen.set_aside()}
+    assert urls == {site.url + fits: site.url + fits, site.url + too_long: None}
 
 
 @pytest.mark.server_env(FIRSTSEEN_MAX_ATTEMPTS="3")

@@ -8,7 +8,7 @@ from scrapy.exceptions import NotConfigured
 from scrapy.settings import Settings
 from scrapy.utils.misc import load_object
 
-from ._outcomes import DownloaderMiddleware, SpiderMiddleware
+from ._middlewares import DownloaderMiddleware, SpiderMiddleware
 from ._scheduler import Scheduler
 
 __all__ = ["Addon", "DownloaderMiddleware", "NoDupeFilter", "Scheduler", "SpiderMiddleware"]

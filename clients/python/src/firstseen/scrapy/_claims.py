@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from scrapy import Request, Spider
@@ -20,7 +21,14 @@ logger = logging.getLogger("firstseen.scrapy")
 class Candidate:
     request: Request
     ticket: Ticket
+    even_if_seen: bool = False
+    """Its key is recorded as seen, but it is fetched either way."""
     new: bool = False
+
+    @property
+    def filtered(self) -> bool:
+        """Whether its key alone decides if it is fetched."""
+        return not self.even_if_seen and len(self.ticket["trail"]) == 1
 
     def make_single_use(self) -> None:
         self.ticket["key"] = single_use(self.ticket["trail"][-1])
@@ -43,20 +51,19 @@ class Claims:
         for each in candidates:
             firsts.setdefault(each.ticket["key"], each)
         await self._claim(list(firsts.values()))
-        wanted = [
-            each for each in candidates if not each.new and await self._must_fetch(each.ticket)
-        ]
+        wanted = [each for each in candidates if not each.new and await self._must_fetch(each)]
         for each in wanted:
             each.make_single_use()
         await self._claim(wanted)
 
-    async def _must_fetch(self, ticket: Ticket) -> bool:
+    async def _must_fetch(self, candidate: Candidate) -> bool:
         """Whether a duplicate is unfiltered, or duplicates a page that redirected to it."""
+        ticket = candidate.ticket
         if ticket["single_use"]:
             # Only our own try can have stored this key, under a lease that then lapsed.
             return False
         *earlier, key = ticket["trail"]
-        if ticket["unfiltered"] or key in earlier:
+        if candidate.even_if_seen or key in earlier:
             return True
         # Only the server knows whether /a?utm=1 and /a are one key. If so they have one entry.
         alike = [each for each in earlier if self._keys.may_be_equal(each, key)]
@@ -70,13 +77,13 @@ class Claims:
     async def _claim(self, candidates: list[Candidate]) -> None:
         """The server rejects a key or a payload for its size, so each gives way to a stand-in."""
         keys = {id(each): each.ticket["key"] for each in candidates}
-        for short_key, stub in ((False, False), (False, True), (True, False), (True, True)):
+        for short_key, form in product((False, True), ("whole", "url", "bare")):
             if not candidates:
                 return
             if short_key:
                 for each in candidates:
                     each.ticket["key"] = shortened(keys[id(each)])
-            payloads = [self._payload(each, stub=stub) for each in candidates]
+            payloads = [self._payload(each, form) for each in candidates]
             answers = await self._service.claim([c.ticket["key"] for c in candidates], payloads)
             for each, payload, new in zip(candidates, payloads, answers, strict=True):
                 each.new = bool(new)
@@ -86,15 +93,17 @@ class Claims:
         if candidates:
             raise FirstseenError("the server's limits on keys and payloads are too low for Scrapy")
 
-    def _payload(self, candidate: Candidate, *, stub: bool) -> dict[str, Any]:
-        if stub:
-            return _payload.stub(candidate.request, "it is past the server's limit on a payload")
+    def _payload(self, candidate: Candidate, form: str) -> dict[str, Any]:
+        if form != "whole":
+            reason = "it is past the server's limit on a payload"
+            return _payload.stub(candidate.request, reason, with_url=form == "url")
         try:
             payload = _payload.describe(candidate.request, self._spider)
         except _payload.Unrestorable as reason:
             return _payload.stub(candidate.request, str(reason))
         ticket = candidate.ticket
-        if ticket["single_use"] or ticket["unfiltered"] or len(ticket["trail"]) > 1:
+        unusual = ticket["single_use"] or ticket["unfiltered"] or ticket["inexact"]
+        if unusual or len(ticket["trail"]) > 1:
             payload["ticket"] = ticket
         return payload
 

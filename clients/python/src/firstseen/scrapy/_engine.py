@@ -11,10 +11,16 @@ class Engine:
         assert engine._slot is not None
         self._slot = engine._slot
         self._scraper = engine.scraper
+        self._downloader = engine.downloader
 
     def holds(self, request: Request) -> bool:
         """True from the scheduler's handing it out until its callback's output is dealt with."""
         return request in self._slot.inprogress
+
+    def works_on(self, request: Request) -> bool:
+        """False of a held request only while what a downloader middleware returned is scheduled."""
+        assert self._scraper.slot is not None
+        return request in self._downloader.active or request in self._scraper.slot.active
 
     @property
     def scraping(self) -> bool:

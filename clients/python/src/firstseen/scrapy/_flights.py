@@ -1,6 +1,7 @@
 """The requests that the engine is working on, and the keys that they leave to be finished."""
 
 from collections.abc import Callable
+from typing import Any
 
 from scrapy import Request, signals
 from scrapy.crawler import Crawler
@@ -25,6 +26,8 @@ class Flights:
         crawler.signals.connect(self._on_response, signals.response_received)
         crawler.signals.connect(self._on_download_error, download_failed)
         crawler.signals.connect(self._on_callback_error, callback_failed)
+        crawler.signals.connect(self._on_spider_error, signals.spider_error)
+        crawler.signals.connect(self._on_item_error, signals.item_error)
 
     def __len__(self) -> int:
         return len(self._flights)
@@ -77,6 +80,20 @@ class Flights:
     def _on_callback_error(self, request: Request, exception: Exception) -> None:
         if flight := self.source_of(request):
             flight.callback_error = exception
+
+    def _on_spider_error(self, failure: Any, response: Any) -> None:
+        """Also hears of errbacks and of other middlewares, whose errors pass ours by."""
+        if flight := self._behind(response):
+            flight.callback_error = failure.value
+
+    def _on_item_error(self, response: Any) -> None:
+        if flight := self._behind(response):
+            flight.pipeline_failed = True
+
+    def _behind(self, response: Any) -> Flight | None:
+        """An errback's response is a ``Failure``, and that of ``start`` is ``None``."""
+        request = getattr(response, "request", None)
+        return None if request is None else self.source_of(request)
 
     def _own(self, request: Request) -> Flight | None:
         """Once a page has its response, others with its ``meta`` are the callback's downloads."""

@@ -30,8 +30,10 @@ class Unrestorable(Exception):
 
 
 def describe(request: Request, spider: Spider) -> dict[str, Any]:
-    """Leaves out defaults, and any ``meta`` that is not JSON, whose names go in ``lost_meta``."""
+    """Leaves out defaults, and names in ``inexact`` what will be missing or changed."""
     payload: dict[str, Any] = {"spider": spider.name, "url": request.url}
+    own = getattr(request, "__dict__", ())
+    inexact = [name for name in own if name[0] != "_" and name not in request.attributes]
     if type(request) is not Request:
         payload["class"] = _class_name(type(request))
     for name in ("callback", "errback"):
@@ -47,10 +49,11 @@ def describe(request: Request, spider: Spider) -> dict[str, Any]:
     for name, value in request.meta.items():
         if name == META_KEY:
             continue
-        if isinstance(name, str) and _is_json(value):
+        kept = isinstance(name, str) and _is_json(name) and _is_json(value)
+        if kept:
             payload.setdefault("meta", {})[name] = value
-        else:
-            payload.setdefault("lost_meta", []).append(str(name))
+        if not (kept and _keeps_its_types(name) and _keeps_its_types(value)):
+            inexact.append(f"meta[{name!a}]")
     for name in request.attributes:
         if name in _ENCODED_APART:
             continue
@@ -59,17 +62,21 @@ def describe(request: Request, spider: Spider) -> dict[str, Any]:
             if not _is_json(value):
                 raise Unrestorable(f"its {name} cannot be written as JSON")
             payload[name] = value
+            if not _keeps_its_types(value):
+                inexact.append(name)
+    if inexact:
+        payload["inexact"] = inexact
     return payload
 
 
-def stub(request: Request, reason: str) -> dict[str, Any]:
+def stub(request: Request, reason: str, *, with_url: bool = True) -> dict[str, Any]:
     """Tells an operator which request it was, in place of a payload that cannot be stored."""
-    return {"url": request.url[:300], "unrestorable": reason}
+    return ({"url": request.url} if with_url else {}) | {"unrestorable": reason}
 
 
 def restore(payload: Any, spider: Spider) -> Request:
     """Imports nothing and calls nothing that the payload names."""
-    if not isinstance(payload, dict) or "url" not in payload:
+    if not isinstance(payload, dict) or not payload.keys() & {"url", "unrestorable"}:
         raise Unrestorable("it was not claimed by this add-on")
     if "unrestorable" in payload:
         raise Unrestorable(payload["unrestorable"])
@@ -120,6 +127,18 @@ def _is_json(value: Any, depth: int = 0) -> bool:
         isinstance(name, str) and _is_json(name) and _is_json(each, depth + 1)
         for name, each in value.items()
     )
+
+
+def _keeps_its_types(value: Any) -> bool:
+    """Of a value that is JSON: a tuple comes back as a list, and an enum of text as plain text."""
+    if isinstance(value, str):
+        # Every link that Scrapy extracts has its text in lxml's subclass, which nobody relies on.
+        return type(value) is str or type(value).__module__ == "lxml.etree"
+    if isinstance(value, dict):
+        return all(map(_keeps_its_types, [*value, *value.values()]))
+    if isinstance(value, list):
+        return all(map(_keeps_its_types, value))
+    return not isinstance(value, tuple)
 
 
 def _class_name(kind: type[Request]) -> str:

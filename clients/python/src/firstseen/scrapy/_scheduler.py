@@ -23,7 +23,7 @@ from .. import FirstseenError
 from ._claims import Candidate
 from ._keys import Keys
 from ._outcomes import Flight
-from ._ticket import is_redirect, issue, ticket_of
+from ._ticket import is_redirect, is_retry, issue, ticket_of
 from ._worker import Worker
 
 logger = logging.getLogger("firstseen.scrapy")
@@ -36,6 +36,7 @@ class Scheduler(BaseScheduler):
 
     def __init__(self, crawler: Crawler, wrapped: BaseScheduler) -> None:
         self.wrapped = wrapped
+        self.set_opened = asyncio.Event()
         self._crawler = crawler
         self._keys = Keys(crawler)
         self._worker: Worker | None = None
@@ -70,40 +71,56 @@ class Scheduler(BaseScheduler):
         return deferred_from_coro(self._close(reason))
 
     def has_pending_requests(self) -> bool:
+        """Also true while the worker is busy, which holds back ``spider_idle``.
+
+        Its handlers pop seeds, which are lost unless the service can take them, and may schedule
+        requests without end, which must leave the worker time to reclaim and to see the end.
+        """
         worker = self._open_worker()
-        return bool(worker.waiting or worker.local) or self.wrapped.has_pending_requests()
+        busy = not worker.resting or worker.waiting or worker.local
+        return bool(busy) or self.wrapped.has_pending_requests()
 
     def enqueue_request(self, request: Request) -> bool:
-        """Always takes the request. A duplicate is reported later, by ``request_dropped``."""
+        """Most duplicates are taken here, and reported later by ``request_dropped``."""
         worker = self._open_worker()
         key = self._keys.of(request)
         inherited, source = ticket_of(request), worker.flights.source_of(request)
-        if inherited is not None and is_redirect(request, inherited):
-            redirect, unfiltered = True, inherited["unfiltered"]
-            trail = [*inherited["trail"], key]
-        else:
-            redirect, unfiltered, trail = False, request.dont_filter, [key]
+        redirect = inherited is not None and is_redirect(request, inherited)
 
         if source is not None:
-            # Before there is a response, only a downloader middleware can have made the request.
-            source.redirected |= source.status is None
-            same_page = key == source.ticket["trail"][-1]
-            if same_page and (redirect or request.dont_filter) and not source.continued:
-                source.continued = True
-                ticket = source.ticket.copy()
-                ticket["redirects"] = request.meta.get("redirect_times", 0)
-                worker.enqueue(request, ticket)
-                return True
+            again = key == source.ticket["trail"][-1] and (redirect or request.dont_filter)
+            # A ticket has one holder at a time, so only a request that is over can hand it on.
+            if not worker.engine.works_on(source.request):
+                source.replaced = True
+                if again and not source.continued:
+                    source.continued = True
+                    ticket = source.ticket.copy()
+                    ticket["redirects"] = request.meta.get("redirect_times", 0)
+                    worker.enqueue(request, ticket)
+                    return True
+            elif again and is_retry(request, source.request):
+                source.replaced = True
+                retry = Candidate(request, source.ticket.copy())
+                retry.make_single_use()
+                return worker.offer(retry)
+            elif request is source.request:
+                # The engine tells requests apart by identity.
+                request = request.copy()
 
-        start = inherited is None and request.meta.get("is_start_request", False)
-        if start and type(self._crawler.spider).start is Spider.start:  # type: ignore[union-attr]
-            # Scrapy, not the spider, put dont_filter on start_urls, which all workers share.
-            unfiltered = False
-        candidate = Candidate(request, issue(request, trail, unfiltered=unfiltered))
+        if inherited is not None and redirect:
+            trail = [*inherited["trail"], key]
+            unfiltered, start = inherited["unfiltered"], inherited["start"]
+        else:
+            trail, unfiltered = [key], request.dont_filter
+            start = inherited is None and bool(request.meta.get("is_start_request"))
+        candidate = Candidate(request, issue(request, trail, unfiltered=unfiltered, start=start))
         if unfiltered and not start:
             candidate.make_single_use()
-        worker.offer(candidate)
-        return True
+        elif unfiltered:
+            # Scrapy, not the spider, put dont_filter on start_urls, which all workers share.
+            own_start = type(self._crawler.spider).start is not Spider.start  # type: ignore[union-attr]
+            candidate.even_if_seen = redirect or own_start
+        return worker.offer(candidate)
 
     def next_request(self) -> Request | None:
         worker = self._open_worker()
@@ -140,12 +157,16 @@ class Scheduler(BaseScheduler):
         self._task = asyncio.get_event_loop().create_task(self._run())
 
     def _on_idle(self) -> None:
-        if not self._open_worker().crawl_over:
+        worker = self._open_worker()
+        if not worker.crawl_over:
+            worker.resting = False
             raise DontCloseSpider
 
     async def _run(self) -> None:
         worker = self._open_worker()
         try:
+            await worker.service.open_set(self._keys)
+            self.set_opened.set()
             await worker.run()
         except Exception as error:
             unexpected = not isinstance(error, FirstseenError)

@@ -15,7 +15,11 @@ class Ticket(TypedDict):
     single_use: bool
     """Whether that key was made up for this request, and is removed at its end."""
     unfiltered: bool
-    """Whether the spider asked for ``dont_filter``, which Scrapy also sets on every retry."""
+    """Whether it began with ``dont_filter``, which Scrapy also sets on every retry."""
+    start: bool
+    """Whether it is a start request, or where one was redirected to."""
+    inexact: bool
+    """Whether it, or a request that its ``meta`` came from, was restored with changes."""
     trail: list[str]
     """The keys of the redirects that led here, and last the request's own."""
     redirects: int
@@ -28,11 +32,14 @@ def ticket_of(request: Request) -> Ticket | None:
     return ticket
 
 
-def issue(request: Request, trail: list[str], *, unfiltered: bool) -> Ticket:
+def issue(request: Request, trail: list[str], *, unfiltered: bool, start: bool = False) -> Ticket:
+    inherited = ticket_of(request)
     return Ticket(
         key=trail[-1],
         single_use=False,
         unfiltered=unfiltered,
+        start=start,
+        inexact=inherited is not None and inherited["inexact"],
         trail=trail,
         redirects=request.meta.get("redirect_times", 0),
     )
@@ -41,3 +48,7 @@ def issue(request: Request, trail: list[str], *, unfiltered: bool) -> Ticket:
 def is_redirect(request: Request, inherited: Ticket) -> bool:
     """Tells a redirect from a link that was given a copy of its page's ``meta``."""
     return bool(request.meta.get("redirect_times", 0) > inherited["redirects"])
+
+
+def is_retry(request: Request, source: Request) -> bool:
+    return bool(request.meta.get("retry_times", 0) > source.meta.get("retry_times", 0))

@@ -56,6 +56,10 @@ class Worker:
         self.hungry = False
         """Whether the engine's last call for a request found the queue empty."""
         self.crawl_over = False
+        self.resting = False
+        """Whether it is between two rounds of calls, the last of which went well."""
+        self._just_seen: set[str] = set()
+        self._warned_inexact: set[str] = set()
         self._stopping = False
         self._wanted = asyncio.Event()
         self._waiting_since = 0.0
@@ -67,17 +71,28 @@ class Worker:
     def count(self, name: str, count: int = 1) -> None:
         self._stats.inc_value(f"firstseen/{name}", count)
 
-    def offer(self, candidate: Candidate) -> None:
+    def offer(self, candidate: Candidate) -> bool:
+        """Takes a request to be claimed, unless the service has only just called it a duplicate.
+
+        Scrapy closes only when ``spider_idle`` leaves nothing pending, so a handler that keeps
+        scheduling a seen request has to be refused on the spot.
+        """
+        if candidate.filtered and candidate.ticket["key"] in self._just_seen:
+            self._note_duplicate(candidate.request)
+            return False
         if not self.waiting:
             self._waiting_since = time.monotonic()
             self._wanted.set()
         self.waiting.append(candidate)
-        self.note_activity()
+        self.crawl_over = False
+        self._next_census = 0.0
+        return True
 
     def note_activity(self) -> None:
         self.crawl_over = False
         self._next_census = 0.0
         self._fewest_unfinished = math.inf
+        self._just_seen.clear()
 
     def sweep(self) -> None:
         if self.flights.sweep():
@@ -103,19 +118,22 @@ class Worker:
         self._wanted.set()
 
     async def run(self) -> None:
-        await self.service.open_set(self._keys)
-        self.engine.wake()
         while not self._stopping:
             self._wanted.clear()
+            if not self.waiting:
+                # Keys expire and are removed, so an old answer must not refuse a request.
+                self._just_seen.clear()
             self.sweep()
             await self._flush()
             if self.hungry and not self.waiting and not self.engine.closing:
                 await self._reclaim()
                 await self._take_census()
+            self.resting = True
             self.engine.wake()
             timer = asyncio.get_running_loop().call_later(POLL_SECONDS, self._wanted.set)
             await self._wanted.wait()
             timer.cancel()
+            self.resting = False
         self.sweep()
         self._page_ended = True
         await self._flush()
@@ -149,8 +167,16 @@ class Worker:
         request = candidate.request
         if candidate.new:
             self.count("claimed")
+            self.note_activity()
             self.enqueue(request, candidate.ticket)
             return
+        ticket = candidate.ticket
+        if not (self.flights or ticket["start"] or ticket["single_use"]):
+            self._just_seen.add(ticket["trail"][-1])
+        self._note_duplicate(request)
+        self._announce_drop(request)
+
+    def _note_duplicate(self, request: Request) -> None:
         self._stats.inc_value("dupefilter/filtered")
         if request.meta.get("is_start_request") and META_KEY not in request.meta:
             if not self._stats.get_value("firstseen/start_filtered"):
@@ -158,7 +184,6 @@ class Worker:
             self.count("start_filtered")
         elif self._log_duplicates:
             logger.debug("Filtered duplicate request: %s", request)
-        self._announce_drop(request)
 
     def _announce_drop(self, request: Request) -> None:
         self._crawler.signals.send_catch_log(
@@ -200,9 +225,22 @@ class Worker:
             request, [self._keys.of(request)], unfiltered=False
         )
         ticket["key"] = key
-        lost_meta = "lost_meta" in work.payload
-        self.local.append(Flight(request, ticket, reclaimed=True, lost_meta=lost_meta))
+        if changed := work.payload.get("inexact"):
+            ticket["inexact"] = True
+            self._warn_inexact(request, ", ".join(changed))
+        self.local.append(Flight(request, ticket, reclaimed=True))
         self.count("reclaimed")
+
+    def _warn_inexact(self, request: Request, changed: str) -> None:
+        self.count("inexact")
+        if changed not in self._warned_inexact:
+            self._warned_inexact.add(changed)
+            logger.warning(
+                "Took over %s, but its copy lost or changed %s. If its callback or a pipeline "
+                "raises, the page will be set aside. No more such requests will be logged",
+                request,
+                changed,
+            )
 
     def _idle(self) -> bool:
         busy = self.waiting or self.local or self.flights or self.flights.finished
