@@ -27,6 +27,11 @@ impl FromStr for Count {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let plain = text.trim().replace('_', "");
+        if plain.ends_with(".000") {
+            return Err(format!(
+                "{text:?} could have a decimal point or a thousands mark: leave the `.` out"
+            ));
+        }
         // A suffix becomes an exponent, so that `1.1M` is parsed exactly instead of multiplied.
         let number = [("kK", "e3"), ("M", "e6"), ("BG", "e9"), ("T", "e12")]
             .iter()
@@ -79,6 +84,11 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text.contains('M') {
+            return Err(format!(
+                "{text:?} could mean minutes or months: write `m` for minutes, or the time in days"
+            ));
+        }
         let allowed = Duration::from_millis(1)..=Duration::from_secs(36_525 * 86_400);
         match humantime::parse_duration(text.trim()) {
             Ok(span) if allowed.contains(&span) => Ok(Self(span)),
@@ -97,7 +107,17 @@ impl fmt::Display for Size {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        humantime::format_duration(self.0).fmt(f)
+        // The library's months and years are not whole days, so it would garble "90d".
+        const DAY: u64 = 86_400;
+        let days = self.0.as_secs() / DAY;
+        if days < 30 {
+            return humantime::format_duration(self.0).fmt(f);
+        }
+        write!(f, "{days}days")?;
+        match self.0 - Duration::from_secs(days * DAY) {
+            Duration::ZERO => Ok(()),
+            rest => write!(f, " {}", humantime::format_duration(rest)),
+        }
     }
 }
 
@@ -175,14 +195,21 @@ mod tests {
     }
 
     #[test]
+    fn a_span_is_shown_in_days_and_reads_back() {
+        for text in ["90days", "365days 1h", "30days 23h", "1day", "1m 30s"] {
+            assert_eq!(text.parse::<Span>().unwrap().to_string(), text);
+        }
+    }
+
+    #[test]
     fn senseless_values_are_refused() {
-        for text in ["0", "-1", "1.5", "1e30", "nan", "inf", "", "M"] {
+        for text in ["0", "-1", "1.5", "1e30", "nan", "inf", "", "M", "100.000"] {
             assert!(text.parse::<Count>().is_err(), "{text}");
         }
         for text in ["0", "1", "3", "-1", "100%", "nan"] {
             assert!(text.parse::<Rate>().is_err(), "{text}");
         }
-        for text in ["0s", "30", "1000years"] {
+        for text in ["0s", "30", "1000years", "5M"] {
             assert!(text.parse::<Span>().is_err(), "{text}");
         }
         assert!("-5MB".parse::<Size>().is_err());
