@@ -7,6 +7,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderName, Uri, Version};
 use bytes::Bytes;
 use http_body_util::BodyExt;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::App;
@@ -96,6 +97,19 @@ impl Call {
         match Query::try_from_uri(&self.uri) {
             Ok(Query(query)) => Ok(query),
             Err(error) => Err(Code::Malformed.because(error.body_text())),
+        }
+    }
+
+    /// Refuses fields that would be ignored, as their sender expects something else to happen.
+    pub fn no_fields(&self, instead: &str) -> Answer<()> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Nothing {}
+        match self.settings() {
+            Ok(Nothing {}) => Ok(()),
+            Err(Problem { code, detail, .. }) => {
+                Err(code.because(format!("this request takes no body ({detail}): {instead}")))
+            }
         }
     }
 

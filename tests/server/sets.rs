@@ -46,6 +46,36 @@ fn a_set_is_created_changed_listed_and_deleted() {
 }
 
 #[test]
+fn a_body_that_would_be_ignored_is_refused() {
+    let server = Server::start();
+    server.post("/add", json!({"keys": ["a", "b"]})).ok();
+    for (method, path, remedy) in [
+        ("DELETE", "/sets/default", "/remove"),
+        ("DELETE", "/leases/0123", "all of the lease's"),
+        ("POST", "/rebuild", "PUT"),
+    ] {
+        let reply = server.send(method, path, br#"{"keys": ["a"]}"#);
+        assert_problem(reply, 422, "invalid", remedy);
+    }
+    assert_eq!(server.get("/params").ok()["count"], 2);
+}
+
+#[test]
+fn a_set_s_settings_can_be_sent_back() {
+    let server = Server::start();
+    for keys in ["bytes", "url", "integer"] {
+        let path = format!("/sets/{keys}");
+        let settings = server
+            .put(&path, json!({"keys": keys, "ttl": "90d"}))
+            .json();
+        assert_eq!(settings["ttl"], "90days");
+        let mut change = settings.clone();
+        change.as_object_mut().unwrap().remove("name");
+        assert_eq!(server.put(&path, change).ok(), settings);
+    }
+}
+
+#[test]
 fn default_can_be_deleted_and_recreated() {
     let server = Server::start();
     server.post("/add", json!({"key": "a"})).ok();

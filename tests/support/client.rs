@@ -73,8 +73,8 @@ impl Client {
         for (name, value) in &self.headers {
             request = request.header(name, value);
         }
-        let response = match method {
-            "POST" | "PUT" => self.agent.run(request.body(body)?),
+        let response = match (method, body) {
+            ("POST" | "PUT", _) | ("DELETE", [_, ..]) => self.agent.run(request.body(body)?),
             _ => self.agent.run(request.body(())?),
         };
         let (head, mut body) = response?.into_parts();

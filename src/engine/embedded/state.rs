@@ -18,6 +18,7 @@ use crate::key::KeyRules;
 use crate::memory::prefetch;
 use crate::set::SetSettings;
 use crate::store::{Slice, Store, View};
+use crate::units::Size;
 use crate::{Error, Result};
 
 pub struct Core {
@@ -48,8 +49,14 @@ impl Core {
             *set.tally.lock() = read_tally(&*view, set.id)?;
         }
         let last_commit = sets.values().map(|set| set.tally().as_of).max();
+        let cache = HotCache::new(options.cache_memory).map_err(|_| {
+            let size = Size(options.cache_memory);
+            Error::Invalid(format!(
+                "the system has no room for a `cache_memory` of {size}: lower it"
+            ))
+        })?;
         let core = Self {
-            cache: RwLock::new(HotCache::new(options.cache_memory)?),
+            cache: RwLock::new(cache),
             stamps: Stamps::new(),
             sets: RwLock::new(sets),
             clock_lag: last_commit.unwrap_or(0).saturating_sub(options.clock.now()),

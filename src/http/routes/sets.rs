@@ -35,6 +35,10 @@ impl From<SetSettings> for Set {
     /// Leaves out the hash seed, which is a secret.
     fn from(set: SetSettings) -> Self {
         let sizing = Sizing::of(set.filter).ok();
+        // A bitmap's rate of 0 is not a value that a `PUT` takes.
+        let target_fpr = sizing
+            .map(|sizing| sizing.target_fpr)
+            .filter(|&fpr| fpr > 0.0);
         Self {
             name: set.name,
             keys: set.rules.kind,
@@ -43,7 +47,7 @@ impl From<SetSettings> for Set {
                 .filter
                 .capacity
                 .or(sizing.map(|sizing| sizing.layout.capacity)),
-            fpr: set.filter.fpr.or(sizing.map(|sizing| sizing.target_fpr)),
+            fpr: set.filter.fpr.or(target_fpr),
             memory: set.filter.memory,
             ttl: set.ttl,
             keep_fragment: set.rules.url.keep_fragment,
@@ -120,6 +124,7 @@ pub async fn put_set(call: Call) -> Answer<(StatusCode, Json<Set>)> {
 )]
 pub async fn delete_set(call: Call) -> Answer<StatusCode> {
     call.require_admin("deleting a set")?;
+    call.no_fields("it deletes the whole set; to forget some keys, POST them to its /remove")?;
     call.app.engine.delete_set(call.set_name()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -147,6 +152,7 @@ pub struct Rebuilding {
 )]
 pub async fn rebuild(call: Call) -> Answer<(StatusCode, Json<Rebuilding>)> {
     call.require_admin("a rebuild")?;
+    call.no_fields("to change the filter, PUT the set's settings")?;
     call.set().await?.rebuild().await?;
     Ok((StatusCode::ACCEPTED, Json(Rebuilding { rebuilding: true })))
 }

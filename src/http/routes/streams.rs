@@ -23,6 +23,7 @@ use crate::http::problem::{Answer, Code};
 )]
 pub async fn export(call: Call) -> Answer {
     call.require_admin("an export")?;
+    call.no_fields("it streams the whole set")?;
     let set = call.set().await?;
     let (turn, kind) = (take_turn(&call)?, set.rules().kind);
     let lines = set.export().await?.map_ok(move |keys| {
@@ -45,6 +46,7 @@ pub async fn export(call: Call) -> Answer {
 )]
 pub async fn backup(call: Call) -> Answer {
     call.require_admin("a backup")?;
+    call.no_fields("it streams every set")?;
     let turn = take_turn(&call)?;
     let bytes = crate::backup::encode(call.app.engine.dump().await?);
     Ok(stream("application/octet-stream", bytes, turn))
