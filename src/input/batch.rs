@@ -54,6 +54,7 @@ impl Batch {
 /// Fills a batch.
 pub(super) struct Collector {
     trims: bool,
+    expects_text: bool,
     utf8_only: bool,
     decoded_from: Option<&'static Encoding>,
     batch: Batch,
@@ -63,6 +64,7 @@ impl Collector {
     pub fn new(options: &Options, decoded_from: Option<&'static Encoding>) -> Self {
         Self {
             trims: options.kind != KeyKind::Bytes,
+            expects_text: options.expects_text(),
             utf8_only: options.utf8_only || options.encoding == Some(UTF_8),
             decoded_from,
             batch: Batch::default(),
@@ -72,7 +74,13 @@ impl Collector {
     /// Takes a key as typed, and skips an empty one.
     #[inline]
     pub fn text(&mut self, line: u64, text: &[u8]) {
-        let key = if self.trims { trim(text) } else { text };
+        let key = match self.trims {
+            true => trim(text),
+            false => without_marks(text),
+        };
+        if self.expects_text && memchr::memchr2(0, b'\r', key).is_some() {
+            return self.not_text(line, key);
+        }
         if !key.is_empty() && self.is_well_encoded(line, key) {
             self.push(line, key);
         }
@@ -97,7 +105,15 @@ impl Collector {
 
     #[cold]
     pub fn too_long(&mut self, line: u64) {
-        let why = format!("the key is too long: the limit is {MAX_KEY_BYTES} bytes");
+        self.bad(line, too_long());
+    }
+
+    #[cold]
+    fn not_text(&mut self, line: u64, key: &[u8]) {
+        let why = match key.contains(&0) {
+            true => "the line holds a NUL byte: unpack an archive, or give UTF-16 its --encoding",
+            false => r"the line holds a CR: if lines end with CR alone, use tr '\r' '\n'",
+        };
         self.bad(line, why);
     }
 
@@ -145,6 +161,19 @@ impl Collector {
         self.bad(line, why);
         false
     }
+}
+
+pub(super) fn too_long() -> String {
+    format!("the key is too long: the limit is {MAX_KEY_BYTES} bytes")
+}
+
+/// Drops the byte-order marks that joining files leaves at the start of a line.
+#[inline]
+pub(super) fn without_marks(mut text: &[u8]) -> &[u8] {
+    while let Some(rest) = text.strip_prefix("\u{feff}".as_bytes()) {
+        text = rest;
+    }
+    text
 }
 
 /// Drops the spaces around a URL or a number. Those include the no-break spaces that come with

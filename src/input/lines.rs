@@ -16,6 +16,8 @@ pub(super) struct Lines<F> {
     line: u64,
     /// The start of a line whose end has not come, up to one byte past the limit.
     partial: Vec<u8>,
+    /// Whether the only line so far that is not empty has a CR inside it. `None` before that line.
+    all_cr: Option<bool>,
 }
 
 impl<F: Fn(&mut Collector, u64, &[u8])> Lines<F> {
@@ -24,6 +26,7 @@ impl<F: Fn(&mut Collector, u64, &[u8])> Lines<F> {
             take,
             line: 0,
             partial: Vec::new(),
+            all_cr: None,
         }
     }
 
@@ -33,7 +36,10 @@ impl<F: Fn(&mut Collector, u64, &[u8])> Lines<F> {
     }
 
     #[inline]
-    fn pass_on(&self, text: &[u8], keys: &mut Collector) {
+    fn pass_on(&mut self, text: &[u8], keys: &mut Collector) {
+        if self.all_cr != Some(false) && !without_cr(text).is_empty() {
+            self.all_cr = Some(self.all_cr.is_none() && has_inner_cr(text));
+        }
         match text.len() {
             ..=MAX_LINE_BYTES => (self.take)(keys, self.line, without_cr(text)),
             _ => keys.too_long(self.line),
@@ -50,8 +56,8 @@ impl<F: Fn(&mut Collector, u64, &[u8])> Splitter for Lines<F> {
                 self.pass_on(&piece[start..end], keys);
             } else {
                 self.hold(&piece[..end]);
-                self.pass_on(&self.partial, keys);
-                self.partial.clear();
+                let line = std::mem::take(&mut self.partial);
+                self.pass_on(&line, keys);
             }
             start = end + 1;
         }
@@ -60,11 +66,10 @@ impl<F: Fn(&mut Collector, u64, &[u8])> Splitter for Lines<F> {
     }
 
     fn finish(&mut self, keys: &mut Collector) -> Result<(), String> {
-        if self.line == 0 && memchr(b'\r', without_cr(&self.partial)).is_some() {
+        self.feed(b"\n", keys)?;
+        if self.all_cr == Some(true) {
             return Err(r"its lines end with CR alone: pass it through tr '\r' '\n'".into());
         }
-        self.line += 1;
-        self.pass_on(&self.partial, keys);
         Ok(())
     }
 }
@@ -74,20 +79,27 @@ fn without_cr(line: &[u8]) -> &[u8] {
     line.strip_suffix(b"\r").unwrap_or(line)
 }
 
+fn has_inner_cr(line: &[u8]) -> bool {
+    memchr(b'\r', line.trim_ascii()).is_some()
+}
+
 /// Why an import would not read this key back from a line of its own, if it would not. The reason
 /// follows the words "a key".
 pub fn unfit_for_a_line(key: &[u8], kind: KeyKind, first_line: bool) -> Option<&'static str> {
     if memchr2(b'\n', b'\r', key).is_some() {
         Some("holds a line break")
+    } else if key.contains(&0) {
+        // That covers UTF-16 with no byte-order mark.
+        Some("holds a NUL byte")
     } else if str::from_utf8(key).is_err() {
         // That covers the magic numbers of gzip and UTF-16.
         Some("is not UTF-8")
     } else if kind != KeyKind::Bytes && trim(key) != key {
         Some("has spaces around it")
-    } else if first_line && key.starts_with("\u{feff}".as_bytes()) {
+    } else if key.starts_with("\u{feff}".as_bytes()) {
         Some("starts with a byte-order mark")
-    } else if first_line && open::looks_wide(key) {
-        Some("starts like UTF-16")
+    } else if first_line && open::archive_format(key).is_some() {
+        Some("starts like an archive")
     } else {
         None
     }

@@ -12,6 +12,18 @@ use super::READ_BYTES;
 const GZIP: &[u8] = b"\x1f\x8b";
 const BYTE_ORDER_MARKS: [&[u8]; 3] = [b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"];
 
+/// Archives that are not unpacked here. Each `?` stands for any byte.
+const ARCHIVES: [(&str, &[u8]); 5] = [
+    ("zip", b"PK\x03\x04"),
+    ("xz", b"\xfd7zXZ\0"),
+    ("zstd", b"\x28\xb5\x2f\xfd"),
+    ("bzip2", b"BZh?1AY&SY"),
+    ("7z", b"7z\xbc\xaf\x27\x1c"),
+];
+
+/// Enough for [`archive_format`] and [`looks_wide`].
+pub const START_BYTES: usize = 10;
+
 /// The text, and the encoding that it is being decoded from, if any.
 pub fn text<'a>(
     mut file: impl Read + 'a,
@@ -50,6 +62,14 @@ fn read_magic(file: &mut impl Read, magics: &[&[u8]]) -> io::Result<Vec<u8>> {
         |head: &[u8]| (magics.iter()).any(|m| m.len() > head.len() && m.starts_with(head));
     while could_match(&head) && file.take(1).read_to_end(&mut head)? > 0 {}
     Ok(head)
+}
+
+/// Parts of an archive would pass for keys.
+pub fn archive_format(start: &[u8]) -> Option<&'static str> {
+    let matches = |magic: &[u8]| {
+        start.len() >= magic.len() && (magic.iter().zip(start)).all(|(m, b)| m == b || *m == b'?')
+    };
+    (ARCHIVES.iter()).find_map(|&(format, magic)| matches(magic).then_some(format))
 }
 
 /// Whether text starts like undecoded UTF-16, which is valid UTF-8 and would pass for keys.

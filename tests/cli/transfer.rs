@@ -18,7 +18,7 @@ fn what_export_writes_import_reads_back() {
     let sets = [
         (
             "bytes",
-            json!([" a ", " ", "\"q\\", "a\0b", "é😀", "\u{feff}b", "7"]),
+            json!([" a ", " ", "\"q\\", "a\tb", "é😀", "b\u{feff}", "7"]),
         ),
         (
             "url",
@@ -62,6 +62,7 @@ fn a_key_that_no_line_can_carry_fails_towards_jsonl() {
     let cases = [
         ("bytes", r#""a\nb""#),
         ("bytes", r#""a\r""#),
+        ("bytes", r#""a\u0000b""#),
         ("bytes", "\"\u{feff}a\""),
         ("bytes", r#"{"hex":"1f8b08"}"#),
         ("url", r#"" no url ""#),
