@@ -20,6 +20,7 @@ pub struct Folder {
 impl Folder {
     /// Makes the folder if it is missing, readable by its owner only, since keys may hold secrets.
     pub fn lock(path: &Path) -> Result<Self> {
+        check_meant(path)?;
         create(path).map_err(cannot("create", path))?;
         let handle = File::open(path).map_err(cannot("open", path))?;
         match handle.try_lock() {
@@ -39,6 +40,10 @@ impl Folder {
     pub fn unlock(&self) {
         // Closing the handle would do the same, only later.
         let _ = self.handle.unlock();
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn manifest(&self) -> PathBuf {
@@ -78,8 +83,10 @@ impl Folder {
             || self.list(LOG)?.iter().any(written))
     }
 
-    pub fn delete_store(&self) -> Result<()> {
-        let mut files = vec![self.manifest(), self.mark()];
+    /// Some may be missing.
+    pub fn store_files(&self) -> Result<Vec<PathBuf>> {
+        let staged = self.manifest().with_extension("new");
+        let mut files = vec![self.manifest(), staged, self.mark()];
         for extension in [LOG, TABLE] {
             files.extend(
                 self.list(extension)?
@@ -87,7 +94,11 @@ impl Folder {
                     .map(|&n| self.numbered(n, extension)),
             );
         }
-        files.iter().try_for_each(|file| remove(file))
+        Ok(files)
+    }
+
+    pub fn delete_store(&self) -> Result<()> {
+        self.store_files()?.iter().try_for_each(|file| remove(file))
     }
 
     /// Makes the creation, renaming and removal of files durable.
@@ -109,6 +120,22 @@ impl Folder {
             free_bytes: self.free_bytes().unwrap_or(0),
         }
     }
+}
+
+/// Refuses to make a folder whose name is surely a mistake.
+fn check_meant(path: &Path) -> Result<()> {
+    let why = if path.exists() {
+        return Ok(());
+    } else if path.starts_with("~") {
+        "starts with a `~` that no shell has expanded: write the whole path"
+    } else if path.to_string_lossy().contains("://") {
+        "is a URL: a shared store goes in --store"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Invalid(format!(
+        "the data folder (`data_dir`) {why}"
+    )))
 }
 
 /// Each new folder's entry is synced, or a power cut could take the whole store with it.

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::folder::{Folder, cannot, cannot_read, damaged};
 use crate::{Error, Result};
 
-const HEADER: &str = "firstseen data format ";
+pub const HEADER: &str = "firstseen data format ";
 const FORMAT: u32 = 1;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

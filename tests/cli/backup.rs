@@ -131,6 +131,22 @@ fn a_folder_with_data_is_refused_and_keeps_it() {
 }
 
 #[test]
+fn a_folder_with_other_files_is_refused_and_keeps_them() {
+    for name in ["notes.txt", "mark", "manifest", "restoring"] {
+        let folder = Folder::new();
+        folder.write(&format!("tmp/{name}"), "mine");
+        let ran = folder.run("restore - --data-dir tmp", FORMAT_1);
+        ran.exits(1).says(name).says("new or empty");
+        assert_eq!(folder.list("tmp"), [name]);
+        assert_eq!(folder.read(&format!("tmp/{name}")), b"mine");
+    }
+    let folder = Folder::new();
+    folder.write("tmp/.keep", "");
+    std::fs::create_dir(folder.path("tmp/lost+found")).unwrap();
+    folder.run("restore - --data-dir tmp", FORMAT_1).exits(0);
+}
+
+#[test]
 fn a_restore_that_did_not_finish_never_serves_and_may_be_run_again() {
     let all_but_the_end = &FORMAT_1[..FORMAT_1.len() - 12];
     let (folder, restore) = (Folder::new(), "restore - --data-dir data");

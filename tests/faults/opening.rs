@@ -57,6 +57,38 @@ fn a_newer_format_is_refused_untouched() {
 }
 
 #[test]
+fn a_folder_with_a_file_that_a_store_would_replace_is_refused_untouched() {
+    for name in [
+        "mark",
+        "manifest",
+        "manifest.new",
+        "restoring",
+        "filters/1.filter",
+    ] {
+        let data = tempfile::tempdir().unwrap();
+        let path = data.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, "mine").unwrap();
+        let before = Folder::read(data.path());
+        let refusal = server_on(data.path()).refused();
+        assert!(refusal.stderr.contains("not a data folder"), "{refusal:?}");
+        assert!(Folder::read(data.path()) == before, "{name}");
+    }
+}
+
+#[test]
+fn other_files_are_left_alone() {
+    let data = tempfile::tempdir().unwrap();
+    let [notes, rules] = ["notes.txt", "filters/ads.filter"].map(|name| data.path().join(name));
+    std::fs::write(&notes, "mine").unwrap();
+    let mut server = server_on(data.path()).start();
+    std::fs::create_dir(rules.parent().unwrap()).unwrap();
+    std::fs::write(&rules, "mine").unwrap();
+    Stop::Clean.apply(&mut server);
+    assert!(notes.exists() && rules.exists());
+}
+
+#[test]
 fn a_second_process_is_refused_and_disturbs_nothing() {
     let data = Folder::left_by(Stop::Clean).write();
     let mut first = server_on(data.path()).start();

@@ -25,6 +25,11 @@ fn path(dir: &Path, set: &SetState) -> PathBuf {
     dir.join(format!("{}.filter", set.id))
 }
 
+fn is_snapshot(path: &Path) -> bool {
+    let id = (path.file_name()).and_then(|name| name.to_str()?.strip_suffix(".filter"));
+    id.is_some_and(|id| id.parse::<u64>().is_ok())
+}
+
 /// Must run before the first commit.
 pub fn begin_loading(core: &Core, dir: &Path) -> Result<Vec<Loading>> {
     let Some(nonce) = core.store.view().get(SNAPSHOT_NONCE)? else {
@@ -51,10 +56,7 @@ pub fn save(core: &Core, dir: &Path) -> io::Result<()> {
     fs::create_dir_all(dir)?;
     for old in fs::read_dir(dir)? {
         let old = old?.path();
-        if old
-            .extension()
-            .is_some_and(|extension| extension == "filter")
-        {
+        if is_snapshot(&old) {
             fs::remove_file(old)?;
         }
     }
