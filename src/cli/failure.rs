@@ -12,6 +12,10 @@ pub enum Failure {
     #[error("{0}")]
     Message(String),
 
+    /// The same, for arguments that could never work. The exit code is 2, as for the parser's own.
+    #[error("{0}")]
+    Usage(&'static str),
+
     /// Whoever read standard output has had enough, as `head` does. The command ends quietly.
     #[error("standard output was closed")]
     ClosedPipe,
@@ -30,6 +34,17 @@ impl Failure {
             _ => Self::Message(format!("cannot write to standard output: {error}")),
         }
     }
+}
+
+/// Hides the user and password of each URL. A message may quote a value that was given in the wrong
+/// place, and that may be a store's URL.
+pub fn without_passwords(message: &str) -> String {
+    let hide = |word: &str| {
+        let (scheme, rest) = word.split_once("://")?;
+        Some(format!("{scheme}://***@{}", rest.rsplit_once('@')?.1))
+    };
+    let words = message.split_inclusive(char::is_whitespace);
+    (words.map(|word| hide(word).unwrap_or_else(|| word.into()))).collect()
 }
 
 impl From<crate::Error> for Failure {

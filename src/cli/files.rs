@@ -146,7 +146,9 @@ impl FileArgs {
                 header: self.header,
             }),
             (Format::Jsonl, Some(_)) => {
-                return Err(Failure::new("--column reads CSV: leave out --format jsonl"));
+                return Err(Failure::Usage(
+                    "--column reads CSV: leave out --format jsonl",
+                ));
             }
         };
         let sources = self.files.iter().map(|path| Source::find(path));

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
+use super::console::counted;
 use super::{Failure, Outcome};
 use crate::Result;
 use crate::sizing::{FilterKind, FilterSpec, Layout, Sizing, bitmap, bloom};
@@ -90,7 +91,7 @@ pub fn run(args: Args) -> Outcome {
         args.memory.is_some(),
     ];
     if given.into_iter().filter(|&given| given).count() < 2 {
-        return Err(Failure::new(
+        return Err(Failure::Usage(
             "give two of --capacity, --fpr and --memory, as in `firstseen plan --capacity 100M \
              --fpr 1%`",
         ));
@@ -101,7 +102,7 @@ pub fn run(args: Args) -> Outcome {
         (serde_json::to_writer_pretty(&mut *out, &plan).map_err(io::Error::from))
             .and_then(|()| writeln!(out))
     } else {
-        plan.print(out)
+        plan.print(out, args.memory.is_some())
     };
     printed.map_err(Failure::stdout)?;
     Ok(ExitCode::SUCCESS)
@@ -143,7 +144,7 @@ impl Plan {
         })
     }
 
-    fn print(&self, out: &mut impl Write) -> io::Result<()> {
+    fn print(&self, out: &mut impl Write, capped: bool) -> io::Result<()> {
         let mut section = |title: &str, rows: &[(&str, String)]| {
             writeln!(out, "{title}")?;
             (rows.iter()).try_for_each(|(name, value)| writeln!(out, "  {name:<31}{value}"))
@@ -153,7 +154,7 @@ impl Plan {
         section(
             "Bloom filter",
             &[
-                ("capacity (n)", format!("{} keys", commas(self.capacity))),
+                ("capacity (n)", counted(self.capacity, "key")),
                 ("bits (m)", commas(self.m) + &textbook.unwrap_or_default()),
                 ("hash functions (k)", self.k.to_string()),
                 (
@@ -191,8 +192,10 @@ impl Plan {
             let outcome = if load.grown_memory_bytes > self.memory_bytes {
                 let (size, rate) = (Size(load.grown_memory_bytes), percent(load.grown_fpr));
                 format!("grows to {size}, at {rate}")
-            } else {
+            } else if capped {
                 format!("stays at {memory}, the cap")
+            } else {
+                format!("stays at {memory}")
             };
             section(
                 &format!("\nAt {}x capacity, {} keys", load.times, commas(load.keys)),

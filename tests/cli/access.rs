@@ -45,7 +45,7 @@ fn each_command_finds_the_token_that_it_needs() {
         .exits(1)
         .says("the token alone");
     run("export --server http://me:0123456789abcdef@127.0.0.1", &[])
-        .exits(1)
+        .exits(2)
         .says("password");
 }
 

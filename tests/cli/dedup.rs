@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use flate2::write::GzEncoder;
 use rustix::process::{Pid, Signal, kill_process};
@@ -99,14 +101,38 @@ fn keys_past_the_memory_bound_spill_exactly_and_leave_nothing() {
 
 #[test]
 fn an_interrupted_run_removes_its_temporary_store() {
+    for (signal, code) in [(Signal::INT, 130), (Signal::HUP, 129)] {
+        let folder = Folder::new();
+        let mut command = folder.command("dedup --memory 0");
+        let mut child = on_hangup(&mut command, libc::SIG_DFL).spawn().unwrap();
+        send(&mut child, "a\n");
+        expect_output(&mut child, "a\n");
+        assert_eq!(folder.list("tmp").len(), 1);
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        let status = wait_for("dedup to exit", || child.try_wait().unwrap());
+        assert_eq!((status.code(), folder.list("tmp").len()), (Some(code), 0));
+    }
+}
+
+#[test]
+fn a_run_under_nohup_outlives_a_hangup() {
     let folder = Folder::new();
-    let mut child = folder.spawn("dedup --memory 0");
+    let mut command = folder.command("dedup --memory 0");
+    let mut child = on_hangup(&mut command, libc::SIG_IGN).spawn().unwrap();
     send(&mut child, "a\n");
     expect_output(&mut child, "a\n");
-    assert_eq!(folder.list("tmp").len(), 1);
-    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
-    let status = wait_for("dedup to exit", || child.try_wait().unwrap());
-    assert_eq!((status.code(), folder.list("tmp").len()), (Some(130), 0));
+    kill_process(Pid::from_child(&child), Signal::HUP).unwrap();
+    assert_eq!(finish(child, "a\nb\n").ok(), "b\n");
+}
+
+fn on_hangup(command: &mut Command, action: libc::sighandler_t) -> &mut Command {
+    // SAFETY: `signal` may be called between fork and exec.
+    unsafe {
+        command.pre_exec(move || {
+            libc::signal(libc::SIGHUP, action);
+            Ok(())
+        })
+    }
 }
 
 #[test]

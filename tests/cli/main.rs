@@ -10,3 +10,4 @@ mod proxy;
 mod remember;
 mod run;
 mod transfer;
+mod usage;

@@ -10,7 +10,7 @@ use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 use url::Url;
 
 use super::Client;
-use crate::cli::Outcome;
+use crate::cli::{Failure, Outcome};
 use crate::config::read_text;
 use crate::http::tls;
 use crate::input::unreadable;
@@ -115,16 +115,19 @@ fn variable(name: &str) -> Option<String> {
 }
 
 /// The error does not quote the text, which may hold a password.
-fn base_url(text: &str) -> Result<String, String> {
+fn base_url(text: &str) -> Outcome<String> {
     let is_plain = |url: &Url| {
         matches!(url.scheme(), "http" | "https")
             && !url.authority().contains('@')
             && url.query().or(url.fragment()).is_none()
     };
-    let url = Url::parse(text).ok().filter(is_plain).ok_or(
-        "--server takes a URL such as http://127.0.0.1:7331 or https://dedup.example, with no \
+    let url = Url::parse(text)
+        .ok()
+        .filter(is_plain)
+        .ok_or(Failure::Usage(
+            "--server takes a URL such as http://127.0.0.1:7331 or https://dedup.example, with no \
          user, password or query",
-    )?;
+        ))?;
     Ok(url.as_str().trim_end_matches('/').to_owned())
 }
 
