@@ -12,6 +12,7 @@ use crate::memory::prefetch;
 
 const FILTER_BITS_A_KEY: u64 = 10;
 const GROUP_BLOCKS: usize = 16;
+const PIVOTS: usize = 7;
 
 pub fn filter_bytes(keys: u64) -> usize {
     (keys * FILTER_BITS_A_KEY).div_ceil(64) as usize * 8
@@ -111,11 +112,7 @@ impl Groups {
     /// The blocks from the first whose bound is at least `key`, in order.
     #[inline]
     pub fn seek(&self, index: &[u8], key: &[u8]) -> Result<Blocks, Malformed> {
-        let starts_below = |&(at, _): &(usize, u64)| {
-            let first = BlockReader::default().step(&index[at + 4..]);
-            first.is_ok_and(|first| first.is_some_and(|(_, bound)| bound < key))
-        };
-        let group = self.0.partition_point(starts_below).saturating_sub(1);
+        let group = self.count_below(index, key).saturating_sub(1);
         let (group_at_byte, offset) = self.0.get(group).copied().unwrap_or_default();
         let mut blocks = Blocks {
             at: group_at_byte,
@@ -124,6 +121,7 @@ impl Groups {
             found: false,
         };
         if blocks.at < index.len() {
+            (1..5).for_each(|line| prefetch(index, blocks.at + 64 * line));
             let passed = |len: Option<&[u8]>| blocks.offset += block_len(len);
             blocks.found = blocks
                 .reader
@@ -131,6 +129,29 @@ impl Groups {
                 .is_some();
         }
         Ok(blocks)
+    }
+
+    /// How many groups start below `key`. In a large table each step of a binary search would wait
+    /// for memory twice, so this fetches the pivots of several steps at once.
+    #[inline]
+    fn count_below(&self, index: &[u8], key: &[u8]) -> usize {
+        let starts_below = |&at: &usize| {
+            let first = BlockReader::default().step(&index[at + 4..]);
+            first.is_ok_and(|first| first.is_some_and(|(_, bound)| bound < key))
+        };
+        let (mut low, mut high, mut pivots) = (0, self.0.len(), [0; PIVOTS]);
+        while low < high {
+            let step = (high - low) / (PIVOTS + 1) + 1;
+            let pivots = &mut pivots[..(high - low) / step];
+            for (nth, pivot) in pivots.iter_mut().enumerate() {
+                *pivot = self.0[low + (nth + 1) * step - 1].0;
+                prefetch(index, *pivot);
+                prefetch(index, *pivot + 48);
+            }
+            low += pivots.partition_point(starts_below) * step;
+            high = high.min(low + step - 1);
+        }
+        low
     }
 }
 
@@ -174,4 +195,25 @@ fn block_len(value: Option<&[u8]>) -> u64 {
         .iter()
         .take(4)
         .rfold(0, |len, &byte| len << 8 | u64::from(byte))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seek_finds_the_first_bound_at_or_above_a_key() {
+        for groups in (0..20).chain([63, 64, 65, 520]) {
+            let blocks = (groups * GROUP_BLOCKS as u32).saturating_sub(groups % 3);
+            let mut writer = IndexWriter::default();
+            (0..blocks).for_each(|block| writer.add(&(2 * block + 1).to_be_bytes(), 10));
+            let index = writer.finish();
+            let groups = Groups::read(&index).unwrap();
+            for key in 0..2 * blocks + 2 {
+                let mut found = groups.seek(&index, &key.to_be_bytes()).unwrap();
+                let start = found.next(&index).unwrap().map(|place| place.start);
+                assert_eq!(start, (key / 2 < blocks).then(|| u64::from(key / 2) * 10));
+            }
+        }
+    }
 }
