@@ -3,7 +3,7 @@
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use crate::run::{Folder, finish};
-use crate::server::Server;
+use crate::support::Server;
 
 const WORKER: (&str, &str) = ("FIRSTSEEN_WORKER_TOKEN", "worker-0123456789abcdef");
 const ADMIN: (&str, &str) = ("FIRSTSEEN_ADMIN_TOKEN", "admin-0123456789abcdef");

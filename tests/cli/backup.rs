@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::proxy;
 use crate::run::{Folder, finish, server_with_urls, urls};
-use crate::server::{Server, wait_for};
+use crate::support::{Server, wait_for};
 
 const FORMAT_1: &[u8] = include_bytes!("../fixtures/format-1.backup");
 

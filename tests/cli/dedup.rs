@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::run::{Folder, expect_output, finish, send, urls};
-use crate::server::wait_for;
+use crate::support::wait_for;
 
 /// Lines with repeats near and far, and their first occurrences.
 fn with_repeats(count: usize, draw: impl Fn(&mut fastrand::Rng) -> String) -> (String, String) {

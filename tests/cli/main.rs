@@ -1,7 +1,7 @@
 //! The data commands of the real binary, against real servers.
 
-#[path = "../support/server.rs"]
-pub mod server;
+#[path = "../support/mod.rs"]
+pub mod support;
 
 mod access;
 mod backup;

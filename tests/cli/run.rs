@@ -9,7 +9,7 @@ use std::thread;
 
 use tempfile::TempDir;
 
-use crate::server::{Server, firstseen};
+use crate::support::{Server, firstseen};
 
 /// The working folder of its commands. Their `TMPDIR` is `tmp` inside it.
 pub struct Folder(TempDir);

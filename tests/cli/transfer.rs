@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::proxy;
 use crate::run::{Folder, finish, send, server_with_urls, urls};
-use crate::server::{Server, wait_for};
+use crate::support::{Server, wait_for};
 
 fn count(server: &Server) -> Value {
     server.get("/params").ok()["count"].clone()

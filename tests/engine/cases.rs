@@ -10,7 +10,7 @@ use firstseen::engine::embedded::{Embedded, restore_into};
 use firstseen::engine::{Claim, Engine, EngineOptions, KeySet, Record};
 use firstseen::key::Token;
 
-use crate::rig::{Rig, START, batch, collect, eventually, settled, with_token};
+use crate::support::rig::{Rig, START, batch, collect, eventually, settled, with_token};
 
 const HOUR: Duration = Duration::from_secs(3600);
 

@@ -1,9 +1,8 @@
-//! The embedded engine and its store, in process, against plain models.
+//! The embedded engine and its store, in process.
+
+#[path = "../support/mod.rs"]
+pub mod support;
 
 mod cases;
-mod fake_store;
-mod model;
-mod oracle;
 mod races;
-mod rig;
 mod store;

@@ -9,7 +9,7 @@ use firstseen::engine::{Claim, KeySet};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
-use crate::rig::{Rig, batch, eventually, settled, with_token};
+use crate::support::rig::{Rig, batch, eventually, settled, with_token};
 
 const CLIENTS: u64 = 6;
 const FILTERS: [&str; 4] = ["bloom", "counting", "cuckoo", "bitmap"];

@@ -7,7 +7,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::folder::{Folder, Stop};
-use crate::history::{ABANDONED, History, keys, server_on};
+use crate::support::script::{ABANDONED, History, keys, server_on};
 
 fn tar(flags: &str, archive: &Path, folder: &Path) {
     let mut tar = Command::new("tar");

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::server::{Client, wait_for};
-use crate::shim::Shim;
+use crate::support::shim::Shim;
+use crate::support::{Client, wait_for};
 
 const YEAR: i64 = 365 * 86_400;
 

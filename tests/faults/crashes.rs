@@ -3,8 +3,8 @@
 
 use std::thread;
 
-use crate::history::{History, server_on};
-use crate::shim::Shim;
+use crate::support::script::{History, server_on};
+use crate::support::shim::Shim;
 
 /// Opens what a power cut would leave. The step that was in flight is sent again first.
 fn verify_after_power_cut(shim: &Shim, history: &History, in_flight: bool) {

@@ -4,8 +4,8 @@ use std::panic::catch_unwind;
 use std::path::Path;
 
 use crate::folder::{Folder, Stop, used};
-use crate::history::{History, NO_ANSWER, server_on};
-use crate::server::wait_for;
+use crate::support::script::{History, NO_ANSWER, server_on};
+use crate::support::wait_for;
 
 const PAGE: usize = 4096;
 
@@ -24,7 +24,7 @@ impl Harm {
         let Some(last) = used(bytes).checked_sub(1) else {
             return harms;
         };
-        let parts = 2 + crate::setting("SWEEP", 0);
+        let parts = 2 + crate::support::setting("SWEEP", 0);
         for at in (0..=parts).map(|part| last * part / parts) {
             let page = at - at % PAGE;
             harms.extend([Self::FlipBit { at }, Self::ZeroPage { at: page }]);

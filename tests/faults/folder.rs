@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::history::{History, server_on};
-use crate::server::Server;
+use crate::support::Server;
+use crate::support::script::{History, server_on};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Stop {

@@ -1,10 +1,8 @@
 //! The real binary on a file system that fills up. Mounting one takes root, so this is a test
 //! binary of its own.
 
-#[path = "../support/server.rs"]
-pub mod server;
-
-pub mod history;
+#[path = "../support/mod.rs"]
+pub mod support;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -14,8 +12,8 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use history::{History, keys, server_on};
-use server::{Client, Reply, Server, wait_for};
+use support::script::{History, keys, server_on};
+use support::{Client, Reply, Server, wait_for};
 
 struct SmallDisk(TempDir);
 

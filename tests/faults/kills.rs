@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::history::server_on;
 use crate::load::{self, Plan};
-use crate::setting;
+use crate::support::script::server_on;
+use crate::support::setting;
 
 #[test]
 fn each_key_is_new_exactly_once() {

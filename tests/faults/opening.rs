@@ -6,7 +6,7 @@ use firstseen::store::log::encode_frame;
 use serde_json::json;
 
 use crate::folder::{Folder, Stop, used};
-use crate::history::{History, server_on};
+use crate::support::script::{History, server_on};
 
 #[test]
 fn a_torn_tail_of_the_log_is_dropped_and_written_over() {
@@ -114,7 +114,7 @@ fn a_filter_snapshot_of_an_earlier_stop_is_not_trusted() {
             std::fs::write(data.path().join(name), &earlier.files[name]).unwrap();
         }
         server.restart();
-        crate::server::wait_for("the filter", || {
+        crate::support::wait_for("the filter", || {
             (server.get("/params").ok()["filter_complete"] == true).then_some(())
         });
         assert_eq!(server.post("/check-and-add", body).ok()["new"], false);

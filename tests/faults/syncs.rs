@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::history::{History, server_on};
-use crate::server::{Client, wait_for};
-use crate::shim::{Shim, SyncFault};
+use crate::support::script::{History, server_on};
+use crate::support::shim::{Shim, SyncFault};
+use crate::support::{Client, wait_for};
 
 fn wait_for_readiness(client: &Client, status: u16) {
     let what = format!("/readyz to answer {status}");

@@ -10,5 +10,5 @@ mod snapshots;
 mod threads;
 mod urls;
 
-#[path = "../support/server.rs"]
-pub mod server;
+#[path = "../support/mod.rs"]
+pub mod support;

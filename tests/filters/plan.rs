@@ -6,7 +6,7 @@ use firstseen::filter::FilterKind::Bloom;
 use serde_json::Value;
 
 use crate::kit::{filled, load, spec};
-use crate::server::firstseen;
+use crate::support::firstseen;
 
 fn run(args: &str) -> Output {
     let args = args.split_whitespace();

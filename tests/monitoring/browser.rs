@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::server::{PATIENCE, wait_for};
+use crate::support::{PATIENCE, wait_for};
 
 pub struct Browser {
     child: Child,

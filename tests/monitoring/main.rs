@@ -1,7 +1,7 @@
 //! The status page in headless Chromium, and the metrics and alert rules under promtool.
 
-#[path = "../support/server.rs"]
-pub mod server;
+#[path = "../support/mod.rs"]
+pub mod support;
 
 mod browser;
 mod prometheus;

@@ -3,7 +3,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::server::Server;
+use crate::support::Server;
 
 fn promtool(args: &[&str], input: Stdio) {
     let output = Command::new("promtool")

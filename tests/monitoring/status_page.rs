@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use serde_json::json;
 
 use crate::browser::Browser;
-use crate::server::{Server, wait_for};
+use crate::support::{Server, wait_for};
 
 /// Nothing was loaded from elsewhere, broke the content policy, threw or opened a dialog.
 fn assert_well_behaved(browser: &Browser, server: &Server) {

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::server::Server;
+use crate::support::Server;
 use crate::wire::Wire;
 use crate::{ADMIN, WORKER, assert_problem, with_tokens};
 

@@ -4,7 +4,7 @@ use firstseen::config::{Config, Layer, NAMES, Settings};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use crate::server::{Builder, Server};
+use crate::support::{Builder, Server};
 
 const SHIPPED: &str = include_str!("../../config/firstseen.toml");
 

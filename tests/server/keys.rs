@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::server::{Server, wait_for};
+use crate::support::{Server, wait_for};
 use crate::wire::Wire;
 use crate::{assert_problem, urls};
 

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use crate::assert_problem;
-use crate::server::{Server, wait_for};
+use crate::support::{Server, wait_for};
 
 fn open(server: &Server, set: &str) -> String {
     let reply = server.post(&format!("/sets/{set}/leases"), json!({"ttl": "1h"}));

@@ -3,7 +3,7 @@ use std::net::TcpStream;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::server::{Server, firstseen, wait_for};
+use crate::support::{Server, firstseen, wait_for};
 use crate::wire::Wire;
 use crate::{metric, urls};
 

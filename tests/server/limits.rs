@@ -2,7 +2,7 @@ use std::thread;
 
 use serde_json::json;
 
-use crate::server::{Server, wait_for};
+use crate::support::{Server, wait_for};
 use crate::wire::Wire;
 use crate::{assert_problem, metric, urls};
 

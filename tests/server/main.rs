@@ -1,7 +1,7 @@
 //! The HTTP API, configuration and `serve`, on the real binary.
 
-#[path = "../support/server.rs"]
-pub mod server;
+#[path = "../support/mod.rs"]
+pub mod support;
 
 mod access;
 mod configuration;
@@ -10,11 +10,12 @@ mod leases;
 mod lifecycle;
 mod limits;
 mod monitoring;
+mod retry_ids;
 mod sets;
 mod tls;
 mod wire;
 
-use server::{Builder, Client, Reply, Server};
+use support::{Builder, Client, Reply, Server};
 
 const WORKER: &str = "worker-secret";
 const ADMIN: &str = "admin-secret";

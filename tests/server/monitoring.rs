@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::server::{Server, wait_for};
+use crate::support::{Server, wait_for};
 use crate::{ADMIN, WORKER, metric, with_tokens};
 
 #[test]

@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use crate::assert_problem;
-use crate::server::{Server, wait_for};
+use crate::support::{Server, wait_for};
 
 #[test]
 fn a_set_is_created_changed_listed_and_deleted() {

@@ -2,7 +2,7 @@ use std::path::Path;
 
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use crate::server::{Builder, Server, firstseen};
+use crate::support::{Builder, Server, firstseen};
 use crate::wire::Wire;
 use crate::{WORKER, with_tokens};
 

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use ureq::http::{HeaderMap, HeaderName};
 
-use crate::server::{PATIENCE, Reply, Server};
+use crate::support::{PATIENCE, Reply, Server};
 
 pub struct Wire(BufReader<TcpStream>);
 

@@ -1,4 +1,4 @@
-//! A small JSON client for tests; `server.rs` pulls it in.
+//! A small JSON client for tests.
 
 use serde_json::Value;
 use ureq::http::{HeaderMap, Request};

@@ -8,9 +8,6 @@
 //! server.restart();
 //! ```
 
-#[path = "client.rs"]
-mod client;
-
 use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
@@ -20,16 +17,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tempfile::TempDir;
 
-pub use client::{Client, Reply};
-
-/// Long enough for a loaded machine; only a failing test waits for it.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+use super::client::Client;
+use super::wait_for;
 
 /// The binary, with none of the `FIRSTSEEN_*` variables of whoever runs the tests.
 pub fn firstseen() -> Command {
@@ -44,18 +38,6 @@ fn clean_command(program: &OsStr) -> Command {
         }
     }
     command
-}
-
-/// Polls until `probe` gives a value, and panics with `what` if it never does.
-pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        if let Some(value) = probe() {
-            return value;
-        }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        thread::sleep(Duration::from_millis(10));
-    }
 }
 
 #[derive(Clone, Default)]

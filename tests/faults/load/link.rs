@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::server::{Client, wait_for};
+use crate::support::{Client, wait_for};
 
 #[derive(Default)]
 pub struct Link {

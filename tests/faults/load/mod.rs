@@ -13,7 +13,7 @@ use std::{fmt, thread};
 use fastrand::Rng;
 use serde_json::json;
 
-use crate::server::{Builder, wait_for};
+use crate::support::{Builder, wait_for};
 use claims::{Claims, Ledger};
 use link::Link;
 

@@ -10,7 +10,7 @@ use firstseen::key::{KeyBatch, Token};
 use futures_util::TryStreamExt;
 use tempfile::TempDir;
 
-use crate::fake_store::FakeDisk;
+use super::fake_store::FakeDisk;
 
 pub const START: u64 = 1_700_000_000_000;
 pub const MAX_ATTEMPTS: u32 = 3;

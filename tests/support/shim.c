@@ -1,4 +1,4 @@
-// Preloaded into the server by shim.rs. It stands between the server and the files under
+// Preloaded into a server by shim.rs. It stands between the server and the files under
 // $SHIM_DATA, and takes its orders from the folder $SHIM_HOME:
 //
 //   stall     while this exists, a sync waits
@@ -23,6 +23,7 @@
 #include <string.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
+#include <sys/time.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -155,5 +156,11 @@ int unlink(const char *path) {
 int clock_gettime(clockid_t clock, struct timespec *time) {
     int result = REAL(clock_gettime)(clock, time);
     if (clock == CLOCK_REALTIME) time->tv_sec += number("clock");
+    return result;
+}
+
+int gettimeofday(struct timeval *time, void *zone) {
+    int result = REAL(gettimeofday)(time, zone);
+    time->tv_sec += number("clock");
     return result;
 }

@@ -4,9 +4,9 @@ use std::io::{BufRead, BufReader};
 
 use serde_json::json;
 
-use crate::api::{Set, flags, keys, race, replica_of, sorted};
-use crate::server::{Builder, Server, wait_for};
-use crate::stores::{Kind, Node, Store};
+use crate::support::set::{Set, flags, keys, race, sorted};
+use crate::support::stores::{Kind, Node, Store, replica_of};
+use crate::support::{Builder, Server, wait_for};
 
 fn impatient(store: &Store) -> Builder {
     replica_of(store).args(["--store-timeout", "3s"])

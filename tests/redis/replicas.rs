@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::api::{Set, keys, race, replica_of};
-use crate::server::{Server, wait_for};
-use crate::stores::{Kind, Store};
+use crate::support::set::{Set, keys, race};
+use crate::support::stores::{Kind, Store, replica_of};
+use crate::support::{Server, wait_for};
 
 fn default_set(server: &Server) -> Set {
     Set::at(&[server], "default")

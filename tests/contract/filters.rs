@@ -2,9 +2,7 @@
 
 use serde_json::json;
 
-use crate::api::{Set, race};
-
-super::cases![bloom, counting, cuckoo, bitmap, a_rebuild_misses_no_claim];
+use crate::support::set::{Set, race};
 
 fn numbers(range: std::ops::Range<u64>) -> Vec<u64> {
     range.collect()
@@ -14,19 +12,19 @@ fn count(answers: Vec<bool>) -> usize {
     answers.into_iter().filter(|&answer| answer).count()
 }
 
-fn bloom(set: &Set) {
+pub fn bloom(set: &Set) {
     screens_grows_and_forgets(set, "bloom");
 }
 
-fn counting(set: &Set) {
+pub fn counting(set: &Set) {
     screens_grows_and_forgets(set, "counting");
 }
 
-fn cuckoo(set: &Set) {
+pub fn cuckoo(set: &Set) {
     screens_grows_and_forgets(set, "cuckoo");
 }
 
-fn bitmap(set: &Set) {
+pub fn bitmap(set: &Set) {
     screens_grows_and_forgets(set, "bitmap");
 }
 
@@ -70,7 +68,7 @@ fn wait_until_grown(set: &Set, absent: &[u64]) {
     assert!(count(set.maybe(absent)) < 50, "{}", set.params());
 }
 
-fn a_rebuild_misses_no_claim(set: &Set) {
+pub fn a_rebuild_misses_no_claim(set: &Set) {
     set.create(json!({"keys": "integer", "filter": "counting"}));
     set.claim(numbers(100_000..103_000));
     race(3, |thread| {

@@ -1,24 +1,10 @@
 use serde_json::{Value, json};
 
-use super::MAX_ATTEMPTS;
-use crate::api::{Set, keys, keys_of, race, sorted};
-use crate::server::wait_for;
+use crate::deployment::MAX_ATTEMPTS;
+use crate::support::set::{Set, keys, keys_of, race, sorted};
+use crate::support::wait_for;
 
-super::cases![
-    keys_are_unfinished_until_acknowledged,
-    a_lease_lapses_unless_renewed,
-    a_lapsed_lease_claims_nothing,
-    work_comes_back_as_first_sent,
-    a_reclaim_takes_the_key_from_its_claim,
-    a_reclaims_retry_gets_what_it_still_owns,
-    an_empty_reclaims_retry_stays_empty,
-    a_reclaim_fills_its_limit,
-    racing_reclaims_share_no_key,
-    a_claim_that_races_a_lapse_is_not_lost,
-    a_key_that_kills_its_workers_is_set_aside,
-];
-
-fn keys_are_unfinished_until_acknowledged(set: &Set) {
+pub fn keys_are_unfinished_until_acknowledged(set: &Set) {
     set.create(json!({})).claim(["old"]);
     let (lease, other) = (set.lease("1h"), set.lease("1h"));
     let claim = json!({"keys": ["a", "b", "old"], "lease": lease, "payloads": [{"n": 1}, 2, 3]});
@@ -44,7 +30,7 @@ fn keys_are_unfinished_until_acknowledged(set: &Set) {
     assert_eq!(set.reclaim(&other, 9), [""; 0]);
 }
 
-fn a_lease_lapses_unless_renewed(set: &Set) {
+pub fn a_lease_lapses_unless_renewed(set: &Set) {
     let taker = set.create(json!({})).lease("1h");
     let lease = wait_for("a claim within its lease's second", || {
         let claim = json!({"key": "a", "lease": set.lease("1s")});
@@ -66,7 +52,7 @@ fn a_lease_lapses_unless_renewed(set: &Set) {
     });
 }
 
-fn a_lapsed_lease_claims_nothing(set: &Set) {
+pub fn a_lapsed_lease_claims_nothing(set: &Set) {
     let lapsed = set.create(json!({})).lease("1h");
     set.abandon(json!({"keys": ["work"]}));
     set.release(&lapsed);
@@ -82,7 +68,7 @@ fn a_lapsed_lease_claims_nothing(set: &Set) {
     assert_eq!(set.work_counts(), [1, 1, 0]);
 }
 
-fn work_comes_back_as_first_sent(set: &Set) {
+pub fn work_comes_back_as_first_sent(set: &Set) {
     let sent = [
         "HTTP://A.example/#x",
         "http://a.example/",
@@ -103,7 +89,7 @@ fn work_comes_back_as_first_sent(set: &Set) {
     assert_eq!(set.ack(["http://a.example/#other"]), 1);
 }
 
-fn a_reclaim_takes_the_key_from_its_claim(set: &Set) {
+pub fn a_reclaim_takes_the_key_from_its_claim(set: &Set) {
     let lease = set.create(json!({})).lease("1h");
     let claim = json!({"keys": ["a"], "lease": lease, "ttl": "1h"});
     set.claim_as("r", claim.clone());
@@ -119,7 +105,7 @@ fn a_reclaim_takes_the_key_from_its_claim(set: &Set) {
     assert_eq!(set.entry("a"), expected);
 }
 
-fn a_reclaims_retry_gets_what_it_still_owns(set: &Set) {
+pub fn a_reclaims_retry_gets_what_it_still_owns(set: &Set) {
     set.create(json!({}));
     set.abandon(json!({"keys": keys("k", 10)}));
     let lease = set.lease("1h");
@@ -137,7 +123,7 @@ fn a_reclaims_retry_gets_what_it_still_owns(set: &Set) {
     assert_eq!(keys_of(&set.reclaim_as("r", &lease, 4)), got[2..]);
 }
 
-fn an_empty_reclaims_retry_stays_empty(set: &Set) {
+pub fn an_empty_reclaims_retry_stays_empty(set: &Set) {
     let lease = set.create(json!({})).lease("1h");
     let nothing = json!({"keys": [], "payloads": []});
     assert_eq!(set.reclaim_as("r", &lease, 9), nothing);
@@ -146,7 +132,7 @@ fn an_empty_reclaims_retry_stays_empty(set: &Set) {
     assert_eq!(set.reclaim(&lease, 9), ["a"]);
 }
 
-fn a_reclaim_fills_its_limit(set: &Set) {
+pub fn a_reclaim_fills_its_limit(set: &Set) {
     let all = keys("k", 2400);
     set.create(json!({}));
     all.chunks(800)
@@ -158,7 +144,7 @@ fn a_reclaim_fills_its_limit(set: &Set) {
     assert_eq!(set.work_counts(), [2400, 0, 0]);
 }
 
-fn racing_reclaims_share_no_key(set: &Set) {
+pub fn racing_reclaims_share_no_key(set: &Set) {
     let all = keys("k", 300);
     set.create(json!({})).abandon(json!({"keys": all}));
     let taken = race(3, |_| {
@@ -176,7 +162,7 @@ fn racing_reclaims_share_no_key(set: &Set) {
     assert_eq!(sorted(taken.concat()), sorted(&all));
 }
 
-fn a_claim_that_races_a_lapse_is_not_lost(set: &Set) {
+pub fn a_claim_that_races_a_lapse_is_not_lost(set: &Set) {
     set.create(json!({}));
     let mut claimed = Vec::new();
     for round in 0..8 {
@@ -193,7 +179,7 @@ fn a_claim_that_races_a_lapse_is_not_lost(set: &Set) {
     assert_eq!(set.reclaim(&set.lease("1h"), 999), sorted(&claimed));
 }
 
-fn a_key_that_kills_its_workers_is_set_aside(set: &Set) {
+pub fn a_key_that_kills_its_workers_is_set_aside(set: &Set) {
     let poison = ["a", "b", "c"];
     set.create(json!({}));
     set.abandon(json!({"keys": poison, "payloads": ["p", "p", "p"]}));

@@ -1,21 +1,8 @@
 use serde_json::json;
 
-use crate::api::{Set, keys, race, sorted};
+use crate::support::set::{Set, keys, race, sorted};
 
-super::cases![
-    a_key_is_new_once,
-    a_retry_gets_its_first_answer,
-    another_body_is_another_request,
-    a_bad_key_spares_its_batch,
-    any_bytes_are_a_key,
-    a_large_batch_keeps_its_order,
-    racing_requests_share_no_key,
-    racing_retries_all_hear_new,
-    urls_are_compared_by_their_rules,
-    integers_are_compared_as_numbers,
-];
-
-fn a_key_is_new_once(set: &Set) {
+pub fn a_key_is_new_once(set: &Set) {
     set.create(json!({}));
     assert_eq!(set.check(["a"]), [false]);
     assert_eq!(set.claim(["a", "b", "a"]), [true, true, false]);
@@ -36,7 +23,7 @@ fn a_key_is_new_once(set: &Set) {
     assert_eq!(set.entry("z"), json!(null));
 }
 
-fn a_retry_gets_its_first_answer(set: &Set) {
+pub fn a_retry_gets_its_first_answer(set: &Set) {
     set.create(json!({})).claim(["old"]);
     let body = json!({"keys": ["a", "old", "b", "a"]});
     for _ in 0..3 {
@@ -55,7 +42,7 @@ fn a_retry_gets_its_first_answer(set: &Set) {
     assert_eq!(set.params()["count"], 5);
 }
 
-fn another_body_is_another_request(set: &Set) {
+pub fn another_body_is_another_request(set: &Set) {
     set.create(json!({}));
     assert_eq!(set.claim_as("r", json!({"keys": ["a", "b"]})), [true; 2]);
     for other in [
@@ -69,7 +56,7 @@ fn another_body_is_another_request(set: &Set) {
     assert_eq!(added.ok()["added"], 0);
 }
 
-fn a_bad_key_spares_its_batch(set: &Set) {
+pub fn a_bad_key_spares_its_batch(set: &Set) {
     let (longest, too_long) = ("x".repeat(16 * 1024), "x".repeat(16 * 1024 + 1));
     let body = json!({"keys": ["a", "", too_long, longest]});
     let answer = set.create(json!({})).post("/check-and-add", body).ok();
@@ -79,7 +66,7 @@ fn a_bad_key_spares_its_batch(set: &Set) {
     assert_eq!(set.export(), sorted(["a", &longest]));
 }
 
-fn any_bytes_are_a_key(set: &Set) {
+pub fn any_bytes_are_a_key(set: &Set) {
     let odd = json!([
         "{tag}", "}{", "a\r\nb", "\u{0}", "\u{0}\u{0}", "é", "e\u{301}", " ", "*", "-", "+", "0",
         "00", "1e3", "1000", "fence", "firstseen:{catalog}:meta", {"hex": "ff"}, {"hex": "fffe"}
@@ -95,7 +82,7 @@ fn any_bytes_are_a_key(set: &Set) {
     assert_eq!(reclaimed, sorted(odd.as_array().unwrap()));
 }
 
-fn a_large_batch_keeps_its_order(set: &Set) {
+pub fn a_large_batch_keeps_its_order(set: &Set) {
     let all = keys("https://shop.example/", 12_000);
     let thirds: Vec<_> = all.iter().step_by(3).collect();
     assert!(!set.create(json!({})).claim(&thirds).contains(&false));
@@ -107,7 +94,7 @@ fn a_large_batch_keeps_its_order(set: &Set) {
     assert_eq!(set.params()["count"], all.len());
 }
 
-fn racing_requests_share_no_key(set: &Set) {
+pub fn racing_requests_share_no_key(set: &Set) {
     let all = keys("k", 1000);
     set.create(json!({}));
     let won = race(6, |thread| {
@@ -119,14 +106,14 @@ fn racing_requests_share_no_key(set: &Set) {
     assert!(sorted(won.concat()) == sorted(&all));
 }
 
-fn racing_retries_all_hear_new(set: &Set) {
+pub fn racing_retries_all_hear_new(set: &Set) {
     set.create(json!({}));
     let answers = race(4, |_| set.claim_as("r", json!({"keys": keys("k", 300)})));
     assert_eq!(answers.concat(), [true; 1200]);
     assert_eq!(set.params()["count"], 300);
 }
 
-fn urls_are_compared_by_their_rules(set: &Set) {
+pub fn urls_are_compared_by_their_rules(set: &Set) {
     set.create(json!({"keys": "url", "drop_params": ["utm_*"]}));
     let sent = [
         "HTTP://Shop.Example:80/a#top",
@@ -143,7 +130,7 @@ fn urls_are_compared_by_their_rules(set: &Set) {
     assert_eq!(set.remove_prefix("HTTP://SHOP.example:80/"), 2);
 }
 
-fn integers_are_compared_as_numbers(set: &Set) {
+pub fn integers_are_compared_as_numbers(set: &Set) {
     let sent = json!({"keys": [42, "42", 0, u64::MAX, -1, 1.5, "18446744073709551616"]});
     set.create(json!({"keys": "integer"}));
     let answer = set.post("/check-and-add", sent).ok();

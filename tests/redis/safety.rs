@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::api::{Set, keys, replica_of};
-use crate::server::{Builder, Server, wait_for};
-use crate::stores::{Kind, Store};
+use crate::support::set::{Set, keys};
+use crate::support::stores::{Kind, Store, replica_of};
+use crate::support::{Builder, Server, wait_for};
 
 #[track_caller]
 fn assert_refused(builder: Builder, remedy: &str) -> String {

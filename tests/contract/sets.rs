@@ -1,14 +1,6 @@
 use serde_json::json;
 
-use crate::api::{Set, keys, race};
-
-super::cases![
-    an_unknown_set_is_not_started,
-    a_put_changes_only_what_it_may,
-    a_deleted_set_leaves_nothing,
-    racing_puts_make_one_set,
-    sets_share_neither_keys_nor_leases,
-];
+use crate::support::set::{Set, keys, race};
 
 fn is_listed(set: &Set) -> bool {
     let listed = set.client().get("/sets").ok();
@@ -16,7 +8,7 @@ fn is_listed(set: &Set) -> bool {
     sets.any(|listed| listed["name"] == set.name)
 }
 
-fn an_unknown_set_is_not_started(set: &Set) {
+pub fn an_unknown_set_is_not_started(set: &Set) {
     for path in ["/check-and-add", "/add", "/check", "/remove", "/ack"] {
         assert_eq!(set.post(path, json!({"key": "a"})).status, 404, "{path}");
     }
@@ -28,7 +20,7 @@ fn an_unknown_set_is_not_started(set: &Set) {
     assert!(!is_listed(set));
 }
 
-fn a_put_changes_only_what_it_may(set: &Set) {
+pub fn a_put_changes_only_what_it_may(set: &Set) {
     let settings = json!({"keys": "url", "capacity": 5000, "fpr": "0.07%", "ttl": "7d"});
     set.create(settings.clone()).claim(["http://a.example/"]);
     let before = set.get("").ok();
@@ -45,7 +37,7 @@ fn a_put_changes_only_what_it_may(set: &Set) {
     assert!(is_listed(set));
 }
 
-fn a_deleted_set_leaves_nothing(set: &Set) {
+pub fn a_deleted_set_leaves_nothing(set: &Set) {
     let lease = set.create(json!({})).lease("1h");
     set.claim_under(&lease, keys("", 500));
     assert_eq!(set.delete("").status, 204);
@@ -59,7 +51,7 @@ fn a_deleted_set_leaves_nothing(set: &Set) {
     assert_eq!(set.export(), [1, 2]);
 }
 
-fn racing_puts_make_one_set(set: &Set) {
+pub fn racing_puts_make_one_set(set: &Set) {
     let outcomes = race(4, |_| {
         let status = set.put(json!({"capacity": 1000})).status;
         (status, set.claim(["a"])[0])
@@ -70,7 +62,7 @@ fn racing_puts_make_one_set(set: &Set) {
     assert_eq!(new.iter().filter(|&&new| new).count(), 1);
 }
 
-fn sets_share_neither_keys_nor_leases(set: &Set) {
+pub fn sets_share_neither_keys_nor_leases(set: &Set) {
     let lease = set.create(json!({})).lease("1h");
     set.claim_under(&lease, ["only here"]);
     let claim = |body| set.client().post("/check-and-add", body);

@@ -1,16 +1,8 @@
 use serde_json::json;
 
-use crate::api::{Set, keys, sorted};
+use crate::support::set::{Set, keys, sorted};
 
-super::cases![
-    an_expired_key_appears_nowhere,
-    a_claims_ttl_overrides_the_sets,
-    a_duplicate_does_not_extend_a_key,
-    a_key_claimed_again_outlives_its_old_expiry,
-    an_expired_key_is_no_longer_work,
-];
-
-fn an_expired_key_appears_nowhere(set: &Set) {
+pub fn an_expired_key_appears_nowhere(set: &Set) {
     let brief = json!({"keys": keys("k", 2500), "ttl": "1ms"});
     set.create(json!({})).claim(["lasting"]);
     assert_eq!(set.claim_as("r", brief), [true; 2500]);
@@ -24,7 +16,7 @@ fn an_expired_key_appears_nowhere(set: &Set) {
     set.wait_for_params(json!({"count": 2}));
 }
 
-fn a_claims_ttl_overrides_the_sets(set: &Set) {
+pub fn a_claims_ttl_overrides_the_sets(set: &Set) {
     set.create(json!({"ttl": "200ms"}));
     set.claim_as("r", json!({"keys": ["long"], "ttl": "100years"}));
     set.claim(["short"]);
@@ -43,7 +35,7 @@ fn a_claims_ttl_overrides_the_sets(set: &Set) {
     assert_eq!(set.entry("ever")["expires_at"], json!(null));
 }
 
-fn a_duplicate_does_not_extend_a_key(set: &Set) {
+pub fn a_duplicate_does_not_extend_a_key(set: &Set) {
     let first = json!({"keys": ["a"], "ttl": "1h"});
     set.create(json!({})).claim_as("r1", first.clone());
     let entry = set.entry("a");
@@ -54,7 +46,7 @@ fn a_duplicate_does_not_extend_a_key(set: &Set) {
     assert_eq!(set.entry("a"), entry);
 }
 
-fn a_key_claimed_again_outlives_its_old_expiry(set: &Set) {
+pub fn a_key_claimed_again_outlives_its_old_expiry(set: &Set) {
     let first = json!({"keys": ["expired"], "ttl": "1ms"});
     set.create(json!({})).claim_as("r1", first.clone());
     set.wait_until_absent("expired");
@@ -68,7 +60,7 @@ fn a_key_claimed_again_outlives_its_old_expiry(set: &Set) {
     assert_eq!(set.export(), sorted(["expired", "removed"]));
 }
 
-fn an_expired_key_is_no_longer_work(set: &Set) {
+pub fn an_expired_key_is_no_longer_work(set: &Set) {
     set.create(json!({})).abandon(json!({"keys": ["kept"]}));
     set.abandon(json!({"keys": ["a", "b", "c"], "ttl": "1ms"}));
     std::thread::sleep(std::time::Duration::from_millis(5));

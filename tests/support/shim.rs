@@ -8,14 +8,14 @@ use std::sync::LazyLock;
 
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::history::server_on;
-use crate::server::Builder;
+use super::Builder;
+use super::script::server_on;
 
 static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
     // Built aside and moved into place, as another run may have the library loaded.
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
     let built = NamedTempFile::new_in(folder).unwrap().into_temp_path();
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults/shim.c");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/shim.c");
     let status = Command::new("cc")
         .args(["-shared", "-fPIC", "-pthread", source, "-ldl", "-o"])
         .arg(&built)
@@ -61,6 +61,14 @@ impl Shim {
             .env("LD_PRELOAD", &*LIBRARY)
             .env("SHIM_HOME", self.home.path())
             .env("SHIM_DATA", &self.data)
+    }
+
+    /// The variables that put another program under this shim's clock.
+    pub fn clock_variables(&self) -> [(&'static str, PathBuf); 2] {
+        [
+            ("LD_PRELOAD", LIBRARY.clone()),
+            ("SHIM_HOME", self.home.path().into()),
+        ]
     }
 
     pub fn begin(&self, fault: SyncFault) {

@@ -1,14 +1,16 @@
-//! A fixed script with every kind of write, and a model of what a server must hold after any part
-//! of it. Every step can be sent again, as a worker would after a crash.
+//! A fixed script with every kind of write, and what a server must hold after any part of
+//! it. Every step can be sent again, as a worker would after a crash.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
+use firstseen::engine::{Claim, LeaseId};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::server::{Builder, Client, Server, wait_for};
+use super::model::SetModel;
+use super::{Builder, Client, Server, wait_for};
 
 /// A server whose buffer is so small that the script fills several logs and tables.
 pub fn server_on(data: &Path) -> Builder {
@@ -89,10 +91,7 @@ pub const ABANDONED: Range<u32> = 20..40;
 pub struct History {
     done: usize,
     lease: Value,
-    /// For each set, whether each key that was ever sent is stored.
-    sets: BTreeMap<&'static str, BTreeMap<u32, bool>>,
-    unfinished: BTreeSet<u32>,
-    released: bool,
+    sets: BTreeMap<&'static str, SetModel>,
 }
 
 impl History {
@@ -158,25 +157,37 @@ impl History {
 
     fn record(&mut self, step: &Step) {
         self.done += 1;
-        self.sets.entry("default").or_default();
-        let mut mark = |set, numbers: Range<u32>, stored| {
-            let set = self.sets.entry(set).or_default();
-            set.extend(numbers.map(|number| (number, stored)));
-        };
+        self.model("default");
+        // The script has one lease, so any id can stand for it.
+        let lease: LeaseId = "1".parse().unwrap();
+        let listed = |numbers: Range<u32>| Vec::from_iter(numbers.map(u64::from));
         match step.clone() {
-            Step::Create(set, _) => mark(set, 0..0, false),
-            Step::Delete(set) => drop(self.sets.remove(set)),
-            Step::Claim(set, numbers) => mark(set, numbers, true),
-            Step::Remove(set, numbers) => mark(set, numbers, false),
-            Step::RemoveGroup(set, group) => mark(set, group * GROUP..(group + 1) * GROUP, false),
-            Step::OpenLease => {}
-            Step::ClaimLeased(numbers) => {
-                mark("pages", numbers.clone(), true);
-                self.unfinished.extend(numbers);
+            Step::Create(set, _) => _ = self.model(set),
+            Step::Delete(set) => _ = self.sets.remove(set),
+            Step::Claim(set, numbers) => {
+                (self.model(set)).claim(&listed(numbers), &Claim::default(), 0);
             }
-            Step::Ack(numbers) => self.unfinished.retain(|n| !numbers.contains(n)),
-            Step::Release => self.released = true,
+            Step::Remove(set, numbers) => {
+                (self.model(set)).remove(|key| numbers.contains(&(key as u32)));
+            }
+            Step::RemoveGroup(set, group) => {
+                self.model(set).remove(|key| key as u32 / GROUP == group);
+            }
+            Step::OpenLease => _ = self.model("pages").leases.insert(lease, u64::MAX),
+            Step::ClaimLeased(numbers) => {
+                let claim = Claim {
+                    lease: Some(lease),
+                    ..Claim::default()
+                };
+                self.model("pages").claim(&listed(numbers), &claim, 0);
+            }
+            Step::Ack(numbers) => _ = self.model("pages").ack(&listed(numbers)),
+            Step::Release => self.model("pages").leases.clear(),
         }
+    }
+
+    fn model(&mut self, set: &'static str) -> &mut SetModel {
+        self.sets.entry(set).or_default()
     }
 
     /// Panics on a wrong answer or a refusal.
@@ -190,15 +201,15 @@ impl History {
     pub fn audit(&self, client: &Client) -> Vec<String> {
         let mut outcomes = Vec::new();
         for (set, model) in &self.sets {
-            let stored = keys(set, model.keys().copied().filter(|n| model[n]));
-            outcomes.push(self.audit_params(client, set, stored.len()));
+            let stored = keys(set, model.keys.keys().map(|&key| key as u32));
+            outcomes.push(audit_params(client, set, model));
             outcomes.push(audit_keys(client, set, model));
             outcomes.push(audit_export(client, set, stored));
         }
         for (index, step) in script()[..self.done].iter().enumerate() {
             if let Step::Claim(set, numbers) = step
                 && let Some(model) = self.sets.get(set)
-                && numbers.clone().all(|number| model[&number])
+                && numbers.clone().all(|n| model.keys.contains_key(&n.into()))
             {
                 let body = json!({"keys": keys(set, numbers.clone())});
                 outcomes.push(claim(client, index, set, body));
@@ -210,34 +221,38 @@ impl History {
         }
         outcomes.into_iter().filter_map(Result::err).collect()
     }
-
-    /// Waits for the filter, so that the answers after this rest on it.
-    fn audit_params(&self, client: &Client, set: &str, count: usize) -> Result<(), String> {
-        let params = wait_for("the filter", || {
-            let params = ask(client, "GET", &format!("/sets/{set}/params"), Value::Null);
-            if !params.as_ref().is_ok_and(|p| p["rebuilding"] == true) {
-                return Some(params);
-            }
-            // No rebuild gets past a damaged table.
-            let fault = ask(client, "GET", "/readyz", Value::Null).err();
-            fault.filter(|fault| fault.contains("damaged")).map(Err)
-        })?;
-        assert_eq!(params["count"], count, "the count of {set}");
-        if set == "pages" {
-            let unfinished = self.unfinished.len();
-            assert_eq!(params["unfinished"], unfinished);
-            assert_eq!(params["reclaimable"], unfinished * self.released as usize);
-        }
-        Ok(())
-    }
 }
 
-fn audit_keys(client: &Client, set: &str, model: &BTreeMap<u32, bool>) -> Result<(), String> {
-    let body = json!({"keys": keys(set, model.keys().copied())});
+/// Waits for the filter, so that the answers after this rest on it.
+fn audit_params(client: &Client, set: &str, model: &SetModel) -> Result<(), String> {
+    let params = wait_for("the filter", || {
+        let params = ask(client, "GET", &format!("/sets/{set}/params"), Value::Null);
+        if !params.as_ref().is_ok_and(|p| p["rebuilding"] == true) {
+            return Some(params);
+        }
+        // No rebuild gets past a damaged table.
+        let fault = ask(client, "GET", "/readyz", Value::Null).err();
+        fault.filter(|fault| fault.contains("damaged")).map(Err)
+    })?;
+    assert_eq!(params["count"], model.keys.len(), "the count of {set}");
+    assert_eq!(params["unfinished"], model.lease_stats().unfinished);
+    assert_eq!(params["reclaimable"], model.lease_stats().reclaimable);
+    Ok(())
+}
+
+/// Asks about each key that the script sends to the set, whether it has been sent yet or not.
+fn audit_keys(client: &Client, set: &str, model: &SetModel) -> Result<(), String> {
+    let numbers = script().into_iter().flat_map(|step| match step {
+        Step::Claim(target, numbers) if target == set => numbers,
+        Step::ClaimLeased(numbers) if set == "pages" => numbers,
+        _ => 0..0,
+    });
+    let numbers: Vec<u32> = numbers.collect();
+    let body = json!({"keys": keys(set, numbers.clone())});
     let answer = ask(client, "POST", &format!("/sets/{set}/check"), body)?;
-    let wrong: Vec<_> = (model.iter().enumerate())
-        .filter(|(place, (_, stored))| answer["present"][place] != **stored)
-        .map(|(_, (number, _))| number)
+    let wrong: Vec<_> = (numbers.iter().enumerate())
+        .filter(|&(place, &n)| answer["present"][place] != model.keys.contains_key(&n.into()))
+        .map(|(_, number)| number)
         .collect();
     assert!(wrong.is_empty(), "wrong answers in {set} for {wrong:?}");
     Ok(())

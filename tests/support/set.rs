@@ -5,14 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::server::{Builder, Client, Reply, Server, wait_for};
-use crate::stores::Store;
-
-/// A server on `store`, not yet started. Its filters are small and its patience is long.
-pub fn replica_of(store: &Store) -> Builder {
-    let patient = Server::builder().env("FIRSTSEEN_STORE_TIMEOUT", "60s");
-    patient.args(["--store", &store.url, "--capacity", "10k"])
-}
+use super::{Client, Reply, Server, wait_for};
 
 pub fn keys(prefix: &str, count: usize) -> Vec<String> {
     (0..count).map(|n| format!("{prefix}{n}")).collect()
@@ -177,7 +170,11 @@ impl Set {
 
     #[track_caller]
     pub fn export(&self) -> Vec<Value> {
-        let reply = self.get("/export");
+        // Only a few exports may run at once, and other tests may share the server.
+        let reply = wait_for("a turn to export", || {
+            let reply = self.get("/export");
+            (reply.status != 503 || reply.json()["code"] != "overloaded").then_some(reply)
+        });
         assert_eq!(reply.status, 200, "{}", reply.text());
         let values = serde_json::Deserializer::from_slice(&reply.body).into_iter::<Value>();
         sorted(values.map(Result::unwrap))

@@ -1,15 +1,8 @@
 use serde_json::json;
 
-use crate::api::{Set, keys, sorted};
+use crate::support::set::{Set, keys, sorted};
 
-super::cases![
-    a_removed_key_is_new_again,
-    a_prefix_is_plain_text,
-    a_prefix_spans_many_pages,
-    removing_an_unfinished_key_drops_its_work,
-];
-
-fn a_removed_key_is_new_again(set: &Set) {
+pub fn a_removed_key_is_new_again(set: &Set) {
     set.create(json!({})).claim(["a", "b"]);
     assert_eq!(set.remove(["a", "a", "never"]), 1);
     assert_eq!(set.remove(["a"]), 0);
@@ -19,7 +12,7 @@ fn a_removed_key_is_new_again(set: &Set) {
     assert_eq!(set.claim(["a", "b"]), [true, false]);
 }
 
-fn a_prefix_is_plain_text(set: &Set) {
+pub fn a_prefix_is_plain_text(set: &Set) {
     let prefixes = ["a*", "a?", "a[b]", "a\\", "{a}", "a\u{0}", "é", "(", "["];
     let bystanders = ["a", "ab", "abx", "a+", "ê", "b"];
     set.create(json!({})).claim(bystanders);
@@ -38,7 +31,7 @@ fn a_prefix_is_plain_text(set: &Set) {
     assert_eq!(set.export(), sorted(bystanders));
 }
 
-fn a_prefix_spans_many_pages(set: &Set) {
+pub fn a_prefix_spans_many_pages(set: &Set) {
     let (doomed, kept) = (keys("https://a.example/", 6000), keys("https://a.ex/", 300));
     set.create(json!({})).claim([&doomed[..], &kept].concat());
     assert_eq!(set.remove_prefix("https://a.example/"), doomed.len());
@@ -47,7 +40,7 @@ fn a_prefix_spans_many_pages(set: &Set) {
     assert_eq!(set.claim(&doomed[..50]), [true; 50]);
 }
 
-fn removing_an_unfinished_key_drops_its_work(set: &Set) {
+pub fn removing_an_unfinished_key_drops_its_work(set: &Set) {
     set.create(json!({}));
     set.abandon(json!({"keys": ["a", "p/1", "p/2", "kept"]}));
     assert_eq!(set.remove(["a"]), 1);

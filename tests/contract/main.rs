@@ -1,0 +1,116 @@
+//! The contract that every engine keeps, checked through the real binary.
+//!
+//! A case is a function of a set that does not exist yet. It becomes one test for each deployment,
+//! such as `embedded::claims::a_key_is_new_once`. The shared stores need the feature `system-tests`.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod claims;
+mod deployment;
+mod expiry;
+mod filters;
+mod leases;
+mod removal;
+mod sets;
+
+macro_rules! tests {
+    ($file:ident: $($case:ident,)*) => {
+        mod $file {$(
+            #[test]
+            fn $case() {
+                crate::deployment::run(super::NAME, super::start, stringify!($case), crate::$file::$case);
+            }
+        )*}
+    };
+}
+
+/// What holds at any number of replicas.
+macro_rules! replicas {
+    ($name:ident: $start:expr $(, $more:item)*) => {
+        mod $name {
+            const NAME: &str = stringify!($name);
+
+            fn start() -> crate::deployment::Deployment {
+                use crate::deployment::*;
+                $start
+            }
+
+            tests!(claims:
+                a_key_is_new_once,
+                a_retry_gets_its_first_answer,
+                another_body_is_another_request,
+                a_bad_key_spares_its_batch,
+                any_bytes_are_a_key,
+                a_large_batch_keeps_its_order,
+                racing_requests_share_no_key,
+                racing_retries_all_hear_new,
+                urls_are_compared_by_their_rules,
+                integers_are_compared_as_numbers,
+            );
+            tests!(expiry:
+                an_expired_key_appears_nowhere,
+                a_claims_ttl_overrides_the_sets,
+                a_duplicate_does_not_extend_a_key,
+                a_key_claimed_again_outlives_its_old_expiry,
+                an_expired_key_is_no_longer_work,
+            );
+            tests!(leases:
+                keys_are_unfinished_until_acknowledged,
+                a_lease_lapses_unless_renewed,
+                a_lapsed_lease_claims_nothing,
+                work_comes_back_as_first_sent,
+                a_reclaim_takes_the_key_from_its_claim,
+                a_reclaims_retry_gets_what_it_still_owns,
+                an_empty_reclaims_retry_stays_empty,
+                a_reclaim_fills_its_limit,
+                racing_reclaims_share_no_key,
+                a_claim_that_races_a_lapse_is_not_lost,
+                a_key_that_kills_its_workers_is_set_aside,
+            );
+            tests!(removal:
+                a_removed_key_is_new_again,
+                a_prefix_is_plain_text,
+                a_prefix_spans_many_pages,
+                removing_an_unfinished_key_drops_its_work,
+            );
+            tests!(sets:
+                an_unknown_set_is_not_started,
+                a_put_changes_only_what_it_may,
+                a_deleted_set_leaves_nothing,
+                racing_puts_make_one_set,
+                sets_share_neither_keys_nor_leases,
+            );
+            $($more)*
+        }
+    };
+}
+
+/// The same, and what holds only for a set's sole writer.
+macro_rules! one_server {
+    ($name:ident: $start:expr) => {
+        replicas!($name: $start,
+            tests!(filters: bloom, counting, cuckoo, bitmap, a_rebuild_misses_no_claim,);,
+            #[test]
+            fn a_restart_keeps_everything() {
+                start().restart_and_verify();
+            }
+        );
+    };
+}
+
+one_server!(embedded: Deployment::embedded());
+
+#[cfg(feature = "system-tests")]
+mod shared {
+    one_server!(redis: Deployment::on(Store::builder(Kind::Redis), 1, 1));
+    one_server!(valkey: Deployment::on(Store::builder(Kind::Valkey).replicas(1), 1, 1));
+    one_server!(kvrocks: Deployment::on(Store::builder(Kind::Kvrocks), 1, 1));
+    // Fewer partitions than by default make the same paths quicker to test.
+    one_server!(redis_cluster: Deployment::on(Store::builder(Kind::Redis).cluster(2), 4, 1));
+    one_server!(kvrocks_cluster:
+        Deployment::on(Store::builder(Kind::Kvrocks).cluster(2).replicas(1), 4, 1));
+    replicas!(valkey_cluster_through_two_replicas:
+        Deployment::on(Store::builder(Kind::Valkey).cluster(3).replicas(1), 6, 2));
+    replicas!(kvrocks_through_two_replicas: Deployment::on(Store::builder(Kind::Kvrocks), 2, 2));
+}

@@ -1,0 +1,358 @@
+//! One run: random operations on a set with a tiny filter, between jumps of the clock, failing
+//! commits, crashes and restarts, while rebuilds and sweeps go on in the background.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use firstseen::clock::{Millis, millis};
+use firstseen::engine::{Claim, Engine, Entry, Holder, KeySet, LeaseId, Record, Row};
+use firstseen::key::{KeyKind, Token, integer};
+use firstseen::{Error, Result};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::support::fake_store::FakeDisk;
+use crate::support::model::SetModel;
+use crate::support::rig::{MAX_ATTEMPTS, batch, collect, eventually, settled};
+use crate::support::setting;
+
+const KEYS: u64 = 1500;
+
+/// All times are whole ticks. A real store's clock also runs on by itself, but by less than one.
+const TICK: Duration = Duration::from_secs(86_400);
+const LEASE_TTL: Duration = TICK.saturating_mul(6);
+
+/// An engine under test, with the means to disturb it.
+pub trait Subject {
+    /// On a shared store a restart leaves the leases' deadlines alone, expired keys count until
+    /// they are swept, and a filter is complete only while its replica is the sole writer.
+    const IS_SHARED: bool;
+
+    fn engine(&self) -> &dyn Engine;
+
+    fn now(&self) -> Millis;
+
+    fn advance(&mut self, by: Duration);
+
+    async fn restart(&mut self, clean: bool);
+
+    fn fake_disk(&self) -> Option<FakeDisk> {
+        None
+    }
+}
+
+pub fn seed() -> u64 {
+    setting("MODEL_SEED", 1) as u64
+}
+
+pub async fn run(subject: impl Subject, keys: &str, filter: &str) {
+    let steps = setting("MODEL_STEPS", 600);
+    println!("MODEL_SEED={} MODEL_STEPS={steps}", seed());
+    let mut run = Run {
+        started: subject.now(),
+        subject,
+        model: SetModel::default(),
+        rng: fastrand::Rng::with_seed(xxh3_64_with_seed(filter.as_bytes(), seed())),
+        settings: format!(r#"{{"keys":"{keys}","filter":"{filter}","capacity":50,"fpr":0.2}}"#),
+        claims: Vec::new(),
+        leases: Vec::new(),
+    };
+    run.put(&run.settings).await;
+    for step in 1..=steps {
+        run.step().await;
+        if step % 300 == 0 || step == steps {
+            run.compare_everything().await;
+        }
+    }
+}
+
+struct Run<S> {
+    subject: S,
+    model: SetModel,
+    rng: fastrand::Rng,
+    started: Millis,
+    settings: String,
+    /// Earlier claims, for retries.
+    claims: Vec<(Vec<u64>, Claim)>,
+    leases: Vec<LeaseId>,
+}
+
+impl<S: Subject> Run<S> {
+    async fn step(&mut self) {
+        let set = self.set().await;
+        let count = self.rng.usize(1..40);
+        let keys = BTreeSet::from_iter((0..count).map(|_| self.rng.u64(..KEYS)));
+        let keys = Vec::from_iter(keys);
+        let sent = batch(&*set, &keys);
+        match self.rng.u32(..1000) {
+            0..330 => {
+                let claim = self.new_claim(&keys);
+                self.claims.push((keys.clone(), claim.clone()));
+                self.claim(keys, claim).await;
+            }
+            330..400 if !self.claims.is_empty() => {
+                let back = self.rng.usize(..self.claims.len().min(20));
+                let (keys, claim) = self.claims[self.claims.len() - 1 - back].clone();
+                self.claim(keys, claim).await;
+            }
+            400..550 => self.compare(&keys).await,
+            550..640 => {
+                let (removed, sure) = self
+                    .insist(async |set| set.remove(sent.clone()).await)
+                    .await;
+                let expected = self.model.remove(|key| keys.contains(&key));
+                assert!(removed.unwrap() == expected || !sure);
+            }
+            640..655 if set.rules().kind == KeyKind::Bytes => self.remove_prefix().await,
+            655..700 => {
+                let (acked, sure) = self.insist(async |set| set.ack(sent.clone()).await).await;
+                assert!(acked.unwrap() == self.model.ack(&keys) || !sure);
+            }
+            700..800 => {
+                self.subject.advance(TICK * self.rng.u32(1..3));
+                self.model.pass_time(self.subject.now());
+            }
+            800..940 => self.lease_step(&*set).await,
+            940..960 => set.rebuild().await.unwrap(),
+            960..968 => self.put(&self.settings).await,
+            968..975 => {
+                let kind = self.rng.choice(["bloom", "counting", "cuckoo"]).unwrap();
+                self.put(&format!(r#"{{"filter":"{kind}"}}"#)).await;
+            }
+            975..997 => {
+                let clean = self.rng.bool();
+                self.restart(clean).await;
+            }
+            997.. => {
+                self.subject.engine().delete_set("set").await.unwrap();
+                self.put(&self.settings).await;
+                assert!(matches!(set.check(sent).await, Err(Error::UnknownSet(_))));
+                self.model = SetModel::default();
+            }
+            _ => {}
+        }
+    }
+
+    async fn set(&self) -> Arc<dyn KeySet> {
+        self.subject.engine().set("set").await.unwrap()
+    }
+
+    async fn put(&self, json: &str) {
+        let (engine, change) = (self.subject.engine(), serde_json::from_str(json).unwrap());
+        engine.put_set("set", change, true).await.unwrap();
+    }
+
+    fn recent_lease(&mut self) -> Option<LeaseId> {
+        let recent = &self.leases[self.leases.len().saturating_sub(3)..];
+        self.rng.choice(recent).copied()
+    }
+
+    fn new_claim(&mut self, keys: &[u64]) -> Claim {
+        let lease = self.recent_lease().filter(|_| self.rng.u8(..3) == 0);
+        let payload = |key: &u64| key.is_multiple_of(2).then(|| format!("[{key}]").into());
+        Claim {
+            token: Token::from_stored(self.rng.u64(..)).filter(|_| self.rng.u8(..4) > 0),
+            ttl: self.rng.bool().then(|| TICK * self.rng.u32(1..40)),
+            payloads: lease.map_or(vec![], |_| keys.iter().map(payload).collect()),
+            lease,
+        }
+    }
+
+    async fn claim(&mut self, keys: Vec<u64>, claim: Claim) {
+        let send = async |set: Arc<dyn KeySet>| set.claim(batch(&*set, &keys), claim.clone()).await;
+        let (new, sure) = self.insist(send).await;
+        if (claim.lease).is_some_and(|lease| !self.model.leases.contains_key(&lease)) {
+            return assert_eq!(new, Err(Error::LeaseLapsed));
+        }
+        let expected = self.model.claim(&keys, &claim, self.subject.now());
+        // Without a token, a client cannot tell that a failed try was the one that got the keys.
+        if sure || claim.token.is_some() {
+            assert_eq!(new, Ok(expected));
+        }
+    }
+
+    async fn remove_prefix(&mut self) {
+        let prefix = self.rng.u64(10..100).to_string();
+        let remove = async |set: Arc<dyn KeySet>| set.remove_prefix(prefix.clone().into()).await;
+        let (removed, sure) = self.insist(remove).await;
+        let expected = (self.model).remove(|key| key.to_string().starts_with(&prefix));
+        assert!(removed.unwrap() == expected || !sure);
+    }
+
+    async fn lease_step(&mut self, set: &dyn KeySet) {
+        let deadline = self.subject.now() + millis(LEASE_TTL);
+        let Some(lease) = self.recent_lease().filter(|_| self.rng.u8(..4) > 0) else {
+            let lease = set.open_lease(LEASE_TTL).await.unwrap();
+            self.leases.push(lease);
+            self.model.leases.insert(lease, deadline);
+            return;
+        };
+        let live = self.model.leases.contains_key(&lease);
+        match self.rng.u8(..5) {
+            0 => {
+                set.release_lease(lease).await.unwrap();
+                self.model.leases.remove(&lease);
+            }
+            1 => {
+                assert_eq!(set.renew_lease(lease).await.ok(), live.then_some(LEASE_TTL));
+                (self.model.leases.entry(lease)).and_modify(|old| *old = deadline);
+            }
+            _ if live => self.reclaim(lease).await,
+            _ => assert_eq!(set.reclaim(lease, 1, None).await, Err(Error::LeaseLapsed)),
+        }
+    }
+
+    /// Reclaims in small steps until nothing is left.
+    async fn reclaim(&mut self, lease: LeaseId) {
+        let kind = self.set().await.rules().kind;
+        loop {
+            let (limit, token) = (self.rng.usize(1..60), Token::from_stored(self.rng.u64(..)));
+            let send = async |set: Arc<dyn KeySet>| set.reclaim(lease, limit, token).await;
+            let work = self.insist(send).await.0.unwrap();
+            assert!(work.len() <= limit);
+            let retried = self.insist(send).await.0.unwrap();
+            assert_eq!(retried, work, "a retry gets its first answer");
+            if work.is_empty() {
+                break;
+            }
+            for work in work {
+                let key = number(kind, &work.key);
+                let held = self.model.hand_over(key, Holder::Lease(lease), token);
+                assert_eq!((work.payload, work.attempts), (held.payload, held.attempts));
+                assert!(held.attempts <= MAX_ATTEMPTS);
+            }
+        }
+        for key in self.model.reclaimable() {
+            // No request can use this token, as its lease has lapsed. Only one engine clears it.
+            let token = self.model.keys[&key].0.token.filter(|_| S::IS_SHARED);
+            let held = self.model.hand_over(key, Holder::SetAside, token);
+            assert_eq!(held.attempts, MAX_ATTEMPTS, "key {key} was not handed out");
+        }
+    }
+
+    /// Sends a write until it is answered. Its first try may meet a failing disk and then a crash.
+    /// The flag is false if it did, as the first try may then have taken effect.
+    async fn insist<T>(
+        &mut self,
+        send: impl AsyncFn(Arc<dyn KeySet>) -> Result<T>,
+    ) -> (Result<T>, bool) {
+        let Some(disk) = self.subject.fake_disk().filter(|_| self.rng.u8(..10) == 0) else {
+            return (send(self.set().await).await, true);
+        };
+        self.end_lapsed_leases().await;
+        disk.fail(1.0);
+        let answer = send(self.set().await).await;
+        let failed = matches!(answer, Err(Error::Unavailable(_)));
+        let crash = self.rng.bool() && failed;
+        if crash {
+            self.restart(false).await;
+        }
+        disk.fail(0.0);
+        if failed {
+            return (send(self.set().await).await, !crash);
+        }
+        (answer, true)
+    }
+
+    /// A restart may undo a lapse that nobody has been told of, so this asks about each.
+    async fn end_lapsed_leases(&mut self) {
+        let set = self.set().await;
+        for &lease in self.leases.iter() {
+            if !self.model.leases.contains_key(&lease) {
+                assert_eq!(set.renew_lease(lease).await, Err(Error::LeaseLapsed));
+            }
+        }
+    }
+
+    async fn restart(&mut self, clean: bool) {
+        self.end_lapsed_leases().await;
+        self.subject.restart(clean).await;
+        if !S::IS_SHARED {
+            let deadline = self.subject.now() + millis(LEASE_TTL);
+            (self.model.leases.values_mut()).for_each(|old| *old = deadline);
+        }
+    }
+
+    fn in_ticks(&self, row: Row) -> Row {
+        let round_down = |time: Millis| time - (time - self.started) % millis(TICK);
+        Row {
+            first_seen: round_down(row.first_seen),
+            expires_at: row.expires_at.map(round_down),
+            ..row
+        }
+    }
+
+    async fn compare(&self, keys: &[u64]) {
+        let set = self.set().await;
+        let sent = batch(&*set, keys);
+        let expected: Vec<_> = keys.iter().map(|&key| self.model.entry(key)).collect();
+        let entries = set.lookup(sent.clone()).await.unwrap();
+        for (index, key) in keys.iter().enumerate() {
+            let entry = entries[index].clone().map(|entry| Entry {
+                row: self.in_ticks(entry.row),
+                ..entry
+            });
+            assert_eq!(entry, expected[index], "key {key}");
+        }
+
+        let present: Vec<_> = expected.iter().map(Option::is_some).collect();
+        assert_eq!(set.check(sent.clone()).await.unwrap(), present);
+        let mut screened = set.maybe(sent).await.unwrap().into_iter().zip(present);
+        assert!(screened.all(|(maybe, present)| maybe || !present));
+
+        let count = self.model.keys.len() as u64;
+        if S::IS_SHARED {
+            let is_swept = async || set.params().await.unwrap().count <= count;
+            eventually("expired keys are swept", is_swept).await;
+        }
+        let (params, expected) = (set.params().await.unwrap(), self.model.lease_stats());
+        assert_eq!(
+            (params.count, params.leases.leases),
+            (count, expected.leases)
+        );
+        // The embedded engine counts an expired key as unfinished until its sweep.
+        assert!(params.leases.unfinished >= expected.unfinished);
+        assert!(!S::IS_SHARED || params.leases == expected);
+    }
+
+    async fn compare_everything(&self) {
+        let set = self.set().await;
+        let kind = set.rules().kind;
+        if !S::IS_SHARED {
+            settled(&*set).await;
+        }
+        self.compare(&Vec::from_iter(0..KEYS)).await;
+
+        let sorted = |keys: Vec<Vec<u8>>| {
+            let mut numbers: Vec<_> = keys.iter().map(|key| number(kind, key)).collect();
+            numbers.sort_unstable();
+            numbers
+        };
+        let exported = sorted(collect(set.export().await.unwrap()).await);
+        assert!(exported.iter().eq(self.model.keys.keys()));
+        let set_aside = set.set_aside(usize::MAX).await.unwrap().into_iter();
+        let set_aside = sorted(set_aside.map(|work| work.key).collect());
+        assert_eq!(set_aside, self.model.set_aside());
+
+        let mut dumped = BTreeMap::new();
+        for record in collect(self.subject.engine().dump().await.unwrap()).await {
+            if let Record::Key {
+                key,
+                row,
+                unfinished,
+            } = record
+            {
+                let stored = (self.in_ticks(row), unfinished);
+                assert_eq!(dumped.insert(number(kind, &key), stored), None);
+            }
+        }
+        assert_eq!(dumped, self.model.keys);
+    }
+}
+
+fn number(kind: KeyKind, stored: &[u8]) -> u64 {
+    match kind {
+        KeyKind::Integer => integer::from_stored(stored).unwrap(),
+        _ => integer::parse(stored).unwrap(),
+    }
+}
