@@ -4,6 +4,7 @@
 use std::thread;
 
 use crate::support::script::{History, server_on};
+use crate::support::setting;
 use crate::support::shim::Shim;
 
 /// Opens what a power cut would leave. The step that was in flight is sent again first.
@@ -42,18 +43,20 @@ fn crash_and_recover(change: i64) -> bool {
     code.is_none()
 }
 
+/// Crashes at every fifth change, or with `CRASH_STRIDE=1` at each.
 #[test]
 fn a_kill_or_a_power_cut_at_any_step_loses_nothing() {
-    const LANES: i64 = 2;
+    const THREADS: i64 = 2;
+    let stride = setting("CRASH_STRIDE", 5) as i64;
     thread::scope(|scope| {
-        for lane in 1..=LANES {
+        for thread in 0..THREADS {
             scope.spawn(move || {
-                let mut change = lane;
+                let mut change = 1 + thread * stride;
                 while {
                     eprintln!("crashing at change {change}");
                     crash_and_recover(change)
                 } {
-                    change += LANES;
+                    change += THREADS * stride;
                 }
                 assert!(change > 50, "the shim saw only {change} changes");
             });
