@@ -9,9 +9,9 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use firstseen::filter::{FilterKind, FilterSpec, LiveFilter, MemoryBudget};
-use firstseen::key::{KeyKind, KeyRules, integer};
-use firstseen::sizing::Sizing;
+use firstseen::internals::filter::{FilterKind, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::model::key::{KeyKind, KeyRules, integer};
+use firstseen::internals::model::sizing::Sizing;
 
 const FPR: f64 = 0.01;
 const SEED: u64 = 0x5eed;

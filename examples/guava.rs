@@ -9,12 +9,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use firstseen::engine::embedded::Embedded;
-use firstseen::engine::{Claim, Engine, EngineOptions};
-use firstseen::filter::FilterKind;
-use firstseen::key::{BatchBuilder, KeyBatch, KeyKind, KeyRules};
-use firstseen::set::SetChange;
-use firstseen::units::{Count, Rate, Size};
+use firstseen::internals::engine::embedded::Embedded;
+use firstseen::internals::engine::{Claim, Engine, EngineOptions};
+use firstseen::internals::filter::FilterKind;
+use firstseen::internals::model::key::{BatchBuilder, KeyBatch, KeyKind, KeyRules};
+use firstseen::internals::model::set::SetChange;
+use firstseen::internals::util::units::{Count, Rate, Size};
 
 /// How far the tested numbers are shifted, and so how many of them were never added.
 const ABSENT: u64 = 10_000;

@@ -5,9 +5,9 @@ use std::error::Error;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use firstseen::filter::{FilterKind, FilterSpec, LiveFilter, MemoryBudget};
-use firstseen::key::integer::mix;
-use firstseen::sizing::{Layout, bloom};
+use firstseen::internals::filter::{FilterKind, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::model::key::integer::mix;
+use firstseen::internals::model::sizing::{Layout, bloom};
 use plotters::prelude::*;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;

@@ -1,31 +1,30 @@
 //! An exact, durable dedup service: a filter in front of an exact store.
-//!
-//! One request owns each key until it expires or is removed, and only that request, or its retry,
-//! hears "new". Each module imports only from the groups above it.
 
-pub mod clock;
-pub mod error;
-mod memory;
-mod threads;
-pub mod units;
+mod error;
+mod util;
 
-pub mod key;
-pub mod sizing;
+mod model;
 
-pub mod filter;
-pub mod store;
+mod filter;
+mod lsm;
 
-pub mod set;
+mod engine;
 
-pub mod engine;
+mod backup;
 
-pub mod backup;
-pub mod input;
+mod wire;
 
-pub mod config;
+mod server;
 
-pub mod http;
-
-pub mod cli;
+mod cli;
 
 pub use error::{Error, Result};
+
+/// For this package's own binary, tests, benchmarks and fuzz targets. It may change at any time.
+#[doc(hidden)]
+pub mod internals {
+    macro_rules! expose {
+        ($($module:ident),*) => {$(pub mod $module { pub use crate::$module::*; })*};
+    }
+    expose!(util, model, filter, lsm, engine, backup, server, cli);
+}

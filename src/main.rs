@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    firstseen::cli::main()
+    firstseen::internals::cli::main()
 }

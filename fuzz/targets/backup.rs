@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use firstseen::backup::{Reader, encode};
-use firstseen::engine::Record;
+use firstseen::internals::backup::{Reader, encode};
+use firstseen::internals::model::{Record};
 use futures_util::{FutureExt, StreamExt, stream};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 

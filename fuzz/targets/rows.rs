@@ -3,8 +3,8 @@
 
 #![no_main]
 
-use firstseen::engine::Holder;
-use firstseen::engine::embedded::schema::{self, StoredRow, Tally};
+use firstseen::internals::model::{Holder};
+use firstseen::internals::engine::embedded::schema::{self, StoredRow, Tally};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(row) = StoredRow::decode(input) {

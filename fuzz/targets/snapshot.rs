@@ -5,7 +5,7 @@
 
 #![no_main]
 
-use firstseen::filter::{FilterKind, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::filter::{FilterKind, FilterSpec, LiveFilter, MemoryBudget};
 use xxhash_rust::xxh3::xxh3_64;
 
 const SEED: u64 = 1;

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use firstseen::store::block::{BlockReader, BlockWriter};
-use firstseen::store::index::{Groups, IndexWriter};
+use firstseen::internals::lsm::block::{BlockReader, BlockWriter};
+use firstseen::internals::lsm::index::{Groups, IndexWriter};
 
 type Entries<'a> = BTreeMap<&'a [u8], Option<&'a [u8]>>;
 

@@ -7,11 +7,11 @@ use std::time::Duration;
 use serde::de::IgnoredAny;
 
 use super::codec::Flaw;
-use crate::clock::Millis;
-use crate::engine::{LeaseId, Record, Row, Unfinished};
-use crate::key::{KeyKind, MAX_KEY_BYTES, UrlRules};
-use crate::set::{SetChange, SetSettings, check_name};
-use crate::sizing::Sizing;
+use crate::model::key::{KeyKind, MAX_KEY_BYTES, UrlRules};
+use crate::model::set::{SetChange, SetSettings, check_name};
+use crate::model::sizing::Sizing;
+use crate::model::{LeaseId, Record, Row, Unfinished};
+use crate::util::clock::Millis;
 
 /// The end of the year 9999, the last time that RFC 3339 can show.
 const LAST_TIME: Millis = 253_402_300_799_999;

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::check::Checker;
 use super::codec::{self, Flaw};
 use super::{FRAME_BYTES, MAGIC, MAX_FRAME_BYTES, VERSION, header_checksum};
-use crate::engine::Record;
+use crate::model::Record;
 use crate::{Error, Result};
 
 /// Yields a backup's records a frame at a time, each checked. It ends after its first error, and

@@ -5,9 +5,9 @@ use futures_util::{FutureExt, StreamExt, stream};
 
 use super::write::Framer;
 use super::*;
-use crate::engine::{Holder, LeaseId, Record, Row, Unfinished};
-use crate::key::{MAX_KEY_BYTES, Token};
-use crate::set::{SetChange, SetSettings};
+use crate::model::key::{MAX_KEY_BYTES, Token};
+use crate::model::set::{SetChange, SetSettings};
+use crate::model::{Holder, LeaseId, Record, Row, Unfinished};
 use crate::{Error, Result};
 
 const FIXTURE: &[u8] = include_bytes!("../../tests/fixtures/format-1.backup");

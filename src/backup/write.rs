@@ -5,7 +5,8 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{FRAME_BYTES, MAGIC, MAX_FRAME_BYTES, VERSION, codec, header_checksum};
-use crate::engine::{Chunks, Record};
+use crate::engine::Chunks;
+use crate::model::Record;
 use crate::{Error, Result};
 
 /// The bytes of a backup. If the dump fails, so does this stream, and it has no end marker.

@@ -12,7 +12,7 @@ use super::files::is_standard_stream;
 use super::interrupt::remove_on_interrupt;
 use super::{Failure, Outcome};
 use crate::backup::Reader;
-use crate::engine::Record;
+use crate::model::Record;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

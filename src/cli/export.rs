@@ -7,7 +7,8 @@ use super::client::{Role, ServerArgs};
 use super::console::{ConsoleArgs, counted};
 use super::files::{Format, ListArgs};
 use super::{Failure, Outcome};
-use crate::input::{MAX_LINE_BYTES, json, unfit_for_a_line};
+use crate::cli::input::{MAX_LINE_BYTES, unfit_for_a_line};
+use crate::wire::key::read_key;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -48,7 +49,7 @@ pub fn run(args: Args) -> Outcome {
         }
         let value = line.strip_suffix(b"\n");
         let value = value.ok_or_else(|| cut_short(&"its last line has no end"))?;
-        let key = json::read_key(value).map_err(|why| cut_short(&why))?;
+        let key = read_key(value).map_err(|why| cut_short(&why))?;
         let text = match format {
             Format::Jsonl => value,
             Format::Lines => match unfit_for_a_line(&key, kind, keys == 0) {

@@ -13,9 +13,9 @@ use indicatif::{HumanCount, ProgressBar};
 use super::console::{Console, ConsoleArgs, counted};
 use super::{Failure, Outcome};
 use crate::Result;
-use crate::input::{Batch, Layout, Options, Reader, Table, unreadable};
-use crate::key::KeyKind;
-use crate::set::DEFAULT_SET;
+use crate::cli::input::{Batch, Layout, Options, Reader, Table, unreadable};
+use crate::model::key::KeyKind;
+use crate::model::set::DEFAULT_SET;
 
 /// The exit code of a run that left out bad lines and did all the rest.
 const SOME_LINES_BAD: u8 = 3;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ureq::tls::TlsConfig;
 
 use super::{Failure, Outcome};
-use crate::config::{Address, Config, Layer};
+use crate::cli::config::{Address, Config, Layer};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,7 +39,7 @@ pub fn run(args: Args) -> Outcome {
     }
     // The certificate names the server as others reach it, and a probe sends no secret.
     let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(crate::http::tls::provider())
+        .unversioned_rustls_crypto_provider(crate::server::tls::provider())
         .disable_verification(true);
     let agent = ureq::Agent::config_builder()
         .tls_config(tls.build())

@@ -6,7 +6,8 @@ use super::Outcome;
 use super::client::{Client, Role, ServerArgs, TooLarge};
 use super::console::Console;
 use super::files::{FileArgs, ListArgs};
-use crate::input::{Batch, json};
+use crate::cli::input::Batch;
+use crate::wire::key::write_key;
 
 const KEYS_A_REQUEST: usize = 10_000;
 
@@ -94,7 +95,7 @@ fn body<'a>(keys: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
         if index > 0 {
             body.push(b',');
         }
-        json::write_key(&mut body, key);
+        write_key(&mut body, key);
     }
     body.extend(b"]}");
     body

@@ -11,11 +11,12 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::{Failure, Outcome};
-use crate::config::{self, Config, Layer, LogFormat, Settings, Tokens};
+use crate::cli::config::{self, Config, Layer, LogFormat, Settings, Tokens};
 use crate::engine::embedded::Embedded;
-use crate::engine::shared::Shared;
+use crate::engine::redis::Shared;
 use crate::engine::{Engine, EngineOptions, Put};
-use crate::http::{self, App, Listener};
+use crate::server::http::App;
+use crate::server::{self, Listener};
 
 #[derive(clap::Args)]
 #[command(after_help = "Flags win over variables, which win over the file. \
@@ -40,7 +41,7 @@ pub fn run(args: Args) -> Outcome {
         );
     }
     let cap = &mut config.settings.max_connections.0;
-    let fit = http::connections_that_fit(*cap);
+    let fit = server::connections_that_fit(*cap);
     if fit < std::mem::replace(cap, fit) {
         tracing::warn!("`ulimit -n` leaves room for only {fit} connections");
     }
@@ -57,7 +58,7 @@ async fn serve(config: Config, tokens: Tokens) -> Outcome {
     // All that can be refused without the store comes first, so that a mistake leaves no folder.
     let address = config.settings.listen.0;
     let cannot_listen = |error| format!("cannot listen on {address} (`listen`): {error}");
-    let tls = http::tls::acceptor(&config.settings)?;
+    let tls = server::tls::acceptor(&config.settings)?;
     let listener = Listener::bind(address, tls).map_err(cannot_listen)?;
     let url = listener.url().map_err(cannot_listen)?;
 

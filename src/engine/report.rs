@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::filter::FilterStats;
-use crate::key::KeyKind;
+use crate::model::key::KeyKind;
 
 /// The answer to `GET /params`.
 #[derive(Debug, Clone, Serialize, utoipa::ToSchema)]

@@ -15,9 +15,9 @@ use super::budget::{MemoryBudget, Reservation};
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
 use super::snapshot::read_word;
 use super::table::{Gauge, Layer, Table};
-use crate::key::integer::{mix, unmix};
-use crate::sizing::Layout;
-use crate::sizing::bitmap::{CHUNK_BITS, chunk_bytes};
+use crate::model::key::integer::{mix, unmix};
+use crate::model::sizing::Layout;
+use crate::model::sizing::bitmap::{CHUNK_BITS, chunk_bytes};
 
 /// In a snapshot, in place of a chunk's id.
 const END: u64 = u64::MAX;

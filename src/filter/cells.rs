@@ -12,8 +12,8 @@ use super::budget::MemoryBudget;
 use super::pages::Pages;
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
 use super::table::{Gauge, Layer, Table};
-use crate::memory::prefetch;
-use crate::sizing::{Layout, bloom};
+use crate::model::sizing::{Layout, bloom};
+use crate::util::memory::prefetch;
 
 pub(super) type Bloom = Cells<1>;
 pub(super) type Counting = Cells<4>;

@@ -9,7 +9,7 @@ use super::cells::Counting;
 use super::cuckoo::Cuckoo;
 use super::layered::Layered;
 use super::table::{Layer, Table};
-use crate::sizing::{FilterKind, Layout, Sizing};
+use crate::model::sizing::{FilterKind, Layout, Sizing};
 
 pub(super) struct Generation {
     /// What it was built for; the set's spec may have changed since.

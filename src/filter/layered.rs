@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use super::budget::MemoryBudget;
 use super::cells::Bloom;
 use super::table::{Gauge, Layer, Table};
-use crate::sizing::Sizing;
+use crate::model::sizing::Sizing;
 
 /// Each layer doubles the capacity, so memory runs out long before this many.
 pub(super) const MAX_LAYERS: usize = 48;

@@ -16,8 +16,8 @@ use super::snapshot::{self, Header, Identity, NO_ROOM, unusable};
 use super::state::{Overflow, State};
 use super::stats::FilterStats;
 use super::table::{Gauge, Layer};
-use crate::sizing::{FilterKind, FilterSpec, Layout, Sizing};
-use crate::units::Size;
+use crate::model::sizing::{FilterKind, FilterSpec, Layout, Sizing};
+use crate::util::units::Size;
 use crate::{Error, Result};
 
 pub struct LiveFilter {

@@ -2,7 +2,7 @@
 
 use parking_lot::RwLock;
 
-use crate::sizing::MAX_SHARDS;
+use crate::model::sizing::MAX_SHARDS;
 
 /// How many keys ahead of the one in hand a batch prefetches.
 const LOOKAHEAD: usize = 12;

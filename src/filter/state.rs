@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::budget::MemoryBudget;
 use super::generation::Generation;
 use super::table::Gauge;
-use crate::sizing::{FilterKind, Layout, Sizing};
+use crate::model::sizing::{FilterKind, Layout, Sizing};
 
 /// Stale keys call for a rebuild once the rate is this many times both the target and what a fresh
 /// filter would have.

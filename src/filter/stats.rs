@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::sizing::FilterKind;
+use crate::model::sizing::FilterKind;
 
 /// The filter's part of `/params`. A field that means nothing for its kind is `null`.
 #[derive(Debug, Clone, Default, Serialize, utoipa::ToSchema)]

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use crate::sizing::Layout;
+use crate::model::sizing::Layout;
 
 /// One layer as a snapshot's header lists it. Only a Bloom filter has more than one.
 #[derive(Debug, Clone, Copy)]

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use firstseen::Error;
-use firstseen::clock::ManualClock;
-use firstseen::engine::embedded::{Embedded, restore_into};
-use firstseen::engine::{Claim, Engine, EngineOptions, KeySet, Record};
-use firstseen::key::Token;
+use firstseen::internals::engine::embedded::{Embedded, restore_into};
+use firstseen::internals::engine::{Claim, Engine, EngineOptions, KeySet};
+use firstseen::internals::model::Record;
+use firstseen::internals::model::key::Token;
+use firstseen::internals::util::clock::ManualClock;
 
 use crate::support::rig::{Rig, START, batch, collect, eventually, settled, with_token};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use firstseen::Error;
-use firstseen::engine::{Claim, KeySet};
+use firstseen::internals::engine::{Claim, KeySet};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 

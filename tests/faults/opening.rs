@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use firstseen::store::log::encode_frame;
+use firstseen::internals::lsm::log::encode_frame;
 use serde_json::json;
 
 use crate::folder::{Folder, Stop, used};

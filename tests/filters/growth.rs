@@ -1,6 +1,6 @@
 //! Past capacity, at a memory cap, and within the budget.
 
-use firstseen::filter::{FilterKind::*, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::filter::{FilterKind::*, FilterSpec, LiveFilter, MemoryBudget};
 
 use crate::kit::*;
 

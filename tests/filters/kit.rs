@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use firstseen::filter::{FilterKind, FilterSpec, LiveFilter, MemoryBudget};
-use firstseen::key::integer::mix;
+use firstseen::internals::filter::{FilterKind, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::model::key::integer::mix;
 
 pub const SEED: u64 = 0x5eed_0123_4567_89ab;
 

@@ -1,6 +1,6 @@
 //! Measured false-positive rates against targets and estimates.
 
-use firstseen::filter::{FilterKind::*, FilterSpec, LiveFilter};
+use firstseen::internals::filter::{FilterKind::*, FilterSpec, LiveFilter};
 
 use crate::kit::*;
 

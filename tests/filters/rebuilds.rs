@@ -1,4 +1,4 @@
-use firstseen::filter::{FilterKind::*, LiveFilter, MemoryBudget};
+use firstseen::internals::filter::{FilterKind::*, LiveFilter, MemoryBudget};
 
 use crate::kit::*;
 

@@ -1,6 +1,6 @@
 use firstseen::Error;
-use firstseen::filter::{FilterKind::*, FilterSpec, LiveFilter, MemoryBudget};
-use firstseen::sizing::{Sizing, bloom};
+use firstseen::internals::filter::{FilterKind::*, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::model::sizing::{Sizing, bloom};
 
 use crate::kit::*;
 

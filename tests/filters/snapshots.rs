@@ -1,5 +1,5 @@
 use firstseen::Result;
-use firstseen::filter::{FilterKind::*, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::filter::{FilterKind::*, FilterSpec, LiveFilter, MemoryBudget};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::kit::*;

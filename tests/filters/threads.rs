@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 
-use firstseen::filter::{FilterKind, LiveFilter};
+use firstseen::internals::filter::{FilterKind, LiveFilter};
 use parking_lot::RwLock;
 
 use crate::kit::*;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use firstseen::clock::{Clock, Millis};
-use firstseen::engine::Engine;
+use firstseen::internals::engine::Engine;
+use firstseen::internals::util::clock::{Clock, Millis};
 
 use crate::run::{Subject, run, seed};
 use crate::support::fake_store::FakeDisk;

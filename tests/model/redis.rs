@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use firstseen::clock::{Clock, Millis, SteadyClock, millis};
-use firstseen::engine::shared::{Shared, SharedOptions};
-use firstseen::engine::{Engine, EngineOptions};
+use firstseen::internals::engine::redis::{Shared, SharedOptions};
+use firstseen::internals::engine::{Engine, EngineOptions};
+use firstseen::internals::util::clock::{Clock, Millis, SteadyClock, millis};
 
 use crate::run::{Subject, run};
 use crate::support::rig::MAX_ATTEMPTS;

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use firstseen::clock::{Millis, millis};
-use firstseen::engine::{Claim, Engine, Entry, Holder, KeySet, LeaseId, Record, Row};
-use firstseen::key::{KeyKind, Token, integer};
+use firstseen::internals::engine::{Claim, Engine, Entry, KeySet};
+use firstseen::internals::model::key::{KeyKind, Token, integer};
+use firstseen::internals::model::{Holder, LeaseId, Record, Row};
+use firstseen::internals::util::clock::{Millis, millis};
 use firstseen::{Error, Result};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 

@@ -1,6 +1,6 @@
 use std::io::Write;
 
-use firstseen::config::{Config, Layer, NAMES, Settings};
+use firstseen::internals::cli::config::{Config, Layer, NAMES, Settings};
 use serde_json::json;
 use tempfile::NamedTempFile;
 

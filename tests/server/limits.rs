@@ -244,7 +244,7 @@ fn hostile_bodies_stay_within_the_stated_memory() {
 #[test]
 fn a_thousand_busy_connections_stay_within_the_stated_memory() {
     assert_eq!(
-        firstseen::http::connections_that_fit(1100),
+        firstseen::internals::server::connections_that_fit(1100),
         1100,
         "raise `ulimit -Hn`"
     );

@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use firstseen::backup::{Reader, encode};
-use firstseen::engine::Record;
-use firstseen::key::KeyKind;
-use firstseen::set::SetChange;
+use firstseen::internals::backup::{Reader, encode};
+use firstseen::internals::model::Record;
+use firstseen::internals::model::key::KeyKind;
+use firstseen::internals::model::set::SetChange;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use serde_json::json;
 

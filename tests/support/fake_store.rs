@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use firstseen::store::{DiskUse, Scan, Slice, Store, View, WriteBatch};
+use firstseen::internals::lsm::{DiskUse, Scan, Slice, Store, View, WriteBatch};
 use firstseen::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 
@@ -73,7 +73,7 @@ fn apply(map: &mut Map, batch: &WriteBatch) {
             Some(value) => map.insert(op.key.into(), value.into()),
             None => map.remove(op.key),
         };
-        let wrongly_fresh = op.kind == firstseen::store::OpKind::Insert && old.is_some();
+        let wrongly_fresh = op.kind == firstseen::internals::lsm::OpKind::Insert && old.is_some();
         assert!(!wrongly_fresh, "an insert of {:?}, which was there", op.key);
     }
 }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use firstseen::clock::{Millis, millis};
-use firstseen::engine::{Claim, Entry, Holder, LeaseId, LeaseStats, Row, Unfinished};
-use firstseen::key::Token;
+use firstseen::internals::engine::{Claim, Entry, LeaseStats};
+use firstseen::internals::model::key::Token;
+use firstseen::internals::model::{Holder, LeaseId, Row, Unfinished};
+use firstseen::internals::util::clock::{Millis, millis};
 
 #[derive(Clone, Default)]
 pub struct SetModel {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use firstseen::clock::ManualClock;
-use firstseen::engine::embedded::Embedded;
-use firstseen::engine::{Chunks, Claim, Engine, EngineOptions, KeySet, Params};
-use firstseen::key::{KeyBatch, Token};
+use firstseen::internals::engine::embedded::Embedded;
+use firstseen::internals::engine::{Chunks, Claim, Engine, EngineOptions, KeySet, Params};
+use firstseen::internals::model::key::{KeyBatch, Token};
+use firstseen::internals::util::clock::ManualClock;
 use futures_util::TryStreamExt;
 use tempfile::TempDir;
 

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
-use firstseen::engine::{Claim, LeaseId};
+use firstseen::internals::engine::Claim;
+use firstseen::internals::model::LeaseId;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_128;
 

@@ -10,11 +10,11 @@ use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 use url::Url;
 
 use super::Client;
+use crate::cli::config::read_text;
+use crate::cli::input::unreadable;
 use crate::cli::{Failure, Outcome};
-use crate::config::read_text;
-use crate::http::tls;
-use crate::input::unreadable;
-use crate::units::Span;
+use crate::server::tls;
+use crate::util::units::Span;
 
 const LOCAL_SERVER: &str = "http://127.0.0.1:7331";
 

@@ -15,8 +15,8 @@ pub use access::{Role, ServerArgs};
 
 use super::console::Console;
 use super::{Failure, Outcome};
-use crate::key::KeyKind;
-use crate::set::check_name;
+use crate::model::key::KeyKind;
+use crate::model::set::check_name;
 
 /// How long to try a server that has never answered: its address is more likely wrong than late.
 const FIRST_CONTACT: Duration = Duration::from_secs(3);

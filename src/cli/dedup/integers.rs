@@ -11,8 +11,8 @@ use memmap2::MmapMut;
 
 use super::Held;
 use crate::cli::Outcome;
-use crate::key::integer::mix;
-use crate::memory::{prefetch, zeroed};
+use crate::model::key::integer::mix;
+use crate::util::memory::{prefetch, zeroed};
 
 /// A page covers 2^24 numbers in 2 MiB, the size of a huge page.
 const PAGE_SHIFT: u32 = 24;

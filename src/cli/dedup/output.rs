@@ -7,8 +7,8 @@ use std::os::unix::fs::FileTypeExt;
 use std::thread;
 use std::time::Duration;
 
+use crate::cli::input::Batch;
 use crate::cli::{Failure, Outcome};
-use crate::input::Batch;
 
 pub struct Output {
     /// Unbuffered.

@@ -8,9 +8,9 @@ use memmap2::MmapMut;
 
 use super::schema::{LAST_TIME, SetId};
 use crate::Result;
-use crate::clock::Millis;
-use crate::key::Token;
-use crate::memory::{prefetch, zeroed};
+use crate::model::key::Token;
+use crate::util::clock::Millis;
+use crate::util::memory::{prefetch, zeroed};
 
 /// Slots that share one cache line. A slot is a 16-bit tag above a 48-bit position; zero is empty.
 type Bucket = [u64; 8];
@@ -30,7 +30,7 @@ pub struct Cached {
 }
 
 impl Cached {
-    pub fn of(row: &crate::engine::Row) -> Self {
+    pub fn of(row: &crate::model::Row) -> Self {
         Self {
             token: row.token,
             expires_at: row.expires_at.unwrap_or(LAST_TIME),
@@ -276,7 +276,7 @@ mod tests {
         };
         cache.put(hot, Some(cached));
         for number in 0..100_000u64 {
-            let (key, hash) = (&[7; 70], crate::key::integer::mix(number, 1));
+            let (key, hash) = (&[7; 70], crate::model::key::integer::mix(number, 1));
             cache.put(
                 CacheKey {
                     set: number as u32,

@@ -9,9 +9,10 @@ use super::state::SetState;
 use super::txn::{RowKey, Txn};
 use super::writer::Turn;
 use crate::Result;
-use crate::clock::millis;
-use crate::engine::{Claim, Holder, Row, Unfinished};
-use crate::key::{KeyBatch, Token};
+use crate::engine::Claim;
+use crate::model::key::{KeyBatch, Token};
+use crate::model::{Holder, Row, Unfinished};
+use crate::util::clock::millis;
 
 pub async fn claim(handle: &Handle, keys: Arc<KeyBatch>, claim: Claim) -> Result<Vec<bool>> {
     if let Some(lease) = claim.lease {

@@ -9,8 +9,8 @@ use super::schema::{self, SetId, Space, Tally};
 use super::state::{SetState, read_tally};
 use super::txn::Txn;
 use crate::Result;
-use crate::clock::Millis;
-use crate::store::View;
+use crate::lsm::View;
+use crate::util::clock::Millis;
 
 /// The most counts that one commit folds.
 const FOLD_STEP: usize = 50_000;

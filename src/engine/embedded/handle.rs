@@ -7,8 +7,8 @@ use super::state::{Core, SetState};
 use super::txn::Txn;
 use super::writer::{Turn, Writer};
 use crate::Result;
-use crate::key::KeyBatch;
-use crate::threads::blocking;
+use crate::model::key::KeyBatch;
+use crate::util::threads::blocking;
 
 /// Work up to these sizes takes less time than a hop to another thread and back.
 const INLINE_KEYS: usize = 4096;

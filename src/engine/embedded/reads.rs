@@ -8,11 +8,12 @@ use futures_util::{StreamExt, stream};
 use super::schema::{self, PREFIX_LEN, SetId, Space, StoredRow};
 use super::state::{Leases, SetState, decode_settings};
 use crate::Result;
-use crate::clock::Millis;
-use crate::engine::{Chunks, Entry, Holder, LeaseId, MAX_WORK_BYTES, Record, Unfinished, Work};
-use crate::key::Token;
-use crate::store::{Slice, View};
-use crate::threads::blocking;
+use crate::engine::{Chunks, Entry, MAX_WORK_BYTES};
+use crate::lsm::{Slice, View};
+use crate::model::key::Token;
+use crate::model::{Holder, LeaseId, Record, Unfinished, Work};
+use crate::util::clock::Millis;
+use crate::util::threads::blocking;
 
 const CHUNK_BYTES: usize = 256 << 10;
 

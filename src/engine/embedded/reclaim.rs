@@ -14,9 +14,10 @@ use super::state::{Reclaims, SetState};
 use super::txn::{RowKey, Txn};
 use super::writer::Turn;
 use crate::Result;
-use crate::engine::{Holder, LeaseId, MAX_WORK_BYTES, Row, Unfinished, Work};
-use crate::key::{BatchBuilder, KeyBatch, KeyKind, MAX_KEY_BYTES, Token};
-use crate::store::{OpKind, Slice};
+use crate::engine::MAX_WORK_BYTES;
+use crate::lsm::{OpKind, Slice};
+use crate::model::key::{BatchBuilder, KeyBatch, KeyKind, MAX_KEY_BYTES, Token};
+use crate::model::{Holder, LeaseId, Row, Unfinished, Work};
 
 #[derive(Clone, Copy)]
 pub struct Reclaim {

@@ -9,7 +9,7 @@ use super::state::SetState;
 use super::txn::{RowKey, Txn};
 use super::writer::Turn;
 use crate::Result;
-use crate::key::{BatchBuilder, KeyBatch, MAX_KEY_BYTES};
+use crate::model::key::{BatchBuilder, KeyBatch, MAX_KEY_BYTES};
 
 const STEP_KEYS: usize = 2000;
 const STEP_BYTES: usize = 1 << 20;

@@ -3,9 +3,9 @@
 //! A key is its space's byte, the set's id and a tail. Numbers in keys are big-endian, so that they
 //! sort; numbers in values are little-endian.
 
-use crate::clock::Millis;
-use crate::engine::{Holder, Row, Unfinished};
-use crate::key::Token;
+use crate::model::key::Token;
+use crate::model::{Holder, Row, Unfinished};
+use crate::util::clock::Millis;
 use crate::{Error, Result};
 
 /// Never reused, so nothing that a deleted set leaves behind can belong to a later one.

@@ -5,8 +5,8 @@ use super::cache::{CacheKey, Cached};
 use super::schema::{PREFIX_LEN, Space, StoredRow};
 use super::state::{Core, SetState};
 use crate::Result;
-use crate::clock::Millis;
-use crate::key::{KeyBatch, Token};
+use crate::model::key::{KeyBatch, Token};
+use crate::util::clock::Millis;
 
 /// How much the caller needs to know of a stored key.
 #[derive(Clone, Copy, PartialEq, Eq)]

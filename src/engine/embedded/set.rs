@@ -12,10 +12,11 @@ use super::screen::{Need, Owner};
 use super::writer::Turn;
 use super::{claim, expiry, leases, reads};
 use crate::Result;
-use crate::engine::{Chunks, Claim, Entry, KeySet, LeaseId, Params, Work};
-use crate::key::{KeyBatch, KeyRules, Token};
-use crate::set::SetSettings;
-use crate::store::View;
+use crate::engine::{Chunks, Claim, Entry, KeySet, Params};
+use crate::lsm::View;
+use crate::model::key::{KeyBatch, KeyRules, Token};
+use crate::model::set::SetSettings;
+use crate::model::{LeaseId, Work};
 
 impl Handle {
     /// A view in which the set is whole: its rows are cleared only after it is marked deleted.

@@ -12,7 +12,7 @@ use super::schema::{self, SNAPSHOT_NONCE};
 use super::state::{Core, SetState};
 use crate::Result;
 use crate::filter::Rebuild;
-use crate::store::WriteBatch;
+use crate::lsm::WriteBatch;
 
 /// A snapshot whose header is sound. Its filter already takes the set's inserts.
 pub struct Loading {

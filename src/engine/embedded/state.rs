@@ -11,14 +11,15 @@ use parking_lot::{Mutex, RwLock};
 
 use super::cache::HotCache;
 use super::schema::{self, SetId, Space, Tally};
-use crate::clock::{Millis, millis};
-use crate::engine::{EngineOptions, Holder, LeaseId, LeaseStats, SetCounters};
+use crate::engine::{EngineOptions, LeaseStats, SetCounters};
 use crate::filter::{LiveFilter, MemoryBudget};
-use crate::key::KeyRules;
-use crate::memory::prefetch;
-use crate::set::SetSettings;
-use crate::store::{Slice, Store, View};
-use crate::units::Size;
+use crate::lsm::{Slice, Store, View};
+use crate::model::key::KeyRules;
+use crate::model::set::SetSettings;
+use crate::model::{Holder, LeaseId};
+use crate::util::clock::{Millis, millis};
+use crate::util::memory::prefetch;
+use crate::util::units::Size;
 use crate::{Error, Result};
 
 pub struct Core {

@@ -11,10 +11,10 @@ use super::schema::{self, PREFIX_LEN, Space, StoredRow, Tally};
 use super::screen::Screen;
 use super::state::{Core, SetState};
 use crate::Result;
-use crate::clock::Millis;
-use crate::engine::{Holder, Row, Unfinished};
-use crate::key::KeyBatch;
-use crate::store::{OpKind, View, WriteBatch};
+use crate::lsm::{OpKind, View, WriteBatch};
+use crate::model::key::KeyBatch;
+use crate::model::{Holder, Row, Unfinished};
+use crate::util::clock::Millis;
 
 /// Only one exists at a time.
 pub struct Txn<'a> {

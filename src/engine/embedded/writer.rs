@@ -13,7 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use super::schema::SNAPSHOT_NONCE;
 use super::state::Core;
 use super::txn::Txn;
-use crate::store::WriteBatch;
+use crate::lsm::WriteBatch;
 use crate::{Error, Result};
 
 const QUEUE_BYTES: usize = 32 << 20;
@@ -75,7 +75,9 @@ impl Writer {
             queue,
             room: Arc::new(Semaphore::new(QUEUE_BYTES)),
             status,
-            thread: Mutex::new(Some(crate::threads::spawn("writer", || thread.run())?)),
+            thread: Mutex::new(Some(crate::util::threads::spawn("writer", || {
+                thread.run()
+            })?)),
         })
     }
 

@@ -1,0 +1,167 @@
+//! The list of settings. One entry makes a flag, a `FIRSTSEEN_*` variable and a key of the file.
+
+use std::path::PathBuf;
+
+use tracing::level_filters::LevelFilter;
+
+use super::values::{Address, LogFormat, Names, Switch};
+use super::{Source, variable};
+use crate::Result;
+use crate::util::units::{Count, Rate, Size, Span};
+
+macro_rules! settings {
+    (
+        with_default {$(
+            #[doc = $doc:literal]
+            $name:ident($($arg:tt)*): $kind:ty = $default:literal,
+        )*}
+        optional {$(
+            #[doc = $optional_doc:literal]
+            $optional:ident($($optional_arg:tt)*): $optional_kind:ty,
+        )*}
+    ) => {
+        /// The settings that one source gives: the flags, the environment or the file.
+        #[derive(Clone, Default, clap::Args)]
+        pub struct Layer {
+            $(
+                #[arg(long, help = help($doc, stringify!($name), $default), $($arg)*)]
+                pub $name: Option<$kind>,
+            )*
+            $(
+                #[arg(long, help = help($optional_doc, stringify!($optional), ""))]
+                #[arg($($optional_arg)*)]
+                pub $optional: Option<$optional_kind>,
+            )*
+        }
+
+        /// It has no `Debug`, because a store's URL may hold a password.
+        #[derive(Clone, PartialEq)]
+        pub struct Settings {
+            $(#[doc = $doc] pub $name: $kind,)*
+            $(#[doc = $optional_doc] pub $optional: Option<$optional_kind>,)*
+        }
+
+        /// Every setting, as the file names it.
+        pub const NAMES: &[&str] = &[$(stringify!($name),)* $(stringify!($optional),)*];
+
+        impl Layer {
+            pub(super) fn read(source: &Source) -> Result<Self> {
+                Ok(Self {
+                    $($name: source.get(stringify!($name))?,)*
+                    $($optional: source.get(stringify!($optional))?,)*
+                })
+            }
+
+            pub(super) fn over(self, lower: Self) -> Self {
+                Self {
+                    $($name: self.$name.or(lower.$name),)*
+                    $($optional: self.$optional.or(lower.$optional),)*
+                }
+            }
+
+            pub(super) fn or_defaults(self) -> Settings {
+                Settings {
+                    $($name: self.$name.unwrap_or_else(|| {
+                        $default.parse().expect("a default is a valid value")
+                    }),)*
+                    $($optional: self.$optional,)*
+                }
+            }
+        }
+    };
+}
+
+settings! {
+    with_default {
+        /// The address to listen on
+        listen(value_name = "ADDR", display_order = 0): Address = "127.0.0.1:7331",
+        /// The embedded store's folder, made if it is missing
+        data_dir(value_name = "DIR", display_order = 0): PathBuf = "firstseen-data",
+        /// How many leases may hold a key before it is set aside
+        max_attempts(value_name = "N"): Count = "5",
+
+        /// Serve on an address other than loopback with no tokens
+        allow_anonymous(
+            value_name = "BOOL", num_args = 0..=1, require_equals = true,
+            default_missing_value = "true", help_heading = "Access"
+        ): Switch = "false",
+        /// Dotted host names that a server with no tokens answers to
+        allowed_hosts(value_name = "NAME,...", help_heading = "Access"): Names = "",
+        /// Origins beside the server's own that browsers may send, as behind a proxy
+        allowed_origins(value_name = "URL,...", help_heading = "Access"): Names = "",
+
+        /// The longest key
+        max_key_bytes(value_name = "SIZE", help_heading = "Limits"): Size = "16KiB",
+        /// The most keys in a request
+        max_keys(value_name = "N", help_heading = "Limits"): Count = "100000",
+        /// The largest body of a request
+        max_body_bytes(value_name = "SIZE", help_heading = "Limits"): Size = "16MiB",
+        /// The largest payload of a key
+        max_payload_bytes(value_name = "SIZE", help_heading = "Limits"): Size = "64KiB",
+        /// The most open connections
+        max_connections(value_name = "N", help_heading = "Limits"): Count = "2048",
+        /// The memory for all requests under way
+        max_in_flight_bytes(value_name = "SIZE", help_heading = "Limits"): Size = "64MiB",
+        /// How long a request waits for that memory before it gets a 503
+        overload_timeout(value_name = "TIME", help_heading = "Limits"): Span = "5s",
+        /// How long a connection may be idle or take over a request's headers
+        header_timeout(value_name = "TIME", help_heading = "Limits"): Span = "20s",
+        /// How long a request's body may take to arrive
+        body_timeout(value_name = "TIME", help_heading = "Limits"): Span = "30s",
+        /// How long a client may read nothing of an answer
+        write_timeout(value_name = "TIME", help_heading = "Limits"): Span = "60s",
+        /// How long requests under way get to finish after SIGTERM
+        shutdown_timeout(value_name = "TIME", help_heading = "Limits"): Span = "5s",
+
+        /// How long a node of the shared store may take to answer
+        store_timeout(value_name = "TIME", help_heading = "Shared store"): Span = "10s",
+        /// Vouch that a store which hides its settings never evicts and persists before it replies
+        store_assume_durable(
+            value_name = "BOOL", num_args = 0..=1, require_equals = true,
+            default_missing_value = "true", help_heading = "Shared store"
+        ): Switch = "false",
+
+        /// text or json
+        log_format(value_name = "FORMAT", help_heading = "Logs"): LogFormat = "text",
+        /// error, warn, info, or debug for a line for every request
+        log_level(value_name = "LEVEL", help_heading = "Logs"): LevelFilter = "info",
+    }
+    optional {
+        /// A shared store in place of a data folder: redis://, rediss:// or redis+cluster://
+        store(value_name = "URL", display_order = 0): String,
+        /// How many keys the filter of the set `default` is sized for, such as 100M
+        capacity(value_name = "N", allow_negative_numbers = true): Count,
+        /// The false-positive rate of the set `default`, such as 0.01 or 1%
+        fpr(value_name = "P", allow_negative_numbers = true): Rate,
+        /// The filter's memory in the set `default`, such as 50MB; also caps its growth
+        filter_memory(value_name = "SIZE"): Size,
+        /// The limit on all filters together; half of the machine's or container's memory if unset
+        total_filter_memory(value_name = "SIZE"): Size,
+        /// The embedded store's cache of hot keys; fits the machine if unset
+        cache_memory(value_name = "SIZE"): Size,
+        /// How much the embedded store gathers before it writes a table; fits the machine if unset
+        write_buffer(value_name = "SIZE"): Size,
+
+        /// A file that holds the workers' token, in place of FIRSTSEEN_WORKER_TOKEN
+        worker_token_file(value_name = "FILE", help_heading = "Access"): PathBuf,
+        /// A file that holds the admin token, in place of FIRSTSEEN_ADMIN_TOKEN
+        admin_token_file(value_name = "FILE", help_heading = "Access"): PathBuf,
+        /// A PEM certificate chain, which turns TLS on
+        tls_cert(value_name = "FILE", help_heading = "Access"): PathBuf,
+        /// The certificate's PEM private key
+        tls_key(value_name = "FILE", help_heading = "Access"): PathBuf,
+
+        /// How many of a primary's replicas an answer waits for; as found at first start if unset
+        store_replicas(value_name = "N", help_heading = "Shared store"): u32,
+        /// The pieces of each set, fixed at first start; 64 on a cluster and 1 otherwise if unset
+        store_partitions(value_name = "N", help_heading = "Shared store"): u16,
+    }
+}
+
+fn help(doc: &str, name: &str, default: &str) -> String {
+    let help = format!("{} [env: {}]", doc.trim(), variable(name));
+    match default {
+        "" => help,
+        _ => format!("{help} [default: {default}]"),
+    }
+}

@@ -1,0 +1,190 @@
+//! Keys with the lines that they came from, and the checks that every key passes.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use encoding_rs::{Encoding, UTF_8};
+
+use super::Options;
+use crate::model::key::{KeyKind, MAX_KEY_BYTES};
+use crate::wire::key::read_key;
+
+/// A line that gave no key. The reason never quotes it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct BadLine {
+    pub line: u64,
+    pub why: Cow<'static, str>,
+}
+
+/// A stretch of one file. Each key has 1 to `MAX_KEY_BYTES` bytes.
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub file: Arc<str>,
+    pub bad: Vec<BadLine>,
+    bytes: Vec<u8>,
+    ends: Vec<u32>,
+    lines: Vec<u64>,
+}
+
+impl Batch {
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
+    }
+
+    #[inline]
+    pub fn key(&self, index: usize) -> &[u8] {
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.bytes[start as usize..self.ends[index] as usize]
+    }
+
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        (0..self.len()).map(|index| self.key(index))
+    }
+
+    /// Notes that a key turned out to be bad. It keeps its index.
+    pub fn reject(&mut self, index: usize, why: impl Into<Cow<'static, str>>) {
+        let (line, why) = (self.lines[index], why.into());
+        self.bad.push(BadLine { line, why });
+    }
+}
+
+/// Fills a batch.
+pub(super) struct Collector {
+    trims: bool,
+    expects_text: bool,
+    utf8_only: bool,
+    decoded_from: Option<&'static Encoding>,
+    batch: Batch,
+}
+
+impl Collector {
+    pub fn new(options: &Options, decoded_from: Option<&'static Encoding>) -> Self {
+        Self {
+            trims: options.kind != KeyKind::Bytes,
+            expects_text: options.expects_text(),
+            utf8_only: options.utf8_only || options.encoding == Some(UTF_8),
+            decoded_from,
+            batch: Batch::default(),
+        }
+    }
+
+    /// Takes a key as typed, and skips an empty one.
+    #[inline]
+    pub fn text(&mut self, line: u64, text: &[u8]) {
+        let key = match self.trims {
+            true => trim(text),
+            false => without_marks(text),
+        };
+        if self.expects_text && memchr::memchr2(0, b'\r', key).is_some() {
+            return self.not_text(line, key);
+        }
+        if !key.is_empty() && self.is_well_encoded(line, key) {
+            self.push(line, key);
+        }
+    }
+
+    /// Takes a key as a JSON value, and skips a blank line. The value is the key exactly.
+    pub fn json(&mut self, line: u64, text: &[u8]) {
+        let value = trim(text);
+        if !value.is_empty() && self.is_well_encoded(line, value) {
+            match read_key(value) {
+                Ok(key) => self.push(line, &key),
+                Err(why) => self.bad(line, why),
+            }
+        }
+    }
+
+    #[cold]
+    pub fn bad(&mut self, line: u64, why: impl Into<Cow<'static, str>>) {
+        let why = why.into();
+        self.batch.bad.push(BadLine { line, why });
+    }
+
+    #[cold]
+    pub fn too_long(&mut self, line: u64) {
+        self.bad(line, too_long());
+    }
+
+    #[cold]
+    fn not_text(&mut self, line: u64, key: &[u8]) {
+        let why = match key.contains(&0) {
+            true => "the line holds a NUL byte: unpack an archive, or give UTF-16 its --encoding",
+            false => r"the line holds a CR: if lines end with CR alone, use tr '\r' '\n'",
+        };
+        self.bad(line, why);
+    }
+
+    /// What has come since the last call, if anything has.
+    pub fn take(&mut self, file: &Arc<str>) -> Option<Batch> {
+        if self.batch.is_empty() && self.batch.bad.is_empty() {
+            return None;
+        }
+        // The next batch is likely to be much like this one.
+        let room = |used: usize| used + used / 8;
+        let next = Batch {
+            bytes: Vec::with_capacity(room(self.batch.bytes.len())),
+            ends: Vec::with_capacity(room(self.batch.len())),
+            lines: Vec::with_capacity(room(self.batch.len())),
+            ..Batch::default()
+        };
+        self.batch.file = file.clone();
+        Some(std::mem::replace(&mut self.batch, next))
+    }
+
+    #[inline]
+    fn push(&mut self, line: u64, key: &[u8]) {
+        if key.len() > MAX_KEY_BYTES {
+            return self.too_long(line);
+        }
+        self.batch.bytes.extend_from_slice(key);
+        self.batch.ends.push(self.batch.bytes.len() as u32);
+        self.batch.lines.push(line);
+    }
+
+    #[inline]
+    fn is_well_encoded(&mut self, line: u64, text: &[u8]) -> bool {
+        let why = match self.decoded_from {
+            // The decoder turns every fault into this one character, which would merge keys.
+            Some(encoding) if memchr::memmem::find(text, "\u{fffd}".as_bytes()).is_some() => {
+                let name = encoding.name();
+                format!("the line is not valid {name}, or holds U+FFFD, the mark of a lost letter")
+            }
+            None if self.utf8_only && str::from_utf8(text).is_err() => {
+                "the line is not UTF-8: name the file's encoding, as in --encoding windows-1252"
+                    .to_owned()
+            }
+            _ => return true,
+        };
+        self.bad(line, why);
+        false
+    }
+}
+
+pub(super) fn too_long() -> String {
+    format!("the key is too long: the limit is {MAX_KEY_BYTES} bytes")
+}
+
+/// Drops the byte-order marks that joining files leaves at the start of a line.
+#[inline]
+pub(super) fn without_marks(mut text: &[u8]) -> &[u8] {
+    while let Some(rest) = text.strip_prefix("\u{feff}".as_bytes()) {
+        text = rest;
+    }
+    text
+}
+
+/// Drops the spaces around a URL or a number. Those include the no-break spaces that come with
+/// pasted text, and the byte-order marks that `cat` leaves between files.
+#[inline]
+pub(super) fn trim(text: &[u8]) -> &[u8] {
+    let text = text.trim_ascii();
+    if text.first().is_none_or(u8::is_ascii) && text.last().is_none_or(u8::is_ascii) {
+        return text;
+    }
+    let blank = |c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{200b}';
+    str::from_utf8(text).map_or(text, |text| text.trim_matches(blank).as_bytes())
+}

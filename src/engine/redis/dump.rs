@@ -1,0 +1,63 @@
+//! A set's contents as the records of a backup.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::codec::{self, Described, Receipt};
+use super::scan::{Form, Scan};
+use super::set::SharedSet;
+use super::store::Basis;
+use crate::Result;
+use crate::engine::{Chunks, KeySet};
+use crate::model::Record;
+use crate::model::key::Token;
+
+pub fn records(set: Arc<SharedSet>) -> Chunks<Record> {
+    let head = stream::once(head(set.clone()));
+    let keys = Scan::new(set.clone(), Form::Described, Vec::new()).chunks();
+    let keys = keys.and_then(async |page| page.into_iter().map(key).collect());
+    let receipts = stream::try_unfold((set, String::new()), receipts);
+    head.chain(keys).chain(receipts).boxed()
+}
+
+async fn head(set: Arc<SharedSet>) -> Result<Vec<Record>> {
+    let live = set.live_leases(Basis::Replicated).await?;
+    let mut records = vec![Record::Set(set.settings())];
+    records.extend(
+        live.0
+            .into_iter()
+            .map(|(id, ttl)| Record::Lease { id, ttl }),
+    );
+    Ok(records)
+}
+
+fn key((key, row, entry): Described) -> Result<Record> {
+    Ok(Record::Key {
+        key,
+        row: codec::read_row(&row)?.ok_or_else(codec::damaged)?,
+        unfinished: codec::read_entry(&entry)?,
+    })
+}
+
+/// The set, and the name of the last receipt given.
+type Place = (Arc<SharedSet>, String);
+
+async fn receipts((set, mut after): Place) -> Result<Option<(Vec<Record>, Place)>> {
+    let call = set.space.leases_call("receipts", Basis::Replicated);
+    let page: Vec<(String, Vec<u8>)> = set.ask_leases(call.with(&after)).await?;
+    let mut records = Vec::new();
+    for (name, receipt) in page {
+        let [lease, _number, token] = name.split(':').collect::<Vec<_>>()[..] else {
+            return Err(codec::damaged());
+        };
+        let candidates = Receipt::decode(&receipt)?.candidates;
+        records.push(Record::Receipt {
+            lease: lease.parse().map_err(|_| codec::damaged())?,
+            token: Token(token.parse().map_err(|_| codec::damaged())?),
+            keys: candidates.iter().map(|c| c.as_first_sent()).collect(),
+        });
+        after = name;
+    }
+    Ok((!records.is_empty()).then_some((records, (set, after))))
+}

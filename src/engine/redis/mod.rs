@@ -1,0 +1,281 @@
+//! The engine on Redis, Valkey or Kvrocks, which any number of replicas can share.
+//!
+//! ```text
+//! request -> set -> one script call a partition -> router -> one lane a primary -> store
+//!             ^                                                    |
+//!             +--------- mirror: fences keep the filter honest <---+
+//! ```
+//!
+//! A replica holds nothing that matters. Each script decides atomically for its partition, by the
+//! store's clock, and its reply counts only once the primary's replicas have what it rests on.
+
+mod catalog;
+mod codec;
+mod dump;
+mod keys;
+mod layout;
+mod leases;
+mod mirror;
+mod net;
+mod options;
+mod rebuild;
+mod registry;
+mod restore;
+mod scan;
+mod set;
+mod snapshot;
+mod space;
+mod store;
+mod survey;
+mod upkeep;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, stream};
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+
+pub use options::SharedOptions;
+pub use restore::restore_into;
+
+use self::catalog::{Catalog, Edit, Listed};
+use self::layout::Tag;
+use self::registry::{Registry, VIEW_LIFE, View};
+use self::space::Space;
+use self::store::Store;
+use super::{Chunks, Engine, EngineOptions, EngineStats, KeySet, Put};
+use crate::filter::{LiveFilter, MemoryBudget};
+use crate::model::Record;
+use crate::model::set::{SetChange, SetSettings};
+use crate::{Error, Result};
+
+pub struct Shared {
+    context: Arc<Context>,
+    registry: Arc<Registry>,
+    /// One change at a time, so that two new sets cannot count on the same free memory.
+    changing: Mutex<()>,
+    upkeep: JoinHandle<()>,
+}
+
+/// What all sets of one replica share.
+struct Context {
+    store: Arc<Store>,
+    /// One for each partition.
+    tags: Vec<Tag>,
+    budget: Arc<MemoryBudget>,
+    options: EngineOptions,
+    failed_commits: AtomicU64,
+}
+
+impl Context {
+    async fn timed<T>(&self, commit: impl Future<Output = Result<T>>) -> Result<T> {
+        let started = Instant::now();
+        let outcome = commit.await;
+        (self.options.commit_seconds).observe(started.elapsed().as_secs_f64());
+        if let Err(Error::Unavailable(_)) = outcome {
+            self.failed_commits.fetch_add(1, Relaxed);
+        }
+        outcome
+    }
+}
+
+impl Shared {
+    /// Fails on a store that is unsafe, in a newer format, or not wholly restored.
+    pub async fn connect(url: &str, shared: SharedOptions, options: EngineOptions) -> Result<Self> {
+        let store = Arc::new(Store::connect(url, &shared).await?);
+        let Catalog {
+            partitions,
+            replicas,
+            ..
+        } = *adopt(&store, &shared).await?;
+        let context = Arc::new(Context {
+            store,
+            tags: Tag::of_partitions(partitions),
+            budget: MemoryBudget::new(options.total_filter_memory),
+            options,
+            failed_commits: AtomicU64::new(0),
+        });
+        let registry = Arc::new(Registry::open(context.clone()).await?);
+        tracing::info!(partitions, replicas, "connected to the shared store");
+        Ok(Self {
+            upkeep: tokio::spawn(upkeep::run(context.clone(), registry.clone())),
+            context,
+            registry,
+            changing: Mutex::default(),
+        })
+    }
+
+    /// Whether the edits were applied; false if another replica changed the catalog first.
+    async fn commit(&self, view: &View, edits: &[Edit]) -> Result<bool> {
+        let done = catalog::commit(&self.context.store, Some(&view.catalog), edits).await?;
+        self.registry.current().await?;
+        Ok(done)
+    }
+
+    async fn create(&self, view: &View, settings: SetSettings) -> Result<bool> {
+        let Context { store, budget, .. } = &*self.context;
+        drop(LiveFilter::new(
+            settings.filter,
+            settings.rules.seed,
+            budget,
+        )?);
+        let id = store.unique();
+        let space = Space::new(store, &self.context.tags, id);
+        if let Err(why) = space.create().await {
+            // Nothing lists it, so nobody else would clear it.
+            let _ = space.clear().await;
+            return Err(why);
+        }
+        let listing = Edit::list(&Listed { id, settings })?;
+        let created = self.commit(view, &[listing]).await?;
+        if !created {
+            space.clear().await?;
+        }
+        Ok(created)
+    }
+}
+
+/// Sets an empty store up, and records a number of replicas that the operator has given.
+async fn adopt(store: &Arc<Store>, options: &SharedOptions) -> Result<Arc<Catalog>> {
+    loop {
+        let found = Catalog::peek(store).await?;
+        let edits = match &found {
+            None => catalog::first_edits(store, options).await?,
+            Some(catalog) => {
+                catalog.check_restored()?;
+                catalog.check_partitions(options.partitions)?;
+                match options.replicas {
+                    Some(count) if count != catalog.replicas => {
+                        if count > catalog.replicas {
+                            // A number that cannot be met would stop every running replica.
+                            store.replicas.store(count, Relaxed);
+                            let tags = Tag::of_partitions(catalog.partitions);
+                            Space::new(store, &tags, 0).probe().await?;
+                        }
+                        vec![Edit::meta("replicas", count)]
+                    }
+                    _ => return Ok(catalog.clone()),
+                }
+            }
+        };
+        catalog::commit(store, found.as_deref(), &edits).await?;
+    }
+}
+
+#[async_trait]
+impl Engine for Shared {
+    async fn set(&self, name: &str) -> Result<Arc<dyn KeySet>> {
+        let mut view = self.registry.recent().await?;
+        if !view.sets.contains_key(name) {
+            view = self.registry.current().await?;
+        }
+        match view.sets.get(name) {
+            Some(set) => Ok(set.clone()),
+            None => Err(Error::UnknownSet(name.into())),
+        }
+    }
+
+    async fn sets(&self) -> Result<Vec<Arc<dyn KeySet>>> {
+        let view = self.registry.current().await?;
+        Ok(view.sets.values().map(|set| set.clone() as _).collect())
+    }
+
+    async fn put_set(&self, name: &str, change: SetChange, may_change: bool) -> Result<Put> {
+        let changing = self.changing.lock().await;
+        loop {
+            let view = self.registry.current().await?;
+            let (Some(listed), Some(set)) = (view.catalog.sets.get(name), view.sets.get(name))
+            else {
+                match self.create(&view, change.create(name)?).await? {
+                    true => return Ok(Put::Created),
+                    false => continue,
+                }
+            };
+            let (id, settings) = (listed.id, change.apply(&listed.settings)?);
+            if settings == listed.settings {
+                return Ok(Put::Unchanged);
+            }
+            if !may_change {
+                return Ok(Put::Refused);
+            }
+            set.mirror.filter.check_spec(settings.filter)?;
+            let listing = Edit::list(&Listed { id, settings })?;
+            if self.commit(&view, &[listing]).await? {
+                drop(changing);
+                sleep(VIEW_LIFE).await;
+                return Ok(Put::Changed);
+            }
+        }
+    }
+
+    async fn delete_set(&self, name: &str) -> Result<()> {
+        loop {
+            let view = self.registry.current().await?;
+            let listed = view.catalog.sets.get(name);
+            let listed = listed.ok_or_else(|| Error::UnknownSet(name.into()))?;
+            if self.commit(&view, &Edit::discard(listed)).await? {
+                // If this fails or is dropped, any replica's upkeep clears the keys.
+                let Context { store, tags, .. } = &*self.context;
+                let _ = Space::new(store, tags, listed.id).clear().await;
+                sleep(VIEW_LIFE).await;
+                return Ok(());
+            }
+        }
+    }
+
+    async fn dump(&self) -> Result<Chunks<Record>> {
+        let view = self.registry.current().await?;
+        let sets: Vec<_> = view.sets.values().cloned().collect();
+        let records = stream::iter(sets).flat_map(dump::records);
+        let until_failure = records.scan(false, |failed, chunk| {
+            let go_on = !std::mem::replace(failed, chunk.is_err());
+            std::future::ready(go_on.then_some(chunk))
+        });
+        Ok(until_failure.boxed())
+    }
+
+    async fn ready(&self) -> Result<()> {
+        let Context { store, tags, .. } = &*self.context;
+        self.registry.recent().await?;
+        Space::new(store, tags, 0).probe().await
+    }
+
+    fn stats(&self) -> EngineStats {
+        let Context { store, budget, .. } = &*self.context;
+        EngineStats {
+            queued_jobs: store.queued_calls.load(Relaxed),
+            queued_bytes: store.queued_bytes.load(Relaxed),
+            failed_commits: self.context.failed_commits.load(Relaxed),
+            filter_bytes: budget.used(),
+            filter_limit_bytes: budget.limit(),
+            ..EngineStats::default()
+        }
+    }
+
+    /// A filter that cannot be saved costs the next start a scan, and is no failure.
+    async fn close(&self) -> Result<()> {
+        self.upkeep.abort();
+        let view = self.registry.last();
+        view.sets.values().for_each(|set| set.builder.stop());
+        for set in view.sets.values() {
+            match set.clone().save_filter().await {
+                Ok(()) | Err(Error::UnknownSet(_)) => {}
+                Err(why) => {
+                    tracing::warn!("not every filter was saved: {why}");
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.upkeep.abort();
+    }
+}

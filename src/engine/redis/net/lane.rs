@@ -1,0 +1,206 @@
+//! The one connection to a primary. Whatever is queued goes out as one round, so small requests
+//! share a round trip, a sync and a `WAIT`.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redis::{Pipeline, ServerError, Value};
+use tokio::sync::{mpsc, oneshot};
+
+use super::address::Address;
+use super::node::{self, Dialer, Node};
+use super::{Call, Reply, safety};
+
+/// A round takes no further call once it has this many arguments, so that it ends in good time.
+const ROUND_ARGUMENTS: usize = 16_000;
+
+/// A node's settings can change while it runs.
+const RECHECK_AFTER: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub enum Fault {
+    /// The call certainly did not run, so it may be sent again.
+    NotRun(String),
+    /// It may have run.
+    Failed(String),
+}
+
+pub struct Job {
+    pub call: Arc<Call>,
+    pub reply: oneshot::Sender<Result<Reply, Fault>>,
+}
+
+pub type Queue = mpsc::UnboundedSender<Job>;
+
+struct Checked {
+    node: Node,
+    /// Kvrocks syncs once for a `MULTI`, and only there is a script atomic across a crash. Redis
+    /// needs neither, and refuses a `MULTI` that crosses slots.
+    transactional: bool,
+    at: Instant,
+}
+
+struct Lane {
+    dialer: Arc<Dialer>,
+    address: Address,
+    connection: Option<Checked>,
+    last_complaint: Option<String>,
+}
+
+/// The lane runs until its queue is dropped.
+pub fn spawn(dialer: Arc<Dialer>, address: Address) -> Queue {
+    let (queue, mut jobs) = mpsc::unbounded_channel::<Job>();
+    let mut lane = Lane {
+        dialer,
+        address,
+        connection: None,
+        last_complaint: None,
+    };
+    tokio::spawn(async move {
+        while let Some(first) = jobs.recv().await {
+            let mut arguments = first.call.command.args_iter().len();
+            let mut round = vec![first];
+            while arguments < ROUND_ARGUMENTS
+                && let Ok(job) = jobs.try_recv()
+            {
+                arguments += job.call.command.args_iter().len();
+                round.push(job);
+            }
+            round.retain(|job| !job.reply.is_closed());
+            if !round.is_empty() {
+                lane.serve(round).await;
+            }
+        }
+    });
+    queue
+}
+
+impl Lane {
+    async fn serve(&mut self, round: Vec<Job>) {
+        let outcomes = match self.run(&round).await {
+            Ok(outcomes) => outcomes,
+            Err(fault) => round.iter().map(|_| Err(fault.clone())).collect(),
+        };
+        for (job, outcome) in round.into_iter().zip(outcomes) {
+            match &outcome {
+                Err(Fault::Failed(why)) if self.last_complaint.as_ref() != Some(why) => {
+                    tracing::warn!("{why}");
+                    self.last_complaint = Some(why.clone());
+                }
+                Ok(_) if job.call.replicas > 0 => self.last_complaint = None,
+                _ => {}
+            }
+            let _ = job.reply.send(outcome);
+        }
+    }
+
+    async fn run(&mut self, round: &[Job]) -> Result<Vec<Result<Reply, Fault>>, Fault> {
+        let mut checked = self.connect(round[0].call.scratch_key()).await?;
+        let wanted = round.iter().map(|job| job.call.replicas).max().unwrap_or(0);
+        let commands = self.commands(round, checked.transactional, wanted);
+        let mut values = (checked.node.exchange(&commands).await).map_err(Fault::Failed)?;
+
+        let reached = match values.pop_if(|_| wanted > 0) {
+            Some(Value::Int(reached)) => u32::try_from(reached).unwrap_or(0),
+            _ => 0,
+        };
+        if checked.transactional {
+            values = match values.pop() {
+                Some(Value::Array(results)) if results.len() == round.len() => results,
+                Some(Value::ServerError(error)) => return Err(self.fault(error)),
+                _ => return Err(Fault::Failed("the store dropped a transaction".into())),
+            };
+        }
+        // A new connection loads the scripts again, and looks the name up again.
+        let needs_redial = |value: &Value| match value {
+            Value::ServerError(error) => matches!(error.code(), "NOSCRIPT" | "READONLY"),
+            _ => false,
+        };
+        let connection = checked.node.id;
+        if !values.iter().any(needs_redial) {
+            self.connection = Some(checked);
+        }
+        let settle = |(job, value): (&Job, Value)| {
+            if let Value::ServerError(error) = value {
+                return Err(self.fault(error));
+            }
+            let confirmed = reached >= job.call.replicas;
+            if let Some(observer) = &job.call.observer {
+                observer(&value, confirmed);
+            }
+            match confirmed {
+                true => Ok(Reply { value, connection }),
+                false => Err(Fault::Failed(format!(
+                    "only {reached} of the {wanted} required replicas of the store at {} \
+                     confirmed a write: bring them back, or lower --store-replicas",
+                    self.address
+                ))),
+            }
+        };
+        Ok(round.iter().zip(values).map(settle).collect())
+    }
+
+    fn commands(&self, round: &[Job], transactional: bool, replicas: u32) -> Pipeline {
+        let mut commands = Pipeline::with_capacity(round.len() + 3);
+        if transactional {
+            commands.cmd("MULTI");
+        }
+        for job in round {
+            commands.add_command(job.call.command.clone());
+        }
+        if transactional {
+            commands.cmd("EXEC");
+        }
+        if replicas > 0 {
+            // Zero would wait for ever.
+            let patience = crate::util::clock::millis(self.dialer.timeout / 5).max(1);
+            commands.cmd("WAIT").arg(replicas).arg(patience);
+        }
+        commands
+    }
+
+    async fn connect(&mut self, scratch_key: &[u8]) -> Result<Checked, Fault> {
+        let mut node = match self.connection.take() {
+            Some(checked) if checked.at.elapsed() < RECHECK_AFTER => return Ok(checked),
+            Some(checked) => checked.node,
+            None => self.dial().await.map_err(Fault::NotRun)?,
+        };
+        let info = node.info().await.map_err(Fault::NotRun)?;
+        (safety::check(&mut node, &info, &self.dialer).await).map_err(Fault::Failed)?;
+        (safety::check_log(&mut node, &info, scratch_key).await).map_err(Fault::NotRun)?;
+        Ok(Checked {
+            node,
+            transactional: info.is_kvrocks(),
+            at: Instant::now(),
+        })
+    }
+
+    async fn dial(&self) -> Result<Node, String> {
+        let mut node = Node::dial(&self.dialer, &self.address).await?;
+        for script in &self.dialer.scripts {
+            (node.ask::<()>(redis::cmd("SCRIPT").arg("LOAD").arg(script))).await?;
+        }
+        Ok(node)
+    }
+
+    /// `ASK` is never followed: a partition that is split between two nodes cannot decide a claim,
+    /// so the call waits until the slot has moved.
+    fn fault(&self, error: ServerError) -> Fault {
+        const TURNED_AWAY: [&str; 8] = [
+            "MOVED",
+            "ASK",
+            "TRYAGAIN",
+            "CLUSTERDOWN",
+            "LOADING",
+            "BUSY",
+            "NOSCRIPT",
+            "EXECABORT",
+        ];
+        let turned_away = TURNED_AWAY.contains(&error.code());
+        let why = node::explain(&self.address, &error.into());
+        match turned_away {
+            true => Fault::NotRun(why),
+            false => Fault::Failed(why),
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Fills an empty store from a backup. The catalog names the restore until it has finished, and no
+//! replica serves such a store.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::future::try_join_all;
+use redis::Value;
+
+use super::SharedOptions;
+use super::catalog::{self, Catalog, Edit, Listed};
+use super::codec::{self, Candidate, Described, Receipt};
+use super::layout::Tag;
+use super::net::Call;
+use super::space::{self, Space};
+use super::store::{Basis, Store};
+use crate::engine::Restorer;
+use crate::model::key::{KeyBatch, KeyKind, KeyRules, Token};
+use crate::model::set::SetSettings;
+use crate::model::{LeaseId, Record, Unfinished};
+use crate::util::clock::millis;
+use crate::{Error, Result};
+
+/// Keeps leases alive until the restore ends and gives them their own time.
+const WHILE_RESTORING: Duration = Duration::from_secs(365 * 86_400);
+
+/// Refuses a store with firstseen's data, unless that is what an unfinished restore left.
+pub async fn restore_into(url: &str, options: SharedOptions) -> Result<Box<dyn Restorer>> {
+    let store = Arc::new(Store::connect(url, &options).await?);
+    let found = Catalog::peek(&store).await?;
+    let name = store.unique().to_string();
+    let mut edits = Vec::new();
+    match &found {
+        None => edits = catalog::first_edits(&store, &options).await?,
+        Some(unfinished) if unfinished.restore.is_some() => {
+            unfinished.check_partitions(options.partitions)?;
+            edits.extend(unfinished.sets.values().flat_map(Edit::discard));
+            edits.extend(options.replicas.map(|count| Edit::meta("replicas", count)));
+        }
+        Some(_) => {
+            return Err(Error::Conflict(
+                "the store already holds firstseen's data: restore into an empty one".into(),
+            ));
+        }
+    }
+    edits.push(Edit::meta("restore", &name));
+    if !catalog::commit(&store, found.as_deref(), &edits).await? {
+        return Err(overtaken());
+    }
+    let catalog = Catalog::read(&store, None).await?;
+    let tags = Tag::of_partitions(catalog.partitions);
+    space::empty_trash(&store, &tags, &catalog).await?;
+    Ok(Box::new(Restore {
+        store,
+        tags,
+        name,
+        sets: Vec::new(),
+    }))
+}
+
+fn overtaken() -> Error {
+    Error::Conflict("another firstseen took the store over during the restore".into())
+}
+
+struct Restore {
+    store: Arc<Store>,
+    tags: Vec<Tag>,
+    name: String,
+    sets: Vec<Restored>,
+}
+
+struct Restored {
+    space: Space,
+    rules: KeyRules,
+    leases: Vec<(LeaseId, Duration)>,
+}
+
+#[async_trait]
+impl Restorer for Restore {
+    async fn write(&mut self, records: Vec<Record>) -> Result<()> {
+        let mut keys = Vec::new();
+        for record in records {
+            match record {
+                Record::Set(settings) => {
+                    self.write_keys(std::mem::take(&mut keys)).await?;
+                    self.add_set(settings).await?;
+                }
+                Record::Lease { id, ttl } => {
+                    let set = self.last_set()?;
+                    set.leases.push((id, ttl));
+                    set.open_lease(id, WHILE_RESTORING).await?;
+                }
+                Record::Receipt { lease, token, keys } => {
+                    self.last_set()?.add_receipt(lease, token, keys).await?;
+                }
+                Record::Key {
+                    key,
+                    row,
+                    unfinished,
+                } => keys.push((key, codec::row(&row), unfinished.map_or(vec![], entry))),
+            }
+        }
+        self.write_keys(keys).await
+    }
+
+    async fn finish(self: Box<Self>) -> Result<()> {
+        for set in &self.sets {
+            let opening = set.leases.iter().map(|&(id, ttl)| set.open_lease(id, ttl));
+            try_join_all(opening).await?;
+        }
+        self.commit(Edit::meta("restore", "")).await
+    }
+}
+
+impl Restore {
+    fn last_set(&mut self) -> Result<&mut Restored> {
+        let no_set = || Error::Invalid("the backup does not begin with a set".into());
+        self.sets.last_mut().ok_or_else(no_set)
+    }
+
+    async fn commit(&self, edit: Edit) -> Result<()> {
+        let catalog = Catalog::read(&self.store, None).await?;
+        if catalog.restore.as_ref() != Some(&self.name)
+            || !catalog::commit(&self.store, Some(&catalog), &[edit]).await?
+        {
+            return Err(overtaken());
+        }
+        Catalog::read(&self.store, None).await.map(drop)
+    }
+
+    async fn add_set(&mut self, settings: SetSettings) -> Result<()> {
+        let (id, rules) = (self.store.unique(), settings.rules.clone());
+        self.commit(Edit::list(&Listed { id, settings })?).await?;
+        let space = Space::new(&self.store, &self.tags, id);
+        space.create().await?;
+        let leases = Vec::new();
+        self.sets.push(Restored {
+            space,
+            rules,
+            leases,
+        });
+        Ok(())
+    }
+
+    async fn write_keys(&mut self, keys: Vec<Described>) -> Result<()> {
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let set = &*self.last_set()?;
+        let hashes = keys.iter().map(|(key, ..)| set.rules.hash(key));
+        let pieces = set.space.split(hashes.enumerate());
+        let writing = pieces.iter().map(|(partition, indexes)| {
+            let call = (set.space).keys_call(*partition, "restore", Basis::Replicated);
+            set.send(indexes.iter().fold(call, |call, &i| call.with(&keys[i])))
+        });
+        try_join_all(writing).await.map(drop)
+    }
+}
+
+impl Restored {
+    async fn send(&self, call: Call) -> Result<()> {
+        match self.space.store.send(call).await?.value {
+            Value::Nil => Err(overtaken()),
+            _ => Ok(()),
+        }
+    }
+
+    async fn open_lease(&self, id: LeaseId, ttl: Duration) -> Result<()> {
+        let open = self.space.leases_call("open", Basis::Replicated);
+        self.send(open.with((id.to_string(), millis(ttl)))).await
+    }
+
+    async fn add_receipt(&self, lease: LeaseId, token: Token, keys: Vec<Vec<u8>>) -> Result<()> {
+        let candidate = |sent: Vec<u8>| {
+            let batch =
+                (self.rules.kind == KeyKind::Url).then(|| KeyBatch::of(&self.rules, [&sent]));
+            let stored = batch.filter(|batch| !batch.is_empty());
+            Candidate {
+                from: None,
+                key: stored.map_or_else(|| sent.clone(), |batch| batch.key(0).to_vec()),
+                spelling: Some(sent),
+            }
+        };
+        let receipt = Receipt {
+            sealed: true,
+            candidates: keys.into_iter().map(candidate).collect(),
+        };
+        let call = (self.space.leases_call("swap_receipt", Basis::Replicated)).with((
+            lease.to_string(),
+            token.0.get(),
+            "",
+            receipt.encode(),
+        ));
+        self.send(call).await
+    }
+}
+
+fn entry(entry: Unfinished) -> Vec<u8> {
+    let (spelling, payload) = (entry.spelling.as_deref(), entry.payload.as_deref());
+    codec::entry(entry.holder, entry.attempts, spelling, payload)
+}

@@ -1,0 +1,116 @@
+//! What each partition of a set holds, and the sweep of its expired keys.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use futures_util::future::try_join_all;
+
+use super::codec;
+use super::leases::LiveLeases;
+use super::set::SharedSet;
+use super::store::{Basis, CALL_KEYS};
+use crate::Result;
+use crate::engine::LeaseStats;
+use crate::model::Holder;
+
+/// How long one caller sweeps before it leaves the rest to the next.
+const SWEEP_TIME: Duration = Duration::from_millis(500);
+
+pub struct Survey(Vec<Status>);
+
+struct Status {
+    rows: u64,
+    has_expired: bool,
+    holders: Vec<(Holder, u64)>,
+}
+
+/// The unfinished keys of one holder in one partition.
+#[derive(Clone, Copy)]
+pub struct Holding {
+    pub partition: usize,
+    pub holder: Holder,
+    pub keys: u64,
+}
+
+impl Survey {
+    /// Expired rows count until they are swept.
+    pub fn rows(&self) -> u64 {
+        self.0.iter().map(|status| status.rows).sum()
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.0.iter().any(|status| status.has_expired)
+    }
+
+    pub fn holdings(&self) -> impl Iterator<Item = Holding> {
+        self.0.iter().enumerate().flat_map(|(partition, status)| {
+            status.holders.iter().map(move |&(holder, keys)| Holding {
+                partition,
+                holder,
+                keys,
+            })
+        })
+    }
+
+    pub fn lease_stats(&self, live: &LiveLeases) -> LeaseStats {
+        let keys_of = |chosen: &dyn Fn(Holder) -> bool| {
+            let holdings = self.holdings().filter(|holding| chosen(holding.holder));
+            holdings.map(|holding| holding.keys).sum()
+        };
+        LeaseStats {
+            leases: live.0.len() as u64,
+            unfinished: keys_of(&|holder| holder != Holder::SetAside),
+            reclaimable: keys_of(&|holder| live.has_lapsed(holder)),
+            set_aside: keys_of(&|holder| holder == Holder::SetAside),
+        }
+    }
+}
+
+impl SharedSet {
+    /// Writes nothing, and shows every fence to the mirror.
+    pub async fn survey(&self) -> Result<Survey> {
+        let asking = (0..self.space.partitions()).map(|partition| self.status(partition));
+        Ok(Survey(try_join_all(asking).await?))
+    }
+
+    async fn status(&self, partition: usize) -> Result<Status> {
+        let call = self.space.keys_call(partition, "status", Basis::Primary);
+        let (rows, has_expired, holders): (u64, bool, HashMap<String, u64>) =
+            self.ask(partition, call).await?;
+        let holder = |(text, keys): (String, u64)| Ok((codec::read_holder(text.as_bytes())?, keys));
+        Ok(Status {
+            rows,
+            has_expired,
+            holders: holders.into_iter().map(holder).collect::<Result<_>>()?,
+        })
+    }
+
+    /// A survey after a bounded sweep. Figures are still given while the store takes no writes.
+    pub async fn swept_survey(&self) -> Result<Survey> {
+        let started = Instant::now();
+        loop {
+            let survey = self.survey().await?;
+            if !survey.has_expired()
+                || started.elapsed() > SWEEP_TIME
+                || self.sweep(&survey).await.is_err()
+            {
+                return Ok(survey);
+            }
+        }
+    }
+
+    /// One step. Partitions go a few at a time, so that claims get through between them.
+    async fn sweep(&self, survey: &Survey) -> Result<()> {
+        let due = (0..survey.0.len()).filter(|&partition| survey.0[partition].has_expired);
+        let mut due: Vec<usize> = due.collect();
+        fastrand::shuffle(&mut due);
+        for partitions in due.chunks(8) {
+            let sweeping = partitions.iter().map(|&partition| {
+                let call = self.space.keys_call(partition, "sweep", Basis::Replicated);
+                self.send_removal(partition, call.with(CALL_KEYS))
+            });
+            try_join_all(sweeping).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! Keys: what makes two of them equal, and the batches that they travel in.
+
+mod batch;
+pub mod integer;
+mod retry_id;
+pub mod url;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+pub use batch::{BatchBuilder, KeyBatch, Rejected};
+pub use retry_id::Token;
+pub use url::UrlRules;
+
+/// The default limit on a key's length.
+pub const DEFAULT_MAX_KEY_BYTES: usize = 16 * 1024;
+
+/// The highest that the limit can be set: a table's keys are at most 65,535 bytes, with our prefix.
+pub const MAX_KEY_BYTES: usize = 60 * 1024;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum KeyKind {
+    /// Compared as sent.
+    #[default]
+    Bytes,
+    /// Compared after the URL rules.
+    Url,
+    /// An unsigned 64-bit number.
+    Integer,
+}
+
+/// Turns a key as sent into its stored form and hash. Fixed for a set's life.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeyRules {
+    pub kind: KeyKind,
+    pub url: UrlRules,
+    /// Random for each set, so that nobody can choose keys that collide in its filter or cache.
+    pub seed: u64,
+}
+
+impl KeyRules {
+    /// The one hash of a key in its stored form.
+    #[inline]
+    pub fn hash(&self, stored: &[u8]) -> u64 {
+        match (self.kind, integer::from_stored(stored)) {
+            (KeyKind::Integer, Some(number)) => integer::mix(number, self.seed),
+            _ => xxh3_64_with_seed(stored, self.seed),
+        }
+    }
+
+    /// The stored form of a prefix to remove.
+    pub fn prefix(&self, prefix: &str) -> crate::Result<Vec<u8>> {
+        let invalid = |why: &str| Err(crate::Error::Invalid(format!("`prefix` {why}")));
+        let stored = match self.kind {
+            KeyKind::Bytes => prefix.to_owned(),
+            KeyKind::Url => match self.url.canonical_prefix(prefix) {
+                Ok(stored) => stored,
+                Err(why) => return invalid(why),
+            },
+            KeyKind::Integer => return invalid("does not apply to an integer set: send `keys`"),
+        };
+        match stored.len() {
+            0 => invalid("is empty: to forget every key, delete the set"),
+            1..=MAX_KEY_BYTES => Ok(stored.into_bytes()),
+            _ => invalid("is longer than any key can be"),
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! The values that every layer speaks of. Nothing here does I/O.
+
+pub mod key;
+mod lease;
+mod record;
+pub mod set;
+pub mod sizing;
+
+pub use lease::{Holder, LeaseId, Unfinished, Work};
+pub use record::{Record, Row};

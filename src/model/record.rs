@@ -1,0 +1,46 @@
+//! A deployment's contents in a form that every store can give and take.
+
+use std::time::Duration;
+
+use super::{LeaseId, Unfinished};
+use crate::model::key::Token;
+use crate::model::set::SetSettings;
+use crate::util::clock::Millis;
+
+/// What is stored with every key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Row {
+    pub first_seen: Millis,
+    pub expires_at: Option<Millis>,
+    /// The request that owns the key: its claim, or the last reclaim.
+    pub token: Option<Token>,
+}
+
+impl Row {
+    pub fn is_live(&self, now: Millis) -> bool {
+        self.expires_at.is_none_or(|end| now < end)
+    }
+}
+
+/// A `Set` comes first, and the records up to the next one belong to it: its leases, then the rest
+/// in any order. A key appears once. A holder with no `Lease` record has lapsed.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Record {
+    Set(SetSettings),
+    /// A lease that had not lapsed. It gets its whole time again when restored.
+    Lease {
+        id: LeaseId,
+        ttl: Duration,
+    },
+    /// The keys, as first sent, that a reclaim with this token took for this lease.
+    Receipt {
+        lease: LeaseId,
+        token: Token,
+        keys: Vec<Vec<u8>>,
+    },
+    Key {
+        key: Vec<u8>,
+        row: Row,
+        unfinished: Option<Unfinished>,
+    },
+}
