@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use firstseen::internals::engine::embedded::Embedded;
+use firstseen::internals::engine::embedded::EmbeddedEngine;
 use firstseen::internals::engine::{Claim, Engine, EngineOptions};
 use firstseen::internals::filter::FilterKind;
 use firstseen::internals::model::key::{BatchBuilder, KeyBatch, KeyKind, KeyRules};
@@ -24,7 +24,7 @@ const BATCH: usize = 50_000;
 async fn main() -> Result<(), Box<dyn Error>> {
     let Count(keys) = std::env::args().nth(1).unwrap_or("100M".into()).parse()?;
     let dir = tempfile::tempdir()?;
-    let engine = Embedded::open(dir.path(), EngineOptions::default())?;
+    let engine = EmbeddedEngine::open(dir.path(), EngineOptions::default())?;
     let settings = SetChange {
         keys: Some(KeyKind::Integer),
         filter: Some(FilterKind::Bloom),

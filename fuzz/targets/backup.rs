@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use firstseen::internals::backup::{Reader, encode};
+use firstseen::internals::backup::{BackupReader, encode};
 use firstseen::internals::model::{Record};
 use futures_util::{FutureExt, StreamExt, stream};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 const HEADER_BYTES: usize = 28;
 
 fn read(file: &[u8]) -> firstseen::Result<Vec<Record>> {
-    let frames: firstseen::Result<Vec<_>> = Reader::new(file)?.collect();
+    let frames: firstseen::Result<Vec<_>> = BackupReader::new(file)?.collect();
     Ok(frames?.concat())
 }
 

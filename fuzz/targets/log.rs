@@ -3,7 +3,7 @@
 #![no_main]
 
 use firstseen::internals::lsm::WriteBatch;
-use firstseen::internals::lsm::log::{decode_frame, encode_frame};
+use firstseen::internals::lsm::wal::{decode_frame, encode_frame};
 
 const SALT: u64 = 1 << 40;
 const COMMIT: u64 = 7;

@@ -4,15 +4,15 @@
 #![no_main]
 
 use firstseen::internals::model::{Holder};
-use firstseen::internals::engine::embedded::schema::{self, StoredRow, Tally};
+use firstseen::internals::engine::embedded::schema::{self, StoredRow, Counts};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(row) = StoredRow::decode(input) {
         let mut buffer = [0; StoredRow::MAX_LEN];
         assert_eq!(StoredRow::decode(row.encode(&mut buffer)), Ok(row));
     }
-    if let Ok(tally) = Tally::decode(input) {
-        assert!(input.starts_with(&tally.encode()));
+    if let Ok(counts) = Counts::decode(input) {
+        assert!(input.starts_with(&counts.encode()));
     }
     if let Ok(work) = schema::decode_unfinished(Holder::SetAside, input) {
         assert_eq!(schema::encode_unfinished(&work), input);

@@ -12,7 +12,7 @@ mod write;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub use read::Reader;
+pub use read::BackupReader;
 pub use write::encode;
 
 /// The format that this release writes, and the newest that it reads.

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// the backup is whole only if it ends without one.
 ///
 /// A fault in the bytes is `Error::Invalid`, and a failure to get them is `Error::Unavailable`.
-pub struct Reader<R> {
+pub struct BackupReader<R> {
     input: R,
     offset: u64,
     checksum: u64,
@@ -22,7 +22,7 @@ pub struct Reader<R> {
     ended: bool,
 }
 
-impl<R: Read> Reader<R> {
+impl<R: Read> BackupReader<R> {
     /// Reads the header.
     pub fn new(input: R) -> Result<Self> {
         let mut reader = Self {
@@ -110,7 +110,7 @@ impl<R: Read> Reader<R> {
     }
 }
 
-impl<R: Read> Iterator for Reader<R> {
+impl<R: Read> Iterator for BackupReader<R> {
     type Item = Result<Vec<Record>>;
 
     fn next(&mut self) -> Option<Self::Item> {

@@ -5,7 +5,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 
 use super::write::Framer;
 use super::*;
-use crate::model::key::{MAX_KEY_BYTES, Token};
+use crate::model::key::{MAX_KEY_BYTES, RetryId};
 use crate::model::set::{SetChange, SetSettings};
 use crate::model::{Holder, LeaseId, Record, Row, Unfinished};
 use crate::{Error, Result};
@@ -38,7 +38,7 @@ fn key_with(key: &[u8], expires_at: Option<u64>, unfinished: Option<Unfinished>)
     let row = Row {
         first_seen: 1_700_000_000_000,
         expires_at,
-        token: unfinished.as_ref().map(|_| Token(id(99))),
+        retry_id: unfinished.as_ref().map(|_| RetryId(id(99))),
     };
     Record::Key {
         key: key.into(),
@@ -77,7 +77,7 @@ fn sample() -> Vec<Record> {
         lease(0xa1, 3600),
         Record::Receipt {
             lease: LeaseId(id(0xa1)),
-            token: Token(id(99)),
+            retry_id: RetryId(id(99)),
             keys: vec![b"https://a.example/held".into()],
         },
         key(b"https://a.example/done?a=1&b=2"),
@@ -108,7 +108,9 @@ fn write(records: &[Record]) -> Vec<u8> {
 }
 
 fn read(bytes: &[u8]) -> Result<Vec<Record>> {
-    Ok(Reader::new(bytes)?.collect::<Result<Vec<_>>>()?.concat())
+    Ok(BackupReader::new(bytes)?
+        .collect::<Result<Vec<_>>>()?
+        .concat())
 }
 
 fn refusal(bytes: &[u8]) -> String {
@@ -138,7 +140,7 @@ fn a_large_chunk_is_split_and_an_empty_one_ends_nothing() {
     let mut records = vec![set("a", "{}")];
     records.extend((0..40).map(|n| key(&[n; MAX_KEY_BYTES])));
     let (bytes, _) = write_chunks(vec![Ok(vec![]), Ok(records.clone())]);
-    assert_eq!(Reader::new(&bytes[..]).unwrap().count(), 8);
+    assert_eq!(BackupReader::new(&bytes[..]).unwrap().count(), 8);
     assert_eq!(read(&bytes).unwrap(), records);
 }
 

@@ -11,7 +11,7 @@ use super::console::{ConsoleArgs, counted};
 use super::files::is_standard_stream;
 use super::interrupt::remove_on_interrupt;
 use super::{Failure, Outcome};
-use crate::backup::Reader;
+use crate::backup::BackupReader;
 use crate::model::Record;
 
 #[derive(clap::Args)]
@@ -21,7 +21,7 @@ use crate::model::Record;
 
 FILE is replaced only by a backup that has passed every check of `firstseen restore`.
 Needs the admin token, if the server has tokens.")]
-pub struct Args {
+pub struct BackupArgs {
     /// Where to write the backup; `-` is standard output
     file: PathBuf,
 
@@ -32,7 +32,7 @@ pub struct Args {
     server: ServerArgs,
 }
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: BackupArgs) -> Outcome {
     let console = args.console.start(None, false);
     let mut client = args.server.client(Role::Admin)?;
     let mut download = |out: &mut dyn Write| copy_checked(client.stream("/backup", &console)?, out);
@@ -112,7 +112,7 @@ impl Contents {
     /// Reads a backup to its end, with every check.
     pub fn of(backup: impl Read) -> crate::Result<Self> {
         let mut contents = Self::default();
-        for records in Reader::new(backup)? {
+        for records in BackupReader::new(backup)? {
             contents.count(&records?);
         }
         Ok(contents)

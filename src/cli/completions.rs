@@ -8,11 +8,11 @@ use clap::CommandFactory;
 use super::{Cli, Failure, Outcome};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CompletionsArgs {
     shell: clap_complete::Shell,
 }
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: CompletionsArgs) -> Outcome {
     // The generator panics on a failed write, so it writes to memory.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "firstseen", &mut script);

@@ -16,7 +16,7 @@ use crate::wire::key::read_key;
   firstseen export --format jsonl | firstseen import --format jsonl --server http://other:7331
 
 The list is whole only if the exit code is 0. Needs the admin token, if the server has tokens.")]
-pub struct Args {
+pub struct ExportArgs {
     #[command(flatten)]
     list: ListArgs,
 
@@ -27,7 +27,7 @@ pub struct Args {
     server: ServerArgs,
 }
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: ExportArgs) -> Outcome {
     let ListArgs { set, format } = args.list;
     let console = args.console.start(None, io::stdout().is_terminal());
     let mut client = args.server.client(Role::Admin)?;

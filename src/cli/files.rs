@@ -13,7 +13,7 @@ use indicatif::{HumanCount, ProgressBar};
 use super::console::{Console, ConsoleArgs, counted};
 use super::{Failure, Outcome};
 use crate::Result;
-use crate::cli::input::{Batch, Layout, Options, Reader, Table, unreadable};
+use crate::cli::input::{CsvOptions, InputOptions, InputReader, Lines, Syntax, unreadable};
 use crate::model::key::KeyKind;
 use crate::model::set::DEFAULT_SET;
 
@@ -91,14 +91,14 @@ pub fn is_standard_stream(path: &Path) -> bool {
 }
 
 /// A file that is about to be read.
-pub struct Source {
+pub struct InputFile {
     path: PathBuf,
     pub name: String,
     /// Known for a regular file.
     pub size: Option<u64>,
 }
 
-impl Source {
+impl InputFile {
     pub fn find(path: &Path) -> Result<Self> {
         let (name, size) = match is_standard_stream(path) {
             true => ("standard input".to_owned(), None),
@@ -126,8 +126,8 @@ impl Source {
 
 /// Files that exist, and how to read them.
 pub struct Input {
-    sources: Vec<Source>,
-    options: Options,
+    sources: Vec<InputFile>,
+    options: InputOptions,
     pub console: Console,
 }
 
@@ -137,10 +137,10 @@ impl FileArgs {
         if self.files.is_empty() {
             self.files.push("-".into());
         }
-        let layout = match (format, self.column) {
-            (Format::Lines, None) => Layout::Lines,
-            (Format::Jsonl, None) => Layout::Jsonl,
-            (Format::Lines, Some(column)) => Layout::Csv(Table {
+        let syntax = match (format, self.column) {
+            (Format::Lines, None) => Syntax::Lines,
+            (Format::Jsonl, None) => Syntax::Jsonl,
+            (Format::Lines, Some(column)) => Syntax::Csv(CsvOptions {
                 column,
                 delimiter: self.delimiter,
                 header: self.header,
@@ -151,16 +151,16 @@ impl FileArgs {
                 ));
             }
         };
-        let sources = self.files.iter().map(|path| Source::find(path));
+        let sources = self.files.iter().map(|path| InputFile::find(path));
         let sources = sources.collect::<Result<Vec<_>>>()?;
         let typed = self.files.iter().any(|f| is_standard_stream(f)) && io::stdin().is_terminal();
         let total = sources.iter().map(|source| source.size).sum();
         Ok(Input {
             sources,
-            options: Options {
-                layout,
+            options: InputOptions {
+                syntax,
                 encoding: self.encoding,
-                ..Options::default()
+                ..InputOptions::default()
             },
             console: self.console.start(total, typed || prints_to_terminal),
         })
@@ -178,9 +178,9 @@ impl Input {
     pub fn for_each(
         &mut self,
         kind: KeyKind,
-        mut handle: impl FnMut(&mut Batch, &Console) -> Outcome<u64>,
-    ) -> Outcome<Tally> {
-        let options = Options {
+        mut handle: impl FnMut(&mut Lines, &Console) -> Outcome<u64>,
+    ) -> Outcome<Totals> {
+        let options = InputOptions {
             kind,
             ..self.options.clone()
         };
@@ -189,12 +189,12 @@ impl Input {
         // After a failure here the thread is left behind, as it may wait on a pipe for ever.
         let reader = thread::spawn(move || read_all(&sources, &options, &bar, &sender));
 
-        let mut tally = Tally::default();
+        let mut totals = Totals::default();
         for mut batch in batches {
             let unreadable = batch.bad.len();
-            tally.new += handle(&mut batch, &self.console)?;
-            tally.keys += (batch.len() + unreadable - batch.bad.len()) as u64;
-            tally.bad += batch.bad.len() as u64;
+            totals.new += handle(&mut batch, &self.console)?;
+            totals.keys += (batch.len() + unreadable - batch.bad.len()) as u64;
+            totals.bad += batch.bad.len() as u64;
             batch.bad.sort_by_key(|bad| bad.line);
             for bad in &batch.bad {
                 (self.console).warn(format_args!("{}:{}: {}", batch.file, bad.line, bad.why));
@@ -202,18 +202,18 @@ impl Input {
         }
         let read = reader.join();
         read.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        Ok(tally)
+        Ok(totals)
     }
 }
 
 fn read_all(
-    sources: &[Source],
-    options: &Options,
+    sources: &[InputFile],
+    options: &InputOptions,
     bar: &ProgressBar,
-    batches: &SyncSender<Batch>,
+    batches: &SyncSender<Lines>,
 ) -> Result<()> {
     for source in sources {
-        for batch in Reader::new(&source.name, bar.wrap_read(source.open()?), options)? {
+        for batch in InputReader::new(&source.name, bar.wrap_read(source.open()?), options)? {
             if batches.send(batch?).is_err() {
                 return Ok(());
             }
@@ -223,13 +223,13 @@ fn read_all(
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Totals {
     keys: u64,
     new: u64,
     bad: u64,
 }
 
-impl Tally {
+impl Totals {
     pub fn report(&self, console: &Console) -> ExitCode {
         let mut summary = format!(
             "read {}: {} new, {}",

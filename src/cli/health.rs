@@ -8,10 +8,10 @@ use std::time::Duration;
 use ureq::tls::TlsConfig;
 
 use super::{Failure, Outcome};
-use crate::cli::config::{Address, Config, Layer};
+use crate::cli::config::{Address, Config, Flags};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct HealthArgs {
     /// The server's address, found as `serve` finds it [env: FIRSTSEEN_LISTEN]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Address>,
@@ -25,10 +25,10 @@ pub struct Args {
     live: bool,
 }
 
-pub fn run(args: Args) -> Outcome {
-    let flags = Layer {
+pub fn run(args: HealthArgs) -> Outcome {
+    let flags = Flags {
         listen: args.listen,
-        ..Layer::default()
+        ..Flags::default()
     };
     let mut address = Config::load(flags, args.config)?.settings.listen.0;
     if address.ip().is_unspecified() {

@@ -6,7 +6,7 @@ use super::Outcome;
 use super::client::{Client, Role, ServerArgs, TooLarge};
 use super::console::Console;
 use super::files::{FileArgs, ListArgs};
-use crate::cli::input::Batch;
+use crate::cli::input::Lines;
 use crate::wire::key::write_key;
 
 const KEYS_A_REQUEST: usize = 10_000;
@@ -17,7 +17,7 @@ const KEYS_A_REQUEST: usize = 10_000;
   firstseen import --set pages --column url --delimiter ';' report.csv
 
 Exit codes: 0 done; 1 failed, and safe to run again; 3 done, but for the bad lines that it named.")]
-pub struct Args {
+pub struct ImportArgs {
     #[command(flatten)]
     list: ListArgs,
 
@@ -28,7 +28,7 @@ pub struct Args {
     server: ServerArgs,
 }
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: ImportArgs) -> Outcome {
     let ListArgs { set, format } = args.list;
     let mut input = args.files.find(format, false)?.utf8_only();
     let mut client = args.server.client(Role::Worker)?;
@@ -38,8 +38,8 @@ pub fn run(args: Args) -> Outcome {
         path: format!("/sets/{set}/add"),
         keys_a_request: KEYS_A_REQUEST,
     };
-    let tally = input.for_each(kind, |batch, console| importer.add(batch, console))?;
-    Ok(tally.report(&input.console))
+    let totals = input.for_each(kind, |batch, console| importer.add(batch, console))?;
+    Ok(totals.report(&input.console))
 }
 
 #[derive(Deserialize)]
@@ -63,7 +63,7 @@ struct Importer {
 }
 
 impl Importer {
-    fn add(&mut self, batch: &mut Batch, console: &Console) -> Outcome<u64> {
+    fn add(&mut self, batch: &mut Lines, console: &Console) -> Outcome<u64> {
         let (mut start, mut new) = (0, 0);
         while start < batch.len() {
             let count = self.keys_a_request.min(batch.len() - start);

@@ -22,7 +22,7 @@ const HASH_SET_OVERHEAD: u64 = 40;
 #[command(after_help = "Examples:
   firstseen plan --capacity 100M --fpr 1%
   firstseen plan --capacity 100M --memory 50MB --json")]
-pub struct Args {
+pub struct PlanArgs {
     /// How many keys the set will hold, such as 100M or 1e8
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     capacity: Option<Count>,
@@ -84,7 +84,7 @@ struct Overload {
     grown_memory_bytes: u64,
 }
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: PlanArgs) -> Outcome {
     let given = [
         args.capacity.is_some(),
         args.fpr.is_some(),
@@ -109,7 +109,7 @@ pub fn run(args: Args) -> Outcome {
 }
 
 impl Plan {
-    fn new(args: &Args) -> Result<Self> {
+    fn new(args: &PlanArgs) -> Result<Self> {
         let sizing = Sizing::of(FilterSpec {
             kind: FilterKind::Bloom,
             capacity: args.capacity.map(|count| count.0),

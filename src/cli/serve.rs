@@ -11,9 +11,9 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::{Failure, Outcome};
-use crate::cli::config::{self, Config, Layer, LogFormat, Settings, Tokens};
-use crate::engine::embedded::Embedded;
-use crate::engine::redis::Shared;
+use crate::cli::config::{self, Config, Credentials, Flags, LogFormat, Settings};
+use crate::engine::embedded::EmbeddedEngine;
+use crate::engine::redis::RedisEngine;
 use crate::engine::{Engine, EngineOptions, Put};
 use crate::server::http::App;
 use crate::server::{self, Listener};
@@ -21,18 +21,18 @@ use crate::server::{self, Listener};
 #[derive(clap::Args)]
 #[command(after_help = "Flags win over variables, which win over the file. \
     Tokens come from FIRSTSEEN_WORKER_TOKEN and FIRSTSEEN_ADMIN_TOKEN, or from files.")]
-pub struct Args {
+pub struct ServeArgs {
     /// A TOML file of settings and sets [env: FIRSTSEEN_CONFIG]
     #[arg(long, value_name = "FILE", display_order = 0)]
     config: Option<PathBuf>,
 
     #[command(flatten)]
-    settings: Layer,
+    settings: Flags,
 }
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: ServeArgs) -> Outcome {
     let mut config = Config::load(args.settings, args.config)?;
-    let tokens = Tokens::load(&config)?;
+    let tokens = Credentials::load(&config)?;
     start_logging(&config.settings);
     for name in config::unknown_variables() {
         tracing::warn!(
@@ -53,7 +53,7 @@ pub fn run(args: Args) -> Outcome {
     outcome
 }
 
-async fn serve(config: Config, tokens: Tokens) -> Outcome {
+async fn serve(config: Config, tokens: Credentials) -> Outcome {
     let stop = stop_signal().map_err(|error| format!("cannot listen for signals: {error}"))?;
     // All that can be refused without the store comes first, so that a mistake leaves no folder.
     let address = config.settings.listen.0;
@@ -80,11 +80,11 @@ async fn serve(config: Config, tokens: Tokens) -> Outcome {
 
 async fn open(settings: &Settings, options: EngineOptions) -> Outcome<Arc<dyn Engine>> {
     if let Some(url) = &settings.store {
-        let engine = Shared::connect(url, settings.shared_options(), options).await?;
+        let engine = RedisEngine::connect(url, settings.redis_options(), options).await?;
         return Ok(Arc::new(engine));
     }
     let dir = &settings.data_dir;
-    let engine = tokio::task::block_in_place(|| Embedded::open(dir, options))?;
+    let engine = tokio::task::block_in_place(|| EmbeddedEngine::open(dir, options))?;
     tracing::info!(data_dir = ?std::path::absolute(dir).as_ref().unwrap_or(dir), "opened the store");
     Ok(Arc::new(engine))
 }

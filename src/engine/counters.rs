@@ -8,7 +8,7 @@ use super::Traffic;
 pub struct SetCounters {
     claimed_new: AtomicU64,
     claimed_duplicate: AtomicU64,
-    filter_noes: AtomicU64,
+    filter_negatives: AtomicU64,
     cache_hits: AtomicU64,
     store_reads: AtomicU64,
     /// Absent keys put to the present filter, and those among them that it let through.
@@ -24,9 +24,9 @@ impl SetCounters {
     }
 
     /// A complete filter said "no" to some absent keys, and let others through.
-    pub fn filtered(&self, noes: usize, false_positives: usize) {
-        add(&self.filter_noes, noes);
-        add(&self.absent, noes + false_positives);
+    pub fn filtered(&self, negatives: usize, false_positives: usize) {
+        add(&self.filter_negatives, negatives);
+        add(&self.absent, negatives + false_positives);
         add(&self.let_through, false_positives);
     }
 
@@ -48,7 +48,7 @@ impl SetCounters {
             claimed_new: self.claimed_new.load(Relaxed),
             claimed_duplicate: self.claimed_duplicate.load(Relaxed),
             observed_fpr: (absent > 0).then(|| (let_through as f64 / absent as f64).min(1.0)),
-            store_reads_saved: self.filter_noes.load(Relaxed) + cache_hits,
+            store_reads_saved: self.filter_negatives.load(Relaxed) + cache_hits,
             cache_hits,
             store_reads: self.store_reads.load(Relaxed),
         }

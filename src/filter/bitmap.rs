@@ -12,14 +12,14 @@ use hashbrown::HashTable;
 use roaring::RoaringBitmap;
 
 use super::budget::{MemoryBudget, Reservation};
+use super::kind::{Filter, Gauge, Layer};
+use super::saved::read_word;
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
-use super::snapshot::read_word;
-use super::table::{Gauge, Layer, Table};
 use crate::model::key::integer::{mix, unmix};
 use crate::model::sizing::Layout;
 use crate::model::sizing::bitmap::{CHUNK_BITS, chunk_bytes};
 
-/// In a snapshot, in place of a chunk's id.
+/// In a saved filter, in place of a chunk's id.
 const END: u64 = u64::MAX;
 
 /// More than any one chunk takes in Roaring's portable format.
@@ -33,13 +33,13 @@ struct Chunk {
     bytes: u64,
 }
 
-type Chunks = HashTable<Chunk>;
+type ChunkTable = HashTable<Chunk>;
 
 pub(super) struct Bitmap {
     layout: Layout,
     seed: u64,
     limit: u64,
-    stripes: Box<[Stripe<Chunks>]>,
+    stripes: Box<[Stripe<ChunkTable>]>,
     reservation: Reservation,
     keys: AtomicU64,
     /// What the chunks take. It passes the reservation only on overflow.
@@ -74,7 +74,7 @@ impl Bitmap {
     fn visit<'a, Guard>(
         &'a self,
         hashes: &[u64],
-        lock: impl Fn(&'a Stripe<Chunks>) -> Guard,
+        lock: impl Fn(&'a Stripe<ChunkTable>) -> Guard,
         mut visit: impl FnMut(&mut Guard, usize, u64, u32),
     ) {
         let numbers: Vec<u64> = hashes.iter().map(|&h| unmix(h, self.seed)).collect();
@@ -90,7 +90,7 @@ impl Bitmap {
     }
 
     /// Lets `add` put numbers into a chunk, charges for the growth, and returns how many were new.
-    fn add(&self, chunks: &mut Chunks, id: u64, add: impl FnOnce(&mut RoaringBitmap)) -> u64 {
+    fn add(&self, chunks: &mut ChunkTable, id: u64, add: impl FnOnce(&mut RoaringBitmap)) -> u64 {
         if self.has_overflowed() {
             return 0;
         }
@@ -116,8 +116,8 @@ impl Bitmap {
     }
 }
 
-impl Table for Bitmap {
-    fn mark(&self, hashes: &[u64], present: &mut [bool]) {
+impl Filter for Bitmap {
+    fn contains(&self, hashes: &[u64], present: &mut [bool]) {
         self.visit(
             hashes,
             |stripe| stripe.0.read(),

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::budget::MemoryBudget;
+use super::kind::{Filter, Gauge, Layer};
 use super::pages::Pages;
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
-use super::table::{Gauge, Layer, Table};
 use crate::model::key::integer::mix;
 use crate::model::sizing::Layout;
 use crate::model::sizing::cuckoo::{self, BUCKET_SLOTS};
@@ -180,8 +180,8 @@ impl Cuckoo {
     }
 }
 
-impl Table for Cuckoo {
-    fn mark(&self, hashes: &[u64], present: &mut [bool]) {
+impl Filter for Cuckoo {
+    fn contains(&self, hashes: &[u64], present: &mut [bool]) {
         self.visit(
             hashes,
             |stripe| stripe.0.read(),

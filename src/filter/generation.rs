@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use super::bitmap::Bitmap;
+use super::bloom::Counting;
 use super::budget::MemoryBudget;
-use super::cells::Counting;
 use super::cuckoo::Cuckoo;
+use super::kind::{Filter, Layer};
 use super::layered::Layered;
-use super::table::{Layer, Table};
 use crate::model::sizing::{FilterKind, Layout, Sizing};
 
 pub(super) struct Generation {
     /// What it was built for; the set's spec may have changed since.
     pub sizing: Sizing,
-    pub table: Box<dyn Table>,
-    /// The rows that a scan has fed it, or the bytes that a snapshot has.
+    pub filter: Box<dyn Filter>,
+    /// The rows that a scan has fed it, or the bytes that a saved filter has.
     pub work_done: AtomicU64,
     pub work: u64,
 }
@@ -30,7 +30,7 @@ impl Generation {
         budget: &Arc<MemoryBudget>,
     ) -> Option<Arc<Self>> {
         let layout = layers.first()?.layout;
-        let table: Box<dyn Table> = match layout.kind {
+        let filter: Box<dyn Filter> = match layout.kind {
             FilterKind::Bloom => Box::new(Layered::new(layers, sizing, budget)?),
             FilterKind::Counting => Box::new(Counting::new(layout, budget)?),
             FilterKind::Cuckoo => Box::new(Cuckoo::new(layout, budget)?),
@@ -38,13 +38,13 @@ impl Generation {
         };
         Some(Arc::new(Self {
             sizing,
-            table,
+            filter,
             work_done: AtomicU64::new(0),
             work,
         }))
     }
 
     pub fn layout(&self) -> Layout {
-        self.table.gauge().layout
+        self.filter.gauge().layout
     }
 }

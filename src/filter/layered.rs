@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
+use super::bloom::Bloom;
 use super::budget::MemoryBudget;
-use super::cells::Bloom;
-use super::table::{Gauge, Layer, Table};
+use super::kind::{Filter, Gauge, Layer};
 use crate::model::sizing::Sizing;
 
 /// Each layer doubles the capacity, so memory runs out long before this many.
@@ -79,10 +79,10 @@ fn gauge(layers: &[Arc<Bloom>]) -> Gauge {
     all
 }
 
-impl Table for Layered {
-    fn mark(&self, hashes: &[u64], present: &mut [bool]) {
+impl Filter for Layered {
+    fn contains(&self, hashes: &[u64], present: &mut [bool]) {
         for layer in self.layers.read().iter().rev() {
-            layer.mark(hashes, present);
+            layer.contains(hashes, present);
         }
     }
 

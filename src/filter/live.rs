@@ -1,4 +1,4 @@
-//! One set's filter through its whole life: growth, overflow, rebuilds and snapshots.
+//! One set's filter through its whole life: growth, overflow, rebuilds and saved filters.
 //!
 //! An insert holds the state's read lock throughout, and a swap takes the write lock. So every
 //! insert either ends before a rebuild begins or reaches the next filter too.
@@ -11,17 +11,17 @@ use parking_lot::RwLock;
 
 use super::budget::MemoryBudget;
 use super::generation::Generation;
+use super::kind::{Gauge, Layer};
 use super::rebuild::Rebuild;
-use super::snapshot::{self, Header, Identity, NO_ROOM, unusable};
-use super::state::{Overflow, State};
+use super::saved::{self, Header, Identity, NO_ROOM, unusable};
+use super::state::{FilterState, Overflow};
 use super::stats::FilterStats;
-use super::table::{Gauge, Layer};
 use crate::model::sizing::{FilterKind, FilterSpec, Layout, Sizing};
 use crate::util::units::Size;
 use crate::{Error, Result};
 
 pub struct LiveFilter {
-    state: Arc<RwLock<State>>,
+    state: Arc<RwLock<FilterState>>,
     seed: u64,
 }
 
@@ -41,7 +41,7 @@ impl LiveFilter {
     /// For a stored set at start-up: it wants a rebuild, which makes the best filter that fits. A
     /// senseless stored spec gives way to the default one.
     pub fn incomplete(spec: FilterSpec, seed: u64, budget: &Arc<MemoryBudget>) -> Self {
-        let state = State::new(Sizing::of(spec).unwrap_or_default(), budget);
+        let state = FilterState::new(Sizing::of(spec).unwrap_or_default(), budget);
         let state = Arc::new(RwLock::new(state));
         Self { state, seed }
     }
@@ -49,10 +49,10 @@ impl LiveFilter {
     /// Whether each hash may be present, or `None` while the filter is incomplete.
     pub fn contains(&self, hashes: &[u64]) -> Option<Vec<bool>> {
         let state = self.state.read();
-        let table = &state.current.as_ref()?.table;
+        let filter = &state.current.as_ref()?.filter;
         let mut present = vec![false; hashes.len()];
-        table.mark(hashes, &mut present);
-        (!table.has_overflowed()).then_some(present)
+        filter.contains(hashes, &mut present);
+        (!filter.has_overflowed()).then_some(present)
     }
 
     /// Adds to the current filter and the next. Call it for every new row, even one that the filter
@@ -61,7 +61,7 @@ impl LiveFilter {
         let state = self.state.read();
         state.changes.fetch_add(hashes.len() as u64, Relaxed);
         for filter in state.current.iter().chain(&state.next) {
-            filter.table.insert(hashes);
+            filter.filter.insert(hashes);
         }
         if state.current.is_some() && state.complete().is_none() {
             drop(state);
@@ -76,7 +76,7 @@ impl LiveFilter {
         let state = self.state.read();
         state.changes.fetch_add(hashes.len() as u64, Relaxed);
         if let Some(current) = state.complete() {
-            current.table.remove(hashes);
+            current.filter.remove(hashes);
         }
     }
 
@@ -158,7 +158,7 @@ impl LiveFilter {
         let state = self.state.read();
         let complete = state.complete();
         let (sizing, gauge) = match complete.or(state.next.as_ref()) {
-            Some(filter) => (filter.sizing, filter.table.gauge()),
+            Some(filter) => (filter.sizing, filter.filter.gauge()),
             None => {
                 let planned = state.plan(rows).unwrap_or(state.sizing.layout);
                 (state.sizing, Gauge::empty(planned))
@@ -186,17 +186,17 @@ impl LiveFilter {
         }
     }
 
-    /// Streams a checksummed snapshot that is tied to `nonce`. Writes nothing and returns false if
+    /// Streams a checksummed saved filter that is tied to `nonce`. Writes nothing and returns false if
     /// the filter is incomplete. A key inserted after this call begins may be missing from it.
     pub fn save(&self, nonce: u64, to: &mut dyn Write) -> io::Result<bool> {
         let Some(current) = self.state.read().complete().cloned() else {
             return Ok(false);
         };
-        snapshot::save(self.identity(nonce, &current.sizing), &current, to)?;
+        saved::save(self.identity(nonce, &current.sizing), &current, to)?;
         Ok(true)
     }
 
-    /// Reads a snapshot's header and makes its layout the next filter, which `insert` feeds from
+    /// Reads a saved filter's header and makes its layout the next filter, which `insert` feeds from
     /// now on. [`Rebuild::load`] and [`Self::finish_rebuild`] do the rest.
     pub fn begin_load(&self, nonce: u64, from: &mut dyn Read) -> Result<Rebuild> {
         let sizing = self.state.read().sizing;
@@ -214,7 +214,7 @@ impl LiveFilter {
 
     fn begin(
         &self,
-        state: &mut State,
+        state: &mut FilterState,
         filter: Arc<Generation>,
         header: Option<Header>,
         requested: bool,
@@ -228,7 +228,7 @@ impl LiveFilter {
         }
     }
 
-    fn allocate(&self, state: &State, layout: Layout, rows: u64) -> Option<Arc<Generation>> {
+    fn allocate(&self, state: &FilterState, layout: Layout, rows: u64) -> Option<Arc<Generation>> {
         let layers = [Layer { layout, keys: 0 }];
         Generation::new(state.sizing, &layers, rows, self.seed, &state.budget)
     }
@@ -241,16 +241,16 @@ impl LiveFilter {
     #[cold]
     fn drop_overflowed(&self) {
         let mut state = self.state.write();
-        let retired = state.current.take_if(|old| old.table.has_overflowed());
+        let retired = state.current.take_if(|old| old.filter.has_overflowed());
         if let Some(old) = retired.as_ref().filter(|old| old.sizing == state.sizing) {
-            let (gauge, in_rebuild) = (old.table.gauge(), false);
+            let (gauge, in_rebuild) = (old.filter.gauge(), false);
             state.overflow = Some(Overflow { gauge, in_rebuild });
         }
         drop(state);
     }
 }
 
-fn too_large(sizing: &Sizing, state: &State) -> Error {
+fn too_large(sizing: &Sizing, state: &FilterState) -> Error {
     let (cause, remedy) = match sizing.spec {
         FilterSpec { memory: None, .. }
         | FilterSpec {

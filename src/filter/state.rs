@@ -5,19 +5,19 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::budget::MemoryBudget;
 use super::generation::Generation;
-use super::table::Gauge;
+use super::kind::Gauge;
 use crate::model::sizing::{FilterKind, Layout, Sizing};
 
 /// Stale keys call for a rebuild once the rate is this many times both the target and what a fresh
 /// filter would have.
 const STALE_RATE_FACTOR: f64 = 1.5;
 
-pub(super) struct State {
+pub(super) struct FilterState {
     pub sizing: Sizing,
     pub budget: Arc<MemoryBudget>,
     /// Covers every stored row, unless it has just overflowed.
     pub current: Option<Arc<Generation>>,
-    /// Being filled by a scan or a snapshot, and by every insert.
+    /// Being filled by a scan or a saved filter, and by every insert.
     pub next: Option<Arc<Generation>>,
     pub requested: bool,
     /// The last overflow, until a filter is built that holds.
@@ -35,7 +35,7 @@ pub(super) struct Overflow {
     pub in_rebuild: bool,
 }
 
-impl State {
+impl FilterState {
     pub fn new(sizing: Sizing, budget: &Arc<MemoryBudget>) -> Self {
         Self {
             sizing,
@@ -50,7 +50,7 @@ impl State {
     }
 
     pub fn complete(&self) -> Option<&Arc<Generation>> {
-        (self.current.as_ref()).filter(|current| !current.table.has_overflowed())
+        (self.current.as_ref()).filter(|current| !current.filter.has_overflowed())
     }
 
     /// The bytes that a filter could have in place of this set's present ones.
@@ -62,7 +62,7 @@ impl State {
     /// The filter that a rebuild would make now.
     pub fn plan(&self, rows: u64) -> Option<Layout> {
         let outgrown = match &self.current {
-            Some(current) => current.sizing == self.sizing && current.table.gauge().is_outgrown(),
+            Some(current) => current.sizing == self.sizing && current.filter.gauge().is_outgrown(),
             None => false,
         };
         (self.sizing).refit(rows, outgrown || self.overflow.is_some(), self.room())
@@ -83,7 +83,7 @@ impl State {
         let planned = match self.complete() {
             None => self.plan(rows),
             Some(_) if self.is_as_last_scanned(rows) => None,
-            Some(current) => self.improvement(current.table.gauge(), rows),
+            Some(current) => self.improvement(current.filter.gauge(), rows),
         };
         planned.is_some_and(|planned| self.may_hold(planned, rows))
     }

@@ -75,7 +75,7 @@ impl Folder {
     /// False for a new folder, and for what a crash while making one leaves.
     pub fn has_store(&self) -> Result<bool> {
         let written = |&number: &u64| {
-            number > 1 || !fs::metadata(self.numbered(number, LOG)).is_ok_and(|log| log.len() == 0)
+            number > 1 || !fs::metadata(self.numbered(number, LOG)).is_ok_and(|wal| wal.len() == 0)
         };
         let manifest = self.manifest();
         Ok(manifest.try_exists().map_err(cannot("read", &manifest))?

@@ -10,12 +10,12 @@ use std::ops::Range;
 use super::block::{BlockReader, BlockWriter, Malformed};
 use crate::util::memory::prefetch;
 
-const FILTER_BITS_A_KEY: u64 = 10;
+const FILTER_BITS_PER_KEY: u64 = 10;
 const GROUP_BLOCKS: usize = 16;
 const PIVOTS: usize = 7;
 
 pub fn filter_bytes(keys: u64) -> usize {
-    (keys * FILTER_BITS_A_KEY).div_ceil(64) as usize * 8
+    (keys * FILTER_BITS_PER_KEY).div_ceil(64) as usize * 8
 }
 
 /// The word's place in bytes, and the bits that a hash sets in it.

@@ -21,11 +21,11 @@ pub struct Manifest {
     /// The tables hold every commit up to this one, and the logs hold the rest.
     pub flushed: u64,
     /// Newest first.
-    pub tables: Vec<TableEntry>,
+    pub tables: Vec<TableMeta>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TableEntry {
+pub struct TableMeta {
     pub id: u64,
     pub entries: u64,
     /// How many of the entries are deletions.
@@ -38,7 +38,7 @@ pub struct TableEntry {
     pub checksums: [u64; 2],
 }
 
-impl TableEntry {
+impl TableMeta {
     pub fn file_bytes(&self) -> u64 {
         self.block_bytes + (self.index_bytes + self.filter_bytes) as u64
     }

@@ -46,7 +46,7 @@ struct Totals {
 }
 
 #[derive(Clone, Copy)]
-struct Record<'a> {
+struct Node<'a> {
     previous: usize,
     fresh: bool,
     op: Op<'a>,
@@ -211,9 +211,9 @@ impl Memtable {
     }
 
     #[inline]
-    fn record(&self, offset: usize) -> Record<'_> {
+    fn record(&self, offset: usize) -> Node<'_> {
         let (link, op) = self.records()[offset..].split_at(LINK);
-        Record {
+        Node {
             previous: bytemuck::pod_read_unaligned::<u32>(&link[..4]) as usize,
             fresh: link[4] != 0,
             op: Op::decode(op).expect("a record that apply wrote"),
@@ -287,7 +287,7 @@ struct MemtableScan {
 }
 
 impl MemtableScan {
-    fn present(&self) -> Record<'_> {
+    fn present(&self) -> Node<'_> {
         self.table.record(self.offsets[self.next - 1] as usize)
     }
 
@@ -315,7 +315,7 @@ impl Cursor for MemtableScan {
                 prefetch(table.records(), later as usize);
                 prefetch(table.records(), later as usize + 64);
             }
-            let Record { fresh, op, .. } = self.present();
+            let Node { fresh, op, .. } = self.present();
             let superseded = at > 0 && table.key(self.offsets[at - 1]) == op.key;
             // A deletion with nothing older to hide need not outlive this table.
             if !(superseded || fresh && op.kind == OpKind::Delete) {

@@ -13,7 +13,7 @@ pub trait Cursor: Send {
     fn value(&self) -> Option<&[u8]>;
 }
 
-pub struct Merge {
+pub struct MergingCursor {
     /// Newest first.
     sources: Vec<Box<dyn Cursor>>,
     /// The places of the sources that stand on an entry: each on another key, the lowest last.
@@ -21,7 +21,7 @@ pub struct Merge {
     started: bool,
 }
 
-impl Merge {
+impl MergingCursor {
     pub fn new(sources: Vec<Box<dyn Cursor>>) -> Self {
         Self {
             sources,
@@ -58,7 +58,7 @@ impl Merge {
     }
 }
 
-impl Cursor for Merge {
+impl Cursor for MergingCursor {
     fn advance(&mut self) -> Result<bool> {
         if !std::mem::replace(&mut self.started, true) {
             (0..self.sources.len()).try_for_each(|place| self.refile(place))?;

@@ -3,28 +3,28 @@
 //! On disk it is a log-structured merge tree. A commit is one synced append to a log, mirrored in a
 //! memtable; a full memtable is sorted into a table file, and tables are merged in the background.
 
-mod batch;
 pub mod block;
-mod disk;
+mod compaction;
 mod folder;
+mod foreign_files;
 pub mod index;
-mod layers;
-pub mod log;
 mod manifest;
 mod mark;
 mod memtable;
 mod merge;
-mod occupants;
 mod policy;
 mod recovery;
-mod shared;
-mod table;
-mod table_writer;
-mod workers;
+mod runs;
+mod sstable;
+mod sstable_writer;
+mod state;
+mod tree;
+pub mod wal;
+mod write_batch;
 
-pub use batch::{Op, OpKind, WriteBatch};
-pub use disk::DiskStore;
 pub use folder::Folder;
+pub use tree::LsmTree;
+pub use write_batch::{Op, OpKind, WriteBatch};
 
 use crate::Result;
 
@@ -33,9 +33,9 @@ pub type Slice = Box<[u8]>;
 /// Keys with their values, in ascending order of key. Its first error ends it.
 pub type Scan = Box<dyn Iterator<Item = Result<(Slice, Slice)>> + Send>;
 
-pub trait Store: Send + Sync {
+pub trait OrderedMap: Send + Sync {
     /// Everything committed so far, and nothing later. Cheap.
-    fn view(&self) -> Box<dyn View>;
+    fn snapshot(&self) -> Box<dyn Snapshot>;
 
     /// Makes a batch durable and only then visible, all of it or none.
     ///
@@ -44,7 +44,7 @@ pub trait Store: Send + Sync {
     fn commit(&self, batch: &WriteBatch) -> Result<()>;
 
     /// Called between commits a few times a second, for work that no commit would start.
-    fn tidy(&self);
+    fn maintain(&self);
 
     /// A standing fault, if there is one.
     fn health(&self) -> Result<()>;
@@ -55,7 +55,7 @@ pub trait Store: Send + Sync {
     fn close(&self);
 }
 
-pub trait View: Send + Sync {
+pub trait Snapshot: Send + Sync {
     fn get(&self, key: &[u8]) -> Result<Option<Slice>>;
 
     /// The keys that start with `prefix`, from `from` on. The prefix is not empty, and `from`

@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::table::Table;
+use super::sstable::SsTable;
 
 /// Fewer tables than this are not worth merging.
-const MERGE_WIDTH: usize = 4;
+const COMPACTION_WIDTH: usize = 4;
 
 /// How many entries the tables have, and how many of them are deletions.
-pub fn entries_and_deletions(tables: &[Arc<Table>]) -> (u64, u64) {
-    let add = |sum: (u64, u64), table: &Arc<Table>| {
+pub fn entries_and_deletions(tables: &[Arc<SsTable>]) -> (u64, u64) {
+    let add = |sum: (u64, u64), table: &Arc<SsTable>| {
         (sum.0 + table.entry.entries, sum.1 + table.entry.deletions)
     };
     tables.iter().fold((0, 0), add)
@@ -26,7 +26,7 @@ pub fn is_wasteful((entries, deletions): (u64, u64)) -> bool {
 ///
 /// A table joins the newer ones once they together are about its size. So a key is rewritten once for
 /// each doubling of the store, at most, and the number of tables grows as slowly.
-pub fn choose_merge(sizes: &[Option<u64>], room: u64) -> Option<Range<usize>> {
+pub fn choose_compaction(sizes: &[Option<u64>], room: u64) -> Option<Range<usize>> {
     (0..sizes.len()).find_map(|start| {
         let mut total = sizes[start]?;
         let joins = |size: &&Option<u64>| {
@@ -35,7 +35,7 @@ pub fn choose_merge(sizes: &[Option<u64>], room: u64) -> Option<Range<usize>> {
                 .is_some()
         };
         let width = 1 + sizes[start + 1..].iter().take_while(joins).count();
-        (width >= MERGE_WIDTH).then_some(start..start + width)
+        (width >= COMPACTION_WIDTH).then_some(start..start + width)
     })
 }
 
@@ -55,7 +55,7 @@ mod tests {
             };
             sizes.insert(0, Some(size));
             flushed += size;
-            while let Some(range) = choose_merge(&sizes, u64::MAX) {
+            while let Some(range) = choose_compaction(&sizes, u64::MAX) {
                 let merged: u64 = sizes[range.clone()].iter().flatten().sum();
                 sizes.splice(range, [Some(merged)]);
                 rewritten += merged;
@@ -68,7 +68,7 @@ mod tests {
     #[test]
     fn a_merge_never_spans_a_busy_table() {
         assert_eq!(
-            choose_merge(&[Some(1), Some(1), None, Some(1), Some(1)], 9),
+            choose_compaction(&[Some(1), Some(1), None, Some(1), Some(1)], 9),
             None
         );
     }
@@ -76,8 +76,8 @@ mod tests {
     #[test]
     fn small_tables_are_still_merged_when_the_disk_has_no_room_for_all() {
         let sizes = [10, 10, 10, 10, 40, 80].map(Some);
-        assert_eq!(choose_merge(&sizes, 160), Some(0..6));
-        assert_eq!(choose_merge(&sizes, 100), Some(0..5));
-        assert_eq!(choose_merge(&sizes, 39), None);
+        assert_eq!(choose_compaction(&sizes, 160), Some(0..6));
+        assert_eq!(choose_compaction(&sizes, 100), Some(0..5));
+        assert_eq!(choose_compaction(&sizes, 39), None);
     }
 }

@@ -4,20 +4,20 @@ use std::fs::{self, File};
 use std::sync::Arc;
 
 use super::folder::{self, Folder, LOG, TABLE, cannot, cannot_read, damaged};
-use super::layers::Layers;
-use super::log::{Log, decode_frame};
 use super::manifest::Manifest;
 use super::mark::Mark;
 use super::memtable::Memtable;
+use super::runs::Runs;
+use super::wal::{Wal, decode_frame};
 
-use super::table::{Table, Tables};
+use super::sstable::{SsTable, TableContext};
 use crate::{Error, Result};
 
 pub struct Recovered {
-    pub tables: Arc<Tables>,
+    pub tables: Arc<TableContext>,
     pub manifest: Manifest,
-    pub layers: Layers,
-    pub log: Log,
+    pub runs: Runs,
+    pub wal: Wal,
     pub mark: Mark,
     pub next_table: u64,
 }
@@ -27,7 +27,7 @@ pub fn recover(folder: Folder, write_buffer: usize) -> Result<Recovered> {
         create(&folder)?;
     }
     let manifest = Manifest::read(&folder)?;
-    let tables = Arc::new(Tables {
+    let tables = Arc::new(TableContext {
         folder,
         salt: manifest.salt,
         damage: Default::default(),
@@ -37,7 +37,7 @@ pub fn recover(folder: Folder, write_buffer: usize) -> Result<Recovered> {
     let opened = manifest
         .tables
         .iter()
-        .map(|&entry| Table::open(&tables, entry).map(Arc::new));
+        .map(|&entry| SsTable::open(&tables, entry).map(Arc::new));
     let opened = opened.collect::<Result<_>>()?;
 
     let (flushed_logs, logs): (Vec<_>, Vec<_>) = folder
@@ -59,7 +59,7 @@ pub fn recover(folder: Folder, write_buffer: usize) -> Result<Recovered> {
     }
 
     // This also syncs the folder, so the manifest that we read outlasts the files deleted below.
-    let log = Log::open(
+    let wal = Wal::open(
         folder,
         active.first_commit,
         end,
@@ -80,14 +80,14 @@ pub fn recover(folder: Folder, write_buffer: usize) -> Result<Recovered> {
         .try_for_each(|&first| folder::remove(&folder.numbered(first, LOG)))?;
     Ok(Recovered {
         next_table: listed.iter().max().map_or(1, |last| last + 1),
-        layers: Layers {
+        runs: Runs {
             active: Arc::new(active),
             sealed,
             tables: opened,
         },
         tables,
         manifest,
-        log,
+        wal,
         mark,
     })
 }
@@ -96,8 +96,8 @@ pub fn recover(folder: Folder, write_buffer: usize) -> Result<Recovered> {
 fn create(folder: &Folder) -> Result<()> {
     let salt = getrandom::u64()
         .map_err(|e| Error::Unavailable(format!("the system gave no random salt: {e}")))?;
-    let log = folder.numbered(1, LOG);
-    File::create(&log).map_err(cannot("create", &log))?;
+    let wal = folder.numbered(1, LOG);
+    File::create(&wal).map_err(cannot("create", &wal))?;
     Mark::create(folder, salt)?;
     Manifest {
         salt,
@@ -123,7 +123,7 @@ fn replay(
     let next_log = logs
         .iter()
         .copied()
-        .find(|&log| log > first)
+        .find(|&wal| wal > first)
         .unwrap_or(u64::MAX);
     let mut rest = &bytes[..];
     let frames =

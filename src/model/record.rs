@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{LeaseId, Unfinished};
-use crate::model::key::Token;
+use crate::model::key::RetryId;
 use crate::model::set::SetSettings;
 use crate::util::clock::Millis;
 
@@ -13,7 +13,7 @@ pub struct Row {
     pub first_seen: Millis,
     pub expires_at: Option<Millis>,
     /// The request that owns the key: its claim, or the last reclaim.
-    pub token: Option<Token>,
+    pub retry_id: Option<RetryId>,
 }
 
 impl Row {
@@ -32,10 +32,10 @@ pub enum Record {
         id: LeaseId,
         ttl: Duration,
     },
-    /// The keys, as first sent, that a reclaim with this token took for this lease.
+    /// The keys, as first sent, that a reclaim with this retry id took for this lease.
     Receipt {
         lease: LeaseId,
-        token: Token,
+        retry_id: RetryId,
         keys: Vec<Vec<u8>>,
     },
     Key {

@@ -89,7 +89,7 @@ impl Listener {
 
     async fn accept(&self, gate: &Arc<Gate>, stopping: &watch::Sender<()>) {
         let cap = gate.app.settings.max_connections.0 as usize;
-        let (seats, sockets) = (
+        let (within_cap, sockets) = (
             Arc::new(Semaphore::new(cap)),
             Arc::new(Semaphore::new(cap + SURPLUS)),
         );
@@ -103,16 +103,16 @@ impl Listener {
                     continue;
                 }
             };
-            let seat = seats.clone().try_acquire_owned().ok();
-            let connection = Connection {
+            let permit = within_cap.clone().try_acquire_owned().ok();
+            let connection = ClientConnection {
                 gate: gate.clone(),
-                surplus: seat.is_none(),
+                surplus: permit.is_none(),
                 stopping: stopping.subscribe(),
             };
             let tls = self.tls.clone();
             tokio::spawn(async move {
                 let stream = connection.run(stream, tls).await;
-                drop(seat);
+                drop(permit);
                 stream.close().await;
                 drop(socket);
             });
@@ -120,14 +120,14 @@ impl Listener {
     }
 }
 
-struct Connection {
+struct ClientConnection {
     gate: Arc<Gate>,
     surplus: bool,
     /// Shutdown waits until each of these is dropped.
     stopping: watch::Receiver<()>,
 }
 
-impl Connection {
+impl ClientConnection {
     async fn run(mut self, stream: TcpStream, tls: Option<TlsAcceptor>) -> Socket {
         let mut socket = Socket::new(stream, self.gate.app.settings.write_timeout.0);
         self.gate.app.metrics.connections.fetch_add(1, Relaxed);

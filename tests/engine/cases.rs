@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use firstseen::Error;
-use firstseen::internals::engine::embedded::{Embedded, restore_into};
+use firstseen::internals::engine::embedded::{EmbeddedEngine, restore_into};
 use firstseen::internals::engine::{Claim, Engine, EngineOptions, KeySet};
 use firstseen::internals::model::Record;
-use firstseen::internals::model::key::Token;
+use firstseen::internals::model::key::RetryId;
 use firstseen::internals::util::clock::ManualClock;
 
-use crate::support::rig::{Rig, START, batch, collect, eventually, settled, with_token};
+use crate::support::rig::{Rig, START, batch, collect, eventually, settled, with_retry_id};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -52,7 +52,7 @@ async fn a_no_from_the_filter_skips_the_store() {
 }
 
 #[tokio::test]
-async fn a_snapshot_is_used_after_a_clean_stop_and_never_after_a_later_write() {
+async fn a_saved_filter_is_used_after_a_clean_stop_and_never_after_a_later_write() {
     let mut rig = Rig::on_real_disk();
     let set = rig.put("set", r#"{"capacity":10000,"fpr":0.0001}"#).await;
     add(&*set, 0..100).await;
@@ -134,11 +134,14 @@ async fn a_restored_folder_holds_the_same_and_serves_only_once_whole() {
     let claim = Claim {
         lease: Some(dead),
         payloads: vec![Some("{}".into()), None],
-        ..with_token(1)
+        ..with_retry_id(1)
     };
     set.claim(urls, claim).await.unwrap();
     set.release_lease(dead).await.unwrap();
-    let work = set.reclaim(alive, 1, Token::from_stored(2)).await.unwrap();
+    let work = set
+        .reclaim(alive, 1, RetryId::from_stored(2))
+        .await
+        .unwrap();
     assert_eq!(work[0].key, b"HTTP://A.example#1");
     let records = collect(rig.engine().dump().await.unwrap()).await;
 
@@ -150,7 +153,9 @@ async fn a_restored_folder_holds_the_same_and_serves_only_once_whole() {
     let mut cut_short = restore_into(target.path()).unwrap();
     cut_short.write(records[..100].to_vec()).await.unwrap();
     drop(cut_short);
-    let refusal = Embedded::open(target.path(), options()).err().unwrap();
+    let refusal = EmbeddedEngine::open(target.path(), options())
+        .err()
+        .unwrap();
     assert!(refusal.to_string().contains("did not finish"), "{refusal}");
 
     let mut restorer = restore_into(target.path()).unwrap();
@@ -162,7 +167,7 @@ async fn a_restored_folder_holds_the_same_and_serves_only_once_whole() {
         restore_into(target.path()),
         Err(Error::Conflict(_))
     ));
-    let restored = Embedded::open(target.path(), options()).unwrap();
+    let restored = EmbeddedEngine::open(target.path(), options()).unwrap();
     assert!(collect(restored.dump().await.unwrap()).await == records);
     let copy = restored.set("pages").await.unwrap();
     assert_eq!(
@@ -170,7 +175,7 @@ async fn a_restored_folder_holds_the_same_and_serves_only_once_whole() {
         set.params().await.unwrap().leases
     );
     assert_eq!(
-        copy.reclaim(alive, 1, Token::from_stored(2)).await,
+        copy.reclaim(alive, 1, RetryId::from_stored(2)).await,
         Ok(work)
     );
 }
@@ -192,17 +197,17 @@ async fn an_idle_workers_receipts_do_not_pile_up() {
     let rig = Rig::on_real_disk();
     let set = rig.put("set", "{}").await;
     let lease = set.open_lease(HOUR).await.unwrap();
-    for token in 1..=1010 {
-        set.reclaim(lease, 1, Token::from_stored(token))
+    for retry_id in 1..=1010 {
+        set.reclaim(lease, 1, RetryId::from_stored(retry_id))
             .await
             .unwrap();
     }
     let records = collect(rig.engine().dump().await.unwrap()).await;
-    let tokens = records.iter().filter_map(|record| match record {
-        Record::Receipt { token, .. } => Some(token.0.get()),
+    let retry_ids = records.iter().filter_map(|record| match record {
+        Record::Receipt { retry_id, .. } => Some(retry_id.0.get()),
         _ => None,
     });
-    assert!(tokens.eq(11..=1010));
+    assert!(retry_ids.eq(11..=1010));
 }
 
 #[tokio::test]
@@ -212,7 +217,7 @@ async fn retries_against_a_failing_disk_do_not_fill_the_filter() {
         .put("set", r#"{"filter":"cuckoo","capacity":1000}"#)
         .await;
     rig.fake().fail(1.0);
-    let claim = async || set.claim(batch(&*set, 0..100), with_token(1)).await;
+    let claim = async || set.claim(batch(&*set, 0..100), with_retry_id(1)).await;
     claim().await.unwrap_err();
     let fill = set.params().await.unwrap().filter.fill_ratio;
     for _ in 0..5 {

@@ -9,7 +9,7 @@ use firstseen::internals::engine::{Claim, KeySet};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
-use crate::support::rig::{Rig, batch, eventually, settled, with_token};
+use crate::support::rig::{Rig, batch, eventually, settled, with_retry_id};
 
 const CLIENTS: u64 = 6;
 const FILTERS: [&str; 4] = ["bloom", "counting", "cuckoo", "bitmap"];
@@ -47,8 +47,8 @@ async fn try_each(
 ) -> (Vec<u64>, Vec<Request>) {
     let (mut new, mut unanswered) = (Vec::new(), Vec::new());
     let mut rng = fastrand::Rng::with_seed(seed);
-    for (token, keys) in requests {
-        let claim = set.claim(batch(&*set, &keys), with_token(token));
+    for (retry_id, keys) in requests {
+        let claim = set.claim(batch(&*set, &keys), with_retry_id(retry_id));
         let answer = match rng.u8(..10) {
             0 => claim.now_or_never(),
             1 => Some(claim.await).filter(|_| false),
@@ -56,7 +56,7 @@ async fn try_each(
         };
         match answer {
             Some(Ok(answers)) => new.extend(chosen(&keys, &answers)),
-            None | Some(Err(Error::Unavailable(_))) => unanswered.push((token, keys)),
+            None | Some(Err(Error::Unavailable(_))) => unanswered.push((retry_id, keys)),
             Some(Err(error)) => panic!("{error}"),
         }
         if rng.u8(..50) == 0 {

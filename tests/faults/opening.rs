@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use firstseen::internals::lsm::log::encode_frame;
+use firstseen::internals::lsm::wal::encode_frame;
 use serde_json::json;
 
 use crate::folder::{Folder, Stop, used};
@@ -101,7 +101,7 @@ fn a_second_process_is_refused_and_disturbs_nothing() {
 }
 
 #[test]
-fn a_filter_snapshot_of_an_earlier_stop_is_not_trusted() {
+fn a_saved_filter_of_an_earlier_stop_is_not_trusted() {
     let earlier = Folder::left_by(Stop::Clean);
     assert!(earlier.named("filter").next().is_some());
     for stop in [Stop::Clean, Stop::Kill] {

@@ -5,8 +5,8 @@ mod kit;
 mod plan;
 mod rates;
 mod rebuilds;
+mod saving;
 mod sizing;
-mod snapshots;
 mod threads;
 mod urls;
 

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use firstseen::internals::engine::redis::{Shared, SharedOptions};
+use firstseen::internals::engine::redis::{RedisEngine, RedisOptions};
 use firstseen::internals::engine::{Engine, EngineOptions};
 use firstseen::internals::util::clock::{Clock, Millis, SteadyClock, millis};
 
@@ -15,9 +15,9 @@ use crate::support::wait_for;
 
 struct Replicas {
     /// They take turns.
-    engines: Vec<Shared>,
+    engines: Vec<RedisEngine>,
     turn: Cell<usize>,
-    options: SharedOptions,
+    options: RedisOptions,
     store: Store,
     shim: Shim,
     started: Millis,
@@ -30,10 +30,10 @@ impl Replicas {
         let mut subject = Self {
             engines: Vec::new(),
             turn: Cell::new(0),
-            options: SharedOptions {
+            options: RedisOptions {
                 partitions: Some(partitions),
                 timeout: Duration::from_secs(60),
-                ..SharedOptions::default()
+                ..RedisOptions::default()
             },
             store: store.env(shim.clock_variables()).start(),
             shim,
@@ -51,7 +51,7 @@ impl Replicas {
             max_attempts: MAX_ATTEMPTS,
             ..EngineOptions::default()
         };
-        let engine = Shared::connect(&self.store.url, self.options.clone(), options);
+        let engine = RedisEngine::connect(&self.store.url, self.options.clone(), options);
         self.engines.push(engine.await.unwrap());
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use firstseen::internals::engine::{Claim, Engine, Entry, KeySet};
-use firstseen::internals::model::key::{KeyKind, Token, integer};
+use firstseen::internals::model::key::{KeyKind, RetryId, integer};
 use firstseen::internals::model::{Holder, LeaseId, Record, Row};
 use firstseen::internals::util::clock::{Millis, millis};
 use firstseen::{Error, Result};
@@ -152,7 +152,7 @@ impl<S: Subject> Run<S> {
         let lease = self.recent_lease().filter(|_| self.rng.u8(..3) == 0);
         let payload = |key: &u64| key.is_multiple_of(2).then(|| format!("[{key}]").into());
         Claim {
-            token: Token::from_stored(self.rng.u64(..)).filter(|_| self.rng.u8(..4) > 0),
+            retry_id: RetryId::from_stored(self.rng.u64(..)).filter(|_| self.rng.u8(..4) > 0),
             ttl: self.rng.bool().then(|| TICK * self.rng.u32(1..40)),
             payloads: lease.map_or(vec![], |_| keys.iter().map(payload).collect()),
             lease,
@@ -166,8 +166,8 @@ impl<S: Subject> Run<S> {
             return assert_eq!(new, Err(Error::LeaseLapsed));
         }
         let expected = self.model.claim(&keys, &claim, self.subject.now());
-        // Without a token, a client cannot tell that a failed try was the one that got the keys.
-        if sure || claim.token.is_some() {
+        // Without a retry id, a client cannot tell that a failed try was the one that got the keys.
+        if sure || claim.retry_id.is_some() {
             assert_eq!(new, Ok(expected));
         }
     }
@@ -207,8 +207,11 @@ impl<S: Subject> Run<S> {
     async fn reclaim(&mut self, lease: LeaseId) {
         let kind = self.set().await.rules().kind;
         loop {
-            let (limit, token) = (self.rng.usize(1..60), Token::from_stored(self.rng.u64(..)));
-            let send = async |set: Arc<dyn KeySet>| set.reclaim(lease, limit, token).await;
+            let (limit, retry_id) = (
+                self.rng.usize(1..60),
+                RetryId::from_stored(self.rng.u64(..)),
+            );
+            let send = async |set: Arc<dyn KeySet>| set.reclaim(lease, limit, retry_id).await;
             let work = self.insist(send).await.0.unwrap();
             assert!(work.len() <= limit);
             let retried = self.insist(send).await.0.unwrap();
@@ -218,15 +221,15 @@ impl<S: Subject> Run<S> {
             }
             for work in work {
                 let key = number(kind, &work.key);
-                let held = self.model.hand_over(key, Holder::Lease(lease), token);
+                let held = self.model.hand_over(key, Holder::Lease(lease), retry_id);
                 assert_eq!((work.payload, work.attempts), (held.payload, held.attempts));
                 assert!(held.attempts <= MAX_ATTEMPTS);
             }
         }
         for key in self.model.reclaimable() {
-            // No request can use this token, as its lease has lapsed. Only one engine clears it.
-            let token = self.model.keys[&key].0.token.filter(|_| S::IS_SHARED);
-            let held = self.model.hand_over(key, Holder::SetAside, token);
+            // No request can use this retry id, as its lease has lapsed. Only one engine clears it.
+            let retry_id = self.model.keys[&key].0.retry_id.filter(|_| S::IS_SHARED);
+            let held = self.model.hand_over(key, Holder::SetAside, retry_id);
             assert_eq!(held.attempts, MAX_ATTEMPTS, "key {key} was not handed out");
         }
     }

@@ -1,6 +1,6 @@
 use std::io::Write;
 
-use firstseen::internals::cli::config::{Config, Layer, NAMES, Settings};
+use firstseen::internals::cli::config::{Config, Flags, NAMES, Settings};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -15,7 +15,7 @@ fn file(text: &str) -> NamedTempFile {
 }
 
 fn load(text: &str) -> Config {
-    Config::load(Layer::default(), Some(file(text).path().into())).unwrap()
+    Config::load(Flags::default(), Some(file(text).path().into())).unwrap()
 }
 
 #[test]

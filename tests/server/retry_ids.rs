@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use firstseen::internals::backup::{Reader, encode};
+use firstseen::internals::backup::{BackupReader, encode};
 use firstseen::internals::model::Record;
 use firstseen::internals::model::key::KeyKind;
 use firstseen::internals::model::set::SetChange;
@@ -80,9 +80,12 @@ fn a_request_has_the_same_retry_id_in_every_release() {
 
     let backup = server.get("/backup").body;
     let mut ids = BTreeMap::new();
-    for record in Reader::new(&backup[..]).unwrap().flat_map(Result::unwrap) {
+    for record in BackupReader::new(&backup[..])
+        .unwrap()
+        .flat_map(Result::unwrap)
+    {
         if let Record::Key { key, row, .. } = record {
-            let id = format!("{:016x}", row.token.unwrap().0);
+            let id = format!("{:016x}", row.retry_id.unwrap().0);
             ids.insert(String::from_utf8(key).unwrap(), id);
         }
     }

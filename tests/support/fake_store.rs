@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use firstseen::internals::lsm::{DiskUse, Scan, Slice, Store, View, WriteBatch};
+use firstseen::internals::lsm::{DiskUse, OrderedMap, Scan, Slice, Snapshot, WriteBatch};
 use firstseen::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 
@@ -78,8 +78,8 @@ fn apply(map: &mut Map, batch: &WriteBatch) {
     }
 }
 
-impl Store for FakeDisk {
-    fn view(&self) -> Box<dyn View> {
+impl OrderedMap for FakeDisk {
+    fn snapshot(&self) -> Box<dyn Snapshot> {
         Box::new(Frozen(self.0.0.lock().synced.clone()))
     }
 
@@ -101,7 +101,7 @@ impl Store for FakeDisk {
         Ok(())
     }
 
-    fn tidy(&self) {}
+    fn maintain(&self) {}
 
     fn health(&self) -> Result<()> {
         Ok(())
@@ -116,7 +116,7 @@ impl Store for FakeDisk {
 
 struct Frozen(Map);
 
-impl View for Frozen {
+impl Snapshot for Frozen {
     fn get(&self, key: &[u8]) -> Result<Option<Slice>> {
         // Widens the window in which a write can race a screen.
         std::thread::yield_now();

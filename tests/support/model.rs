@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use firstseen::internals::engine::{Claim, Entry, LeaseStats};
-use firstseen::internals::model::key::Token;
+use firstseen::internals::model::key::RetryId;
 use firstseen::internals::model::{Holder, LeaseId, Row, Unfinished};
 use firstseen::internals::util::clock::{Millis, millis};
 
@@ -26,11 +26,11 @@ impl SetModel {
         let row = Row {
             first_seen: now,
             expires_at: claim.ttl.map(|ttl| now + millis(ttl)),
-            token: claim.token,
+            retry_id: claim.retry_id,
         };
         let claim_one = |(index, key): (usize, &u64)| {
             if let Some((stored, _)) = self.keys.get(key) {
-                return stored.token.is_some() && stored.token == claim.token;
+                return stored.retry_id.is_some() && stored.retry_id == claim.retry_id;
             }
             let unfinished = claim.lease.map(|lease| Unfinished {
                 holder: Holder::Lease(lease),
@@ -55,14 +55,14 @@ impl SetModel {
     }
 
     /// Gives a reclaimable key to another holder, and returns what is then kept about it.
-    pub fn hand_over(&mut self, key: u64, to: Holder, token: Option<Token>) -> Unfinished {
+    pub fn hand_over(&mut self, key: u64, to: Holder, retry_id: Option<RetryId>) -> Unfinished {
         assert!(
             self.reclaimable().contains(&key),
             "{key} is not reclaimable"
         );
         let (row, unfinished) = self.keys.get_mut(&key).unwrap();
         let unfinished = unfinished.as_mut().unwrap();
-        (row.token, unfinished.holder) = (token, to);
+        (row.retry_id, unfinished.holder) = (retry_id, to);
         unfinished.attempts += u32::from(to != Holder::SetAside);
         unfinished.clone()
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use firstseen::internals::engine::embedded::Embedded;
+use firstseen::internals::engine::embedded::EmbeddedEngine;
 use firstseen::internals::engine::{Chunks, Claim, Engine, EngineOptions, KeySet, Params};
-use firstseen::internals::model::key::{KeyBatch, Token};
+use firstseen::internals::model::key::{KeyBatch, RetryId};
 use firstseen::internals::util::clock::ManualClock;
 use futures_util::TryStreamExt;
 use tempfile::TempDir;
@@ -16,7 +16,7 @@ pub const START: u64 = 1_700_000_000_000;
 pub const MAX_ATTEMPTS: u32 = 3;
 
 pub struct Rig {
-    engine: Option<Embedded>,
+    engine: Option<EmbeddedEngine>,
     pub clock: Arc<ManualClock>,
     /// `None` on the real store.
     pub disk: Option<FakeDisk>,
@@ -44,7 +44,7 @@ impl Rig {
         rig
     }
 
-    pub fn engine(&self) -> &Embedded {
+    pub fn engine(&self) -> &EmbeddedEngine {
         self.engine.as_ref().unwrap()
     }
 
@@ -66,8 +66,8 @@ impl Rig {
             ..EngineOptions::default()
         };
         let engine = match self.disk.clone() {
-            Some(disk) => Embedded::on_store(Box::new(disk), self.dir.path(), options),
-            None => Embedded::open(self.dir.path(), options),
+            Some(disk) => EmbeddedEngine::on_store(Box::new(disk), self.dir.path(), options),
+            None => EmbeddedEngine::open(self.dir.path(), options),
         };
         self.engine = Some(engine.unwrap());
     }
@@ -95,9 +95,9 @@ pub fn batch<K: ToString>(set: &dyn KeySet, keys: impl IntoIterator<Item = K>) -
     ))
 }
 
-pub fn with_token(token: u64) -> Claim {
+pub fn with_retry_id(retry_id: u64) -> Claim {
     Claim {
-        token: Token::from_stored(token),
+        retry_id: RetryId::from_stored(retry_id),
         ..Claim::default()
     }
 }

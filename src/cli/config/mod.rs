@@ -1,21 +1,21 @@
 //! The server's configuration: flags over `FIRSTSEEN_*` variables over the TOML file over defaults.
 
+mod credentials;
 mod settings;
 mod source;
-mod tokens;
 mod values;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-pub use settings::{Layer, NAMES, Settings};
+pub use credentials::Credentials;
+pub use settings::{Flags, NAMES, Settings};
 pub use source::read_text;
 use source::{Source, variable};
-pub use tokens::Tokens;
 pub use values::{Address, LogFormat, Names, Switch};
 
 use crate::engine::EngineOptions;
-use crate::engine::redis::SharedOptions;
+use crate::engine::redis::RedisOptions;
 use crate::model::key::MAX_KEY_BYTES;
 use crate::model::set::{DEFAULT_SET, SetChange};
 use crate::{Error, Result};
@@ -24,18 +24,18 @@ pub struct Config {
     pub settings: Settings,
     /// What start-up puts to each set. `default` is always among them.
     pub sets: BTreeMap<String, SetChange>,
-    flags: Layer,
+    flags: Flags,
 }
 
 impl Config {
     /// `file` is the `--config` flag, without which `FIRSTSEEN_CONFIG` may name one.
-    pub fn load(flags: Layer, file: Option<PathBuf>) -> Result<Self> {
-        let mut layers = vec![flags.clone(), Layer::read(&Source::Environment)?];
+    pub fn load(flags: Flags, file: Option<PathBuf>) -> Result<Self> {
+        let mut layers = vec![flags.clone(), Flags::read(&Source::Environment)?];
         let mut sets = BTreeMap::new();
         if let Some(path) = file.or(Source::Environment.get("config")?) {
             let source;
             (source, sets) = Source::file(&path)?;
-            layers.push(Layer::read(&source)?);
+            layers.push(Flags::read(&source)?);
         }
         let settings = merge(layers)?;
         check(&settings)?;
@@ -54,13 +54,13 @@ impl Config {
 
 impl Default for Settings {
     fn default() -> Self {
-        Layer::default().or_defaults()
+        Flags::default().or_defaults()
     }
 }
 
 impl Settings {
-    pub fn shared_options(&self) -> SharedOptions {
-        SharedOptions {
+    pub fn redis_options(&self) -> RedisOptions {
+        RedisOptions {
             replicas: self.store_replicas,
             partitions: self.store_partitions,
             assume_durable: self.store_assume_durable.0,
@@ -92,8 +92,8 @@ pub fn unknown_variables() -> Vec<String> {
 }
 
 /// `layers` start with the strongest.
-fn merge(layers: Vec<Layer>) -> Result<Settings> {
-    let mut merged = Layer::default();
+fn merge(layers: Vec<Flags>) -> Result<Settings> {
+    let mut merged = Flags::default();
     for mut layer in layers {
         // These two are one choice, which the strongest layer that names either makes.
         if merged.data_dir.is_some() || merged.store.is_some() {

@@ -22,7 +22,7 @@ macro_rules! settings {
     ) => {
         /// The settings that one source gives: the flags, the environment or the file.
         #[derive(Clone, Default, clap::Args)]
-        pub struct Layer {
+        pub struct Flags {
             $(
                 #[arg(long, help = help($doc, stringify!($name), $default), $($arg)*)]
                 pub $name: Option<$kind>,
@@ -44,7 +44,7 @@ macro_rules! settings {
         /// Every setting, as the file names it.
         pub const NAMES: &[&str] = &[$(stringify!($name),)* $(stringify!($optional),)*];
 
-        impl Layer {
+        impl Flags {
             pub(super) fn read(source: &Source) -> Result<Self> {
                 Ok(Self {
                     $($name: source.get(stringify!($name))?,)*

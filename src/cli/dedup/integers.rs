@@ -9,7 +9,7 @@ use std::ops::{Deref, DerefMut};
 use hashbrown::HashTable;
 use memmap2::MmapMut;
 
-use super::Held;
+use super::InMemory;
 use crate::cli::Outcome;
 use crate::model::key::integer::mix;
 use crate::util::memory::{prefetch, zeroed};
@@ -59,7 +59,7 @@ impl Integers {
         Ok(set)
     }
 
-    pub fn insert_all(&mut self, numbers: &[u64]) -> Outcome<Vec<Held>> {
+    pub fn insert_all(&mut self, numbers: &[u64]) -> Outcome<Vec<InMemory>> {
         let mut answers = Vec::with_capacity(numbers.len());
         for (index, &number) in numbers.iter().enumerate() {
             if !self.full && self.len >= self.slots.len() / 4 * 3 {
@@ -82,31 +82,31 @@ impl Integers {
     }
 
     #[inline]
-    fn insert(&mut self, number: u64) -> Held {
+    fn insert(&mut self, number: u64) -> InMemory {
         let page = number >> PAGE_SHIFT;
         if let Some((_, words)) = (self.pages).find_mut(page_hash(page), |found| found.0 == page) {
             let (word, bit) = (&mut words[word_of(number)], 1 << (number % 64));
             let was_clear = *word & bit == 0;
             *word |= bit;
             return if was_clear {
-                Held::New
+                InMemory::New
             } else {
-                Held::Duplicate
+                InMemory::Duplicate
             };
         }
         let mut at = self.first_slot(number);
         let slots = &mut *self.slots;
         loop {
             match slots[at] {
-                0 if self.full => return Held::NoRoom,
+                0 if self.full => return InMemory::NoRoom,
                 0 => break,
-                found if found == number => return Held::Duplicate,
+                found if found == number => return InMemory::Duplicate,
                 _ => at = if at + 1 == slots.len() { 0 } else { at + 1 },
             }
         }
         slots[at] = number;
         self.len += 1;
-        Held::New
+        InMemory::New
     }
 
     #[inline]
@@ -227,9 +227,9 @@ mod tests {
         for batch in numbers.chunks(5000) {
             for (number, held) in batch.iter().zip(set.insert_all(batch).unwrap()) {
                 match model.insert(number, held) {
-                    None => assert_ne!(held, Held::Duplicate),
-                    Some(Held::NoRoom) => assert_eq!(held, Held::NoRoom),
-                    Some(_) => assert_eq!(held, Held::Duplicate),
+                    None => assert_ne!(held, InMemory::Duplicate),
+                    Some(InMemory::NoRoom) => assert_eq!(held, InMemory::NoRoom),
+                    Some(_) => assert_eq!(held, InMemory::Duplicate),
                 }
             }
             assert!(set.pages.len() * PAGE_WORDS + set.slots.len() <= budget / 8);

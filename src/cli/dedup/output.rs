@@ -7,7 +7,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::thread;
 use std::time::Duration;
 
-use crate::cli::input::Batch;
+use crate::cli::input::Lines;
 use crate::cli::{Failure, Outcome};
 
 pub struct Output {
@@ -26,7 +26,7 @@ impl Output {
     }
 
     /// Makes the chosen keys the next lines to go out, and counts them.
-    pub fn gather(&mut self, batch: &Batch, chosen: impl IntoIterator<Item = bool>) -> u64 {
+    pub fn gather(&mut self, batch: &Lines, chosen: impl IntoIterator<Item = bool>) -> u64 {
         self.lines.clear();
         let mut count = 0;
         for (index, _) in chosen.into_iter().enumerate().filter(|&(_, chosen)| chosen) {

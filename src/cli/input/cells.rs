@@ -3,7 +3,7 @@
 
 use csv_core::{ReadFieldResult, ReaderBuilder};
 
-use super::batch::trim;
+use super::lines::trim;
 use crate::model::key::MAX_KEY_BYTES;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -1,106 +1,190 @@
-//! One key a line, ended by LF or CRLF.
+//! Keys with the lines that they came from, and the checks that every key passes.
 
-use memchr::{memchr, memchr_iter, memchr2};
+use std::borrow::Cow;
+use std::sync::Arc;
 
-use super::batch::{Collector, trim};
-use super::{Splitter, open};
-use crate::model::key::KeyKind;
+use encoding_rs::{Encoding, UTF_8};
 
-/// Room for the longest key with every byte escaped as JSON. The rest of a longer line is dropped
-/// as it comes.
-pub const MAX_LINE_BYTES: usize = 1 << 20;
+use super::InputOptions;
+use crate::model::key::{KeyKind, MAX_KEY_BYTES};
+use crate::wire::key::read_key;
 
-pub(super) struct Lines<F> {
-    take: F,
-    /// Lines ended so far.
-    line: u64,
-    /// The start of a line whose end has not come, up to one byte past the limit.
-    partial: Vec<u8>,
-    /// Whether the only line so far that is not empty has a CR inside it. `None` before that line.
-    all_cr: Option<bool>,
+/// A line that gave no key. The reason never quotes it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct BadLine {
+    pub line: u64,
+    pub why: Cow<'static, str>,
 }
 
-impl<F: Fn(&mut Collector, u64, &[u8])> Lines<F> {
-    pub fn new(take: F) -> Self {
-        Self {
-            take,
-            line: 0,
-            partial: Vec::new(),
-            all_cr: None,
-        }
+/// A stretch of one file. Each key has 1 to `MAX_KEY_BYTES` bytes.
+#[derive(Debug, Default)]
+pub struct Lines {
+    pub file: Arc<str>,
+    pub bad: Vec<BadLine>,
+    bytes: Vec<u8>,
+    ends: Vec<u32>,
+    lines: Vec<u64>,
+}
+
+impl Lines {
+    pub fn len(&self) -> usize {
+        self.ends.len()
     }
 
-    fn hold(&mut self, bytes: &[u8]) {
-        let room = MAX_LINE_BYTES + 1 - self.partial.len();
-        self.partial.extend(&bytes[..bytes.len().min(room)]);
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
     }
 
     #[inline]
-    fn pass_on(&mut self, text: &[u8], keys: &mut Collector) {
-        if self.all_cr != Some(false) && !without_cr(text).is_empty() {
-            self.all_cr = Some(self.all_cr.is_none() && has_inner_cr(text));
-        }
-        match text.len() {
-            ..=MAX_LINE_BYTES => (self.take)(keys, self.line, without_cr(text)),
-            _ => keys.too_long(self.line),
-        }
+    pub fn key(&self, index: usize) -> &[u8] {
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.bytes[start as usize..self.ends[index] as usize]
+    }
+
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        (0..self.len()).map(|index| self.key(index))
+    }
+
+    /// Notes that a key turned out to be bad. It keeps its index.
+    pub fn reject(&mut self, index: usize, why: impl Into<Cow<'static, str>>) {
+        let (line, why) = (self.lines[index], why.into());
+        self.bad.push(BadLine { line, why });
     }
 }
 
-impl<F: Fn(&mut Collector, u64, &[u8])> Splitter for Lines<F> {
-    fn feed(&mut self, piece: &[u8], keys: &mut Collector) -> Result<(), String> {
-        let mut start = 0;
-        for end in memchr_iter(b'\n', piece) {
-            self.line += 1;
-            if self.partial.is_empty() {
-                self.pass_on(&piece[start..end], keys);
-            } else {
-                self.hold(&piece[..end]);
-                let line = std::mem::take(&mut self.partial);
-                self.pass_on(&line, keys);
+/// Fills a batch.
+pub(super) struct Collector {
+    trims: bool,
+    expects_text: bool,
+    utf8_only: bool,
+    decoded_from: Option<&'static Encoding>,
+    batch: Lines,
+}
+
+impl Collector {
+    pub fn new(options: &InputOptions, decoded_from: Option<&'static Encoding>) -> Self {
+        Self {
+            trims: options.kind != KeyKind::Bytes,
+            expects_text: options.expects_text(),
+            utf8_only: options.utf8_only || options.encoding == Some(UTF_8),
+            decoded_from,
+            batch: Lines::default(),
+        }
+    }
+
+    /// Takes a key as typed, and skips an empty one.
+    #[inline]
+    pub fn text(&mut self, line: u64, text: &[u8]) {
+        let key = match self.trims {
+            true => trim(text),
+            false => without_marks(text),
+        };
+        if self.expects_text && memchr::memchr2(0, b'\r', key).is_some() {
+            return self.not_text(line, key);
+        }
+        if !key.is_empty() && self.is_well_encoded(line, key) {
+            self.push(line, key);
+        }
+    }
+
+    /// Takes a key as a JSON value, and skips a blank line. The value is the key exactly.
+    pub fn json(&mut self, line: u64, text: &[u8]) {
+        let value = trim(text);
+        if !value.is_empty() && self.is_well_encoded(line, value) {
+            match read_key(value) {
+                Ok(key) => self.push(line, &key),
+                Err(why) => self.bad(line, why),
             }
-            start = end + 1;
         }
-        self.hold(&piece[start..]);
-        Ok(())
     }
 
-    fn finish(&mut self, keys: &mut Collector) -> Result<(), String> {
-        self.feed(b"\n", keys)?;
-        if self.all_cr == Some(true) {
-            return Err(r"its lines end with CR alone: pass it through tr '\r' '\n'".into());
+    #[cold]
+    pub fn bad(&mut self, line: u64, why: impl Into<Cow<'static, str>>) {
+        let why = why.into();
+        self.batch.bad.push(BadLine { line, why });
+    }
+
+    #[cold]
+    pub fn too_long(&mut self, line: u64) {
+        self.bad(line, too_long());
+    }
+
+    #[cold]
+    fn not_text(&mut self, line: u64, key: &[u8]) {
+        let why = match key.contains(&0) {
+            true => "the line holds a NUL byte: unpack an archive, or give UTF-16 its --encoding",
+            false => r"the line holds a CR: if lines end with CR alone, use tr '\r' '\n'",
+        };
+        self.bad(line, why);
+    }
+
+    /// What has come since the last call, if anything has.
+    pub fn take(&mut self, file: &Arc<str>) -> Option<Lines> {
+        if self.batch.is_empty() && self.batch.bad.is_empty() {
+            return None;
         }
-        Ok(())
+        // The next batch is likely to be much like this one.
+        let room = |used: usize| used + used / 8;
+        let next = Lines {
+            bytes: Vec::with_capacity(room(self.batch.bytes.len())),
+            ends: Vec::with_capacity(room(self.batch.len())),
+            lines: Vec::with_capacity(room(self.batch.len())),
+            ..Lines::default()
+        };
+        self.batch.file = file.clone();
+        Some(std::mem::replace(&mut self.batch, next))
+    }
+
+    #[inline]
+    fn push(&mut self, line: u64, key: &[u8]) {
+        if key.len() > MAX_KEY_BYTES {
+            return self.too_long(line);
+        }
+        self.batch.bytes.extend_from_slice(key);
+        self.batch.ends.push(self.batch.bytes.len() as u32);
+        self.batch.lines.push(line);
+    }
+
+    #[inline]
+    fn is_well_encoded(&mut self, line: u64, text: &[u8]) -> bool {
+        let why = match self.decoded_from {
+            // The decoder turns every fault into this one character, which would merge keys.
+            Some(encoding) if memchr::memmem::find(text, "\u{fffd}".as_bytes()).is_some() => {
+                let name = encoding.name();
+                format!("the line is not valid {name}, or holds U+FFFD, the mark of a lost letter")
+            }
+            None if self.utf8_only && str::from_utf8(text).is_err() => {
+                "the line is not UTF-8: name the file's encoding, as in --encoding windows-1252"
+                    .to_owned()
+            }
+            _ => return true,
+        };
+        self.bad(line, why);
+        false
     }
 }
 
+pub(super) fn too_long() -> String {
+    format!("the key is too long: the limit is {MAX_KEY_BYTES} bytes")
+}
+
+/// Drops the byte-order marks that joining files leaves at the start of a line.
 #[inline]
-fn without_cr(line: &[u8]) -> &[u8] {
-    line.strip_suffix(b"\r").unwrap_or(line)
-}
-
-fn has_inner_cr(line: &[u8]) -> bool {
-    memchr(b'\r', line.trim_ascii()).is_some()
-}
-
-/// Why an import would not read this key back from a line of its own, if it would not. The reason
-/// follows the words "a key".
-pub fn unfit_for_a_line(key: &[u8], kind: KeyKind, first_line: bool) -> Option<&'static str> {
-    if memchr2(b'\n', b'\r', key).is_some() {
-        Some("holds a line break")
-    } else if key.contains(&0) {
-        // That covers UTF-16 with no byte-order mark.
-        Some("holds a NUL byte")
-    } else if str::from_utf8(key).is_err() {
-        // That covers the magic numbers of gzip and UTF-16.
-        Some("is not UTF-8")
-    } else if kind != KeyKind::Bytes && trim(key) != key {
-        Some("has spaces around it")
-    } else if key.starts_with("\u{feff}".as_bytes()) {
-        Some("starts with a byte-order mark")
-    } else if first_line && open::archive_format(key).is_some() {
-        Some("starts like an archive")
-    } else {
-        None
+pub(super) fn without_marks(mut text: &[u8]) -> &[u8] {
+    while let Some(rest) = text.strip_prefix("\u{feff}".as_bytes()) {
+        text = rest;
     }
+    text
+}
+
+/// Drops the spaces around a URL or a number. Those include the no-break spaces that come with
+/// pasted text, and the byte-order marks that `cat` leaves between files.
+#[inline]
+pub(super) fn trim(text: &[u8]) -> &[u8] {
+    let text = text.trim_ascii();
+    if text.first().is_none_or(u8::is_ascii) && text.last().is_none_or(u8::is_ascii) {
+        return text;
+    }
+    let blank = |c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{200b}';
+    str::from_utf8(text).map_or(text, |text| text.trim_matches(blank).as_bytes())
 }

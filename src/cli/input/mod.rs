@@ -1,14 +1,14 @@
 //! Reads keys from files as people save them, in bounded memory.
 //!
 //! A file is unpacked and decoded (`open`), cut into lines or rows (`lines`, `cells`, `table`),
-//! and each key is checked into a [`Batch`]. One read makes one batch, so input that trickles in is
+//! and each key is checked into a [`Lines`]. One read makes one batch, so input that trickles in is
 //! passed on at once.
 
-mod batch;
 mod cells;
+mod csv;
+mod line_splitter;
 mod lines;
 mod open;
-mod table;
 #[cfg(test)]
 mod tests;
 
@@ -17,29 +17,29 @@ use std::sync::Arc;
 
 use encoding_rs::Encoding;
 
-pub use batch::Batch;
-pub use lines::{MAX_LINE_BYTES, unfit_for_a_line};
-pub use table::Table;
+pub use csv::CsvOptions;
+pub use line_splitter::{MAX_LINE_BYTES, unfit_for_a_line};
+pub use lines::Lines;
 
 use crate::model::key::KeyKind;
 use crate::{Error, Result};
-use batch::Collector;
+use lines::Collector;
 
 const READ_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Clone, Default)]
-pub enum Layout {
+pub enum Syntax {
     /// One key a line.
     #[default]
     Lines,
     /// One JSON value a line.
     Jsonl,
-    Csv(Table),
+    Csv(CsvOptions),
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Options {
-    pub layout: Layout,
+pub struct InputOptions {
+    pub syntax: Syntax,
     pub kind: KeyKind,
     /// For a file with no byte-order mark. Without either, lines are bytes.
     pub encoding: Option<&'static Encoding>,
@@ -47,7 +47,7 @@ pub struct Options {
     pub utf8_only: bool,
 }
 
-impl Options {
+impl InputOptions {
     /// Otherwise any bytes make a key.
     fn expects_text(&self) -> bool {
         self.utf8_only || self.kind != KeyKind::Bytes
@@ -64,7 +64,7 @@ trait Splitter {
 
 /// The batches of one file. It ends after its first error, and the line that an error cut short is
 /// never passed on as a key.
-pub struct Reader<'a> {
+pub struct InputReader<'a> {
     name: Arc<str>,
     text: Box<dyn Read + 'a>,
     buffer: Vec<u8>,
@@ -75,9 +75,9 @@ pub struct Reader<'a> {
     ended: bool,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> InputReader<'a> {
     /// `name` is what messages call the file.
-    pub fn new(name: &str, file: impl Read + 'a, options: &Options) -> Result<Self> {
+    pub fn new(name: &str, file: impl Read + 'a, options: &InputOptions) -> Result<Self> {
         let (text, decoded_from) =
             open::text(file, options.encoding).map_err(|e| unreadable(name, e))?;
         Ok(Self {
@@ -85,10 +85,10 @@ impl<'a> Reader<'a> {
             text,
             buffer: vec![0; READ_BYTES],
             start: options.expects_text().then(Vec::new),
-            splitter: match &options.layout {
-                Layout::Lines => Box::new(lines::Lines::new(Collector::text)),
-                Layout::Jsonl => Box::new(lines::Lines::new(Collector::json)),
-                Layout::Csv(table) => Box::new(table::Rows::new(table.clone(), options.kind)),
+            splitter: match &options.syntax {
+                Syntax::Lines => Box::new(line_splitter::LineSplitter::new(Collector::text)),
+                Syntax::Jsonl => Box::new(line_splitter::LineSplitter::new(Collector::json)),
+                Syntax::Csv(table) => Box::new(csv::CsvSplitter::new(table.clone(), options.kind)),
             },
             keys: Collector::new(options, decoded_from),
             ended: false,
@@ -122,8 +122,8 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl Iterator for Reader<'_> {
-    type Item = Result<Batch>;
+impl Iterator for InputReader<'_> {
+    type Item = Result<Lines>;
 
     fn next(&mut self) -> Option<Self::Item> {
         while !self.ended {

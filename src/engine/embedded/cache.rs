@@ -1,4 +1,4 @@
-//! The hot cache: whole keys with their token and expiry, in a fixed number of bytes.
+//! The hot cache: whole keys with their retry id and expiry, in a fixed number of bytes.
 //!
 //! Entries are appended to a ring, which overwrites the oldest. A hit on an entry that is about to
 //! be overwritten appends it again, so keys in use outlast any stream of keys seen once. The index
@@ -8,7 +8,7 @@ use memmap2::MmapMut;
 
 use super::schema::{LAST_TIME, SetId};
 use crate::Result;
-use crate::model::key::Token;
+use crate::model::key::RetryId;
 use crate::util::clock::Millis;
 use crate::util::memory::{prefetch, zeroed};
 
@@ -16,7 +16,7 @@ use crate::util::memory::{prefetch, zeroed};
 type Bucket = [u64; 8];
 const POSITION_MASK: u64 = (1 << 48) - 1;
 
-/// The token (8 bytes), the expiry (6), the key's length (2) and the set (4).
+/// The retry id (8 bytes), the expiry (6), the key's length (2) and the set (4).
 const HEADER: usize = 20;
 
 /// How many keys ahead the buckets, and then the entries, are prefetched.
@@ -24,7 +24,7 @@ const AHEAD: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Cached {
-    pub token: Option<Token>,
+    pub retry_id: Option<RetryId>,
     /// `LAST_TIME` if never.
     pub expires_at: Millis,
 }
@@ -32,7 +32,7 @@ pub struct Cached {
 impl Cached {
     pub fn of(row: &crate::model::Row) -> Self {
         Self {
-            token: row.token,
+            retry_id: row.retry_id,
             expires_at: row.expires_at.unwrap_or(LAST_TIME),
         }
     }
@@ -109,7 +109,7 @@ impl HotCache {
             }) {
                 let entry = self.entry(position);
                 let cached = Cached {
-                    token: Token::from_stored(word(entry, 0)),
+                    retry_id: RetryId::from_stored(word(entry, 0)),
                     expires_at: word(entry, 8) & LAST_TIME,
                 };
                 let fading = self.is_fading(hash, position);
@@ -141,7 +141,7 @@ impl HotCache {
         let start = (self.head % self.ring_len) as usize;
         let entry = &mut self.ring[start..start + len];
         let expiry_and_len = cached.expires_at.min(LAST_TIME) | (key.key.len() as u64) << 48;
-        entry[..8].copy_from_slice(&Token::to_stored(cached.token).to_ne_bytes());
+        entry[..8].copy_from_slice(&RetryId::to_stored(cached.retry_id).to_ne_bytes());
         entry[8..16].copy_from_slice(&expiry_and_len.to_ne_bytes());
         entry[16..HEADER].copy_from_slice(&key.set.to_ne_bytes());
         entry[HEADER..].copy_from_slice(key.key);
@@ -252,7 +252,7 @@ mod tests {
                 hits += 1;
             }
             let cached = Cached {
-                token: Token::from_stored(step),
+                retry_id: RetryId::from_stored(step),
                 expires_at: step,
             };
             let cached = (rng.u8(..) > 40).then_some(cached);
@@ -266,7 +266,7 @@ mod tests {
     fn a_key_in_use_outlasts_a_stream_of_others() {
         let mut cache = HotCache::new(1 << 16).unwrap();
         let cached = Cached {
-            token: None,
+            retry_id: None,
             expires_at: LAST_TIME,
         };
         let hot = CacheKey {

@@ -2,24 +2,25 @@
 
 use std::sync::Arc;
 
-use super::handle::Handle;
+use super::handle::EmbeddedSet;
 use super::schema::LAST_TIME;
 use super::screen::{Need, Owner, Screen};
 use super::state::SetState;
 use super::txn::{RowKey, Txn};
-use super::writer::Turn;
+use super::writer::Grouping;
 use crate::Result;
 use crate::engine::Claim;
-use crate::model::key::{KeyBatch, Token};
+use crate::model::key::{KeyBatch, RetryId};
 use crate::model::{Holder, Row, Unfinished};
 use crate::util::clock::millis;
 
-pub async fn claim(handle: &Handle, keys: Arc<KeyBatch>, claim: Claim) -> Result<Vec<bool>> {
+pub async fn claim(handle: &EmbeddedSet, keys: Arc<KeyBatch>, claim: Claim) -> Result<Vec<bool>> {
     if let Some(lease) = claim.lease {
         handle.set.check_lease(lease, handle.core.now())?;
     }
     let screen = handle.screen(&keys, Need::Owner).await?;
-    let own = |owner: &Owner| matches!(owner, Owner::Request(token) if is_retry(*token, &claim));
+    let own =
+        |owner: &Owner| matches!(owner, Owner::Request(retry_id) if is_retry(*retry_id, &claim));
     let mut new: Vec<bool> = screen.owners.iter().map(own).collect();
     let sent = keys.positions() - keys.rejected().len();
     if screen.owners.contains(&Owner::Nobody) {
@@ -33,7 +34,7 @@ pub async fn claim(handle: &Handle, keys: Arc<KeyBatch>, claim: Claim) -> Result
         let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
             take_free_keys(txn, set, &keys, &screen, claim, &mut new).map(|()| new)
         };
-        new = handle.write(Turn::Shared, bytes, job).await?;
+        new = handle.write(Grouping::Grouped, bytes, job).await?;
     }
     handle
         .set
@@ -57,7 +58,7 @@ fn take_free_keys(
     let row = Row {
         first_seen: txn.now,
         expires_at: ttl.map(|ttl| txn.now.saturating_add(millis(ttl).max(1)).min(LAST_TIME)),
-        token: claim.token,
+        retry_id: claim.retry_id,
     };
     let free: Vec<usize> = (0..keys.len())
         .filter(|&index| screen.owners[index] == Owner::Nobody)
@@ -68,7 +69,7 @@ fn take_free_keys(
         let at = RowKey::in_batch(set, keys, index);
         let old = txn.row(at, screen, index)?;
         if let Some(winner) = old.filter(|old| old.row.is_live(txn.now)) {
-            new[index] = is_retry(winner.row.token, &claim);
+            new[index] = is_retry(winner.row.retry_id, &claim);
             continue;
         }
         let unfinished = claim.lease.map(|lease| Unfinished {
@@ -83,6 +84,6 @@ fn take_free_keys(
     Ok(())
 }
 
-fn is_retry(owner: Option<Token>, claim: &Claim) -> bool {
-    owner.is_some() && owner == claim.token
+fn is_retry(owner: Option<RetryId>, claim: &Claim) -> bool {
+    owner.is_some() && owner == claim.retry_id
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::screen::{Need, Screen};
 use super::state::{Core, SetState};
 use super::txn::Txn;
-use super::writer::{Turn, Writer};
+use super::writer::{Grouping, Writer};
 use crate::Result;
 use crate::model::key::KeyBatch;
 use crate::util::threads::blocking;
@@ -15,13 +15,13 @@ const INLINE_KEYS: usize = 4096;
 const INLINE_READS: usize = 32;
 
 #[derive(Clone)]
-pub struct Handle {
+pub struct EmbeddedSet {
     pub core: Arc<Core>,
     pub writer: Arc<Writer>,
     pub set: Arc<SetState>,
 }
 
-impl Handle {
+impl EmbeddedSet {
     pub async fn screen(&self, keys: &Arc<KeyBatch>, need: Need) -> Result<Screen> {
         if keys.len() > INLINE_KEYS {
             let keys = keys.clone();
@@ -54,13 +54,13 @@ impl Handle {
     /// Runs a job on the writer, unless the set has been deleted by then.
     pub async fn write<T: Send + 'static>(
         &self,
-        turn: Turn,
+        grouping: Grouping,
         bytes: usize,
         job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let set = self.set.clone();
         self.writer
-            .run(turn, bytes, move |txn| {
+            .run(grouping, bytes, move |txn| {
                 set.check_exists().and_then(|()| job(txn, &set))
             })
             .await
@@ -68,11 +68,11 @@ impl Handle {
 
     pub fn write_blocking<T: Send + 'static>(
         &self,
-        turn: Turn,
+        grouping: Grouping,
         job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let set = self.set.clone();
-        self.writer.run_blocking(turn, move |txn| {
+        self.writer.run_blocking(grouping, move |txn| {
             set.check_exists().and_then(|()| job(txn, &set))
         })
     }

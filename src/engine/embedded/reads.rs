@@ -1,5 +1,5 @@
 //! Reads that join rows with the lease index: lookups, lists, exports and dumps. Each works on one
-//! view, so it shows a single instant.
+//! snapshot, so it shows a single instant.
 
 use std::sync::Arc;
 
@@ -9,8 +9,8 @@ use super::schema::{self, PREFIX_LEN, SetId, Space, StoredRow};
 use super::state::{Leases, SetState, decode_settings};
 use crate::Result;
 use crate::engine::{Chunks, Entry, MAX_WORK_BYTES};
-use crate::lsm::{Slice, View};
-use crate::model::key::Token;
+use crate::lsm::{Slice, Snapshot};
+use crate::model::key::RetryId;
 use crate::model::{Holder, LeaseId, Record, Unfinished, Work};
 use crate::util::clock::Millis;
 use crate::util::threads::blocking;
@@ -18,14 +18,14 @@ use crate::util::threads::blocking;
 const CHUNK_BYTES: usize = 256 << 10;
 
 /// An entry of the lease index.
-pub struct Held {
+pub struct IndexEntry {
     pub index_key: Slice,
     pub unfinished: Unfinished,
     /// Roughly the memory that it takes.
     pub bytes: usize,
 }
 
-impl Held {
+impl IndexEntry {
     pub fn key(&self) -> &[u8] {
         &self.index_key[PREFIX_LEN + 8..]
     }
@@ -39,17 +39,18 @@ impl Held {
 }
 
 pub fn held_by(
-    view: &dyn View,
+    snapshot: &dyn Snapshot,
     set: SetId,
     holder: Holder,
     from: Option<&[u8]>,
-) -> impl Iterator<Item = Result<Held>> + use<> {
+) -> impl Iterator<Item = Result<IndexEntry>> + use<> {
     let prefix = Space::Unfinished.key(set, &[holder.to_stored()]);
-    view.scan_from(&prefix, from.unwrap_or(&prefix))
+    snapshot
+        .scan_from(&prefix, from.unwrap_or(&prefix))
         .map(move |pair| {
             let (index_key, value) = pair?;
             let unfinished = schema::decode_unfinished(holder, &value)?;
-            Ok(Held {
+            Ok(IndexEntry {
                 bytes: index_key.len() + value.len() + 64,
                 index_key,
                 unfinished,
@@ -71,13 +72,18 @@ pub fn work(key: &[u8], unfinished: Unfinished) -> Work {
     }
 }
 
-pub fn entry(view: &dyn View, set: &SetState, key: &[u8], now: Millis) -> Result<Option<Entry>> {
-    let Some(stored) = live_row(view, set.id, key, now)? else {
+pub fn entry(
+    snapshot: &dyn Snapshot,
+    set: &SetState,
+    key: &[u8],
+    now: Millis,
+) -> Result<Option<Entry>> {
+    let Some(stored) = live_row(snapshot, set.id, key, now)? else {
         return Ok(None);
     };
     let reclaimable =
         matches!(stored.holder, Some(Holder::Lease(id)) if !set.leases.lock().is_live(id, now));
-    let unfinished = unfinished(view, set.id, key, stored)?;
+    let unfinished = unfinished(snapshot, set.id, key, stored)?;
     Ok(Some(Entry {
         row: stored.row,
         unfinished,
@@ -85,14 +91,19 @@ pub fn entry(view: &dyn View, set: &SetState, key: &[u8], now: Millis) -> Result
     }))
 }
 
-pub fn set_aside(view: &dyn View, set: SetId, limit: usize, now: Millis) -> Result<Vec<Work>> {
+pub fn set_aside(
+    snapshot: &dyn Snapshot,
+    set: SetId,
+    limit: usize,
+    now: Millis,
+) -> Result<Vec<Work>> {
     let (mut listed, mut bytes) = (Vec::new(), 0);
-    for held in held_by(view, set, Holder::SetAside, None) {
+    for held in held_by(snapshot, set, Holder::SetAside, None) {
         if listed.len() >= limit || bytes >= MAX_WORK_BYTES {
             break;
         }
         let held = held?;
-        if live_row(view, set, held.key(), now)?.is_some() {
+        if live_row(snapshot, set, held.key(), now)?.is_some() {
             bytes += held.bytes;
             listed.push(work(held.key(), held.unfinished.clone()));
         }
@@ -100,16 +111,16 @@ pub fn set_aside(view: &dyn View, set: SetId, limit: usize, now: Millis) -> Resu
     Ok(listed)
 }
 
-pub fn export(view: &dyn View, set: SetId, now: Millis) -> Chunks<Vec<u8>> {
-    let keys = live_rows(view, set, now).map(|row| Ok(row?.0));
+pub fn export(snapshot: &dyn Snapshot, set: SetId, now: Millis) -> Chunks<Vec<u8>> {
+    let keys = live_rows(snapshot, set, now).map(|row| Ok(row?.0));
     in_chunks(keys, Vec::len)
 }
 
-pub fn dump(view: Arc<dyn View>, now: Millis) -> Chunks<Record> {
-    let sets = view.scan(&[Space::Settings as u8]);
+pub fn dump(snapshot: Arc<dyn Snapshot>, now: Millis) -> Chunks<Record> {
+    let sets = snapshot.scan(&[Space::Settings as u8]);
     let records = sets.flat_map(move |pair| {
         let records =
-            pair.and_then(|(key, value)| dump_set(&view, schema::set_of(&key)?, &value, now));
+            pair.and_then(|(key, value)| dump_set(&snapshot, schema::set_of(&key)?, &value, now));
         records.unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))
     });
     in_chunks(records, |record| match record {
@@ -125,32 +136,32 @@ pub fn dump(view: Arc<dyn View>, now: Millis) -> Chunks<Record> {
 }
 
 fn dump_set(
-    view: &Arc<dyn View>,
+    snapshot: &Arc<dyn Snapshot>,
     set: SetId,
     settings: &[u8],
     now: Millis,
 ) -> Result<Box<dyn Iterator<Item = Result<Record>> + Send>> {
-    let leases = Leases::read(&**view, set, now)?.open.into_iter();
+    let leases = Leases::read(&**snapshot, set, now)?.open.into_iter();
     let head = std::iter::once(Record::Set(decode_settings(settings)?))
         .chain(leases.map(|(id, lease)| Record::Lease { id, ttl: lease.ttl }));
-    let receipts = view.scan(&Space::Receipt.prefix(set)).map(|pair| {
+    let receipts = snapshot.scan(&Space::Receipt.prefix(set)).map(|pair| {
         let (key, value) = pair?;
         let number = |index| {
             schema::number_in(&key, index)?
                 .try_into()
                 .map_err(|_| schema::malformed())
         };
-        let (lease, token) = (LeaseId(number(0)?), Token(number(1)?));
+        let (lease, retry_id) = (LeaseId(number(0)?), RetryId(number(1)?));
         Ok(Record::Receipt {
             lease,
-            token,
+            retry_id,
             keys: schema::decode_receipt(&value)?,
         })
     });
-    let view = view.clone();
-    let keys = live_rows(&*view, set, now).map(move |row| {
+    let snapshot = snapshot.clone();
+    let keys = live_rows(&*snapshot, set, now).map(move |row| {
         let (key, stored) = row?;
-        let unfinished = unfinished(&*view, set, &key, stored)?;
+        let unfinished = unfinished(&*snapshot, set, &key, stored)?;
         Ok(Record::Key {
             key,
             row: stored.row,
@@ -160,18 +171,23 @@ fn dump_set(
     Ok(Box::new(head.map(Ok).chain(receipts).chain(keys)))
 }
 
-fn live_row(view: &dyn View, set: SetId, key: &[u8], now: Millis) -> Result<Option<StoredRow>> {
-    let value = view.get(&schema::row_key(set, key))?;
+fn live_row(
+    snapshot: &dyn Snapshot,
+    set: SetId,
+    key: &[u8],
+    now: Millis,
+) -> Result<Option<StoredRow>> {
+    let value = snapshot.get(&schema::row_key(set, key))?;
     let stored = value.as_deref().map(StoredRow::decode).transpose()?;
     Ok(stored.filter(|stored| stored.row.is_live(now)))
 }
 
 fn live_rows(
-    view: &dyn View,
+    snapshot: &dyn Snapshot,
     set: SetId,
     now: Millis,
 ) -> impl Iterator<Item = Result<(Vec<u8>, StoredRow)>> + use<> {
-    let rows = view.scan(&Space::Row.prefix(set)).map(move |pair| {
+    let rows = snapshot.scan(&Space::Row.prefix(set)).map(move |pair| {
         let (key, value) = pair?;
         let stored = StoredRow::decode(&value)?;
         Ok(stored
@@ -183,7 +199,7 @@ fn live_rows(
 }
 
 fn unfinished(
-    view: &dyn View,
+    snapshot: &dyn Snapshot,
     set: SetId,
     key: &[u8],
     stored: StoredRow,
@@ -192,7 +208,7 @@ fn unfinished(
         return Ok(None);
     };
     let index_key = [&Space::Unfinished.key(set, &[holder.to_stored()]), key].concat();
-    let value = view.get(&index_key)?.ok_or_else(schema::malformed)?;
+    let value = snapshot.get(&index_key)?.ok_or_else(schema::malformed)?;
     schema::decode_unfinished(holder, &value).map(Some)
 }
 

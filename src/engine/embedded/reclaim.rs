@@ -5,41 +5,41 @@ use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::handle::Handle;
+use super::handle::EmbeddedSet;
 use super::leases;
-use super::reads::{self, Held};
+use super::reads::{self, IndexEntry};
 use super::schema::{self, Space};
 use super::screen::{Need, Screen};
 use super::state::{Reclaims, SetState};
 use super::txn::{RowKey, Txn};
-use super::writer::Turn;
+use super::writer::Grouping;
 use crate::Result;
 use crate::engine::MAX_WORK_BYTES;
 use crate::lsm::{OpKind, Slice};
-use crate::model::key::{BatchBuilder, KeyBatch, KeyKind, MAX_KEY_BYTES, Token};
+use crate::model::key::{BatchBuilder, KeyBatch, KeyKind, MAX_KEY_BYTES, RetryId};
 use crate::model::{Holder, LeaseId, Row, Unfinished, Work};
 
 #[derive(Clone, Copy)]
-pub struct Reclaim {
+pub struct Reclaimer {
     pub lease: LeaseId,
     pub limit: usize,
-    pub token: Option<Token>,
+    pub retry_id: Option<RetryId>,
 }
 
 /// An idle worker polls for as long as its lease lives, so only its latest reclaims can be retried.
-const RECEIPTS_A_LEASE: usize = 1000;
+const RECEIPTS_PER_LEASE: usize = 1000;
 
 type Cursors = HashMap<LeaseId, Vec<u8>>;
 
-pub async fn reclaim(handle: &Handle, request: Reclaim) -> Result<Vec<Work>> {
+pub async fn reclaim(handle: &EmbeddedSet, request: Reclaimer) -> Result<Vec<Work>> {
     let mut state = handle.set.reclaims.clone().lock_owned().await;
     handle
         .blocking(move |handle| request.run(handle, &mut state))
         .await
 }
 
-impl Reclaim {
-    fn run(self, handle: &Handle, state: &mut Reclaims) -> Result<Vec<Work>> {
+impl Reclaimer {
+    fn run(self, handle: &EmbeddedSet, state: &mut Reclaims) -> Result<Vec<Work>> {
         leases::end_lapsed(handle)?;
         handle.set.check_lease(self.lease, handle.core.now())?;
         if let Some(work) = self.replay(handle)? {
@@ -49,7 +49,7 @@ impl Reclaim {
         let receipts = self.receipts(handle, receipts)?;
         let oldest = receipts
             .front()
-            .filter(|_| receipts.len() >= RECEIPTS_A_LEASE)
+            .filter(|_| receipts.len() >= RECEIPTS_PER_LEASE)
             .cloned();
         loop {
             let (candidates, more) = self.candidates(handle, cursors)?;
@@ -63,7 +63,7 @@ impl Reclaim {
                 .filter_map(|held| Some((held.lease()?, held.index_key.to_vec())))
                 .collect();
             let displaced = oldest.clone();
-            let work = handle.write_blocking(Turn::Shared, move |txn, set| {
+            let work = handle.write_blocking(Grouping::Grouped, move |txn, set| {
                 set.check_lease(self.lease, txn.now)?;
                 let work = self.take(txn, set, candidates, &keys, &screen)?;
                 if let Some(key) = self.receipt_key(set).filter(|_| !work.is_empty() || !more) {
@@ -87,7 +87,7 @@ impl Reclaim {
 
     fn receipts<'a>(
         self,
-        handle: &Handle,
+        handle: &EmbeddedSet,
         known: &'a mut HashMap<LeaseId, VecDeque<Slice>>,
     ) -> Result<&'a mut VecDeque<Slice>> {
         known.retain(|lease, _| handle.set.leases.lock().open.contains_key(lease));
@@ -95,21 +95,25 @@ impl Reclaim {
             Entry::Occupied(receipts) => receipts.into_mut(),
             Entry::Vacant(unread) => {
                 let prefix = Space::Receipt.key(handle.set.id, &[self.lease.0.get()]);
-                let stored = handle.core.store.view().scan(&prefix);
+                let stored = handle.core.store.snapshot().scan(&prefix);
                 unread.insert(stored.map(|pair| Ok(pair?.0)).collect::<Result<_>>()?)
             }
         })
     }
 
     /// The next keys of ended leases, and whether others may follow them.
-    fn candidates(self, handle: &Handle, cursors: &mut Cursors) -> Result<(Vec<Held>, bool)> {
+    fn candidates(
+        self,
+        handle: &EmbeddedSet,
+        cursors: &mut Cursors,
+    ) -> Result<(Vec<IndexEntry>, bool)> {
         let abandoned = handle.set.leases.lock().abandoned();
         cursors.retain(|lease, _| abandoned.contains(lease));
-        let view = handle.core.store.view();
+        let snapshot = handle.core.store.snapshot();
         let (mut found, mut to_hand_out, mut bytes) = (Vec::new(), 0, 0);
         for lease in abandoned {
             let from = cursors.get(&lease).map(Vec::as_slice);
-            for held in reads::held_by(&*view, handle.set.id, Holder::Lease(lease), from) {
+            for held in reads::held_by(&*snapshot, handle.set.id, Holder::Lease(lease), from) {
                 if to_hand_out >= self.limit || bytes >= MAX_WORK_BYTES {
                     return Ok((found, self.limit > 0));
                 }
@@ -127,14 +131,14 @@ impl Reclaim {
         self,
         txn: &mut Txn<'_>,
         set: &Arc<SetState>,
-        candidates: Vec<Held>,
+        candidates: Vec<IndexEntry>,
         keys: &KeyBatch,
         screen: &Screen,
     ) -> Result<Vec<Work>> {
         let mut work = Vec::new();
         for (
             index,
-            Held {
+            IndexEntry {
                 unfinished: was, ..
             },
         ) in candidates.into_iter().enumerate()
@@ -156,7 +160,7 @@ impl Reclaim {
                     Some(old),
                     Some((
                         Row {
-                            token: None,
+                            retry_id: None,
                             ..old.row
                         },
                         Some(&aside),
@@ -173,7 +177,7 @@ impl Reclaim {
                     Some(old),
                     Some((
                         Row {
-                            token: self.token,
+                            retry_id: self.retry_id,
                             ..old.row
                         },
                         Some(&taken),
@@ -186,11 +190,11 @@ impl Reclaim {
     }
 
     /// If this is a retry: the keys of the first try that it still owns.
-    fn replay(self, handle: &Handle) -> Result<Option<Vec<Work>>> {
-        let (set, view) = (&handle.set, handle.core.store.view());
+    fn replay(self, handle: &EmbeddedSet) -> Result<Option<Vec<Work>>> {
+        let (set, snapshot) = (&handle.set, handle.core.store.snapshot());
         let receipt = self
             .receipt_key(set)
-            .map(|key| view.get(&key))
+            .map(|key| snapshot.get(&key))
             .transpose()?;
         let Some(receipt) = receipt.flatten() else {
             return Ok(None);
@@ -202,8 +206,8 @@ impl Reclaim {
                 .as_ref()
                 .filter(|url| !url.is_empty())
                 .map_or(&*sent, |url| url.key(0));
-            let entry = reads::entry(&*view, set, stored, handle.core.now())?;
-            if let Some(entry) = entry.filter(|entry| entry.row.token == self.token) {
+            let entry = reads::entry(&*snapshot, set, stored, handle.core.now())?;
+            if let Some(entry) = entry.filter(|entry| entry.row.retry_id == self.retry_id) {
                 let (payload, attempts) = entry
                     .unfinished
                     .map_or((None, 0), |u| (u.payload, u.attempts));
@@ -218,6 +222,6 @@ impl Reclaim {
     }
 
     fn receipt_key(self, set: &SetState) -> Option<Vec<u8>> {
-        Some(Space::Receipt.key(set.id, &[self.lease.0.get(), self.token?.0.get()]))
+        Some(Space::Receipt.key(set.id, &[self.lease.0.get(), self.retry_id?.0.get()]))
     }
 }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::handle::Handle;
+use super::handle::EmbeddedSet;
 use super::schema::{self, PREFIX_LEN, StoredRow};
 use super::screen::{Need, Screen};
 use super::state::SetState;
 use super::txn::{RowKey, Txn};
-use super::writer::Turn;
+use super::writer::Grouping;
 use crate::Result;
 use crate::model::key::{BatchBuilder, KeyBatch, MAX_KEY_BYTES};
 
@@ -20,14 +20,14 @@ pub enum Which {
     Expired,
 }
 
-pub async fn remove(handle: &Handle, keys: Arc<KeyBatch>) -> Result<u64> {
+pub async fn remove(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     let screen = handle.screen(&keys, Need::Row).await?;
     if screen.rows().next().is_none() {
         return Ok(0);
     }
     let bytes = keys.memory_bytes();
     handle
-        .write(Turn::Shared, bytes, move |txn, set| {
+        .write(Grouping::Grouped, bytes, move |txn, set| {
             delete(txn, set, &keys, &screen, Which::All)
         })
         .await
@@ -36,7 +36,7 @@ pub async fn remove(handle: &Handle, keys: Arc<KeyBatch>) -> Result<u64> {
 /// Removes rows under a prefix, and returns how many of them were live. `go_on` is asked now and
 /// then, and its error ends the scan.
 pub fn remove_scanned(
-    handle: &Handle,
+    handle: &EmbeddedSet,
     prefix: &[u8],
     which: Which,
     go_on: impl Fn() -> Result<()>,
@@ -45,7 +45,7 @@ pub fn remove_scanned(
     let mut rows = handle
         .core
         .store
-        .view()
+        .snapshot()
         .scan(&schema::row_key(handle.set.id, prefix));
     let mut removed = 0;
     loop {
@@ -67,7 +67,7 @@ pub fn remove_scanned(
         }
         // The scan is old by now. Reading again here spares the writer from doing it.
         let screen = handle.screen_blocking(&keys, Need::Row)?;
-        removed += handle.write_blocking(Turn::Shared, move |txn, set| {
+        removed += handle.write_blocking(Grouping::Grouped, move |txn, set| {
             delete(txn, set, &keys, &screen, which)
         })?;
     }

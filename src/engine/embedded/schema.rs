@@ -3,7 +3,7 @@
 //! A key is its space's byte, the set's id and a tail. Numbers in keys are big-endian, so that they
 //! sort; numbers in values are little-endian.
 
-use crate::model::key::Token;
+use crate::model::key::RetryId;
 use crate::model::{Holder, Row, Unfinished};
 use crate::util::clock::Millis;
 use crate::{Error, Result};
@@ -14,13 +14,13 @@ pub type SetId = u32;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Space {
     Settings = 1,
-    Tally = 2,
+    Counts = 2,
     Row = 3,
     /// How many rows expire at one millisecond.
     Expiry = 4,
     Lease = 5,
     /// How many unfinished keys a holder has.
-    Held = 6,
+    HolderCount = 6,
     Unfinished = 7,
     Receipt = 8,
     /// Marks a deleted set whose other keys are still being cleared.
@@ -29,8 +29,8 @@ pub enum Space {
 
 pub const NEXT_SET_ID: &[u8] = b"\0next-set";
 
-/// The nonce of the filter snapshots. A clean stop writes it, and the next commit deletes it.
-pub const SNAPSHOT_NONCE: &[u8] = b"\0snapshots";
+/// The nonce of the saved filters. A clean stop writes it, and the next commit deletes it.
+pub const SAVED_FILTERS_NONCE: &[u8] = b"\0snapshots";
 
 pub const PREFIX_LEN: usize = 5;
 
@@ -40,7 +40,7 @@ impl Space {
         Self::Row,
         Self::Expiry,
         Self::Lease,
-        Self::Held,
+        Self::HolderCount,
         Self::Unfinished,
         Self::Receipt,
     ];
@@ -62,7 +62,7 @@ pub fn row_key(set: SetId, key: &[u8]) -> Vec<u8> {
 }
 
 pub fn set_of(key: &[u8]) -> Result<SetId> {
-    Reader(key.get(1..).unwrap_or_default())
+    FieldReader(key.get(1..).unwrap_or_default())
         .array()
         .map(SetId::from_be_bytes)
 }
@@ -70,11 +70,11 @@ pub fn set_of(key: &[u8]) -> Result<SetId> {
 /// The `index`th number of a key's tail.
 pub fn number_in(key: &[u8], index: usize) -> Result<u64> {
     let tail = key.get(PREFIX_LEN + 8 * index..).unwrap_or_default();
-    Reader(tail).array().map(u64::from_be_bytes)
+    FieldReader(tail).array().map(u64::from_be_bytes)
 }
 
 pub fn decode_number(value: &[u8]) -> Result<u64> {
-    Reader(value).number(8)
+    FieldReader(value).number(8)
 }
 
 /// A key's row, with its holder while it is unfinished.
@@ -84,7 +84,7 @@ pub struct StoredRow {
     pub holder: Option<Holder>,
 }
 
-const HAS_TOKEN: u8 = 1;
+const HAS_RETRY_ID: u8 = 1;
 const HAS_EXPIRY: u8 = 2;
 const HAS_HOLDER: u8 = 4;
 
@@ -106,7 +106,11 @@ impl StoredRow {
             }
         };
         field(0, Some(self.row.first_seen), TIME_BYTES);
-        field(HAS_TOKEN, self.row.token.map(|token| token.0.get()), 8);
+        field(
+            HAS_RETRY_ID,
+            self.row.retry_id.map(|retry_id| retry_id.0.get()),
+            8,
+        );
         field(HAS_EXPIRY, self.row.expires_at, TIME_BYTES);
         field(HAS_HOLDER, self.holder.map(Holder::to_stored), 8);
         buffer[0] = flags;
@@ -115,7 +119,7 @@ impl StoredRow {
 
     #[inline]
     pub fn decode(value: &[u8]) -> Result<Self> {
-        let mut reader = Reader(value);
+        let mut reader = FieldReader(value);
         let [flags] = reader.array()?;
         let first_seen = reader.number(TIME_BYTES)?;
         let mut field = |flag, bytes| {
@@ -123,14 +127,14 @@ impl StoredRow {
                 .then(|| reader.number(bytes))
                 .transpose()
         };
-        let token = field(HAS_TOKEN, 8)?.and_then(Token::from_stored);
+        let retry_id = field(HAS_RETRY_ID, 8)?.and_then(RetryId::from_stored);
         let expires_at = field(HAS_EXPIRY, TIME_BYTES)?;
         let holder = field(HAS_HOLDER, 8)?.map(Holder::from_stored);
         Ok(Self {
             row: Row {
                 first_seen,
                 expires_at,
-                token,
+                retry_id,
             },
             holder,
         })
@@ -139,7 +143,7 @@ impl StoredRow {
 
 /// A set's totals, rewritten by each commit that touches the set.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Counts {
     /// Rows in the store, expired ones too.
     pub rows: u64,
     /// Rows that expire after `folded_through`; the `Expiry` space counts them by time.
@@ -151,7 +155,7 @@ pub struct Tally {
     pub as_of: Millis,
 }
 
-impl Tally {
+impl Counts {
     pub fn encode(&self) -> Vec<u8> {
         let fields = [
             self.rows,
@@ -164,7 +168,7 @@ impl Tally {
     }
 
     pub fn decode(value: &[u8]) -> Result<Self> {
-        let mut reader = Reader(value);
+        let mut reader = FieldReader(value);
         Ok(Self {
             rows: reader.number(8)?,
             expiring: reader.number(8)?,
@@ -187,7 +191,7 @@ pub fn encode_unfinished(unfinished: &Unfinished) -> Vec<u8> {
 }
 
 pub fn decode_unfinished(holder: Holder, value: &[u8]) -> Result<Unfinished> {
-    let mut reader = Reader(value);
+    let mut reader = FieldReader(value);
     let attempts = reader.array().map(u32::from_le_bytes)?;
     let spelling = reader.sized()?;
     let payload = str::from_utf8(reader.0).map_err(|_| malformed())?;
@@ -206,7 +210,7 @@ pub fn encode_receipt<'a>(keys: impl IntoIterator<Item = &'a Vec<u8>>) -> Vec<u8
 }
 
 pub fn decode_receipt(value: &[u8]) -> Result<Vec<Vec<u8>>> {
-    let mut reader = Reader(value);
+    let mut reader = FieldReader(value);
     std::iter::from_fn(|| (!reader.0.is_empty()).then(|| reader.sized().map(Vec::from))).collect()
 }
 
@@ -223,9 +227,9 @@ pub fn malformed() -> Error {
     )
 }
 
-struct Reader<'a>(&'a [u8]);
+struct FieldReader<'a>(&'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> FieldReader<'a> {
     #[inline]
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
         self.0.split_off(..len).ok_or_else(malformed)
@@ -258,7 +262,7 @@ mod tests {
         let row = Row {
             first_seen: 0x0102,
             expires_at: Some(3),
-            token: Token::from_stored(4),
+            retry_id: RetryId::from_stored(4),
         };
         let stored = StoredRow {
             row,

@@ -5,7 +5,7 @@ use super::cache::{CacheKey, Cached};
 use super::schema::{PREFIX_LEN, Space, StoredRow};
 use super::state::{Core, SetState};
 use crate::Result;
-use crate::model::key::{KeyBatch, Token};
+use crate::model::key::{KeyBatch, RetryId};
 use crate::util::clock::Millis;
 
 /// How much the caller needs to know of a stored key.
@@ -20,7 +20,7 @@ pub enum Need {
 pub enum Owner {
     /// The key is absent or has expired.
     Nobody,
-    Request(Option<Token>),
+    Request(Option<RetryId>),
 }
 
 pub struct Screen {
@@ -35,7 +35,7 @@ pub struct Screen {
     /// The keys that only the store can answer for.
     unread: Vec<u32>,
     /// How many keys the filter turned away, if it was complete.
-    noes: Option<usize>,
+    negatives: Option<usize>,
 }
 
 impl Screen {
@@ -48,7 +48,7 @@ impl Screen {
             need,
             rows: Vec::new(),
             unread: Vec::new(),
-            noes: None,
+            negatives: None,
         };
         let hits = if need == Need::Owner {
             screen.ask_cache(core, set, keys)
@@ -71,9 +71,9 @@ impl Screen {
         if !self.unread.is_empty() {
             self.ask_store(core, set, keys)?;
         }
-        if let Some(noes) = self.noes {
+        if let Some(negatives) = self.negatives {
             set.counters
-                .filtered(noes, self.unread.len() - self.rows.len());
+                .filtered(negatives, self.unread.len() - self.rows.len());
         }
         set.check_exists()?;
         Ok(self)
@@ -99,7 +99,7 @@ impl Screen {
             |index, hit| {
                 // An expired key is about to be claimed again, and that needs its whole row.
                 if self.now < hit.cached.expires_at {
-                    self.owners[index] = Owner::Request(hit.cached.token);
+                    self.owners[index] = Owner::Request(hit.cached.retry_id);
                     hits += 1;
                     fading.extend(hit.fading.then_some((index, hit.cached)));
                 }
@@ -129,23 +129,23 @@ impl Screen {
             .zip(&maybe)
             .filter_map(|(i, maybe)| maybe.then_some(i))
             .collect();
-        self.noes = Some(maybe.len() - self.unread.len());
+        self.negatives = Some(maybe.len() - self.unread.len());
     }
 
     fn ask_store(&mut self, core: &Core, set: &SetState, keys: &KeyBatch) -> Result<()> {
-        let view = core.store.view();
+        let snapshot = core.store.snapshot();
         let mut store_key = Space::Row.prefix(set.id).to_vec();
         let mut fills = Vec::new();
         for &index in &self.unread {
             store_key.truncate(PREFIX_LEN);
             store_key.extend_from_slice(keys.key(index as usize));
-            let Some(value) = view.get(&store_key)? else {
+            let Some(value) = snapshot.get(&store_key)? else {
                 continue;
             };
             let stored = StoredRow::decode(&value)?;
             self.rows.push((index, stored));
             if stored.row.is_live(self.now) {
-                self.owners[index as usize] = Owner::Request(stored.row.token);
+                self.owners[index as usize] = Owner::Request(stored.row.retry_id);
                 if self.need == Need::Owner {
                     fills.push((index as usize, Cached::of(&stored.row)));
                 }

@@ -5,29 +5,29 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::handle::Handle;
-use super::reclaim::{Reclaim, reclaim};
+use super::handle::EmbeddedSet;
+use super::reclaim::{Reclaimer, reclaim};
 use super::removal::{self, Which};
 use super::screen::{Need, Owner};
-use super::writer::Turn;
+use super::writer::Grouping;
 use super::{claim, expiry, leases, reads};
 use crate::Result;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params};
-use crate::lsm::View;
-use crate::model::key::{KeyBatch, KeyRules, Token};
+use crate::lsm::Snapshot;
+use crate::model::key::{KeyBatch, KeyRules, RetryId};
 use crate::model::set::SetSettings;
 use crate::model::{LeaseId, Work};
 
-impl Handle {
-    /// A view in which the set is whole: its rows are cleared only after it is marked deleted.
-    fn view(&self) -> Result<Box<dyn View>> {
-        let view = self.core.store.view();
-        self.set.check_exists().map(|()| view)
+impl EmbeddedSet {
+    /// A snapshot in which the set is whole: its rows are cleared only after it is marked deleted.
+    fn snapshot(&self) -> Result<Box<dyn Snapshot>> {
+        let snapshot = self.core.store.snapshot();
+        self.set.check_exists().map(|()| snapshot)
     }
 }
 
 #[async_trait]
-impl KeySet for Handle {
+impl KeySet for EmbeddedSet {
     fn rules(&self) -> &KeyRules {
         &self.set.rules
     }
@@ -65,9 +65,9 @@ impl KeySet for Handle {
 
     async fn lookup(&self, keys: Arc<KeyBatch>) -> Result<Vec<Option<Entry>>> {
         self.blocking(move |handle| {
-            let (view, now) = (handle.view()?, handle.core.now());
+            let (snapshot, now) = (handle.snapshot()?, handle.core.now());
             (0..keys.len())
-                .map(|i| reads::entry(&*view, &handle.set, keys.key(i), now))
+                .map(|i| reads::entry(&*snapshot, &handle.set, keys.key(i), now))
                 .collect()
         })
         .await
@@ -84,7 +84,7 @@ impl KeySet for Handle {
 
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
         let id = LeaseId::random()?;
-        self.write(Turn::Shared, 0, move |txn, set| {
+        self.write(Grouping::Grouped, 0, move |txn, set| {
             leases::open(txn, set, id, ttl);
             Ok(id)
         })
@@ -107,14 +107,14 @@ impl KeySet for Handle {
         &self,
         lease: LeaseId,
         limit: usize,
-        token: Option<Token>,
+        retry_id: Option<RetryId>,
     ) -> Result<Vec<Work>> {
         let outcome = reclaim(
             self,
-            Reclaim {
+            Reclaimer {
                 lease,
                 limit,
-                token,
+                retry_id,
             },
         )
         .await;
@@ -122,24 +122,24 @@ impl KeySet for Handle {
     }
 
     async fn set_aside(&self, limit: usize) -> Result<Vec<Work>> {
-        self.blocking(move |h| reads::set_aside(&*h.view()?, h.set.id, limit, h.core.now()))
+        self.blocking(move |h| reads::set_aside(&*h.snapshot()?, h.set.id, limit, h.core.now()))
             .await
     }
 
     async fn params(&self) -> Result<Params> {
         self.set.check_exists()?;
-        let (tally, now) = (self.set.tally(), self.core.now());
-        let count = match tally.expiring {
-            0 => tally.rows.saturating_sub(tally.expired),
+        let (counts, now) = (self.set.counts(), self.core.now());
+        let count = match counts.expiring {
+            0 => counts.rows.saturating_sub(counts.expired),
             _ => {
-                self.blocking(move |h| expiry::live_count(&*h.view()?, h.set.id, now))
+                self.blocking(move |h| expiry::live_count(&*h.snapshot()?, h.set.id, now))
                     .await?
             }
         };
         Ok(Params {
             keys: self.set.rules.kind,
             count,
-            filter: self.set.filter.stats(tally.rows),
+            filter: self.set.filter.stats(counts.rows),
             traffic: self.set.counters.traffic(),
             leases: self.set.leases.lock().stats(now),
             sole_writer: None,
@@ -153,7 +153,7 @@ impl KeySet for Handle {
     }
 
     async fn export(&self) -> Result<Chunks<Vec<u8>>> {
-        self.blocking(|h| Ok(reads::export(&*h.view()?, h.set.id, h.core.now())))
+        self.blocking(|h| Ok(reads::export(&*h.snapshot()?, h.set.id, h.core.now())))
             .await
     }
 }

@@ -10,10 +10,10 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 
 use super::cache::HotCache;
-use super::schema::{self, SetId, Space, Tally};
+use super::schema::{self, Counts, SetId, Space};
 use crate::engine::{EngineOptions, LeaseStats, SetCounters};
 use crate::filter::{LiveFilter, MemoryBudget};
-use crate::lsm::{Slice, Store, View};
+use crate::lsm::{OrderedMap, Slice, Snapshot};
 use crate::model::key::KeyRules;
 use crate::model::set::SetSettings;
 use crate::model::{Holder, LeaseId};
@@ -23,7 +23,7 @@ use crate::util::units::Size;
 use crate::{Error, Result};
 
 pub struct Core {
-    pub store: Box<dyn Store>,
+    pub store: Box<dyn OrderedMap>,
     pub cache: RwLock<HotCache>,
     pub stamps: Stamps,
     pub sets: RwLock<BTreeMap<String, Arc<SetState>>>,
@@ -35,11 +35,11 @@ pub struct Core {
 
 impl Core {
     /// Reads the sets, but none of their keys: every filter starts incomplete.
-    pub fn open(store: Box<dyn Store>, options: EngineOptions) -> Result<Self> {
-        let view = store.view();
+    pub fn open(store: Box<dyn OrderedMap>, options: EngineOptions) -> Result<Self> {
+        let snapshot = store.snapshot();
         let budget = MemoryBudget::new(options.total_filter_memory);
         let mut sets = BTreeMap::new();
-        for pair in view.scan(&[Space::Settings as u8]) {
+        for pair in snapshot.scan(&[Space::Settings as u8]) {
             let (key, value) = pair?;
             let settings = decode_settings(&value)?;
             let filter = LiveFilter::incomplete(settings.filter, settings.rules.seed, &budget);
@@ -47,9 +47,9 @@ impl Core {
             sets.insert(set.settings().name, Arc::new(set));
         }
         for set in sets.values() {
-            *set.tally.lock() = read_tally(&*view, set.id)?;
+            *set.counts.lock() = read_counts(&*snapshot, set.id)?;
         }
-        let last_commit = sets.values().map(|set| set.tally().as_of).max();
+        let last_commit = sets.values().map(|set| set.counts().as_of).max();
         let cache = HotCache::new(options.cache_memory).map_err(|_| {
             let size = Size(options.cache_memory);
             Error::Invalid(format!(
@@ -66,7 +66,7 @@ impl Core {
             options,
         };
         for set in core.all_sets() {
-            *set.leases.lock() = Leases::read(&*view, set.id, core.now())?;
+            *set.leases.lock() = Leases::read(&*snapshot, set.id, core.now())?;
         }
         Ok(core)
     }
@@ -89,9 +89,9 @@ pub fn decode_settings(value: &[u8]) -> Result<SetSettings> {
     serde_json::from_slice(value).map_err(|_| schema::malformed())
 }
 
-pub fn read_tally(view: &dyn View, set: SetId) -> Result<Tally> {
-    let value = view.get(&Space::Tally.prefix(set))?;
-    value.map_or(Ok(Tally::default()), |value| Tally::decode(&value))
+pub fn read_counts(snapshot: &dyn Snapshot, set: SetId) -> Result<Counts> {
+    let value = snapshot.get(&Space::Counts.prefix(set))?;
+    value.map_or(Ok(Counts::default()), |value| Counts::decode(&value))
 }
 
 /// Tells whether a row may have changed since it was read, without reading it again.
@@ -148,7 +148,7 @@ pub struct SetState {
     pub settings: RwLock<SetSettings>,
     pub filter: LiveFilter,
     pub counters: SetCounters,
-    pub tally: Mutex<Tally>,
+    pub counts: Mutex<Counts>,
     pub leases: Mutex<Leases>,
     /// Held through a reclaim.
     pub reclaims: Arc<tokio::sync::Mutex<Reclaims>>,
@@ -163,7 +163,7 @@ impl SetState {
             settings: RwLock::new(settings),
             filter,
             counters: SetCounters::default(),
-            tally: Mutex::default(),
+            counts: Mutex::default(),
             leases: Mutex::default(),
             reclaims: Arc::default(),
             deleted: AtomicBool::new(false),
@@ -174,8 +174,8 @@ impl SetState {
         self.settings.read().clone()
     }
 
-    pub fn tally(&self) -> Tally {
-        *self.tally.lock()
+    pub fn counts(&self) -> Counts {
+        *self.counts.lock()
     }
 
     /// A read calls this last, since a deleted set's rows vanish in the background.
@@ -208,18 +208,18 @@ pub struct Reclaims {
 /// joins an ended lease, so only those are reclaimed from.
 #[derive(Default)]
 pub struct Leases {
-    pub open: HashMap<LeaseId, Lease>,
+    pub open: HashMap<LeaseId, OpenLease>,
     /// How many unfinished keys each holder has; never zero.
     pub held: HashMap<Holder, u64>,
 }
 
-pub struct Lease {
+pub struct OpenLease {
     pub ttl: Duration,
     /// Kept in memory only, so a renewal writes nothing and a restart gives the whole time again.
     pub deadline: Millis,
 }
 
-impl Lease {
+impl OpenLease {
     pub fn starting(now: Millis, ttl: Duration) -> Self {
         Self {
             ttl,
@@ -229,21 +229,23 @@ impl Lease {
 }
 
 impl Leases {
-    pub fn read(view: &dyn View, set: SetId, now: Millis) -> Result<Self> {
+    pub fn read(snapshot: &dyn Snapshot, set: SetId, now: Millis) -> Result<Self> {
         let entries = |space: Space| {
-            view.scan(&space.prefix(set)).map(|pair| {
+            snapshot.scan(&space.prefix(set)).map(|pair| {
                 let (key, value) = pair?;
                 let holder = Holder::from_stored(schema::number_in(&key, 0)?);
                 Ok((holder, schema::decode_number(&value)?))
             })
         };
         let open = entries(Space::Lease).map(|entry| match entry? {
-            (Holder::Lease(id), ttl) => Ok((id, Lease::starting(now, Duration::from_millis(ttl)))),
+            (Holder::Lease(id), ttl) => {
+                Ok((id, OpenLease::starting(now, Duration::from_millis(ttl))))
+            }
             (Holder::SetAside, _) => Err(schema::malformed()),
         });
         Ok(Self {
             open: open.collect::<Result<_>>()?,
-            held: entries(Space::Held).collect::<Result<_>>()?,
+            held: entries(Space::HolderCount).collect::<Result<_>>()?,
         })
     }
 

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use hashbrown::HashTable;
 
 use super::cache::{CacheKey, Cached};
-use super::schema::{self, PREFIX_LEN, Space, StoredRow, Tally};
+use super::schema::{self, Counts, PREFIX_LEN, Space, StoredRow};
 use super::screen::Screen;
 use super::state::{Core, SetState};
 use crate::Result;
-use crate::lsm::{OpKind, View, WriteBatch};
+use crate::lsm::{OpKind, Snapshot, WriteBatch};
 use crate::model::key::KeyBatch;
 use crate::model::{Holder, Row, Unfinished};
 use crate::util::clock::Millis;
@@ -20,7 +20,7 @@ use crate::util::clock::Millis;
 pub struct Txn<'a> {
     pub core: &'a Core,
     /// The store as it was before this transaction.
-    pub view: Box<dyn View>,
+    pub snapshot: Box<dyn Snapshot>,
     pub now: Millis,
     pub batch: WriteBatch,
     number: u64,
@@ -32,14 +32,14 @@ pub struct Txn<'a> {
     latest: HashTable<(u64, usize)>,
     indexed: usize,
     changes: Vec<SetChanges>,
-    on_commit: Vec<Effect>,
+    on_commit: Vec<AfterCommit>,
 }
 
-type Effect = Box<dyn FnOnce(&Core)>;
+type AfterCommit = Box<dyn FnOnce(&Core)>;
 
 struct SetChanges {
     set: Arc<SetState>,
-    tally: Tally,
+    counts: Counts,
     expiring_at: BTreeMap<Millis, i64>,
     held: HashMap<Holder, i64>,
     inserted: Vec<u64>,
@@ -68,7 +68,7 @@ impl<'a> Txn<'a> {
     pub fn begin(core: &'a Core) -> Self {
         Self {
             core,
-            view: core.store.view(),
+            snapshot: core.store.snapshot(),
             now: core.now(),
             batch: WriteBatch::default(),
             number: core.stamps.settled() + 1,
@@ -111,7 +111,7 @@ impl<'a> Txn<'a> {
         {
             return Ok(None);
         }
-        self.view
+        self.snapshot
             .get(&store_key)?
             .as_deref()
             .map(StoredRow::decode)
@@ -181,8 +181,8 @@ impl<'a> Txn<'a> {
         self.core.stamps.set(at.hash, self.number);
     }
 
-    pub fn tally_mut(&mut self, set: &Arc<SetState>) -> &mut Tally {
-        &mut self.changes_of(set).tally
+    pub fn counts_mut(&mut self, set: &Arc<SetState>) -> &mut Counts {
+        &mut self.changes_of(set).counts
     }
 
     /// Runs if the commit succeeds, before anybody hears of it.
@@ -198,7 +198,7 @@ impl<'a> Txn<'a> {
     pub fn commit(mut self) -> Result<()> {
         let mut changes = std::mem::take(&mut self.changes);
         for changes in &mut changes {
-            changes.tally.as_of = self.now;
+            changes.counts.as_of = self.now;
             self.write_counts(changes)?;
             changes.cancel_opposites();
             // Before the rows are visible: a filter must never deny a stored key.
@@ -227,7 +227,7 @@ impl<'a> Txn<'a> {
         let at = at.unwrap_or_else(|| {
             self.changes.push(SetChanges {
                 set: set.clone(),
-                tally: set.tally(),
+                counts: set.counts(),
                 expiring_at: BTreeMap::new(),
                 held: HashMap::new(),
                 inserted: Vec::new(),
@@ -241,11 +241,11 @@ impl<'a> Txn<'a> {
     fn write_counts(&mut self, changes: &SetChanges) -> Result<()> {
         let id = changes.set.id;
         self.batch
-            .put(&Space::Tally.prefix(id), &changes.tally.encode());
+            .put(&Space::Counts.prefix(id), &changes.counts.encode());
         for (&time, &delta) in &changes.expiring_at {
             let key = Space::Expiry.key(id, &[time]);
             let old = self
-                .view
+                .snapshot
                 .get(&key)?
                 .map_or(Ok(0), |value| schema::decode_number(&value))?;
             self.write_count(&key, old, delta);
@@ -253,7 +253,7 @@ impl<'a> Txn<'a> {
         for (holder, &delta) in &changes.held {
             let old = changes.set.leases.lock().held.get(holder).copied();
             self.write_count(
-                &Space::Held.key(id, &[holder.to_stored()]),
+                &Space::HolderCount.key(id, &[holder.to_stored()]),
                 old.unwrap_or(0),
                 delta,
             );
@@ -300,11 +300,11 @@ impl SetChanges {
     #[inline]
     fn count(&mut self, stored: &StoredRow, delta: i64) {
         let add = |count: &mut u64| *count = count.saturating_add_signed(delta);
-        add(&mut self.tally.rows);
+        add(&mut self.counts.rows);
         match stored.row.expires_at {
-            Some(time) if time <= self.tally.folded_through => add(&mut self.tally.expired),
+            Some(time) if time <= self.counts.folded_through => add(&mut self.counts.expired),
             Some(time) => {
-                add(&mut self.tally.expiring);
+                add(&mut self.counts.expiring);
                 *self.expiring_at.entry(time).or_default() += delta;
             }
             None => {}
@@ -336,7 +336,7 @@ impl SetChanges {
     }
 
     fn apply(self) {
-        *self.set.tally.lock() = self.tally;
+        *self.set.counts.lock() = self.counts;
         if !self.removed.is_empty() {
             self.set.filter.remove(&self.removed);
         }

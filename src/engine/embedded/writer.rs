@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::schema::SNAPSHOT_NONCE;
+use super::schema::SAVED_FILTERS_NONCE;
 use super::state::Core;
 use super::txn::Txn;
 use crate::lsm::WriteBatch;
@@ -26,27 +26,27 @@ const STALL: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(200);
 
 /// Runs once the job's commit has succeeded or failed.
-type Reply = Box<dyn FnOnce(&Result<()>) + Send>;
+type Respond = Box<dyn FnOnce(&Result<()>) + Send>;
 
 /// Stages a job's writes. An error beside the reply spoils the whole transaction.
-type Stage = Box<dyn FnOnce(&mut Txn<'_>) -> (Reply, Option<Error>) + Send>;
+type Stage = Box<dyn FnOnce(&mut Txn<'_>) -> (Respond, Option<Error>) + Send>;
 
 /// How a job may be grouped.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Turn {
+pub enum Grouping {
     /// With others: it reads rows only through [`Txn::row`].
-    Shared,
-    /// In a transaction of its own, so the view and the state in memory are all there is.
+    Grouped,
+    /// In a transaction of its own, so the snapshot and the state in memory are all there is.
     Alone,
 }
 
 enum Message {
-    Job(Turn, Stage),
+    Job(Grouping, Stage),
     Stop,
 }
 
 #[derive(Default)]
-struct Status {
+struct WriterStatus {
     queued: AtomicU64,
     failed_commits: AtomicU64,
     committing_since: Mutex<Option<Instant>>,
@@ -57,15 +57,15 @@ struct Status {
 pub struct Writer {
     queue: mpsc::Sender<Message>,
     room: Arc<Semaphore>,
-    status: Arc<Status>,
+    status: Arc<WriterStatus>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Writer {
     pub fn start(core: Arc<Core>) -> Result<Self> {
         let (queue, jobs) = mpsc::channel();
-        let status = Arc::<Status>::default();
-        let thread = Thread {
+        let status = Arc::<WriterStatus>::default();
+        let thread = WriterThread {
             core,
             jobs,
             status: status.clone(),
@@ -84,7 +84,7 @@ impl Writer {
     /// Queues a request's job, which holds about `bytes` of memory, and waits for its commit.
     pub async fn run<T: Send + 'static>(
         &self,
-        turn: Turn,
+        grouping: Grouping,
         bytes: usize,
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -97,7 +97,7 @@ impl Writer {
                 "writes are arriving faster than the disk takes them: retry shortly".into(),
             ));
         };
-        self.submit(turn, Some(room), job)
+        self.submit(grouping, Some(room), job)
             .await
             .unwrap_or_else(|_| Err(stopped()))
     }
@@ -105,10 +105,10 @@ impl Writer {
     /// The same for a thread outside the runtime, which has one small job at a time.
     pub fn run_blocking<T: Send + 'static>(
         &self,
-        turn: Turn,
+        grouping: Grouping,
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.submit(turn, None, job)
+        self.submit(grouping, None, job)
             .blocking_recv()
             .unwrap_or_else(|_| Err(stopped()))
     }
@@ -116,7 +116,7 @@ impl Writer {
     /// A job may refuse its request only before it writes; any other error fails the commit.
     fn submit<T: Send + 'static>(
         &self,
-        turn: Turn,
+        grouping: Grouping,
         room: Option<OwnedSemaphorePermit>,
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> oneshot::Receiver<Result<T>> {
@@ -129,7 +129,7 @@ impl Writer {
                 .err()
                 .filter(|_| txn.batch.op_count() > ops_before)
                 .cloned();
-            let reply: Reply = Box::new(move |committed| {
+            let reply: Respond = Box::new(move |committed| {
                 drop(room);
                 // The client may be gone; its retry finds the outcome in the store.
                 let _ = reply.send(committed.clone().and(answer));
@@ -138,7 +138,7 @@ impl Writer {
         });
         self.status.queued.fetch_add(1, Relaxed);
         // After a stop the job is dropped, which the receiver sees.
-        let _ = self.queue.send(Message::Job(turn, stage));
+        let _ = self.queue.send(Message::Job(grouping, stage));
         receiver
     }
 
@@ -184,14 +184,14 @@ pub fn stopped() -> Error {
     Error::Unavailable("the server is stopping: retry once it is back".into())
 }
 
-struct Thread {
+struct WriterThread {
     core: Arc<Core>,
     jobs: mpsc::Receiver<Message>,
-    status: Arc<Status>,
+    status: Arc<WriterStatus>,
     nonce_erased: bool,
 }
 
-impl Thread {
+impl WriterThread {
     fn run(mut self) {
         let (mut held_back, mut last_tick) = (None, Instant::now());
         loop {
@@ -199,7 +199,7 @@ impl Thread {
                 .take()
                 .map_or_else(|| self.jobs.recv_timeout(TICK), Ok)
             {
-                Ok(Message::Job(turn, stage)) => held_back = self.run_group(turn, stage),
+                Ok(Message::Job(grouping, stage)) => held_back = self.run_group(grouping, stage),
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -211,7 +211,7 @@ impl Thread {
     }
 
     /// Returns a message that could not join the group.
-    fn run_group(&mut self, turn: Turn, first: Stage) -> Option<Message> {
+    fn run_group(&mut self, grouping: Grouping, first: Stage) -> Option<Message> {
         let core = self.core.clone();
         let mut txn = Txn::begin(&core);
         let (mut replies, mut stage, mut held_back) = (Vec::new(), first, None);
@@ -221,12 +221,14 @@ impl Thread {
             txn.now = core.now();
             let (reply, spoiled) = stage(&mut txn);
             replies.push(reply);
-            if spoiled.is_some() || turn == Turn::Alone || txn.batch.as_bytes().len() > GROUP_BYTES
+            if spoiled.is_some()
+                || grouping == Grouping::Alone
+                || txn.batch.as_bytes().len() > GROUP_BYTES
             {
                 break spoiled;
             }
             match self.jobs.try_recv().ok() {
-                Some(Message::Job(Turn::Shared, next)) => stage = next,
+                Some(Message::Job(Grouping::Grouped, next)) => stage = next,
                 other => {
                     held_back = other;
                     break None;
@@ -242,9 +244,9 @@ impl Thread {
         if txn.is_empty() {
             return txn.commit();
         }
-        // The first write makes the filter snapshots stale, so it takes their nonce with it.
+        // The first write makes the saved filters stale, so it takes their nonce with it.
         if !self.nonce_erased {
-            txn.batch.delete(SNAPSHOT_NONCE);
+            txn.batch.delete(SAVED_FILTERS_NONCE);
         }
         let started = Instant::now();
         *self.status.committing_since.lock() = Some(started);
@@ -278,14 +280,14 @@ impl Thread {
             return Ok(());
         }
         let mut batch = WriteBatch::default();
-        batch.delete(SNAPSHOT_NONCE);
+        batch.delete(SAVED_FILTERS_NONCE);
         self.core.store.commit(&batch)
     }
 
     fn tick(&mut self) {
         // Tidying syncs too, and commits wait behind it.
         *self.status.committing_since.lock() = Some(Instant::now());
-        self.core.store.tidy();
+        self.core.store.maintain();
         // With no traffic, only a write of our own can show that the disk is back.
         let probed = self.probe();
         *self.status.committing_since.lock() = None;

@@ -9,9 +9,9 @@ use redis::Value;
 use serde::{Deserialize, Serialize};
 
 use super::layout::{ALL_KEYS, FORMAT, MAX_PARTITIONS, Tag};
-use super::net::Call;
-use super::store::{Basis, Script, Store, parse};
-use super::{SharedOptions, codec};
+use super::net::ScriptCall;
+use super::store::{Consistency, RedisStore, Script, parse};
+use super::{RedisOptions, codec};
 use crate::model::set::SetSettings;
 use crate::{Error, Result};
 
@@ -67,17 +67,17 @@ impl Edit {
     }
 }
 
-fn call(store: &Store, op: &str, basis: Basis) -> Call {
+fn call(store: &RedisStore, op: &str, consistency: Consistency) -> ScriptCall {
     let tag = Tag::catalog();
     let keys = ["meta", "sets", "trash"].map(|name| tag.key(name));
-    store.call(Script::Catalog, &tag, &keys, op, basis)
+    store.call(Script::Catalog, &tag, &keys, op, consistency)
 }
 
 /// Applies the edits if the catalog is still `from`. Nobody acts on them before [`Catalog::read`]
 /// has seen them reach the store's replicas.
-pub async fn commit(store: &Store, from: Option<&Catalog>, edits: &[Edit]) -> Result<bool> {
+pub async fn commit(store: &RedisStore, from: Option<&Catalog>, edits: &[Edit]) -> Result<bool> {
     let revision = from.map_or("", |catalog| &catalog.revision);
-    let mut commit = call(store, "commit", Basis::Primary).with((revision, store.unique()));
+    let mut commit = call(store, "commit", Consistency::Primary).with((revision, store.unique()));
     for Edit(hash, field, value) in edits {
         commit = commit.with((*hash as u32, field, value));
     }
@@ -85,7 +85,7 @@ pub async fn commit(store: &Store, from: Option<&Catalog>, edits: &[Edit]) -> Re
 }
 
 /// The edits that make an empty store ours.
-pub async fn first_edits(store: &Store, options: &SharedOptions) -> Result<Vec<Edit>> {
+pub async fn first_edits(store: &RedisStore, options: &RedisOptions) -> Result<Vec<Edit>> {
     // The catalog is written before any other key, so a racing first start is not taken for a loss.
     if let Some(node) = store.router.holder_of(ALL_KEYS).await?
         && Catalog::peek(store).await?.is_none()
@@ -114,7 +114,7 @@ pub async fn first_edits(store: &Store, options: &SharedOptions) -> Result<Vec<E
     ])
 }
 
-async fn replicas_found(store: &Store) -> Result<u32> {
+async fn replicas_found(store: &RedisStore) -> Result<u32> {
     let counts = store.router.replica_counts().await?;
     let least = counts.iter().copied().min().unwrap_or(0);
     if least == 0 && counts.iter().any(|&count| count > 0) {
@@ -137,37 +137,39 @@ fn lost() -> Error {
 
 impl Catalog {
     /// The catalog of a store that is in use, as its replicas have it too.
-    pub async fn read(store: &Store, known: Option<&Arc<Self>>) -> Result<Arc<Self>> {
-        let mut basis = Basis::Primary;
+    pub async fn read(store: &RedisStore, known: Option<&Arc<Self>>) -> Result<Arc<Self>> {
+        let mut consistency = Consistency::Primary;
         loop {
-            let (catalog, confirmed) = Self::fetch(store, known, basis).await?.ok_or_else(lost)?;
+            let (catalog, confirmed) = Self::fetch(store, known, consistency)
+                .await?
+                .ok_or_else(lost)?;
             let waited_for = store.replicas.swap(catalog.replicas, Relaxed);
             if confirmed || catalog.replicas == 0 {
                 return Ok(catalog);
             }
-            if basis == Basis::Replicated && waited_for >= catalog.replicas {
+            if consistency == Consistency::Replicated && waited_for >= catalog.replicas {
                 // Spares later readers the wait, so they can start while replicas are short.
-                let confirm = call(store, "confirm", Basis::Primary).with(&catalog.revision);
+                let confirm = call(store, "confirm", Consistency::Primary).with(&catalog.revision);
                 store.send(confirm).await?;
                 return Ok(catalog);
             }
-            basis = Basis::Replicated;
+            consistency = Consistency::Replicated;
         }
     }
 
     /// The catalog on the primary's word alone, if there is one. Writes nothing.
-    pub async fn peek(store: &Store) -> Result<Option<Arc<Self>>> {
-        let found = Self::fetch(store, None, Basis::Primary).await?;
+    pub async fn peek(store: &RedisStore) -> Result<Option<Arc<Self>>> {
+        let found = Self::fetch(store, None, Consistency::Primary).await?;
         Ok(found.map(|(catalog, _)| catalog))
     }
 
     /// Also says whether the replicas are known to have this revision.
     async fn fetch(
-        store: &Store,
+        store: &RedisStore,
         known: Option<&Arc<Self>>,
-        basis: Basis,
+        consistency: Consistency,
     ) -> Result<Option<(Arc<Self>, bool)>> {
-        let read = call(store, "read", basis).with(known.map_or("", |known| &known.revision));
+        let read = call(store, "read", consistency).with(known.map_or("", |known| &known.revision));
         let (meta, sets, trash): (HashMap<String, String>, Value, Value) = store.ask(read).await?;
         if meta.is_empty() {
             return Ok(None);

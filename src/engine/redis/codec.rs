@@ -1,14 +1,14 @@
 //! The values that the scripts keep. Numbers are big-endian.
 //!
 //! ```text
-//! row      token (8), first seen (6), then expiry (6) if there is one
+//! row      retry id (8), first seen (6), then expiry (6) if there is one
 //! entry    holder (16 hex digits), attempts (4), length (4) and spelling, payload
 //! receipt  sealed (1), then for each key: holder (8), length (4) and key, length (4) and spelling
 //! ```
 
 use bytes::{Buf, BufMut};
 
-use crate::model::key::Token;
+use crate::model::key::RetryId;
 use crate::model::{Holder, Row, Unfinished, Work};
 use crate::{Error, Result};
 
@@ -22,8 +22,8 @@ pub fn damaged() -> Error {
     )
 }
 
-pub fn token(token: Option<Token>) -> [u8; 8] {
-    Token::to_stored(token).to_be_bytes()
+pub fn retry_id(retry_id: Option<RetryId>) -> [u8; 8] {
+    RetryId::to_stored(retry_id).to_be_bytes()
 }
 
 pub fn holder(holder: Holder) -> String {
@@ -37,7 +37,7 @@ pub fn read_holder(text: &[u8]) -> Result<Holder> {
 }
 
 pub fn row(row: &Row) -> Vec<u8> {
-    let mut bytes = token(row.token).to_vec();
+    let mut bytes = retry_id(row.retry_id).to_vec();
     for time in [row.first_seen].into_iter().chain(row.expires_at) {
         bytes.put_uint(time.min((1 << 48) - 1), 6);
     }
@@ -48,7 +48,7 @@ pub fn read_row(mut bytes: &[u8]) -> Result<Option<Row>> {
     match bytes.len() {
         0 => Ok(None),
         14 | 20 => Ok(Some(Row {
-            token: Token::from_stored(bytes.get_u64()),
+            retry_id: RetryId::from_stored(bytes.get_u64()),
             first_seen: bytes.get_uint(6),
             expires_at: bytes.try_get_uint(6).ok(),
         })),

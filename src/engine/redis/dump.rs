@@ -5,24 +5,24 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::codec::{self, Described, Receipt};
-use super::scan::{Form, Scan};
-use super::set::SharedSet;
-use super::store::Basis;
+use super::scan::{Form, KeyScan};
+use super::set::RedisSet;
+use super::store::Consistency;
 use crate::Result;
 use crate::engine::{Chunks, KeySet};
 use crate::model::Record;
-use crate::model::key::Token;
+use crate::model::key::RetryId;
 
-pub fn records(set: Arc<SharedSet>) -> Chunks<Record> {
+pub fn records(set: Arc<RedisSet>) -> Chunks<Record> {
     let head = stream::once(head(set.clone()));
-    let keys = Scan::new(set.clone(), Form::Described, Vec::new()).chunks();
+    let keys = KeyScan::new(set.clone(), Form::Described, Vec::new()).chunks();
     let keys = keys.and_then(async |page| page.into_iter().map(key).collect());
     let receipts = stream::try_unfold((set, String::new()), receipts);
     head.chain(keys).chain(receipts).boxed()
 }
 
-async fn head(set: Arc<SharedSet>) -> Result<Vec<Record>> {
-    let live = set.live_leases(Basis::Replicated).await?;
+async fn head(set: Arc<RedisSet>) -> Result<Vec<Record>> {
+    let live = set.live_leases(Consistency::Replicated).await?;
     let mut records = vec![Record::Set(set.settings())];
     records.extend(
         live.0
@@ -41,20 +41,22 @@ fn key((key, row, entry): Described) -> Result<Record> {
 }
 
 /// The set, and the name of the last receipt given.
-type Place = (Arc<SharedSet>, String);
+type ScanPosition = (Arc<RedisSet>, String);
 
-async fn receipts((set, mut after): Place) -> Result<Option<(Vec<Record>, Place)>> {
-    let call = set.space.leases_call("receipts", Basis::Replicated);
+async fn receipts((set, mut after): ScanPosition) -> Result<Option<(Vec<Record>, ScanPosition)>> {
+    let call = set
+        .keyspace
+        .leases_call("receipts", Consistency::Replicated);
     let page: Vec<(String, Vec<u8>)> = set.ask_leases(call.with(&after)).await?;
     let mut records = Vec::new();
     for (name, receipt) in page {
-        let [lease, _number, token] = name.split(':').collect::<Vec<_>>()[..] else {
+        let [lease, _number, retry_id] = name.split(':').collect::<Vec<_>>()[..] else {
             return Err(codec::damaged());
         };
         let candidates = Receipt::decode(&receipt)?.candidates;
         records.push(Record::Receipt {
             lease: lease.parse().map_err(|_| codec::damaged())?,
-            token: Token(token.parse().map_err(|_| codec::damaged())?),
+            retry_id: RetryId(retry_id.parse().map_err(|_| codec::damaged())?),
             keys: candidates.iter().map(|c| c.as_first_sent()).collect(),
         });
         after = name;

@@ -6,10 +6,10 @@ use redis::FromRedisValue;
 
 use super::codec::{self, Described};
 use super::mirror::Effect;
-use super::net::Call;
-use super::scan::{Form, Scan};
-use super::set::SharedSet;
-use super::store::{Basis, CALL_KEYS, parse};
+use super::net::ScriptCall;
+use super::scan::{Form, KeyScan};
+use super::set::RedisSet;
+use super::store::{CALL_KEYS, Consistency, parse};
 use crate::Result;
 use crate::engine::{Claim, Entry};
 use crate::model::Holder;
@@ -19,16 +19,17 @@ use crate::util::clock::millis;
 /// A partition, and the indexes of the keys that one call takes there.
 type Piece = (usize, Vec<usize>);
 
-fn with_keys(mut call: Call, keys: &KeyBatch, indexes: &[usize]) -> Call {
+fn with_keys(mut call: ScriptCall, keys: &KeyBatch, indexes: &[usize]) -> ScriptCall {
     for &index in indexes {
         call.command.arg(keys.key(index));
     }
     call
 }
 
-impl SharedSet {
+impl RedisSet {
     fn pieces(&self, keys: &KeyBatch) -> Vec<Piece> {
-        self.space.split(keys.hashes().iter().copied().enumerate())
+        self.keyspace
+            .split(keys.hashes().iter().copied().enumerate())
     }
 
     /// The result of an operation that takes only keys, for each piece.
@@ -39,7 +40,9 @@ impl SharedSet {
         pieces: &[Piece],
     ) -> Result<Vec<T>> {
         let asking = pieces.iter().map(|(partition, indexes)| {
-            let call = self.space.keys_call(*partition, op, Basis::Replicated);
+            let call = self
+                .keyspace
+                .keys_call(*partition, op, Consistency::Replicated);
             self.ask(*partition, with_keys(call, keys, indexes))
         });
         try_join_all(asking).await
@@ -59,9 +62,14 @@ impl SharedSet {
         }
         let claiming = pieces.iter().map(|(partition, indexes)| {
             let unseen = indexes.partition_point(|&index| is_unseen(index));
-            let call = (self.space.keys_call(*partition, "claim", Basis::Replicated))
-                .with((self.space.store.unique(), &codec::token(claim.token)[..]))
-                .with((ttl, unseen, indexes.len()));
+            let call = (self
+                .keyspace
+                .keys_call(*partition, "claim", Consistency::Replicated))
+            .with((
+                self.keyspace.store.unique(),
+                &codec::retry_id(claim.retry_id)[..],
+            ))
+            .with((ttl, unseen, indexes.len()));
             let mut call = with_keys(call, keys, indexes);
             if let Some(holder) = claim.lease.map(Holder::Lease) {
                 for &index in indexes {
@@ -75,18 +83,18 @@ impl SharedSet {
         let replies = try_join_all(claiming).await?;
 
         let mut new = vec![false; keys.len()];
-        let (mut noes, mut false_positives) = (0, 0);
+        let (mut negatives, mut false_positives) = (0, 0);
         for ((_, indexes), reply) in pieces.iter().zip(replies) {
             for (&index, answer) in indexes.iter().zip(parse::<Vec<u8>>(reply.value)?) {
                 new[index] = answer != b'd';
-                noes += usize::from(answer == b'a' && is_unseen(index));
+                negatives += usize::from(answer == b'a' && is_unseen(index));
                 false_positives += usize::from(answer == b'a' && !is_unseen(index));
             }
         }
         if maybe.is_some() {
-            mirror.counters.filtered(noes, false_positives);
+            mirror.counters.filtered(negatives, false_positives);
         }
-        mirror.counters.confirmed(0, keys.len() - noes);
+        mirror.counters.confirmed(0, keys.len() - negatives);
         let sent = keys.positions() - keys.rejected().len();
         (mirror.counters).claimed(sent, new.iter().filter(|&&new| new).count());
         Ok(new)
@@ -112,13 +120,13 @@ impl SharedSet {
             !sent[index] && maybe.as_ref().is_none_or(|maybe| maybe[index])
         };
         let hashes = keys.hashes().iter().copied().enumerate();
-        let doubted = self.space.split(hashes.filter(in_doubt));
+        let doubted = self.keyspace.split(hashes.filter(in_doubt));
         self.read(keys, &doubted, &mut present).await?;
 
         if let Some(maybe) = maybe {
             let absent = present.iter().filter(|&&present| !present).count();
-            let noes = (0..keys.len()).filter(|&i| !sent[i] && !maybe[i]).count();
-            counters.filtered(noes, absent - noes);
+            let negatives = (0..keys.len()).filter(|&i| !sent[i] && !maybe[i]).count();
+            counters.filtered(negatives, absent - negatives);
         }
         Ok(present)
     }
@@ -151,7 +159,7 @@ impl SharedSet {
         let pieces = self.pieces(keys);
         let replies: Vec<Vec<Described>> = self.ask_each("lookup", keys, &pieces).await?;
         let live = match replies.iter().flatten().any(|found| !found.2.is_empty()) {
-            true => self.live_leases(Basis::Primary).await?,
+            true => self.live_leases(Consistency::Primary).await?,
             false => Default::default(),
         };
         let mut entries = vec![None; keys.len()];
@@ -176,18 +184,22 @@ impl SharedSet {
 
     pub async fn remove_keys(&self, keys: &KeyBatch) -> Result<u64> {
         let removing = self.pieces(keys).into_iter().map(|(partition, indexes)| {
-            let call = self.space.keys_call(partition, "remove", Basis::Replicated);
+            let call = self
+                .keyspace
+                .keys_call(partition, "remove", Consistency::Replicated);
             self.send_removal(partition, with_keys(call, keys, &indexes))
         });
         Ok(try_join_all(removing).await?.iter().sum())
     }
 
     pub async fn remove_under(&self, prefix: Vec<u8>) -> Result<u64> {
-        let mut scan = Scan::new(self.shared(), Form::All, prefix);
+        let mut scan = KeyScan::new(self.shared(), Form::All, prefix);
         let mut removed = 0;
         while let Some((partition, page)) = scan.next::<Vec<u8>>().await? {
             for keys in page.chunks(CALL_KEYS) {
-                let call = self.space.keys_call(partition, "remove", Basis::Replicated);
+                let call = self
+                    .keyspace
+                    .keys_call(partition, "remove", Consistency::Replicated);
                 removed += self.send_removal(partition, call.with(keys)).await?;
             }
         }
@@ -195,7 +207,7 @@ impl SharedSet {
     }
 
     /// Returns how many live keys were removed.
-    pub async fn send_removal(&self, partition: usize, call: Call) -> Result<u64> {
+    pub async fn send_removal(&self, partition: usize, call: ScriptCall) -> Result<u64> {
         let effect = Effect::Removal(self.mirror.swaps());
         let reply = self.send(partition, call, effect).await?;
         let (live, _): (u64, redis::Value) = parse(reply.value)?;

@@ -12,11 +12,11 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 
 use super::codec::{self, Candidate, Described, Receipt};
-use super::set::SharedSet;
-use super::store::{Basis, CALL_KEYS};
-use super::survey::Holding;
+use super::set::RedisSet;
+use super::status::Holding;
+use super::store::{CALL_KEYS, Consistency};
 use crate::engine::MAX_WORK_BYTES;
-use crate::model::key::Token;
+use crate::model::key::RetryId;
 use crate::model::{Holder, LeaseId, Unfinished, Work};
 use crate::{Error, Result};
 
@@ -31,10 +31,18 @@ impl LiveLeases {
     }
 }
 
-impl SharedSet {
+impl RedisSet {
     /// Runs an operation of leases.lua that returns a live lease's whole time.
-    pub async fn lease_ttl(&self, op: &str, lease: LeaseId, basis: Basis) -> Result<Duration> {
-        let call = self.space.leases_call(op, basis).with(lease.to_string());
+    pub async fn lease_ttl(
+        &self,
+        op: &str,
+        lease: LeaseId,
+        consistency: Consistency,
+    ) -> Result<Duration> {
+        let call = self
+            .keyspace
+            .leases_call(op, consistency)
+            .with(lease.to_string());
         match self.ask_leases(call).await? {
             0 => Err(Error::LeaseLapsed),
             ttl => Ok(Duration::from_millis(ttl)),
@@ -42,8 +50,8 @@ impl SharedSet {
     }
 
     /// Also makes the lapse of all others final.
-    pub async fn live_leases(&self, basis: Basis) -> Result<LiveLeases> {
-        let call = self.space.leases_call("live", basis);
+    pub async fn live_leases(&self, consistency: Consistency) -> Result<LiveLeases> {
+        let call = self.keyspace.leases_call("live", consistency);
         let live: HashMap<String, u64> = self.ask_leases(call).await?;
         let lease = |(id, ttl): (String, u64)| {
             let id = id.parse().map_err(|_| codec::damaged())?;
@@ -57,10 +65,10 @@ impl SharedSet {
         &self,
         lease: LeaseId,
         limit: usize,
-        token: Option<Token>,
+        retry_id: Option<RetryId>,
     ) -> Result<Vec<Work>> {
-        let unique = || Token::of([&self.space.store.unique().to_be_bytes()[..]]);
-        let owner = token.unwrap_or_else(unique);
+        let unique = || RetryId::of([&self.keyspace.store.unique().to_be_bytes()[..]]);
+        let owner = retry_id.unwrap_or_else(unique);
         let mut stored = self.swap_receipt(lease, owner, b"", b"").await?;
         loop {
             let receipt = Receipt::decode(&stored)?;
@@ -80,8 +88,8 @@ impl SharedSet {
             let sealed = more.is_empty();
             candidates.append(&mut more);
             let next = Receipt { sealed, candidates }.encode();
-            stored = match token {
-                Some(token) => self.swap_receipt(lease, token, &stored, &next).await?,
+            stored = match retry_id {
+                Some(retry_id) => self.swap_receipt(lease, retry_id, &stored, &next).await?,
                 None => next.clone(),
             };
             if sealed && stored == next {
@@ -94,13 +102,15 @@ impl SharedSet {
     pub async fn swap_receipt(
         &self,
         lease: LeaseId,
-        token: Token,
+        retry_id: RetryId,
         expected: &[u8],
         replacement: &[u8],
     ) -> Result<Vec<u8>> {
-        let call = (self.space.leases_call("swap_receipt", Basis::Replicated))
-            .with((lease.to_string(), token.0.get()))
-            .with((expected, replacement));
+        let call = (self
+            .keyspace
+            .leases_call("swap_receipt", Consistency::Replicated))
+        .with((lease.to_string(), retry_id.0.get()))
+        .with((expected, replacement));
         let (live, receipt): (bool, Vec<u8>) = self.ask_leases(call).await?;
         live.then_some(receipt).ok_or(Error::LeaseLapsed)
     }
@@ -109,15 +119,17 @@ impl SharedSet {
     async fn take(
         &self,
         lease: LeaseId,
-        owner: Token,
+        owner: RetryId,
         candidates: Vec<Candidate>,
     ) -> Result<(Vec<Candidate>, Vec<Work>)> {
         let hashes = candidates.iter().map(|c| self.mirror.rules.hash(&c.key));
-        let pieces = self.space.split(hashes.enumerate());
+        let pieces = self.keyspace.split(hashes.enumerate());
         let taking = pieces.iter().map(|(partition, indexes)| {
-            let mut call = (self.space.keys_call(*partition, "take", Basis::Replicated))
-                .with((lease.to_string(), &codec::token(Some(owner))[..]))
-                .with(self.context.options.max_attempts);
+            let mut call = (self
+                .keyspace
+                .keys_call(*partition, "take", Consistency::Replicated))
+            .with((lease.to_string(), &codec::retry_id(Some(owner))[..]))
+            .with(self.context.options.max_attempts);
             for Candidate { key, from, .. } in indexes.iter().map(|&index| &candidates[index]) {
                 call = call.with((key, from.map_or("-".into(), codec::holder)));
             }
@@ -157,12 +169,12 @@ impl SharedSet {
         if keys == 0 || bytes == 0 {
             return Ok(Vec::new());
         }
-        let survey = self.survey().await?;
-        let live = self.live_leases(Basis::Replicated).await?;
+        let set_status = self.set_status().await?;
+        let live = self.live_leases(Consistency::Replicated).await?;
         if live.has_lapsed(Holder::Lease(taker)) {
             return Err(Error::LeaseLapsed);
         }
-        let mut lapsed: Vec<_> = (survey.holdings())
+        let mut lapsed: Vec<_> = (set_status.holdings())
             .filter(|holding| live.has_lapsed(holding.holder))
             .collect();
         fastrand::shuffle(&mut lapsed);
@@ -210,7 +222,7 @@ impl SharedSet {
         range: Range<usize>,
         bytes: usize,
     ) -> Result<Vec<Described>> {
-        let call = (self.space).keys_call(holding.partition, "held", Basis::Primary);
+        let call = (self.keyspace).keys_call(holding.partition, "held", Consistency::Primary);
         let call = call.with((
             codec::holder(holding.holder),
             range.start,
@@ -221,8 +233,10 @@ impl SharedSet {
     }
 
     pub async fn list_set_aside(&self, limit: usize) -> Result<Vec<Work>> {
-        let survey = self.swept_survey().await?;
-        let holdings = survey.holdings().filter(|h| h.holder == Holder::SetAside);
+        let set_status = self.status_after_sweep().await?;
+        let holdings = set_status
+            .holdings()
+            .filter(|h| h.holder == Holder::SetAside);
         let (mut list, mut size) = (Vec::new(), 0);
         for holding in holdings.collect::<Vec<_>>() {
             let mut read = 0;

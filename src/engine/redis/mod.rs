@@ -1,7 +1,7 @@
 //! The engine on Redis, Valkey or Kvrocks, which any number of replicas can share.
 //!
 //! ```text
-//! request -> set -> one script call a partition -> router -> one lane a primary -> store
+//! request -> set -> one script call a partition -> router -> one connection a primary -> store
 //!             ^                                                    |
 //!             +--------- mirror: fences keep the filter honest <---+
 //! ```
@@ -13,21 +13,21 @@ mod catalog;
 mod codec;
 mod dump;
 mod keys;
+mod keyspace;
 mod layout;
 mod leases;
+mod maintenance;
 mod mirror;
 mod net;
 mod options;
 mod rebuild;
 mod registry;
 mod restore;
+mod saved_filter;
 mod scan;
 mod set;
-mod snapshot;
-mod space;
+mod status;
 mod store;
-mod survey;
-mod upkeep;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -39,31 +39,31 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-pub use options::SharedOptions;
+pub use options::RedisOptions;
 pub use restore::restore_into;
 
 use self::catalog::{Catalog, Edit, Listed};
+use self::keyspace::Keyspace;
 use self::layout::Tag;
-use self::registry::{Registry, VIEW_LIFE, View};
-use self::space::Space;
-use self::store::Store;
+use self::registry::{CatalogView, Registry, VIEW_LIFE};
+use self::store::RedisStore;
 use super::{Chunks, Engine, EngineOptions, EngineStats, KeySet, Put};
 use crate::filter::{LiveFilter, MemoryBudget};
 use crate::model::Record;
 use crate::model::set::{SetChange, SetSettings};
 use crate::{Error, Result};
 
-pub struct Shared {
+pub struct RedisEngine {
     context: Arc<Context>,
     registry: Arc<Registry>,
     /// One change at a time, so that two new sets cannot count on the same free memory.
     changing: Mutex<()>,
-    upkeep: JoinHandle<()>,
+    maintenance: JoinHandle<()>,
 }
 
 /// What all sets of one replica share.
 struct Context {
-    store: Arc<Store>,
+    store: Arc<RedisStore>,
     /// One for each partition.
     tags: Vec<Tag>,
     budget: Arc<MemoryBudget>,
@@ -83,10 +83,10 @@ impl Context {
     }
 }
 
-impl Shared {
+impl RedisEngine {
     /// Fails on a store that is unsafe, in a newer format, or not wholly restored.
-    pub async fn connect(url: &str, shared: SharedOptions, options: EngineOptions) -> Result<Self> {
-        let store = Arc::new(Store::connect(url, &shared).await?);
+    pub async fn connect(url: &str, shared: RedisOptions, options: EngineOptions) -> Result<Self> {
+        let store = Arc::new(RedisStore::connect(url, &shared).await?);
         let Catalog {
             partitions,
             replicas,
@@ -102,7 +102,7 @@ impl Shared {
         let registry = Arc::new(Registry::open(context.clone()).await?);
         tracing::info!(partitions, replicas, "connected to the shared store");
         Ok(Self {
-            upkeep: tokio::spawn(upkeep::run(context.clone(), registry.clone())),
+            maintenance: tokio::spawn(maintenance::run(context.clone(), registry.clone())),
             context,
             registry,
             changing: Mutex::default(),
@@ -110,13 +110,13 @@ impl Shared {
     }
 
     /// Whether the edits were applied; false if another replica changed the catalog first.
-    async fn commit(&self, view: &View, edits: &[Edit]) -> Result<bool> {
+    async fn commit(&self, view: &CatalogView, edits: &[Edit]) -> Result<bool> {
         let done = catalog::commit(&self.context.store, Some(&view.catalog), edits).await?;
         self.registry.current().await?;
         Ok(done)
     }
 
-    async fn create(&self, view: &View, settings: SetSettings) -> Result<bool> {
+    async fn create(&self, view: &CatalogView, settings: SetSettings) -> Result<bool> {
         let Context { store, budget, .. } = &*self.context;
         drop(LiveFilter::new(
             settings.filter,
@@ -124,23 +124,23 @@ impl Shared {
             budget,
         )?);
         let id = store.unique();
-        let space = Space::new(store, &self.context.tags, id);
-        if let Err(why) = space.create().await {
+        let keyspace = Keyspace::new(store, &self.context.tags, id);
+        if let Err(why) = keyspace.create().await {
             // Nothing lists it, so nobody else would clear it.
-            let _ = space.clear().await;
+            let _ = keyspace.clear().await;
             return Err(why);
         }
         let listing = Edit::list(&Listed { id, settings })?;
         let created = self.commit(view, &[listing]).await?;
         if !created {
-            space.clear().await?;
+            keyspace.clear().await?;
         }
         Ok(created)
     }
 }
 
 /// Sets an empty store up, and records a number of replicas that the operator has given.
-async fn adopt(store: &Arc<Store>, options: &SharedOptions) -> Result<Arc<Catalog>> {
+async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Arc<Catalog>> {
     loop {
         let found = Catalog::peek(store).await?;
         let edits = match &found {
@@ -154,7 +154,7 @@ async fn adopt(store: &Arc<Store>, options: &SharedOptions) -> Result<Arc<Catalo
                             // A number that cannot be met would stop every running replica.
                             store.replicas.store(count, Relaxed);
                             let tags = Tag::of_partitions(catalog.partitions);
-                            Space::new(store, &tags, 0).probe().await?;
+                            Keyspace::new(store, &tags, 0).probe().await?;
                         }
                         vec![Edit::meta("replicas", count)]
                     }
@@ -167,7 +167,7 @@ async fn adopt(store: &Arc<Store>, options: &SharedOptions) -> Result<Arc<Catalo
 }
 
 #[async_trait]
-impl Engine for Shared {
+impl Engine for RedisEngine {
     async fn set(&self, name: &str) -> Result<Arc<dyn KeySet>> {
         let mut view = self.registry.recent().await?;
         if !view.sets.contains_key(name) {
@@ -218,9 +218,9 @@ impl Engine for Shared {
             let listed = view.catalog.sets.get(name);
             let listed = listed.ok_or_else(|| Error::UnknownSet(name.into()))?;
             if self.commit(&view, &Edit::discard(listed)).await? {
-                // If this fails or is dropped, any replica's upkeep clears the keys.
+                // If this fails or is dropped, any replica's maintenance clears the keys.
                 let Context { store, tags, .. } = &*self.context;
-                let _ = Space::new(store, tags, listed.id).clear().await;
+                let _ = Keyspace::new(store, tags, listed.id).clear().await;
                 sleep(VIEW_LIFE).await;
                 return Ok(());
             }
@@ -241,7 +241,7 @@ impl Engine for Shared {
     async fn ready(&self) -> Result<()> {
         let Context { store, tags, .. } = &*self.context;
         self.registry.recent().await?;
-        Space::new(store, tags, 0).probe().await
+        Keyspace::new(store, tags, 0).probe().await
     }
 
     fn stats(&self) -> EngineStats {
@@ -258,9 +258,9 @@ impl Engine for Shared {
 
     /// A filter that cannot be saved costs the next start a scan, and is no failure.
     async fn close(&self) -> Result<()> {
-        self.upkeep.abort();
+        self.maintenance.abort();
         let view = self.registry.last();
-        view.sets.values().for_each(|set| set.builder.stop());
+        view.sets.values().for_each(|set| set.filter_task.stop());
         for set in view.sets.values() {
             match set.clone().save_filter().await {
                 Ok(()) | Err(Error::UnknownSet(_)) => {}
@@ -274,8 +274,8 @@ impl Engine for Shared {
     }
 }
 
-impl Drop for Shared {
+impl Drop for RedisEngine {
     fn drop(&mut self) {
-        self.upkeep.abort();
+        self.maintenance.abort();
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct SharedOptions {
+pub struct RedisOptions {
     /// How many of a primary's replicas must have a write before it is answered. It is recorded in
     /// the store. `None` keeps the recorded number; at first start, it takes the number found.
     pub replicas: Option<u32>,
@@ -16,7 +16,7 @@ pub struct SharedOptions {
     pub timeout: Duration,
 }
 
-impl Default for SharedOptions {
+impl Default for RedisOptions {
     fn default() -> Self {
         Self {
             replicas: None,

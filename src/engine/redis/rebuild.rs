@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use super::scan::{Form, Scan};
-use super::set::SharedSet;
+use super::scan::{Form, KeyScan};
+use super::set::RedisSet;
 use crate::Result;
 
 /// How long other writers must have been silent before the filter is built again. After a long scan
@@ -15,22 +15,22 @@ const QUIET_PERIOD: Duration = Duration::from_secs(5);
 
 /// Runs one scan or load at a time.
 #[derive(Default)]
-pub struct Builder(Mutex<State>);
+pub struct FilterTask(Mutex<TaskState>);
 
 #[derive(Default)]
-struct State {
+struct TaskState {
     task: Option<JoinHandle<()>>,
     last_scan: Duration,
     stopped: bool,
 }
 
-impl State {
+impl TaskState {
     fn is_busy(&self) -> bool {
         self.task.as_ref().is_some_and(|task| !task.is_finished())
     }
 }
 
-impl Builder {
+impl FilterTask {
     pub fn is_busy(&self) -> bool {
         self.0.lock().is_busy()
     }
@@ -54,9 +54,9 @@ impl Builder {
     }
 }
 
-impl SharedSet {
+impl RedisSet {
     pub fn rebuild_if_due(&self, rows: u64) {
-        let quiet = QUIET_PERIOD.max(10 * self.builder.0.lock().last_scan);
+        let quiet = QUIET_PERIOD.max(10 * self.filter_task.0.lock().last_scan);
         if self.mirror.quiet_for(quiet) && self.mirror.filter.wants_rebuild(rows) {
             self.start_rebuild();
         }
@@ -64,21 +64,21 @@ impl SharedSet {
 
     pub fn start_rebuild(&self) {
         let set = self.shared();
-        self.builder.start(async move {
+        self.filter_task.start(async move {
             let started = Instant::now();
             match set.scan_into_filter().await {
                 Ok(true) => tracing::info!(set = set.name(), "rebuilt the filter"),
                 Ok(false) => {}
                 Err(why) => tracing::warn!(set = set.name(), "the filter's rebuild failed: {why}"),
             }
-            set.builder.0.lock().last_scan = started.elapsed();
+            set.filter_task.0.lock().last_scan = started.elapsed();
         });
     }
 
     /// Completes the filter of an empty set on the spot, and returns whether it is empty. It must
     /// come before the set is served, so that no key is added in between.
     pub async fn complete_if_empty(&self) -> Result<bool> {
-        let empty = self.survey().await?.rows() == 0;
+        let empty = self.set_status().await?.rows() == 0;
         if empty && let Some(rebuild) = self.mirror.filter.begin_rebuild(0) {
             self.mirror.finish(rebuild);
         }
@@ -87,11 +87,11 @@ impl SharedSet {
 
     /// False if it gave way to another writer, or no filter fits.
     async fn scan_into_filter(&self) -> Result<bool> {
-        let rows = self.survey().await?.rows();
+        let rows = self.set_status().await?.rows();
         let Some(rebuild) = self.mirror.filter.begin_rebuild(rows) else {
             return Ok(false);
         };
-        let mut scan = Scan::new(self.shared(), Form::All, Vec::new());
+        let mut scan = KeyScan::new(self.shared(), Form::All, Vec::new());
         while !rebuild.is_futile()
             && let Some((_, keys)) = scan.next().await?
         {

@@ -10,23 +10,23 @@ use tokio::time::timeout;
 
 use super::Context;
 use super::catalog::Catalog;
-use super::set::SharedSet;
+use super::set::RedisSet;
 use crate::{Error, Result};
 
 /// A request may use a view of this age. Whoever changes or deletes a set waits this long before
 /// answering, so every later request sees the change, at any replica.
 pub const VIEW_LIFE: Duration = Duration::from_millis(200);
 
-pub struct View {
+pub struct CatalogView {
     pub catalog: Arc<Catalog>,
-    pub sets: BTreeMap<String, Arc<SharedSet>>,
+    pub sets: BTreeMap<String, Arc<RedisSet>>,
     /// When the read was sent.
     read_at: Instant,
 }
 
 pub struct Registry {
     context: Arc<Context>,
-    view: RwLock<Arc<View>>,
+    view: RwLock<Arc<CatalogView>>,
     reading: Mutex<()>,
 }
 
@@ -40,12 +40,12 @@ impl Registry {
         })
     }
 
-    pub fn last(&self) -> Arc<View> {
+    pub fn last(&self) -> Arc<CatalogView> {
         self.view.read().clone()
     }
 
     /// A view that is good enough for a request that has just come.
-    pub async fn recent(&self) -> Result<Arc<View>> {
+    pub async fn recent(&self) -> Result<Arc<CatalogView>> {
         let view = self.last();
         let age = view.read_at.elapsed();
         if age >= VIEW_LIFE {
@@ -61,7 +61,7 @@ impl Registry {
     }
 
     /// A view that was read after this call began. Callers that wait together share one read.
-    pub async fn current(&self) -> Result<Arc<View>> {
+    pub async fn current(&self) -> Result<Arc<CatalogView>> {
         let asked_at = Instant::now();
         let patience = self.context.store.router.timeout() / 2;
         let _reading = timeout(patience, self.reading.lock())
@@ -73,14 +73,14 @@ impl Registry {
         }
     }
 
-    async fn renew(&self) -> Result<Arc<View>> {
+    async fn renew(&self) -> Result<Arc<CatalogView>> {
         let view = read(&self.context, Some(&self.last())).await?;
         *self.view.write() = view.clone();
         Ok(view)
     }
 }
 
-async fn read(context: &Arc<Context>, last: Option<&View>) -> Result<Arc<View>> {
+async fn read(context: &Arc<Context>, last: Option<&CatalogView>) -> Result<Arc<CatalogView>> {
     let read_at = Instant::now();
     let catalog = Catalog::read(&context.store, last.map(|view| &view.catalog)).await?;
     catalog.check_restored()?;
@@ -89,7 +89,7 @@ async fn read(context: &Arc<Context>, last: Option<&View>) -> Result<Arc<View>> 
     let mut sets = last.map(|view| view.sets.clone()).unwrap_or_default();
     if last.is_none_or(|view| !Arc::ptr_eq(&view.catalog, &catalog)) {
         sets.retain(|name, set| {
-            let listed = (catalog.sets.get(name)).filter(|listed| listed.id == set.space.id);
+            let listed = (catalog.sets.get(name)).filter(|listed| listed.id == set.keyspace.id);
             match listed {
                 Some(listed) => set.change(&listed.settings),
                 None => set.retire(),
@@ -98,19 +98,19 @@ async fn read(context: &Arc<Context>, last: Option<&View>) -> Result<Arc<View>> 
         });
         for (name, listed) in &catalog.sets {
             if !sets.contains_key(name) {
-                sets.insert(name.clone(), SharedSet::open(context, listed).warm().await);
+                sets.insert(name.clone(), RedisSet::open(context, listed).warm().await);
             }
         }
     }
-    Ok(Arc::new(View {
+    Ok(Arc::new(CatalogView {
         catalog,
         sets,
         read_at,
     }))
 }
 
-impl SharedSet {
-    /// Gets a filter without a scan where that is possible. Otherwise upkeep will start one.
+impl RedisSet {
+    /// Gets a filter without a scan where that is possible. Otherwise maintenance will start one.
     async fn warm(self: Arc<Self>) -> Arc<Self> {
         if self.complete_if_empty().await == Ok(false)
             && let Err(why) = self.clone().start_loading_filter().await
@@ -122,7 +122,7 @@ impl SharedSet {
 
     /// Gives the filter's memory back, whoever still holds the set.
     fn retire(&self) {
-        self.builder.stop();
+        self.filter_task.stop();
         self.mirror.filter.invalidate();
     }
 }

@@ -8,15 +8,15 @@ use async_trait::async_trait;
 use futures_util::future::try_join_all;
 use redis::Value;
 
-use super::SharedOptions;
+use super::RedisOptions;
 use super::catalog::{self, Catalog, Edit, Listed};
 use super::codec::{self, Candidate, Described, Receipt};
+use super::keyspace::{self, Keyspace};
 use super::layout::Tag;
-use super::net::Call;
-use super::space::{self, Space};
-use super::store::{Basis, Store};
+use super::net::ScriptCall;
+use super::store::{Consistency, RedisStore};
 use crate::engine::Restorer;
-use crate::model::key::{KeyBatch, KeyKind, KeyRules, Token};
+use crate::model::key::{KeyBatch, KeyKind, KeyRules, RetryId};
 use crate::model::set::SetSettings;
 use crate::model::{LeaseId, Record, Unfinished};
 use crate::util::clock::millis;
@@ -26,8 +26,8 @@ use crate::{Error, Result};
 const WHILE_RESTORING: Duration = Duration::from_secs(365 * 86_400);
 
 /// Refuses a store with firstseen's data, unless that is what an unfinished restore left.
-pub async fn restore_into(url: &str, options: SharedOptions) -> Result<Box<dyn Restorer>> {
-    let store = Arc::new(Store::connect(url, &options).await?);
+pub async fn restore_into(url: &str, options: RedisOptions) -> Result<Box<dyn Restorer>> {
+    let store = Arc::new(RedisStore::connect(url, &options).await?);
     let found = Catalog::peek(&store).await?;
     let name = store.unique().to_string();
     let mut edits = Vec::new();
@@ -50,8 +50,8 @@ pub async fn restore_into(url: &str, options: SharedOptions) -> Result<Box<dyn R
     }
     let catalog = Catalog::read(&store, None).await?;
     let tags = Tag::of_partitions(catalog.partitions);
-    space::empty_trash(&store, &tags, &catalog).await?;
-    Ok(Box::new(Restore {
+    keyspace::empty_trash(&store, &tags, &catalog).await?;
+    Ok(Box::new(RedisRestorer {
         store,
         tags,
         name,
@@ -63,21 +63,21 @@ fn overtaken() -> Error {
     Error::Conflict("another firstseen took the store over during the restore".into())
 }
 
-struct Restore {
-    store: Arc<Store>,
+struct RedisRestorer {
+    store: Arc<RedisStore>,
     tags: Vec<Tag>,
     name: String,
     sets: Vec<Restored>,
 }
 
 struct Restored {
-    space: Space,
+    keyspace: Keyspace,
     rules: KeyRules,
     leases: Vec<(LeaseId, Duration)>,
 }
 
 #[async_trait]
-impl Restorer for Restore {
+impl Restorer for RedisRestorer {
     async fn write(&mut self, records: Vec<Record>) -> Result<()> {
         let mut keys = Vec::new();
         for record in records {
@@ -91,8 +91,12 @@ impl Restorer for Restore {
                     set.leases.push((id, ttl));
                     set.open_lease(id, WHILE_RESTORING).await?;
                 }
-                Record::Receipt { lease, token, keys } => {
-                    self.last_set()?.add_receipt(lease, token, keys).await?;
+                Record::Receipt {
+                    lease,
+                    retry_id,
+                    keys,
+                } => {
+                    self.last_set()?.add_receipt(lease, retry_id, keys).await?;
                 }
                 Record::Key {
                     key,
@@ -113,7 +117,7 @@ impl Restorer for Restore {
     }
 }
 
-impl Restore {
+impl RedisRestorer {
     fn last_set(&mut self) -> Result<&mut Restored> {
         let no_set = || Error::Invalid("the backup does not begin with a set".into());
         self.sets.last_mut().ok_or_else(no_set)
@@ -132,11 +136,11 @@ impl Restore {
     async fn add_set(&mut self, settings: SetSettings) -> Result<()> {
         let (id, rules) = (self.store.unique(), settings.rules.clone());
         self.commit(Edit::list(&Listed { id, settings })?).await?;
-        let space = Space::new(&self.store, &self.tags, id);
-        space.create().await?;
+        let keyspace = Keyspace::new(&self.store, &self.tags, id);
+        keyspace.create().await?;
         let leases = Vec::new();
         self.sets.push(Restored {
-            space,
+            keyspace,
             rules,
             leases,
         });
@@ -149,9 +153,9 @@ impl Restore {
         }
         let set = &*self.last_set()?;
         let hashes = keys.iter().map(|(key, ..)| set.rules.hash(key));
-        let pieces = set.space.split(hashes.enumerate());
+        let pieces = set.keyspace.split(hashes.enumerate());
         let writing = pieces.iter().map(|(partition, indexes)| {
-            let call = (set.space).keys_call(*partition, "restore", Basis::Replicated);
+            let call = (set.keyspace).keys_call(*partition, "restore", Consistency::Replicated);
             set.send(indexes.iter().fold(call, |call, &i| call.with(&keys[i])))
         });
         try_join_all(writing).await.map(drop)
@@ -159,19 +163,24 @@ impl Restore {
 }
 
 impl Restored {
-    async fn send(&self, call: Call) -> Result<()> {
-        match self.space.store.send(call).await?.value {
+    async fn send(&self, call: ScriptCall) -> Result<()> {
+        match self.keyspace.store.send(call).await?.value {
             Value::Nil => Err(overtaken()),
             _ => Ok(()),
         }
     }
 
     async fn open_lease(&self, id: LeaseId, ttl: Duration) -> Result<()> {
-        let open = self.space.leases_call("open", Basis::Replicated);
+        let open = self.keyspace.leases_call("open", Consistency::Replicated);
         self.send(open.with((id.to_string(), millis(ttl)))).await
     }
 
-    async fn add_receipt(&self, lease: LeaseId, token: Token, keys: Vec<Vec<u8>>) -> Result<()> {
+    async fn add_receipt(
+        &self,
+        lease: LeaseId,
+        retry_id: RetryId,
+        keys: Vec<Vec<u8>>,
+    ) -> Result<()> {
         let candidate = |sent: Vec<u8>| {
             let batch =
                 (self.rules.kind == KeyKind::Url).then(|| KeyBatch::of(&self.rules, [&sent]));
@@ -186,12 +195,10 @@ impl Restored {
             sealed: true,
             candidates: keys.into_iter().map(candidate).collect(),
         };
-        let call = (self.space.leases_call("swap_receipt", Basis::Replicated)).with((
-            lease.to_string(),
-            token.0.get(),
-            "",
-            receipt.encode(),
-        ));
+        let call = (self
+            .keyspace
+            .leases_call("swap_receipt", Consistency::Replicated))
+        .with((lease.to_string(), retry_id.0.get(), "", receipt.encode()));
         self.send(call).await
     }
 }

@@ -13,8 +13,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::codec::Described;
 use super::mirror::Effect;
-use super::set::SharedSet;
-use super::store::{Basis, CALL_KEYS, parse};
+use super::set::RedisSet;
+use super::store::{CALL_KEYS, Consistency, parse};
 use crate::{Error, Result};
 
 /// A table that shrinks by a factor of f repeats only keys from about the last f that it gave.
@@ -46,19 +46,19 @@ impl Scanned for Described {
     }
 }
 
-pub struct Scan {
-    set: Arc<SharedSet>,
+pub struct KeyScan {
+    set: Arc<RedisSet>,
     form: Form,
     ordered: bool,
     start: Vec<u8>,
     range: Vec<u8>,
     partition: usize,
-    place: Place,
+    place: ScanPosition,
 }
 
 /// How far the scan of one partition has come.
 #[derive(Default)]
-struct Place {
+struct ScanPosition {
     cursor: Option<Vec<u8>>,
     connection: Option<u64>,
     most_rows: u64,
@@ -66,10 +66,10 @@ struct Place {
     older: HashSet<u128>,
 }
 
-impl Scan {
+impl KeyScan {
     /// Over the keys that begin with `prefix`, which may be empty.
-    pub fn new(set: Arc<SharedSet>, form: Form, prefix: Vec<u8>) -> Self {
-        let ordered = set.space.store.router.is_ordered();
+    pub fn new(set: Arc<RedisSet>, form: Form, prefix: Vec<u8>) -> Self {
+        let ordered = set.keyspace.store.router.is_ordered();
         let (start, range) = match ordered {
             true => ([b"[", &prefix[..]].concat(), upper_bound(prefix)),
             false => (b"0".to_vec(), glob(&prefix)),
@@ -81,14 +81,14 @@ impl Scan {
             start,
             range,
             partition: 0,
-            place: Place::default(),
+            place: ScanPosition::default(),
         }
     }
 
     /// The next page, which may be empty, and its partition.
     pub async fn next<T: Scanned>(&mut self) -> Result<Option<(usize, Vec<T>)>> {
-        let (partition, space) = (self.partition, &self.set.space);
-        if partition == space.partitions() {
+        let (partition, keyspace) = (self.partition, &self.set.keyspace);
+        if partition == keyspace.partitions() {
             return Ok(None);
         }
         let (form, count) = match self.form {
@@ -97,7 +97,7 @@ impl Scan {
             Form::Described => ("described", CALL_KEYS / 2),
         };
         let cursor = self.place.cursor.as_ref().unwrap_or(&self.start);
-        let call = space.keys_call(partition, "page", Basis::Replicated);
+        let call = keyspace.keys_call(partition, "page", Consistency::Replicated);
         let call = call.with((form, self.ordered, cursor, &self.range, count));
         let reply = self.set.send(partition, call, Effect::None).await?;
         let (cursor, rows, mut page): (Vec<u8>, u64, Vec<T>) = parse(reply.value)?;
@@ -111,7 +111,7 @@ impl Scan {
             page.retain(|item| self.place.is_first_sight(item.key()));
         }
         if cursor == b"0" {
-            (self.partition, self.place) = (partition + 1, Place::default());
+            (self.partition, self.place) = (partition + 1, ScanPosition::default());
         } else {
             self.place.cursor = Some(cursor);
         }
@@ -130,7 +130,7 @@ impl Scan {
     }
 }
 
-impl Place {
+impl ScanPosition {
     fn check_connection(&mut self, connection: u64) -> Result<()> {
         match *self.connection.get_or_insert(connection) == connection {
             true => Ok(()),
@@ -188,7 +188,7 @@ mod tests {
 
     #[test]
     fn a_cursor_is_given_up_where_it_could_miss_or_repeat() {
-        let mut place = Place::default();
+        let mut place = ScanPosition::default();
         place.check_connection(7).unwrap();
         assert!(place.check_connection(8).is_err());
 

@@ -10,39 +10,39 @@ use redis::{FromRedisValue, Value};
 
 use super::Context;
 use super::catalog::{Catalog, Listed};
+use super::keyspace::Keyspace;
 use super::mirror::{Effect, Mirror};
-use super::net::{Call, Reply};
-use super::rebuild::Builder;
-use super::scan::{Form, Scan};
-use super::space::Space;
-use super::store::{Basis, parse};
+use super::net::{ScriptCall, ScriptReply};
+use super::rebuild::FilterTask;
+use super::scan::{Form, KeyScan};
+use super::store::{Consistency, parse};
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params};
 use crate::filter::LiveFilter;
-use crate::model::key::{KeyBatch, KeyRules, Token};
+use crate::model::key::{KeyBatch, KeyRules, RetryId};
 use crate::model::set::SetSettings;
 use crate::model::{LeaseId, Work};
 use crate::util::clock::millis;
 use crate::{Error, Result};
 
-pub struct SharedSet {
+pub struct RedisSet {
     pub context: Arc<Context>,
-    pub space: Space,
+    pub keyspace: Keyspace,
     pub mirror: Arc<Mirror>,
-    pub builder: Builder,
+    pub filter_task: FilterTask,
     settings: RwLock<SetSettings>,
     me: Weak<Self>,
 }
 
-impl SharedSet {
+impl RedisSet {
     pub fn open(context: &Arc<Context>, listed: &Listed) -> Arc<Self> {
         let Listed { id, settings } = listed.clone();
         let filter = LiveFilter::incomplete(settings.filter, settings.rules.seed, &context.budget);
         let mirror = Mirror::new(filter, settings.rules.clone(), context.tags.len());
         Arc::new_cyclic(|me| Self {
             context: context.clone(),
-            space: Space::new(&context.store, &context.tags, id),
+            keyspace: Keyspace::new(&context.store, &context.tags, id),
             mirror: Arc::new(mirror),
-            builder: Builder::default(),
+            filter_task: FilterTask::default(),
             settings: RwLock::new(settings),
             me: me.clone(),
         })
@@ -65,26 +65,31 @@ impl SharedSet {
         self.me.upgrade().expect("a set lives only in an Arc")
     }
 
-    /// Sends a call from [`Space::keys_call`], shows its reply to the mirror, and returns the
+    /// Sends a call from [`Keyspace::keys_call`], shows its reply to the mirror, and returns the
     /// operation's result.
-    pub async fn send(&self, partition: usize, mut call: Call, effect: Effect) -> Result<Reply> {
+    pub async fn send(
+        &self,
+        partition: usize,
+        mut call: ScriptCall,
+        effect: Effect,
+    ) -> Result<ScriptReply> {
         let mirror = self.mirror.clone();
         call.observer = Some(Box::new(move |reply, confirmed| {
             mirror.observe(partition, &effect, reply, confirmed);
         }));
-        let Reply { value, connection } = self.space.store.send(call).await?;
+        let ScriptReply { value, connection } = self.keyspace.store.send(call).await?;
         let (_, _, value): (u64, u64, Value) = self.unless_gone(value).await?;
-        Ok(Reply { value, connection })
+        Ok(ScriptReply { value, connection })
     }
 
     /// Like `send`, for a call that neither adds nor removes rows.
-    pub async fn ask<T: FromRedisValue>(&self, partition: usize, call: Call) -> Result<T> {
+    pub async fn ask<T: FromRedisValue>(&self, partition: usize, call: ScriptCall) -> Result<T> {
         parse(self.send(partition, call, Effect::None).await?.value)
     }
 
-    /// Sends a call from [`Space::leases_call`].
-    pub async fn ask_leases<T: FromRedisValue>(&self, call: Call) -> Result<T> {
-        let reply = self.space.store.send(call).await?;
+    /// Sends a call from [`Keyspace::leases_call`].
+    pub async fn ask_leases<T: FromRedisValue>(&self, call: ScriptCall) -> Result<T> {
+        let reply = self.keyspace.store.send(call).await?;
         self.unless_gone(reply.value).await
     }
 
@@ -92,8 +97,11 @@ impl SharedSet {
         if value != Value::Nil {
             return parse(value);
         }
-        let (name, catalog) = (self.name(), Catalog::read(&self.space.store, None).await?);
-        if (catalog.sets.get(&name)).is_none_or(|listed| listed.id != self.space.id) {
+        let (name, catalog) = (
+            self.name(),
+            Catalog::read(&self.keyspace.store, None).await?,
+        );
+        if (catalog.sets.get(&name)).is_none_or(|listed| listed.id != self.keyspace.id) {
             return Err(Error::UnknownSet(name));
         }
         Err(Error::Unavailable(format!(
@@ -104,7 +112,7 @@ impl SharedSet {
 }
 
 #[async_trait]
-impl KeySet for SharedSet {
+impl KeySet for RedisSet {
     fn rules(&self) -> &KeyRules {
         &self.mirror.rules
     }
@@ -114,10 +122,10 @@ impl KeySet for SharedSet {
     }
 
     async fn claim(&self, keys: Arc<KeyBatch>, claim: Claim) -> Result<Vec<bool>> {
-        self.space.store.admit()?;
+        self.keyspace.store.admit()?;
         // If the lease lapses after this, the keys name a lapsed holder and so are reclaimable.
         if let Some(lease) = claim.lease {
-            self.lease_ttl("ttl", lease, Basis::Primary).await?;
+            self.lease_ttl("ttl", lease, Consistency::Primary).await?;
         }
         self.context.timed(self.claim_keys(&keys, &claim)).await
     }
@@ -144,17 +152,20 @@ impl KeySet for SharedSet {
 
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
         let lease = LeaseId::random()?;
-        let open = self.space.leases_call("open", Basis::Replicated);
+        let open = self.keyspace.leases_call("open", Consistency::Replicated);
         (self.ask_leases::<()>(open.with((lease.to_string(), millis(ttl))))).await?;
         Ok(lease)
     }
 
     async fn renew_lease(&self, lease: LeaseId) -> Result<Duration> {
-        self.lease_ttl("renew", lease, Basis::Replicated).await
+        self.lease_ttl("renew", lease, Consistency::Replicated)
+            .await
     }
 
     async fn release_lease(&self, lease: LeaseId) -> Result<()> {
-        let release = self.space.leases_call("release", Basis::Replicated);
+        let release = self
+            .keyspace
+            .leases_call("release", Consistency::Replicated);
         self.ask_leases(release.with(lease.to_string())).await
     }
 
@@ -166,9 +177,9 @@ impl KeySet for SharedSet {
         &self,
         lease: LeaseId,
         limit: usize,
-        token: Option<Token>,
+        retry_id: Option<RetryId>,
     ) -> Result<Vec<Work>> {
-        self.reclaim_keys(lease, limit, token).await
+        self.reclaim_keys(lease, limit, retry_id).await
     }
 
     async fn set_aside(&self, limit: usize) -> Result<Vec<Work>> {
@@ -176,18 +187,18 @@ impl KeySet for SharedSet {
     }
 
     async fn params(&self) -> Result<Params> {
-        let survey = self.swept_survey().await?;
-        let live = self.live_leases(Basis::Primary).await?;
+        let set_status = self.status_after_sweep().await?;
+        let live = self.live_leases(Consistency::Primary).await?;
         let sole_writer = self.mirror.unseen_write().is_none();
-        let mut filter = self.mirror.filter.stats(survey.rows());
+        let mut filter = self.mirror.filter.stats(set_status.rows());
         // While others write, no rebuild is about to start.
-        filter.rebuilding = self.builder.is_busy() || (filter.rebuilding && sole_writer);
+        filter.rebuilding = self.filter_task.is_busy() || (filter.rebuilding && sole_writer);
         Ok(Params {
             keys: self.rules().kind,
-            count: survey.rows(),
+            count: set_status.rows(),
             filter,
             traffic: self.mirror.counters.traffic(),
-            leases: survey.lease_stats(&live),
+            leases: set_status.lease_stats(&live),
             sole_writer: Some(sole_writer),
         })
     }
@@ -199,7 +210,7 @@ impl KeySet for SharedSet {
     }
 
     async fn export(&self) -> Result<Chunks<Vec<u8>>> {
-        Ok(Scan::new(self.shared(), Form::Live, Vec::new())
+        Ok(KeyScan::new(self.shared(), Form::Live, Vec::new())
             .chunks()
             .boxed())
     }

@@ -6,8 +6,8 @@ use std::sync::{LazyLock, OnceLock};
 use redis::{Arg, Cmd, FromRedisValue, ToRedisArgs, Value};
 
 use super::layout::Tag;
-use super::net::{Call, Reply, Router};
-use super::{SharedOptions, codec};
+use super::net::{Router, ScriptCall, ScriptReply};
+use super::{RedisOptions, codec};
 use crate::{Error, Result};
 
 /// The most keys in one call, so that no script holds its node for long.
@@ -19,7 +19,7 @@ const MAX_QUEUED_BYTES: u64 = 256 << 20;
 #[derive(Clone, Copy)]
 pub enum Script {
     Catalog,
-    Space,
+    Keyspace,
     Leases,
     Keys,
 }
@@ -33,7 +33,7 @@ macro_rules! with_prelude {
 /// In the order of [`Script`].
 const SOURCES: [&str; 4] = with_prelude!(
     "lua/catalog.lua",
-    "lua/space.lua",
+    "lua/keyspace.lua",
     "lua/leases.lua",
     "lua/keys.lua"
 );
@@ -43,14 +43,14 @@ static DIGESTS: LazyLock<[String; 4]> =
 
 /// What a call's reply must rest on.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Basis {
+pub enum Consistency {
     /// State that the store's replicas have too. Anything that a client acts on needs this.
     Replicated,
     /// The primary's word: for figures, and for hints that a later call confirms.
     Primary,
 }
 
-pub struct Store {
+pub struct RedisStore {
     pub router: Router,
     /// The id of the first catalog that this process read. Under another, its keys are gone.
     pub id: OnceLock<String>,
@@ -61,8 +61,8 @@ pub struct Store {
     next_unique: AtomicU64,
 }
 
-impl Store {
-    pub async fn connect(url: &str, options: &SharedOptions) -> Result<Self> {
+impl RedisStore {
+    pub async fn connect(url: &str, options: &RedisOptions) -> Result<Self> {
         let start = getrandom::u64()
             .map_err(|e| Error::Unavailable(format!("the system gave no random number: {e}")))?;
         Ok(Self {
@@ -81,16 +81,23 @@ impl Store {
     }
 
     /// A call of one of a script's operations. `keys` all carry `tag`.
-    pub fn call(&self, script: Script, tag: &Tag, keys: &[String], op: &str, basis: Basis) -> Call {
-        let replicas = match basis {
-            Basis::Replicated => self.replicas.load(Relaxed),
-            Basis::Primary => 0,
+    pub fn call(
+        &self,
+        script: Script,
+        tag: &Tag,
+        keys: &[String],
+        op: &str,
+        consistency: Consistency,
+    ) -> ScriptCall {
+        let replicas = match consistency {
+            Consistency::Replicated => self.replicas.load(Relaxed),
+            Consistency::Primary => 0,
         };
         let mut command = Cmd::with_capacity(32, 1024);
         command.arg("EVALSHA").arg(&DIGESTS[script as usize]);
         command.arg(keys.len() + 1).arg(tag.key("beat")).arg(keys);
         command.arg(op).arg(replicas > 0);
-        Call {
+        ScriptCall {
             slot: tag.slot,
             command,
             replicas,
@@ -98,7 +105,7 @@ impl Store {
         }
     }
 
-    pub async fn send(&self, call: Call) -> Result<Reply> {
+    pub async fn send(&self, call: ScriptCall) -> Result<ScriptReply> {
         let length = |arg| match arg {
             Arg::Simple(bytes) => <[u8]>::len(bytes) as u64,
             _ => 0,
@@ -109,7 +116,7 @@ impl Store {
         self.router.send(call).await
     }
 
-    pub async fn ask<T: FromRedisValue>(&self, call: Call) -> Result<T> {
+    pub async fn ask<T: FromRedisValue>(&self, call: ScriptCall) -> Result<T> {
         parse(self.send(call).await?.value)
     }
 
@@ -123,7 +130,7 @@ impl Store {
     }
 }
 
-impl Call {
+impl ScriptCall {
     pub fn with(mut self, arguments: impl ToRedisArgs) -> Self {
         self.command.arg(arguments);
         self

@@ -81,7 +81,7 @@ impl KeyBatch {
         &self.rejected
     }
 
-    /// A hash of the keys as sent and in order, for a retry token.
+    /// A hash of the keys as sent and in order, for a retry id.
     pub fn digest(&self) -> u64 {
         self.digest
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use batch::{BatchBuilder, KeyBatch, Rejected};
-pub use retry_id::Token;
+pub use retry_id::RetryId;
 pub use url::UrlRules;
 
 /// The default limit on a key's length.

@@ -1,4 +1,4 @@
-//! Retry tokens: what lets a stored key tell its owner's retry from everybody else.
+//! Retry ids: what lets a stored key tell its owner's retry from everybody else.
 
 use std::num::NonZeroU64;
 
@@ -6,11 +6,11 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 /// Identifies one request. A request without an `Idempotency-Key` has none and matches nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Token(pub NonZeroU64);
+pub struct RetryId(pub NonZeroU64);
 
-impl Token {
+impl RetryId {
     /// Hashes the header, the operation and everything in the body that makes it this request.
-    /// Tokens are stored, so the same request must give the same parts in every release.
+    /// Retry ids are stored, so the same request must give the same parts in every release.
     pub fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let mut hasher = Xxh3Default::new();
         for part in parts {
@@ -20,12 +20,12 @@ impl Token {
         Self(NonZeroU64::new(hasher.digest()).unwrap_or(NonZeroU64::MIN))
     }
 
-    /// Zero stands for no token wherever one is stored.
+    /// Zero stands for no retry id wherever one is stored.
     pub fn from_stored(stored: u64) -> Option<Self> {
         NonZeroU64::new(stored).map(Self)
     }
 
-    pub fn to_stored(token: Option<Self>) -> u64 {
-        token.map_or(0, |token| token.0.get())
+    pub fn to_stored(retry_id: Option<Self>) -> u64 {
+        retry_id.map_or(0, |retry_id| retry_id.0.get())
     }
 }

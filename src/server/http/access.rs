@@ -7,7 +7,7 @@ use subtle::ConstantTimeEq;
 
 use super::operation::Operation;
 use super::problem::{Answer, Code};
-use crate::cli::config::{Settings, Tokens};
+use crate::cli::config::{Credentials, Settings};
 
 const SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
@@ -18,13 +18,13 @@ pub enum Role {
 }
 
 pub struct Access {
-    tokens: Tokens,
+    tokens: Credentials,
     hosts: Vec<String>,
     origins: Vec<String>,
 }
 
 impl Access {
-    pub fn new(settings: &Settings, tokens: Tokens) -> Self {
+    pub fn new(settings: &Settings, tokens: Credentials) -> Self {
         Self {
             tokens,
             hosts: settings.allowed_hosts.0.clone(),

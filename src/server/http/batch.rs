@@ -15,7 +15,7 @@ use crate::util::threads::blocking;
 
 /// What a key costs beside its bytes: its slots in the batch and the engine, and its answer, which
 /// at worst is a rejection.
-const BYTES_A_KEY: usize = 256;
+const BYTES_PER_KEY: usize = 256;
 
 pub struct Batch {
     pub set: Arc<dyn KeySet>,
@@ -48,7 +48,7 @@ impl Batch {
         } else {
             3
         };
-        let cost = copies * body.len() + BYTES_A_KEY * expected + answer_bytes(expected);
+        let cost = copies * body.len() + BYTES_PER_KEY * expected + answer_bytes(expected);
         let permit = app.budget.reserve(cost).await?;
 
         let mut fields = if body.len() <= LARGE_BODY {

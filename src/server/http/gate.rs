@@ -23,7 +23,7 @@ use super::routes::{check, check_and_add, router};
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// An overloaded or hostile network must not fill the disk with the log. Metrics count them all.
-const ERROR_LINES_A_SECOND: u32 = 50;
+const ERROR_LINES_PER_SECOND: u32 = 50;
 
 pub struct Gate {
     pub app: Arc<App>,
@@ -131,7 +131,7 @@ impl Gate {
             *errors = (Instant::now(), 0);
         }
         errors.1 += 1;
-        errors.1 <= ERROR_LINES_A_SECOND || tracing::enabled!(tracing::Level::DEBUG)
+        errors.1 <= ERROR_LINES_PER_SECOND || tracing::enabled!(tracing::Level::DEBUG)
     }
 }
 

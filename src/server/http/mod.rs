@@ -25,7 +25,7 @@ use std::time::Duration;
 use prometheus_client::metrics::histogram::Histogram;
 use tokio::sync::Semaphore;
 
-use crate::cli::config::{Settings, Tokens};
+use crate::cli::config::{Credentials, Settings};
 use crate::engine::Engine;
 use crate::{Error, Result};
 
@@ -51,7 +51,7 @@ impl App {
         engine: Arc<dyn Engine>,
         commit_seconds: Histogram,
         settings: Settings,
-        tokens: Tokens,
+        tokens: Credentials,
     ) -> Self {
         let in_flight = settings.max_in_flight_bytes.0 as usize;
         Self {

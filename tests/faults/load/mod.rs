@@ -81,7 +81,7 @@ pub fn run(server: &Builder, plan: &Plan) -> Report {
             });
             thread::sleep(plan.longest_life.mul_f64(rng.f64()));
             link.point_at(None);
-            // A clean stop leaves filter snapshots, which must not outlive the next run's writes.
+            // A clean stop leaves saved filters, which must not outlive the next run's writes.
             if plan.mixed && rng.u32(..6) == 0 {
                 assert!(server.terminate().success());
                 report.clean_stops += 1;

@@ -19,9 +19,9 @@ impl Read for Trickle<'_> {
 }
 
 /// Each key, `!N` for a bad line N, and `error: ...` for the end of a file that cannot be read.
-fn events(file: impl Read, options: &Options) -> Vec<String> {
+fn events(file: impl Read, options: &InputOptions) -> Vec<String> {
     let (mut keys, mut bad) = (Vec::new(), Vec::new());
-    for batch in Reader::new("f", file, options).unwrap() {
+    for batch in InputReader::new("f", file, options).unwrap() {
         match batch {
             Ok(batch) => {
                 keys.extend(batch.keys().map(|key| match str::from_utf8(key) {
@@ -38,14 +38,14 @@ fn events(file: impl Read, options: &Options) -> Vec<String> {
 
 /// The result must not depend on how the bytes arrive.
 #[track_caller]
-fn read(file: impl AsRef<[u8]>, options: &Options) -> Vec<String> {
+fn read(file: impl AsRef<[u8]>, options: &InputOptions) -> Vec<String> {
     let whole = events(file.as_ref(), options);
     assert_eq!(events(Trickle(file.as_ref()), options), whole);
     whole
 }
 
 #[track_caller]
-fn assert_refused(file: impl AsRef<[u8]>, options: &Options, why: &str) {
+fn assert_refused(file: impl AsRef<[u8]>, options: &InputOptions, why: &str) {
     let file = file.as_ref();
     for mut events in [events(file, options), events(Trickle(file), options)] {
         let last = events.pop().unwrap();
@@ -54,14 +54,16 @@ fn assert_refused(file: impl AsRef<[u8]>, options: &Options, why: &str) {
 }
 
 /// The reason for the first bad line.
-fn reason(file: impl AsRef<[u8]>, options: &Options) -> String {
-    let batches = Reader::new("f", file.as_ref(), options).unwrap().flatten();
+fn reason(file: impl AsRef<[u8]>, options: &InputOptions) -> String {
+    let batches = InputReader::new("f", file.as_ref(), options)
+        .unwrap()
+        .flatten();
     let first = batches.flat_map(|batch| batch.bad).next();
     first.unwrap().why.into()
 }
 
-fn with(change: impl FnOnce(&mut Options)) -> Options {
-    let mut options = Options::default();
+fn with(change: impl FnOnce(&mut InputOptions)) -> InputOptions {
+    let mut options = InputOptions::default();
     change(&mut options);
     options
 }
@@ -97,10 +99,10 @@ fn every_way_of_saving_gives_the_same_keys() {
         gzip(utf16("\u{feff}a\ncafé\n😀\n", u16::to_le_bytes)),
     ];
     for file in files {
-        assert_eq!(read(file, &Options::default()), ["a", "café", "😀"]);
+        assert_eq!(read(file, &InputOptions::default()), ["a", "café", "😀"]);
     }
     for empty in [&b""[..], b"\xef\xbb\xbf", b"\xff\xfe", &gzip("")] {
-        assert!(read(empty, &Options::default()).is_empty());
+        assert!(read(empty, &InputOptions::default()).is_empty());
     }
 }
 
@@ -108,7 +110,7 @@ fn every_way_of_saving_gives_the_same_keys() {
 fn other_bytes_pass_unchanged_unless_text_is_needed() {
     let file = b"\xef\xbb\n\xe8\n a\0\rb \n";
     assert_eq!(
-        read(file, &Options::default()),
+        read(file, &InputOptions::default()),
         [r"\xef\xbb", r"\xe8", " a\0\rb "]
     );
     assert_eq!(
@@ -128,7 +130,7 @@ fn a_named_encoding_decodes_and_a_byte_order_mark_wins() {
 fn undecodable_lines_are_bad_and_never_merged() {
     let lone_surrogates = b"\xff\xfe\x00\xd8\n\0\x01\xd8\n\0a\0\n\0b";
     assert_eq!(
-        read(lone_surrogates, &Options::default()),
+        read(lone_surrogates, &InputOptions::default()),
         ["a", "!1", "!2", "!4"]
     );
 }
@@ -139,7 +141,7 @@ fn spaces_count_only_in_bytes() {
     let integers = with(|o| o.kind = KeyKind::Integer);
     assert_eq!(read(file, &integers), ["1", "2", "3"]);
     assert_eq!(
-        read(file, &Options::default()).concat(),
+        read(file, &InputOptions::default()).concat(),
         file.replace(['\n', '\u{feff}'], "")
     );
 }
@@ -151,11 +153,15 @@ fn files_that_would_be_misread_are_refused() {
     assert_refused(utf16("ab\n", u16::to_be_bytes), &text, "--encoding");
     for file in ["a\rb\rc\r", "a\rb\rc\n", "a\rb\r\n\n"] {
         assert_refused(file, &text, "CR alone");
-        assert_refused(file, &Options::default(), "CR alone");
+        assert_refused(file, &InputOptions::default(), "CR alone");
     }
     for file in [&b"PK\x03\x04\na\n"[..], b"\xfd7zXZ\0", b"BZh91AY&SY"] {
         assert_refused(file, &text, "archive");
-        assert!(!read(file, &Options::default()).concat().contains("error"));
+        assert!(
+            !read(file, &InputOptions::default())
+                .concat()
+                .contains("error")
+        );
     }
 }
 
@@ -170,13 +176,13 @@ fn text_holds_no_cr_or_nul() {
         assert!(reason(file, &options).contains("CR alone"));
         assert!(reason(&file[4..], &options).contains("archive"));
     }
-    assert_eq!(read(file, &Options::default()).join("\n") + "\n", file);
+    assert_eq!(read(file, &InputOptions::default()).join("\n") + "\n", file);
 }
 
 #[test]
 fn a_cut_archive_is_an_error_and_its_last_line_is_no_key() {
     let file = [gzip("whole\nhal"), gzip("f\n")[..12].to_vec()].concat();
-    let events = read(file, &Options::default());
+    let events = read(file, &InputOptions::default());
     assert_eq!((events.len(), &*events[0]), (2, "whole"));
     assert!(events[1].contains("gzip"), "{events:?}");
 }
@@ -189,7 +195,7 @@ fn a_long_line_is_bad_and_the_next_is_read() {
         .chain(line(1));
     let longest = "x".repeat(MAX_KEY_BYTES);
     assert_eq!(
-        events(file, &Options::default()),
+        events(file, &InputOptions::default()),
         [&longest, "x", "!2", "!3"]
     );
 }
@@ -210,7 +216,7 @@ fn json_lines_hold_strings_numbers_and_hex() {
         r#""\ud800""#,
         r#"{"hex":"f"}"#,
     ];
-    let options = with(|o| (o.layout, o.kind) = (Layout::Jsonl, KeyKind::Url));
+    let options = with(|o| (o.syntax, o.kind) = (Syntax::Jsonl, KeyKind::Url));
     assert_eq!(
         read(good, &options),
         [" a/\n", "18446744073709551615", r"\xff\x00"]
@@ -244,25 +250,25 @@ fn what_is_written_reads_back_as_the_same_keys() {
             parts.flatten().copied().collect()
         };
         let (keys, kind) = ([key(), key()], [KeyKind::Bytes, KeyKind::Url][round % 2]);
-        let reads_back = |layout: Layout, write: fn(&mut Vec<u8>, &[u8])| {
+        let reads_back = |syntax: Syntax, write: fn(&mut Vec<u8>, &[u8])| {
             let mut file = Vec::new();
             for key in &keys {
                 write(&mut file, key);
                 file.push(b'\n');
             }
-            let options = with(|o| (o.layout, o.kind, o.utf8_only) = (layout, kind, true));
-            let batches: Vec<_> = Reader::new("f", &file[..], &options)
+            let options = with(|o| (o.syntax, o.kind, o.utf8_only) = (syntax, kind, true));
+            let batches: Vec<_> = InputReader::new("f", &file[..], &options)
                 .unwrap()
                 .flatten()
                 .collect();
             assert_eq!(
-                batches.iter().flat_map(Batch::keys).collect::<Vec<_>>(),
+                batches.iter().flat_map(Lines::keys).collect::<Vec<_>>(),
                 keys
             );
         };
-        reads_back(Layout::Jsonl, write_key);
+        reads_back(Syntax::Jsonl, write_key);
         if (0..2).all(|at| unfit_for_a_line(&keys[at], kind, at == 0).is_none()) {
-            reads_back(Layout::Lines, |file, key| file.extend(key));
+            reads_back(Syntax::Lines, |file, key| file.extend(key));
             carried += 1;
         }
     }

@@ -1,12 +1,12 @@
 use super::*;
 
-fn csv(column: &str, delimiter: Option<u8>, header: bool) -> Options {
-    let table = Table {
+fn csv(column: &str, delimiter: Option<u8>, header: bool) -> InputOptions {
+    let table = CsvOptions {
         column: column.into(),
         delimiter,
         header,
     };
-    with(|o| o.layout = Layout::Csv(table))
+    with(|o| o.syntax = Syntax::Csv(table))
 }
 
 #[test]
@@ -106,7 +106,10 @@ fn joined_files_and_sep_lines_give_only_their_keys() {
         assert_eq!(read("url,n\nurl,1\n", &options), ["url"]);
         assert_eq!(read("url\na\nurl\n", &options), ["a", "!3"]);
         let kind = KeyKind::Url;
-        assert_eq!(read("url\na\nurl\n", &Options { kind, ..options }), ["a"]);
+        assert_eq!(
+            read("url\na\nurl\n", &InputOptions { kind, ..options }),
+            ["a"]
+        );
     }
 }
 

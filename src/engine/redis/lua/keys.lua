@@ -2,7 +2,7 @@
 -- before, the fence after and the operation's result, or nil if the set is gone.
 local STATE, ROWS, EXPIRY = KEYS[2], KEYS[3], KEYS[4]
 local UNFINISHED, HELD, HOLDERS = KEYS[5], KEYS[6], KEYS[7]
-local NO_TOKEN, SET_ASIDE = '\0\0\0\0\0\0\0\0', '0000000000000000'
+local NO_RETRY_ID, SET_ASIDE = '\0\0\0\0\0\0\0\0', '0000000000000000'
 local sub = string.sub
 
 local fence_before = call('HGET', STATE, 'fence')
@@ -70,9 +70,9 @@ end
 -- `count` keys follow, then under a lease an entry for each. The filter said "no" to the first
 -- `unseen`, which go straight to a conditional write. One letter for each key comes back:
 -- d for a duplicate, a for a row added, n for new to this request though a row was there.
-function ops.claim(next_fence, token, ttl, unseen, count)
+function ops.claim(next_fence, retry_id, ttl, unseen, count)
   ttl, unseen, count = tonumber(ttl), tonumber(unseen), tonumber(count)
-  local row = token .. struct.pack('>I6', now)
+  local row = retry_id .. struct.pack('>I6', now)
   local deadline = ttl > 0 and digits(now + ttl)
   if deadline then row = row .. struct.pack('>I6', now + ttl) end
 
@@ -92,7 +92,7 @@ function ops.claim(next_fence, token, ttl, unseen, count)
       old = call('HSETNX', ROWS, key, row) == 0 and call('HGET', ROWS, key)
     end
     if is_live(old) then
-      answers[i] = token ~= NO_TOKEN and sub(old, 1, 8) == token and 'n' or 'd'
+      answers[i] = retry_id ~= NO_RETRY_ID and sub(old, 1, 8) == retry_id and 'n' or 'd'
     else
       move_fence()
       answers[i] = old and 'n' or 'a'
@@ -174,8 +174,8 @@ function ops.held(holder, offset, count, bytes)
 end
 
 -- (key, lapsed holder) pairs follow. Takes each key that this holder still has, and describes all
--- the keys, with an empty row for those that the token does not own. Repeating it takes no more.
-function ops.take(lease, token, max_attempts)
+-- the keys, with an empty row for those that the retry id does not own. Repeating it takes no more.
+function ops.take(lease, retry_id, max_attempts)
   local list, rows = describe(arguments(6, 2)), {}
   for i, found in ipairs(list) do
     local key, row, entry = found[1], found[2], found[3]
@@ -185,13 +185,13 @@ function ops.take(lease, token, max_attempts)
       if row ~= '' and attempts >= tonumber(max_attempts) then
         hold(key, SET_ASIDE .. sub(entry, 17))
       elseif row ~= '' then
-        found[2] = token .. sub(row, 9)
+        found[2] = retry_id .. sub(row, 9)
         found[3] = lease .. struct.pack('>I4', attempts + 1) .. sub(entry, 21)
         push(rows, key, found[2])
         hold(key, found[3])
       end
     end
-    if sub(found[2], 1, 8) ~= token then list[i] = {'', '', ''} end
+    if sub(found[2], 1, 8) ~= retry_id then list[i] = {'', '', ''} end
   end
   bulk('HSET', ROWS, rows)
   write_entries()

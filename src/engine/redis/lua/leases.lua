@@ -5,9 +5,9 @@ if not call('HGET', STATE, 'fence') then return false end
 local now = clock()
 
 -- An idle worker polls for as long as its lease lives, so only its latest reclaims can be retried.
-local RECEIPTS_A_LEASE = 1000
+local RECEIPTS_PER_LEASE = 1000
 
--- The index holds LEASE:NUMBER:TOKEN, oldest first, for the receipt under LEASE:TOKEN.
+-- The index holds LEASE:NUMBER:RETRY_ID, oldest first, for the receipt under LEASE:RETRY_ID.
 local function fields_of(entries)
   local fields = {}
   for i, entry in ipairs(entries) do fields[i] = string.gsub(entry, ':%d+:', ':') end
@@ -19,11 +19,11 @@ local function forget(entries)
   bulk('ZREM', RECEIPT_INDEX, entries)
 end
 
-local function index_receipt(id, token)
+local function index_receipt(id, retry_id)
   local last = call('ZREVRANGEBYLEX', RECEIPT_INDEX, '(' .. id .. ';', '[' .. id .. ':', 'LIMIT', 0, 1)
   local number = last[1] and string.match(last[1], ':(%d+):') + 1 or 0
-  if number >= RECEIPTS_A_LEASE then forget(owned_by(RECEIPT_INDEX, id, 0, 1)) end
-  call('ZADD', RECEIPT_INDEX, 0, string.format('%s:%015.0f:%s', id, number, token))
+  if number >= RECEIPTS_PER_LEASE then forget(owned_by(RECEIPT_INDEX, id, 0, 1)) end
+  call('ZADD', RECEIPT_INDEX, 0, string.format('%s:%015.0f:%s', id, number, retry_id))
 end
 
 -- The lease's whole time, or nil if it has lapsed.
@@ -52,7 +52,7 @@ end
 -- Writes the lapse down, so that no step of a clock can bring the lease back.
 function ops.release(id)
   if call('HDEL', LEASES, id) == 0 then return 0 end
-  forget(owned_by(RECEIPT_INDEX, id, 0, RECEIPTS_A_LEASE))
+  forget(owned_by(RECEIPT_INDEX, id, 0, RECEIPTS_PER_LEASE))
   return 1
 end
 
@@ -67,12 +67,12 @@ function ops.live()
 end
 
 -- Replaces a receipt if it still is `expected`. Returns whether the lease is live, and the receipt.
-function ops.swap_receipt(id, token, expected, replacement)
+function ops.swap_receipt(id, retry_id, expected, replacement)
   if ops.ttl(id) == 0 then return {0, ''} end
-  local field = id .. ':' .. token
+  local field = id .. ':' .. retry_id
   local receipt = call('HGET', RECEIPTS, field) or ''
   if receipt ~= expected or receipt == replacement then return {1, receipt} end
-  if call('HSET', RECEIPTS, field, replacement) == 1 then index_receipt(id, token) end
+  if call('HSET', RECEIPTS, field, replacement) == 1 then index_receipt(id, retry_id) end
   return {1, replacement}
 end
 

@@ -8,12 +8,12 @@ use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Address {
+pub struct NodeAddress {
     pub host: String,
     pub port: u16,
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for NodeAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.host.contains(':') {
             true => write!(f, "[{}]:{}", self.host, self.port),
@@ -25,7 +25,7 @@ impl fmt::Display for Address {
 pub struct StoreUrl {
     pub cluster: bool,
     /// Never empty.
-    pub seeds: Vec<Address>,
+    pub seeds: Vec<NodeAddress>,
     login: ConnectionInfo,
 }
 
@@ -68,7 +68,7 @@ impl StoreUrl {
             else {
                 return Err(malformed());
             };
-            seeds.push(Address { host, port });
+            seeds.push(NodeAddress { host, port });
             login = Some(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)));
         }
         if seeds.len() > 1 && !cluster {
@@ -87,7 +87,7 @@ impl StoreUrl {
     }
 
     /// How to reach any node of the store.
-    pub fn login_at(&self, address: &Address) -> ConnectionInfo {
+    pub fn login_at(&self, address: &NodeAddress) -> ConnectionInfo {
         let mut addr = self.login.addr().clone();
         if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
             &mut addr
@@ -105,7 +105,7 @@ mod tests {
     #[test]
     fn a_cluster_lists_its_seeds_and_shares_one_password() {
         let url = StoreUrl::parse("redis+cluster://:p%2F@ss@a:7000,[::1]:7001, c").unwrap();
-        let seeds: Vec<_> = url.seeds.iter().map(Address::to_string).collect();
+        let seeds: Vec<_> = url.seeds.iter().map(NodeAddress::to_string).collect();
         assert_eq!(seeds, ["a:7000", "[::1]:7001", "c:6379"]);
         let login = url.login_at(&url.seeds[0]);
         assert_eq!(login.redis_settings().password(), Some("p/@ss"));

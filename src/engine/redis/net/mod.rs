@@ -4,7 +4,7 @@
 //! a pipeline on one connection nor lets it cross slots, so calls are routed here.
 
 mod address;
-mod lane;
+mod connection;
 mod node;
 mod router;
 mod safety;
@@ -14,7 +14,7 @@ use redis::{Cmd, Value};
 pub use router::Router;
 
 /// One script to run.
-pub struct Call {
+pub struct ScriptCall {
     pub slot: u16,
     pub command: Cmd,
     /// How many replicas must have what the script saw and wrote before its reply counts.
@@ -26,13 +26,13 @@ pub struct Call {
 /// calls and even if the caller has gone.
 pub type Observer = Box<dyn Fn(&Value, bool) + Send + Sync>;
 
-pub struct Reply {
+pub struct ScriptReply {
     pub value: Value,
     /// Two replies with the same number came from the same process.
     pub connection: u64,
 }
 
-impl Call {
+impl ScriptCall {
     /// A script's first key, which is in its slot and never holds anything.
     fn scratch_key(&self) -> &[u8] {
         match self.command.args_iter().nth(3) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, RedisError, Value};
 
-use super::address::{Address, StoreUrl};
+use super::address::{NodeAddress, StoreUrl};
 
 /// What it takes to connect to any node of the store.
 pub struct Dialer {
@@ -19,7 +19,7 @@ pub struct Dialer {
 
 pub struct Node {
     connection: MultiplexedConnection,
-    pub address: Address,
+    pub address: NodeAddress,
     /// Unique to this connection.
     pub id: u64,
 }
@@ -38,7 +38,7 @@ impl Info {
 }
 
 impl Node {
-    pub async fn dial(dialer: &Dialer, address: &Address) -> Result<Self, String> {
+    pub async fn dial(dialer: &Dialer, address: &NodeAddress) -> Result<Self, String> {
         static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(dialer.timeout / 2))
@@ -85,14 +85,14 @@ impl Node {
     }
 
     /// Primaries and their replicas for each range of slots.
-    pub async fn slots(&mut self) -> Result<Vec<Shard>, String> {
+    pub async fn slots(&mut self) -> Result<Vec<SlotRange>, String> {
         let ranges: Vec<Vec<Value>> = self.ask(redis::cmd("CLUSTER").arg("SLOTS")).await?;
         let shards = ranges.iter().map(|range| self.shard(range));
         let shards: Option<_> = shards.collect();
         shards.ok_or_else(|| format!("the store at {} sent a bad slot map", self.address))
     }
 
-    fn shard(&self, range: &[Value]) -> Option<Shard> {
+    fn shard(&self, range: &[Value]) -> Option<SlotRange> {
         let number = |value| u16::from_redis_value_ref(value).ok();
         let [first, last, primary, replicas @ ..] = range else {
             return None;
@@ -102,12 +102,12 @@ impl Node {
             // A node that does not know its own address leaves it out.
             let host = String::from_redis_value_ref(fields.first()?).ok();
             let host = host.filter(|host| !host.is_empty());
-            Some(Address {
+            Some(NodeAddress {
                 host: host.unwrap_or_else(|| self.address.host.clone()),
                 port: u16::from_redis_value_ref(fields.get(1)?).ok()?,
             })
         };
-        Some(Shard {
+        Some(SlotRange {
             slots: number(first)?..=number(last)?,
             primary: address(primary)?,
             replicas: replicas.iter().filter_map(address).collect(),
@@ -115,13 +115,13 @@ impl Node {
     }
 }
 
-pub struct Shard {
+pub struct SlotRange {
     pub slots: std::ops::RangeInclusive<u16>,
-    pub primary: Address,
-    pub replicas: Vec<Address>,
+    pub primary: NodeAddress,
+    pub replicas: Vec<NodeAddress>,
 }
 
-pub fn explain(address: &Address, error: &RedisError) -> String {
+pub fn explain(address: &NodeAddress, error: &RedisError) -> String {
     let locked_out = error.kind() == redis::ErrorKind::AuthenticationFailed
         || matches!(error.code(), Some("NOAUTH" | "WRONGPASS"));
     if locked_out {

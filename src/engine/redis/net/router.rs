@@ -8,11 +8,11 @@ use parking_lot::RwLock;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::{sleep, timeout};
 
-use super::address::{Address, StoreUrl};
-use super::lane::{self, Fault, Job, Queue};
-use super::node::{Dialer, Node, Shard};
-use super::{Call, Reply, safety};
-use crate::engine::redis::SharedOptions;
+use super::address::{NodeAddress, StoreUrl};
+use super::connection::{self, Fault, Job, Queue};
+use super::node::{Dialer, Node, SlotRange};
+use super::{ScriptCall, ScriptReply, safety};
+use crate::engine::redis::RedisOptions;
 use crate::{Error, Result};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -28,8 +28,8 @@ pub struct Router {
 #[derive(Default)]
 struct Map {
     /// By first slot.
-    shards: Vec<Shard>,
-    lanes: HashMap<Address, Queue>,
+    shards: Vec<SlotRange>,
+    connections: HashMap<NodeAddress, Queue>,
 }
 
 impl Router {
@@ -37,7 +37,7 @@ impl Router {
     /// call first goes to them.
     pub async fn connect(
         url: &str,
-        options: &SharedOptions,
+        options: &RedisOptions,
         scripts: Vec<&'static str>,
     ) -> Result<Self> {
         let mut router = Self {
@@ -81,7 +81,7 @@ impl Router {
 
     /// How many replicas each primary has, counting those that are still syncing.
     pub async fn replica_counts(&self) -> Result<Vec<u32>> {
-        let count = async |address: Address| {
+        let count = async |address: NodeAddress| {
             let mut node = Node::dial(&self.dialer, &address).await?;
             let info = node.info().await?;
             let connected = info.get("connected_slaves").and_then(|n| n.parse().ok());
@@ -103,7 +103,7 @@ impl Router {
     }
 
     /// A primary with a key that matches the pattern. Finding none reads every key's name.
-    pub async fn holder_of(&self, pattern: &str) -> Result<Option<Address>> {
+    pub async fn holder_of(&self, pattern: &str) -> Result<Option<NodeAddress>> {
         for primary in self.primaries() {
             let holds = async {
                 let mut node = Node::dial(&self.dialer, &primary).await?;
@@ -117,7 +117,7 @@ impl Router {
     }
 
     /// Runs the call at most once.
-    pub async fn send(&self, call: Call) -> Result<Reply> {
+    pub async fn send(&self, call: ScriptCall) -> Result<ScriptReply> {
         let (call, started) = (Arc::new(call), Instant::now());
         loop {
             let why = match self.attempt(&call).await {
@@ -133,13 +133,14 @@ impl Router {
         }
     }
 
-    async fn attempt(&self, call: &Arc<Call>) -> Result<Reply, Fault> {
+    async fn attempt(&self, call: &Arc<ScriptCall>) -> Result<ScriptReply, Fault> {
         let (reply, outcome) = oneshot::channel();
         let job = Job {
             call: call.clone(),
             reply,
         };
-        let queued = (self.map.read().lane(call.slot)).is_some_and(|lane| lane.send(job).is_ok());
+        let queued = (self.map.read().connection(call.slot))
+            .is_some_and(|connection| connection.send(job).is_ok());
         if !queued {
             let why = format!("no node of the store serves slot {}", call.slot);
             return Err(Fault::NotRun(why));
@@ -181,11 +182,11 @@ impl Router {
         Err(failure)
     }
 
-    async fn ask_for_map(&self, address: &Address) -> Result<Vec<Shard>, String> {
+    async fn ask_for_map(&self, address: &NodeAddress) -> Result<Vec<SlotRange>, String> {
         let mut node = Node::dial(&self.dialer, address).await?;
         let info = node.info().await?;
         if !self.is_cluster() {
-            return Ok(vec![Shard {
+            return Ok(vec![SlotRange {
                 slots: 0..=u16::MAX,
                 primary: address.clone(),
                 replicas: Vec::new(),
@@ -203,24 +204,27 @@ impl Router {
         }
     }
 
-    fn adopt(&self, mut shards: Vec<Shard>) {
+    fn adopt(&self, mut shards: Vec<SlotRange>) {
         shards.sort_by_key(|shard| *shard.slots.start());
         let mut map = self.map.write();
-        let mut lanes = HashMap::new();
-        for Shard { primary, .. } in &shards {
-            lanes.entry(primary.clone()).or_insert_with(|| {
-                let spawn = || lane::spawn(self.dialer.clone(), primary.clone());
-                map.lanes.remove(primary).unwrap_or_else(spawn)
+        let mut connections = HashMap::new();
+        for SlotRange { primary, .. } in &shards {
+            connections.entry(primary.clone()).or_insert_with(|| {
+                let spawn = || connection::spawn(self.dialer.clone(), primary.clone());
+                map.connections.remove(primary).unwrap_or_else(spawn)
             });
         }
-        *map = Map { shards, lanes };
+        *map = Map {
+            shards,
+            connections,
+        };
     }
 
-    fn primaries(&self) -> Vec<Address> {
-        self.map.read().lanes.keys().cloned().collect()
+    fn primaries(&self) -> Vec<NodeAddress> {
+        self.map.read().connections.keys().cloned().collect()
     }
 
-    fn nodes(&self) -> BTreeSet<Address> {
+    fn nodes(&self) -> BTreeSet<NodeAddress> {
         let map = self.map.read();
         let shards = map.shards.iter();
         let nodes = shards.flat_map(|shard| shard.replicas.iter().chain([&shard.primary]));
@@ -229,9 +233,9 @@ impl Router {
 }
 
 impl Map {
-    fn lane(&self, slot: u16) -> Option<&Queue> {
+    fn connection(&self, slot: u16) -> Option<&Queue> {
         let at = (self.shards).partition_point(|shard| *shard.slots.end() < slot);
         let shard = (self.shards.get(at)).filter(|shard| shard.slots.contains(&slot))?;
-        self.lanes.get(&shard.primary)
+        self.connections.get(&shard.primary)
     }
 }

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::engine::Claim;
 use crate::model::LeaseId;
-use crate::model::key::Token;
+use crate::model::key::RetryId;
 use crate::server::http::batch::Batch;
 use crate::server::http::call::Call;
 use crate::server::http::parse::Shape;
@@ -48,7 +48,7 @@ fn terms(call: &Call, operation: &str, batch: &mut Batch) -> Answer<Claim> {
     let ttl = fields.ttl.map(|span| span.0);
     let sent = fields.payloads.take().unwrap_or_default();
 
-    let token = call.idempotency_key()?.map(|header| {
+    let retry_id = call.idempotency_key()?.map(|header| {
         let digest = batch.keys.digest().to_le_bytes();
         let lease = lease.map_or(0, |id| id.0.get()).to_le_bytes();
         let ttl = ttl.map_or(0, millis).to_le_bytes();
@@ -56,14 +56,14 @@ fn terms(call: &Call, operation: &str, batch: &mut Batch) -> Answer<Claim> {
             .iter()
             .map(|json| json.as_deref().unwrap_or("null").as_bytes());
         let parts = [header, operation.as_bytes(), &digest, &lease, &ttl];
-        Token::of(parts.into_iter().chain(payloads))
+        RetryId::of(parts.into_iter().chain(payloads))
     });
 
     // A repeated key keeps the payload of its first position.
     let firsts = (sent.into_iter().zip(batch.keys.places()))
         .filter_map(|(payload, place)| matches!(place, Some((_, true))).then_some(payload));
     Ok(Claim {
-        token,
+        retry_id,
         ttl,
         lease,
         payloads: firsts.collect(),

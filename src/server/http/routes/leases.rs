@@ -12,7 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::Error;
 use crate::engine::MAX_WORK_BYTES;
-use crate::model::key::{KeyKind, Token};
+use crate::model::key::{KeyKind, RetryId};
 use crate::model::{LeaseId, Work};
 use crate::server::http::batch::Batch;
 use crate::server::http::budget::Permit;
@@ -142,12 +142,12 @@ pub async fn reclaim(call: Call) -> Answer {
     let request: Reclaim = call.settings()?;
     let lease: LeaseId = request.lease.parse()?;
     let asked = request.limit.map_or(DEFAULT_LIMIT, NonZeroU64::get);
-    let token = call.idempotency_key()?.map(|header| {
+    let retry_id = call.idempotency_key()?.map(|header| {
         let (lease, limit) = (lease.0.get().to_le_bytes(), asked.to_le_bytes());
-        Token::of([header, b"reclaim", &lease, &limit])
+        RetryId::of([header, b"reclaim", &lease, &limit])
     });
     let (limit, permit) = room_for_work(&call, asked).await?;
-    let work = set.reclaim(lease, limit, token).await?;
+    let work = set.reclaim(lease, limit, retry_id).await?;
     Ok(list(set.rules().kind, &work, None, permit))
 }
 

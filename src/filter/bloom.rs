@@ -9,14 +9,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use super::budget::MemoryBudget;
+use super::kind::{Filter, Gauge, Layer};
 use super::pages::Pages;
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
-use super::table::{Gauge, Layer, Table};
 use crate::model::sizing::{Layout, bloom};
 use crate::util::memory::prefetch;
 
-pub(super) type Bloom = Cells<1>;
-pub(super) type Counting = Cells<4>;
+pub(super) type Bloom = BloomFilter<1>;
+pub(super) type Counting = BloomFilter<4>;
 
 /// Keys that a lookup probes together.
 const GROUP: usize = 1024;
@@ -28,10 +28,10 @@ const IN_FLIGHT: usize = 32;
 /// Below this many keys, there is too little to overlap and a plain loop is faster.
 const MIN_GROUP: usize = 4;
 
-/// The bytes that a snapshot moves at a time.
+/// The bytes that a saved filter moves at a time.
 const COPY_BYTES: usize = 64 << 10;
 
-pub(super) struct Cells<const BITS: u64> {
+pub(super) struct BloomFilter<const BITS: u64> {
     layout: Layout,
     grid: Grid<BITS>,
     bytes: Pages<AtomicU8>,
@@ -50,14 +50,14 @@ struct Grid<const BITS: u64> {
 }
 
 /// A byte's index, and how far up in it the cell is.
-type Place = (usize, u32);
+type CellPlace = (usize, u32);
 
 /// A key of a lookup whose cells have all been set so far.
 #[derive(Clone, Copy)]
-struct Candidate {
+struct Probe {
     index: usize,
     probe: u64,
-    place: Place,
+    place: CellPlace,
 }
 
 impl<const BITS: u64> Grid<BITS> {
@@ -67,13 +67,13 @@ impl<const BITS: u64> Grid<BITS> {
     }
 
     #[inline(always)]
-    fn place(self, hash: u64, probe: u64) -> Place {
+    fn place(self, hash: u64, probe: u64) -> CellPlace {
         let cell = self.shard(hash) as u64 * self.shard_cells + scale(probe, self.shard_cells);
         ((cell * BITS / 8) as usize, (cell * BITS % 8) as u32)
     }
 
     #[inline(always)]
-    fn places(self, hash: u64) -> impl Iterator<Item = Place> {
+    fn places(self, hash: u64) -> impl Iterator<Item = CellPlace> {
         let mut probe = hash;
         (0..self.k).map(move |_| {
             probe = rehash(probe);
@@ -82,7 +82,7 @@ impl<const BITS: u64> Grid<BITS> {
     }
 }
 
-impl<const BITS: u64> Cells<BITS> {
+impl<const BITS: u64> BloomFilter<BITS> {
     const STUCK: u8 = (1 << BITS) - 1;
 
     pub fn new(layout: Layout, budget: &Arc<MemoryBudget>) -> Option<Self> {
@@ -120,17 +120,17 @@ impl<const BITS: u64> Cells<BITS> {
     }
 
     #[inline(always)]
-    fn is_set(bytes: &[AtomicU8], (index, shift): Place) -> bool {
+    fn is_set(bytes: &[AtomicU8], (index, shift): CellPlace) -> bool {
         (bytes[index].load(Relaxed) >> shift) & Self::STUCK != 0
     }
 
     /// Probes in rounds, one cell of each key a round, and drops a key at its first empty cell. The
     /// cache misses of a round overlap, and an absent key costs about two of them instead of k.
-    fn mark_group(&self, hashes: &[u64], present: &mut [bool]) {
+    fn contains_group(&self, hashes: &[u64], present: &mut [bool]) {
         let (grid, bytes) = (self.grid, &*self.bytes);
         let mut candidates = Vec::with_capacity(hashes.len());
         let unknown = hashes.iter().enumerate().filter(|key| !present[key.0]);
-        candidates.extend(unknown.map(|(index, &probe)| Candidate {
+        candidates.extend(unknown.map(|(index, &probe)| Probe {
             probe,
             index,
             place: (0, 0),
@@ -199,8 +199,8 @@ impl<const BITS: u64> Cells<BITS> {
     }
 }
 
-impl<const BITS: u64> Table for Cells<BITS> {
-    fn mark(&self, hashes: &[u64], present: &mut [bool]) {
+impl<const BITS: u64> Filter for BloomFilter<BITS> {
+    fn contains(&self, hashes: &[u64], present: &mut [bool]) {
         if hashes.len() < MIN_GROUP {
             for (&hash, present) in hashes.iter().zip(present) {
                 *present |= (self.grid.places(hash)).all(|at| Self::is_set(&self.bytes, at));
@@ -208,7 +208,7 @@ impl<const BITS: u64> Table for Cells<BITS> {
             return;
         }
         for (hashes, present) in hashes.chunks(GROUP).zip(present.chunks_mut(GROUP)) {
-            self.mark_group(hashes, present);
+            self.contains_group(hashes, present);
         }
     }
 

@@ -16,7 +16,7 @@ fn restarted(spec: FilterSpec) -> LiveFilter {
     LiveFilter::incomplete(spec, SEED, &ample())
 }
 
-fn load_snapshot(filter: &LiveFilter, nonce: u64, mut bytes: &[u8]) -> Result<()> {
+fn load_saved_filter(filter: &LiveFilter, nonce: u64, mut bytes: &[u8]) -> Result<()> {
     let mut rebuild = filter.begin_load(nonce, &mut bytes)?;
     let loaded = rebuild.load(&mut bytes);
     assert_eq!(filter.finish_rebuild(rebuild), loaded.is_ok());
@@ -25,11 +25,11 @@ fn load_snapshot(filter: &LiveFilter, nonce: u64, mut bytes: &[u8]) -> Result<()
 
 #[track_caller]
 fn assert_discarded(filter: &LiveFilter, nonce: u64, bytes: &[u8]) {
-    assert!(load_snapshot(filter, nonce, bytes).is_err());
+    assert!(load_saved_filter(filter, nonce, bytes).is_err());
     assert!(!filter.is_complete() && filter.wants_rebuild(1));
 }
 
-/// Changes one word of a one-layer snapshot's header, and makes both checksums good again.
+/// Changes one word of a one-layer saved filter's header, and makes both checksums good again.
 fn with_word(mut bytes: Vec<u8>, index: usize, word: u64) -> Vec<u8> {
     bytes[index * 8..][..8].copy_from_slice(&word.to_le_bytes());
     for at in [14 * 8, bytes.len() - 8] {
@@ -44,7 +44,7 @@ fn a_loaded_filter_answers_and_reports_as_the_saved_one_did() {
     let specs = KINDS.map(|kind| spec(kind, 80_000, 0.05));
     for spec in specs.into_iter().chain([spec(Bloom, 1000, 0.05)]) {
         let (before, after) = (filled(spec, 70_000), restarted(spec));
-        load_snapshot(&after, NONCE, &saved(&before)).unwrap();
+        load_saved_filter(&after, NONCE, &saved(&before)).unwrap();
         let keys = hashes(0..100_000);
         assert_eq!(after.contains(&keys), before.contains(&keys));
         let report = |filter: &LiveFilter| format!("{:?}", filter.stats(70_000));
@@ -72,7 +72,7 @@ fn keys_inserted_during_a_load_are_kept_and_can_be_removed() {
 }
 
 #[test]
-fn a_snapshot_of_another_moment_set_or_spec_is_discarded() {
+fn a_saved_filter_of_another_moment_set_or_spec_is_discarded() {
     let ours = spec(Bloom, 1000, 0.01);
     let bytes = saved(&filled(ours, 100));
     assert_discarded(&restarted(ours), NONCE + 1, &bytes);

@@ -7,12 +7,12 @@ use super::{Config, invalid};
 use crate::Result;
 
 #[derive(Clone, Default)]
-pub struct Tokens {
+pub struct Credentials {
     pub worker: Option<String>,
     pub admin: Option<String>,
 }
 
-impl Tokens {
+impl Credentials {
     /// Also refuses to expose a server that has none, unless that was asked for.
     pub fn load(config: &Config) -> Result<Self> {
         let (settings, flags) = (&config.settings, &config.flags);

@@ -37,7 +37,7 @@ pub fn decode_frame(bytes: &mut &[u8], salt: u64, commit: u64) -> Option<WriteBa
     WriteBatch::decode(batch).inspect(|_| *bytes = rest)
 }
 
-pub(super) struct Log {
+pub(super) struct Wal {
     file: File,
     path: PathBuf,
     salt: u64,
@@ -47,7 +47,7 @@ pub(super) struct Log {
     padding: usize,
 }
 
-impl Log {
+impl Wal {
     /// Opens or makes a log to append to, and cuts off whatever follows `end`. What stays is synced,
     /// since a crash may have left its last frame in the page cache only.
     pub fn open(

@@ -7,15 +7,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::generation::Generation;
+use super::kind::Layer;
 use super::layered::MAX_LAYERS;
-use super::table::Layer;
 use crate::Error;
 use crate::model::sizing::{FilterKind, FilterSpec, Layout, MAX_CAPACITY, Sizing};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"FSFILTER");
 const VERSION: u64 = 1;
 
-/// What ties a snapshot to one set at one moment.
+/// What ties a saved filter to one set at one moment.
 #[derive(Clone, Copy)]
 pub(super) struct Identity {
     pub nonce: u64,
@@ -95,7 +95,7 @@ impl<S: Read> Summed<'_, S> {
 }
 
 pub(super) fn save(identity: Identity, filter: &Generation, to: &mut dyn Write) -> io::Result<()> {
-    let layers = filter.table.layers();
+    let layers = filter.filter.layers();
     let mut words = Vec::from(identity.words().map(|(word, _)| word));
     words.push(layers.len() as u64);
     for Layer { layout, keys } in &layers {
@@ -109,8 +109,8 @@ pub(super) fn save(identity: Identity, filter: &Generation, to: &mut dyn Write) 
     };
     to.write_all(&Vec::from_iter(words.iter().flat_map(|w| w.to_le_bytes())))?;
     to.write_checksum()?;
-    filter.table.save(&layers, &mut to)?;
-    let intact = !filter.table.has_overflowed();
+    filter.filter.save(&layers, &mut to)?;
+    let intact = !filter.filter.has_overflowed();
     require(intact, "the filter overflowed while it was being saved")?;
     to.write_checksum()
 }
@@ -165,16 +165,16 @@ impl Header {
             hasher: &mut self.hasher,
             bytes_read: &filter.work_done,
         };
-        filter.table.merge(&self.layers, from)?;
+        filter.filter.merge(&self.layers, from)?;
         from.verify_checksum()?;
-        require(!filter.table.has_overflowed(), NO_ROOM)
+        require(!filter.filter.has_overflowed(), NO_ROOM)
     }
 }
 
 pub(super) const NO_ROOM: &str = "it does not fit in the memory for filters";
 
 pub(super) fn unusable(why: impl std::fmt::Display) -> Error {
-    Error::Invalid(format!("the filter snapshot cannot be used: {why}"))
+    Error::Invalid(format!("the saved filter cannot be used: {why}"))
 }
 
 pub(super) fn read_word(from: &mut dyn Read) -> io::Result<u64> {

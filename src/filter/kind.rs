@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 
 use crate::model::sizing::Layout;
 
-/// One layer as a snapshot's header lists it. Only a Bloom filter has more than one.
+/// One layer as a saved filter's header lists it. Only a Bloom filter has more than one.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Layer {
     pub layout: Layout,
@@ -39,16 +39,16 @@ impl Gauge {
     }
 }
 
-pub(super) trait Table: Send + Sync {
+pub(super) trait Filter: Send + Sync {
     /// Sets `present[i]` where `hashes[i]` may be present, and never clears one.
-    fn mark(&self, hashes: &[u64], present: &mut [bool]);
+    fn contains(&self, hashes: &[u64], present: &mut [bool]);
 
     fn insert(&self, hashes: &[u64]);
 
     /// Each hash must have been inserted more often than it was removed.
     fn remove(&self, hashes: &[u64]);
 
-    /// Whether a key has been dropped for lack of room. This turns true before `mark` can miss the
+    /// Whether a key has been dropped for lack of room. This turns true before `contains` can miss the
     /// key, so ask after marking; it never turns false again.
     fn has_overflowed(&self) -> bool {
         false
@@ -61,7 +61,7 @@ pub(super) trait Table: Send + Sync {
         vec![Layer { layout, keys }]
     }
 
-    /// Writes the contents of `layers`, an earlier answer of [`Table::layers`].
+    /// Writes the contents of `layers`, an earlier answer of [`Filter::layers`].
     fn save(&self, layers: &[Layer], to: &mut dyn Write) -> io::Result<()>;
 
     /// Adds what `save` wrote to a table that was built with the same `layers`, keeping the keys

@@ -1,4 +1,4 @@
-//! Filter snapshots, which spare a restart its scan.
+//! Saved filters, which spare a restart its scan.
 //!
 //! A stale one would give a false "no", so they are written only at a clean stop, under a random
 //! nonce that the store holds until its next commit. In any doubt the filter is rebuilt instead.
@@ -8,13 +8,13 @@ use std::io::{self, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::schema::{self, SNAPSHOT_NONCE};
+use super::schema::{self, SAVED_FILTERS_NONCE};
 use super::state::{Core, SetState};
 use crate::Result;
 use crate::filter::Rebuild;
 use crate::lsm::WriteBatch;
 
-/// A snapshot whose header is sound. Its filter already takes the set's inserts.
+/// A saved filter whose header is sound. Its filter already takes the set's inserts.
 pub struct Loading {
     pub set: Arc<SetState>,
     pub rebuild: Rebuild,
@@ -25,14 +25,14 @@ fn path(dir: &Path, set: &SetState) -> PathBuf {
     dir.join(format!("{}.filter", set.id))
 }
 
-fn is_snapshot(path: &Path) -> bool {
+fn is_saved_filter(path: &Path) -> bool {
     let id = (path.file_name()).and_then(|name| name.to_str()?.strip_suffix(".filter"));
     id.is_some_and(|id| id.parse::<u64>().is_ok())
 }
 
 /// Must run before the first commit.
 pub fn begin_loading(core: &Core, dir: &Path) -> Result<Vec<Loading>> {
-    let Some(nonce) = core.store.view().get(SNAPSHOT_NONCE)? else {
+    let Some(nonce) = core.store.snapshot().get(SAVED_FILTERS_NONCE)? else {
         return Ok(Vec::new());
     };
     let nonce = schema::decode_number(&nonce)?;
@@ -56,7 +56,7 @@ pub fn save(core: &Core, dir: &Path) -> io::Result<()> {
     fs::create_dir_all(dir)?;
     for old in fs::read_dir(dir)? {
         let old = old?.path();
-        if is_snapshot(&old) {
+        if is_saved_filter(&old) {
             fs::remove_file(old)?;
         }
     }
@@ -71,6 +71,6 @@ pub fn save(core: &Core, dir: &Path) -> io::Result<()> {
         saved.inspect_err(|_| drop(fs::remove_file(path(dir, set))))?;
     }
     let mut batch = WriteBatch::default();
-    batch.put(SNAPSHOT_NONCE, &nonce.to_le_bytes());
+    batch.put(SAVED_FILTERS_NONCE, &nonce.to_le_bytes());
     core.store.commit(&batch).map_err(io::Error::other)
 }

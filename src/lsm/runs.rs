@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::memtable::Memtable;
-use super::merge::{Cursor, Merge};
-use super::table::Table;
-use super::{Scan, Slice, View};
+use super::merge::{Cursor, MergingCursor};
+use super::sstable::SsTable;
+use super::{Scan, Slice, Snapshot};
 use crate::Result;
 
 thread_local! {
@@ -17,41 +17,41 @@ thread_local! {
 const KEPT_BLOCK_BYTES: usize = 16 << 10;
 
 #[derive(Clone)]
-pub struct Layers {
+pub struct Runs {
     /// The only one that still grows.
     pub active: Arc<Memtable>,
     /// Full memtables that are being written to tables.
     pub sealed: Vec<Arc<Memtable>>,
-    pub tables: Vec<Arc<Table>>,
+    pub tables: Vec<Arc<SsTable>>,
 }
 
-pub struct DiskView {
-    layers: Arc<Layers>,
+pub struct TreeSnapshot {
+    runs: Arc<Runs>,
     instant: usize,
 }
 
-impl DiskView {
-    pub fn new(layers: Arc<Layers>) -> Self {
+impl TreeSnapshot {
+    pub fn new(runs: Arc<Runs>) -> Self {
         Self {
-            instant: layers.active.committed(),
-            layers,
+            instant: runs.active.committed(),
+            runs,
         }
     }
 
     fn memtables(&self) -> impl Iterator<Item = (&Arc<Memtable>, usize)> {
         let sealed = self
-            .layers
+            .runs
             .sealed
             .iter()
             .map(|memtable| (memtable, usize::MAX));
-        std::iter::once((&self.layers.active, self.instant)).chain(sealed)
+        std::iter::once((&self.runs.active, self.instant)).chain(sealed)
     }
 }
 
-impl View for DiskView {
+impl Snapshot for TreeSnapshot {
     fn get(&self, key: &[u8]) -> Result<Option<Slice>> {
         // Memtables and tables hash alike, with the store's salt.
-        let (hash, tables) = (self.layers.active.hash(key), &self.layers.tables);
+        let (hash, tables) = (self.runs.active.hash(key), &self.runs.tables);
         tables.iter().for_each(|table| table.prefetch(hash));
         if let Some(value) = self
             .memtables()
@@ -75,12 +75,12 @@ impl View for DiskView {
             .memtables()
             .map(|(table, instant)| table.clone().scan(prefix, from, instant));
         let tables = self
-            .layers
+            .runs
             .tables
             .iter()
             .map(|table| table.clone().scan(from));
         let (mut merge, prefix) = (
-            Some(Merge::new(memtables.chain(tables).collect())),
+            Some(MergingCursor::new(memtables.chain(tables).collect())),
             prefix.to_vec(),
         );
         Box::new(std::iter::from_fn(move || {
@@ -92,7 +92,7 @@ impl View for DiskView {
     }
 }
 
-fn next_live(merge: &mut Merge, prefix: &[u8]) -> Result<Option<(Slice, Slice)>> {
+fn next_live(merge: &mut MergingCursor, prefix: &[u8]) -> Result<Option<(Slice, Slice)>> {
     while merge.advance()? && merge.key().starts_with(prefix) {
         if let Some(value) = merge.value() {
             return Ok(Some((merge.key().into(), value.into())));

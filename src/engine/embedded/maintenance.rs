@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::handle::Handle;
+use super::handle::EmbeddedSet;
 use super::removal::{Which, remove_scanned};
+use super::saved_filters::Loading;
 use super::schema::{self, PREFIX_LEN, SetId, Space};
-use super::snapshots::Loading;
 use super::state::{Core, SetState};
-use super::writer::{Turn, Writer, stopped};
+use super::writer::{Grouping, Writer, stopped};
 use super::{expiry, leases};
 use crate::filter::Rebuild;
 use crate::lsm::Slice;
@@ -28,31 +28,32 @@ const STEP_KEYS: usize = 4096;
 /// A few expired rows are worth a scan after a pause that keeps sweeping near 1% of a core.
 const SWEPT_ROWS_PER_MILLISECOND: u64 = 20;
 
-pub struct Upkeep {
+pub struct Maintenance {
     stopping: Arc<AtomicBool>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
-impl Upkeep {
+impl Maintenance {
     pub fn start(core: &Arc<Core>, writer: &Arc<Writer>, loading: Vec<Loading>) -> Result<Self> {
-        let upkeep = Self {
+        let maintenance = Self {
             stopping: Arc::default(),
             threads: Mutex::default(),
         };
-        let worker = || Worker {
+        let worker = || Maintainer {
             core: core.clone(),
             writer: writer.clone(),
-            stopping: upkeep.stopping.clone(),
+            stopping: maintenance.stopping.clone(),
             last_sweeps: HashMap::new(),
         };
-        let (chores, scans) = (worker(), worker());
-        let chores = crate::util::threads::spawn("chores", || chores.repeat(Worker::chores))?;
+        let (deadlines, scans) = (worker(), worker());
+        let deadlines =
+            crate::util::threads::spawn("deadlines", || deadlines.repeat(Maintainer::deadlines))?;
         let scans = crate::util::threads::spawn("scans", || {
             loading.into_iter().for_each(|loading| scans.load(loading));
-            scans.repeat(Worker::scans);
+            scans.repeat(Maintainer::scans);
         })?;
-        *upkeep.threads.lock() = vec![chores, scans];
-        Ok(upkeep)
+        *maintenance.threads.lock() = vec![deadlines, scans];
+        Ok(maintenance)
     }
 
     pub fn wake(&self) {
@@ -70,14 +71,14 @@ impl Upkeep {
     }
 }
 
-struct Worker {
+struct Maintainer {
     core: Arc<Core>,
     writer: Arc<Writer>,
     stopping: Arc<AtomicBool>,
     last_sweeps: HashMap<SetId, Millis>,
 }
 
-impl Worker {
+impl Maintainer {
     fn repeat(mut self, round: fn(&mut Self) -> Result<()>) {
         let mut last_error = None;
         while self.go_on().is_ok() {
@@ -100,11 +101,11 @@ impl Worker {
         }
     }
 
-    fn chores(&mut self) -> Result<()> {
+    fn deadlines(&mut self) -> Result<()> {
         for handle in self.handles() {
             leases::end_lapsed(&handle)?;
-            if expiry::has_due(&*self.core.store.view(), &handle.set, self.core.now()) {
-                handle.write_blocking(Turn::Alone, expiry::fold)?;
+            if expiry::has_due(&*self.core.store.snapshot(), &handle.set, self.core.now()) {
+                handle.write_blocking(Grouping::Alone, expiry::fold)?;
             }
         }
         Ok(())
@@ -113,7 +114,7 @@ impl Worker {
     fn scans(&mut self) -> Result<()> {
         // Small sets first, so that they do not wait for a large one's filter.
         let mut handles = self.handles();
-        handles.sort_by_cached_key(|handle| handle.set.tally().rows);
+        handles.sort_by_cached_key(|handle| handle.set.counts().rows);
         handles
             .iter()
             .try_for_each(|handle| self.rebuild_if_wanted(handle))?;
@@ -123,7 +124,7 @@ impl Worker {
         self.last_sweeps
             .retain(|id, _| handles.iter().any(|handle| handle.set.id == *id));
         drop(handles);
-        let mut dropped = self.core.store.view().scan(&[Space::Dropped as u8]);
+        let mut dropped = self.core.store.snapshot().scan(&[Space::Dropped as u8]);
         dropped.try_for_each(|pair| self.clear_deleted_set(schema::set_of(&pair?.0)?))
     }
 
@@ -137,28 +138,26 @@ impl Worker {
     ) {
         let loaded = self.go_on().and_then(|()| rebuild.load(&mut body));
         if let Err(error) = loaded.and_then(|()| swap_in(&self.handle(set), rebuild)) {
-            tracing::warn!(
-                "a filter snapshot was not used, so its filter will be rebuilt: {error}"
-            );
+            tracing::warn!("a saved filter was not used, so its filter will be rebuilt: {error}");
         }
     }
 
-    fn rebuild_if_wanted(&self, handle: &Handle) -> Result<()> {
-        if !handle.set.filter.wants_rebuild(handle.set.tally().rows) {
+    fn rebuild_if_wanted(&self, handle: &EmbeddedSet) -> Result<()> {
+        if !handle.set.filter.wants_rebuild(handle.set.counts().rows) {
             return Ok(());
         }
-        // Between commits, so that each row is either in the view or inserted afterwards.
-        let (rebuild, view) = handle.write_blocking(Turn::Alone, |txn, set| {
+        // Between commits, so that each row is either in the snapshot or inserted afterwards.
+        let (rebuild, snapshot) = handle.write_blocking(Grouping::Alone, |txn, set| {
             Ok((
-                set.filter.begin_rebuild(set.tally().rows),
-                txn.core.store.view(),
+                set.filter.begin_rebuild(set.counts().rows),
+                txn.core.store.snapshot(),
             ))
         })?;
         let Some(rebuild) = rebuild else {
             return Ok(());
         };
-        let mut rows = view.scan(&Space::Row.prefix(handle.set.id));
-        drop(view);
+        let mut rows = snapshot.scan(&Space::Row.prefix(handle.set.id));
+        drop(snapshot);
         loop {
             self.go_on().and(handle.set.check_exists())?;
             let hash = |pair: Result<(Slice, _)>| Ok(handle.set.rules.hash(&pair?.0[PREFIX_LEN..]));
@@ -174,11 +173,11 @@ impl Worker {
         }
     }
 
-    fn sweep_if_due(&mut self, handle: &Handle) -> Result<()> {
-        let (tally, now) = (handle.set.tally(), self.core.now());
+    fn sweep_if_due(&mut self, handle: &EmbeddedSet) -> Result<()> {
+        let (counts, now) = (handle.set.counts(), self.core.now());
         let last = *self.last_sweeps.entry(handle.set.id).or_insert(now);
-        let waited_enough = now - last >= tally.rows / SWEPT_ROWS_PER_MILLISECOND;
-        if tally.expired > 0 && (tally.expired >= tally.rows / 4 || waited_enough) {
+        let waited_enough = now - last >= counts.rows / SWEPT_ROWS_PER_MILLISECOND;
+        if counts.expired > 0 && (counts.expired >= counts.rows / 4 || waited_enough) {
             remove_scanned(handle, &[], Which::Expired, || self.go_on())?;
             self.last_sweeps.insert(handle.set.id, self.core.now());
         }
@@ -188,7 +187,7 @@ impl Worker {
     fn clear_deleted_set(&self, id: SetId) -> Result<()> {
         let delete = |keys: Vec<Slice>| {
             self.go_on()?;
-            self.writer.run_blocking(Turn::Shared, move |txn| {
+            self.writer.run_blocking(Grouping::Grouped, move |txn| {
                 keys.iter().for_each(|key| txn.batch.delete(key));
                 Ok(())
             })
@@ -197,7 +196,7 @@ impl Worker {
             let mut keys = self
                 .core
                 .store
-                .view()
+                .snapshot()
                 .scan(&space.prefix(id))
                 .map(|pair| Ok(pair?.0))
                 .peekable();
@@ -216,15 +215,15 @@ impl Worker {
         }
     }
 
-    fn handle(&self, set: Arc<SetState>) -> Handle {
-        Handle {
+    fn handle(&self, set: Arc<SetState>) -> EmbeddedSet {
+        EmbeddedSet {
             core: self.core.clone(),
             writer: self.writer.clone(),
             set,
         }
     }
 
-    fn handles(&self) -> Vec<Handle> {
+    fn handles(&self) -> Vec<EmbeddedSet> {
         self.core
             .all_sets()
             .into_iter()
@@ -234,8 +233,8 @@ impl Worker {
 }
 
 /// On the writer, so that no removal falls between its commit and its filter.
-fn swap_in(handle: &Handle, rebuild: Rebuild) -> Result<()> {
-    handle.write_blocking(Turn::Alone, |_, set| {
+fn swap_in(handle: &EmbeddedSet, rebuild: Rebuild) -> Result<()> {
+    handle.write_blocking(Grouping::Alone, |_, set| {
         if set.filter.finish_rebuild(rebuild) {
             set.counters.filter_replaced();
         }

@@ -3,15 +3,15 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Splitter;
-use super::batch::{Collector, too_long, trim, without_marks};
 use super::cells::{Cell, Cells, Quoting, runs};
+use super::lines::{Collector, too_long, trim, without_marks};
 use crate::model::key::{KeyKind, MAX_KEY_BYTES};
 
 /// How many rows may hold a title or notes above the header.
 const MAX_TITLE_ROWS: u64 = 10;
 
 #[derive(Debug, Clone)]
-pub struct Table {
+pub struct CsvOptions {
     /// A name from the header, or a number from 1.
     pub column: String,
     /// If none is given, what a `sep=` line says, or else a comma.
@@ -20,8 +20,8 @@ pub struct Table {
     pub header: bool,
 }
 
-pub(super) struct Rows {
-    table: Table,
+pub(super) struct CsvSplitter {
+    options: CsvOptions,
     kind: KeyKind,
     cells: Cells,
     /// In lower case, unless the column is given by number.
@@ -29,20 +29,20 @@ pub(super) struct Rows {
     /// Known from the start if given by number, and otherwise once the header is found.
     column: Option<usize>,
     /// The header, or else the first row with a key's cell. Later rows must have its shape.
-    model: Option<Row>,
+    model: Option<CsvRow>,
     rows: u64,
-    row: Row,
+    row: CsvRow,
 }
 
 #[derive(Default)]
-struct Row {
+struct CsvRow {
     cells: usize,
     /// The number of cells up to the last one that is not blank.
     filled: usize,
     line_feeds: u64,
     /// Of the cells' texts, in any order.
     digest: u64,
-    key: Option<Key>,
+    key: Option<KeyCell>,
     /// Whether more than one cell holds the column's name.
     named_twice: bool,
     /// The delimiter that its first cell names, if that reads like Excel's `sep=;`.
@@ -53,14 +53,14 @@ struct Row {
     runaway: bool,
 }
 
-struct Key {
+struct KeyCell {
     column: usize,
     text: Vec<u8>,
     quoting: Quoting,
     after_space: bool,
 }
 
-impl Row {
+impl CsvRow {
     fn add(&mut self, cell: &Cell, is_key: bool) {
         let text = trim(&cell.text);
         if !text.is_empty() {
@@ -69,7 +69,7 @@ impl Row {
         }
         if is_key {
             self.named_twice |= self.key.is_some();
-            self.key = Some(Key {
+            self.key = Some(KeyCell {
                 column: self.cells,
                 text: cell.text.clone(),
                 quoting: cell.quoting,
@@ -103,29 +103,31 @@ fn declared_delimiter(cell: &Cell, present: u8) -> Option<u8> {
     }
 }
 
-impl Rows {
-    pub fn new(table: Table, kind: KeyKind) -> Self {
-        let number = table.column.parse::<usize>().ok();
+impl CsvSplitter {
+    pub fn new(options: CsvOptions, kind: KeyKind) -> Self {
+        let number = options.column.parse::<usize>().ok();
         let column = number.and_then(|number| number.checked_sub(1));
         Self {
-            cells: Cells::new(table.delimiter.unwrap_or(b','), 1),
-            name: column.is_none().then(|| table.column.trim().to_lowercase()),
+            cells: Cells::new(options.delimiter.unwrap_or(b','), 1),
+            name: column
+                .is_none()
+                .then(|| options.column.trim().to_lowercase()),
             column,
             model: None,
             rows: 0,
-            row: Row::default(),
-            table,
+            row: CsvRow::default(),
+            options,
             kind,
         }
     }
 
     fn has_header(&self) -> bool {
-        self.table.header || self.name.is_some()
+        self.options.header || self.name.is_some()
     }
 
     /// A name that is found proves the delimiter. A number proves nothing.
     fn doubts_delimiter(&self) -> bool {
-        self.rows <= MAX_TITLE_ROWS && self.name.is_none() && self.table.delimiter.is_none()
+        self.rows <= MAX_TITLE_ROWS && self.name.is_none() && self.options.delimiter.is_none()
     }
 
     /// Reads a cell into the row, if one ends in `run`.
@@ -136,7 +138,7 @@ impl Rows {
         };
         let row = &mut self.row;
         if row.cells == 0 {
-            row.declares = declared_delimiter(cell, self.table.delimiter.unwrap_or(b','));
+            row.declares = declared_delimiter(cell, self.options.delimiter.unwrap_or(b','));
         }
         if doubts_delimiter && row.key.is_none() {
             let is_whole_row = row.cells == 0 && cell.ends_row_at.is_some();
@@ -159,8 +161,8 @@ impl Rows {
             return Ok(());
         }
         if let (Some(declared), 1) = (row.declares, row.filled) {
-            if self.rows == 0 && self.table.delimiter.is_none() {
-                self.table.delimiter = Some(declared);
+            if self.rows == 0 && self.options.delimiter.is_none() {
+                self.options.delimiter = Some(declared);
                 self.cells = Cells::new(declared, self.cells.line());
             }
             return Ok(());
@@ -209,7 +211,7 @@ impl Rows {
         Ok(())
     }
 
-    fn key_of<'a>(&self, row: &'a Row) -> Result<&'a [u8], String> {
+    fn key_of<'a>(&self, row: &'a CsvRow) -> Result<&'a [u8], String> {
         let model = self.model.as_ref().unwrap_or(row);
         // An unquoted delimiter would cut the key short, or shift another cell into its place.
         if self.has_header() && row.filled > model.cells {
@@ -248,7 +250,7 @@ impl Rows {
     }
 
     /// As it does in files that were joined.
-    fn repeats_header(&self, row: &Row, line: u64) -> Result<bool, String> {
+    fn repeats_header(&self, row: &CsvRow, line: u64) -> Result<bool, String> {
         match &self.model {
             Some(header) if self.has_header() && header.digest == row.digest => {
                 match header.key_text() == row.key_text() {
@@ -263,11 +265,11 @@ impl Rows {
         }
     }
 
-    fn seek_header(&mut self, row: Row) -> Result<(), String> {
+    fn seek_header(&mut self, row: CsvRow) -> Result<(), String> {
         if row.named_twice {
             return Err(format!(
                 "it has two columns named {:?}: give --column a number, with --header",
-                self.table.column
+                self.options.column
             ));
         }
         self.column = self.column.or(row.key.as_ref().map(|key| key.column));
@@ -283,13 +285,13 @@ impl Rows {
         format!(
             "it has no column named {:?} when split at {:?}: check the name, --delimiter and \
              --encoding, or give --column a number from 1",
-            self.table.column,
-            char::from(self.table.delimiter.unwrap_or(b','))
+            self.options.column,
+            char::from(self.options.delimiter.unwrap_or(b','))
         )
     }
 }
 
-impl Splitter for Rows {
+impl Splitter for CsvSplitter {
     fn feed(&mut self, piece: &[u8], keys: &mut Collector) -> Result<(), String> {
         for mut run in runs(piece) {
             while !run.is_empty() {

@@ -7,8 +7,8 @@ use futures_util::future::try_join_all;
 
 use super::codec;
 use super::leases::LiveLeases;
-use super::set::SharedSet;
-use super::store::{Basis, CALL_KEYS};
+use super::set::RedisSet;
+use super::store::{CALL_KEYS, Consistency};
 use crate::Result;
 use crate::engine::LeaseStats;
 use crate::model::Holder;
@@ -16,9 +16,9 @@ use crate::model::Holder;
 /// How long one caller sweeps before it leaves the rest to the next.
 const SWEEP_TIME: Duration = Duration::from_millis(500);
 
-pub struct Survey(Vec<Status>);
+pub struct SetStatus(Vec<PartitionStatus>);
 
-struct Status {
+struct PartitionStatus {
     rows: u64,
     has_expired: bool,
     holders: Vec<(Holder, u64)>,
@@ -32,7 +32,7 @@ pub struct Holding {
     pub keys: u64,
 }
 
-impl Survey {
+impl SetStatus {
     /// Expired rows count until they are swept.
     pub fn rows(&self) -> u64 {
         self.0.iter().map(|status| status.rows).sum()
@@ -66,47 +66,51 @@ impl Survey {
     }
 }
 
-impl SharedSet {
+impl RedisSet {
     /// Writes nothing, and shows every fence to the mirror.
-    pub async fn survey(&self) -> Result<Survey> {
-        let asking = (0..self.space.partitions()).map(|partition| self.status(partition));
-        Ok(Survey(try_join_all(asking).await?))
+    pub async fn set_status(&self) -> Result<SetStatus> {
+        let asking = (0..self.keyspace.partitions()).map(|partition| self.status(partition));
+        Ok(SetStatus(try_join_all(asking).await?))
     }
 
-    async fn status(&self, partition: usize) -> Result<Status> {
-        let call = self.space.keys_call(partition, "status", Basis::Primary);
+    async fn status(&self, partition: usize) -> Result<PartitionStatus> {
+        let call = self
+            .keyspace
+            .keys_call(partition, "status", Consistency::Primary);
         let (rows, has_expired, holders): (u64, bool, HashMap<String, u64>) =
             self.ask(partition, call).await?;
         let holder = |(text, keys): (String, u64)| Ok((codec::read_holder(text.as_bytes())?, keys));
-        Ok(Status {
+        Ok(PartitionStatus {
             rows,
             has_expired,
             holders: holders.into_iter().map(holder).collect::<Result<_>>()?,
         })
     }
 
-    /// A survey after a bounded sweep. Figures are still given while the store takes no writes.
-    pub async fn swept_survey(&self) -> Result<Survey> {
+    /// A status after a bounded sweep. Figures are still given while the store takes no writes.
+    pub async fn status_after_sweep(&self) -> Result<SetStatus> {
         let started = Instant::now();
         loop {
-            let survey = self.survey().await?;
-            if !survey.has_expired()
+            let set_status = self.set_status().await?;
+            if !set_status.has_expired()
                 || started.elapsed() > SWEEP_TIME
-                || self.sweep(&survey).await.is_err()
+                || self.sweep(&set_status).await.is_err()
             {
-                return Ok(survey);
+                return Ok(set_status);
             }
         }
     }
 
     /// One step. Partitions go a few at a time, so that claims get through between them.
-    async fn sweep(&self, survey: &Survey) -> Result<()> {
-        let due = (0..survey.0.len()).filter(|&partition| survey.0[partition].has_expired);
+    async fn sweep(&self, set_status: &SetStatus) -> Result<()> {
+        let due = (0..set_status.0.len()).filter(|&partition| set_status.0[partition].has_expired);
         let mut due: Vec<usize> = due.collect();
         fastrand::shuffle(&mut due);
         for partitions in due.chunks(8) {
             let sweeping = partitions.iter().map(|&partition| {
-                let call = self.space.keys_call(partition, "sweep", Basis::Replicated);
+                let call = self
+                    .keyspace
+                    .keys_call(partition, "sweep", Consistency::Replicated);
                 self.send_removal(partition, call.with(CALL_KEYS))
             });
             try_join_all(sweeping).await?;

@@ -6,15 +6,15 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::registry::Registry;
-use super::set::SharedSet;
-use super::store::Basis;
-use super::{Context, space};
+use super::set::RedisSet;
+use super::store::Consistency;
+use super::{Context, keyspace};
 use crate::Result;
 
 const SHORTEST_CYCLE: Duration = Duration::from_millis(500);
 
 /// Keeps the load of an idle replica to 500 calls a second, however many sets there are.
-const PAUSE_A_PARTITION: Duration = Duration::from_millis(2);
+const PAUSE_PER_PARTITION: Duration = Duration::from_millis(2);
 
 pub async fn run(context: Arc<Context>, registry: Arc<Registry>) {
     let mut complaint = None;
@@ -37,24 +37,24 @@ pub async fn run(context: Arc<Context>, registry: Arc<Registry>) {
 /// Returns whether expired keys are left.
 async fn cycle(context: &Context, registry: &Registry) -> Result<bool> {
     let view = registry.current().await?;
-    let mut outcome = space::empty_trash(&context.store, &context.tags, &view.catalog)
+    let mut outcome = keyspace::empty_trash(&context.store, &context.tags, &view.catalog)
         .await
         .map(|()| false);
     // One set's trouble must not keep the others waiting.
     for set in view.sets.values() {
-        outcome = match (outcome, tend(set).await) {
+        outcome = match (outcome, maintain(set).await) {
             (outcome, Err(crate::Error::UnknownSet(_))) => outcome,
             (Ok(behind), Ok(this_behind)) => Ok(behind || this_behind),
             (Err(why), _) | (_, Err(why)) => Err(why),
         };
-        sleep(PAUSE_A_PARTITION * context.tags.len() as u32).await;
+        sleep(PAUSE_PER_PARTITION * context.tags.len() as u32).await;
     }
     outcome
 }
 
-async fn tend(set: &SharedSet) -> Result<bool> {
-    let survey = set.swept_survey().await?;
-    set.rebuild_if_due(survey.rows());
-    set.live_leases(Basis::Primary).await?;
-    Ok(survey.has_expired())
+async fn maintain(set: &RedisSet) -> Result<bool> {
+    let set_status = set.status_after_sweep().await?;
+    set.rebuild_if_due(set_status.rows());
+    set.live_leases(Consistency::Primary).await?;
+    Ok(set_status.has_expired())
 }

@@ -6,16 +6,16 @@ use futures_util::future::try_join_all;
 
 use super::catalog::{self, Catalog, Edit};
 use super::layout::Tag;
-use super::net::Call;
-use super::store::{Basis, CALL_KEYS, Script, Store};
+use super::net::ScriptCall;
+use super::store::{CALL_KEYS, Consistency, RedisStore, Script};
 use crate::Result;
 
 /// In the order in which keys.lua and leases.lua take them.
 const KEY_STRUCTURES: [&str; 6] = ["state", "rows", "expiry", "unfinished", "held", "holders"];
 const LEASE_STRUCTURES: [&str; 4] = ["state", "leases", "receipts", "receipt-index"];
 
-pub struct Space {
-    pub store: Arc<Store>,
+pub struct Keyspace {
+    pub store: Arc<RedisStore>,
     pub id: u64,
     partitions: Vec<Partition>,
     /// The partition with the set's leases and its saved filter.
@@ -28,8 +28,8 @@ struct Partition {
     keys: [String; 6],
 }
 
-impl Space {
-    pub fn new(store: &Arc<Store>, tags: &[Tag], id: u64) -> Self {
+impl Keyspace {
+    pub fn new(store: &Arc<RedisStore>, tags: &[Tag], id: u64) -> Self {
         let partition = |tag: &Tag| Partition {
             tag: tag.clone(),
             keys: KEY_STRUCTURES.map(|name| key(tag, id, name)),
@@ -64,48 +64,57 @@ impl Space {
         pieces
     }
 
-    pub fn keys_call(&self, partition: usize, op: &str, basis: Basis) -> Call {
+    pub fn keys_call(&self, partition: usize, op: &str, consistency: Consistency) -> ScriptCall {
         let Partition { tag, keys } = &self.partitions[partition];
-        self.store.call(Script::Keys, tag, keys, op, basis)
+        self.store.call(Script::Keys, tag, keys, op, consistency)
     }
 
-    pub fn leases_call(&self, op: &str, basis: Basis) -> Call {
+    pub fn leases_call(&self, op: &str, consistency: Consistency) -> ScriptCall {
         let tag = &self.partitions[self.home].tag;
-        (self.store).call(Script::Leases, tag, &self.lease_keys, op, basis)
+        (self.store).call(Script::Leases, tag, &self.lease_keys, op, consistency)
     }
 
-    fn call(&self, partition: usize, op: &str, others: &[String], basis: Basis) -> Call {
+    fn call(
+        &self,
+        partition: usize,
+        op: &str,
+        others: &[String],
+        consistency: Consistency,
+    ) -> ScriptCall {
         let Partition { tag, keys } = &self.partitions[partition];
         let keys = [&keys[..1], others].concat();
-        self.store.call(Script::Space, tag, &keys, op, basis)
+        self.store
+            .call(Script::Keyspace, tag, &keys, op, consistency)
     }
 
-    async fn everywhere(&self, call: impl Fn(usize) -> Call) -> Result<()> {
+    async fn everywhere(&self, call: impl Fn(usize) -> ScriptCall) -> Result<()> {
         let sending = (0..self.partitions()).map(|partition| self.store.send(call(partition)));
         try_join_all(sending).await.map(drop)
     }
 
     /// Comes before the set is listed, so a listed set without a fence has lost data.
     pub async fn create(&self) -> Result<()> {
-        let create = |partition| self.call(partition, "create", &[], Basis::Replicated);
+        let create = |partition| self.call(partition, "create", &[], Consistency::Replicated);
         (self.everywhere(|partition| create(partition).with(self.store.unique()))).await
     }
 
     /// Whether every partition takes a write and passes it to its replicas.
     pub async fn probe(&self) -> Result<()> {
-        (self.everywhere(|partition| self.call(partition, "probe", &[], Basis::Replicated))).await
+        (self.everywhere(|partition| self.call(partition, "probe", &[], Consistency::Replicated)))
+            .await
     }
 
     /// The store frees the memory in the background.
     pub async fn clear(&self) -> Result<()> {
-        (self.everywhere(|partition| self.call(partition, "close", &[], Basis::Primary))).await?;
+        (self.everywhere(|partition| self.call(partition, "close", &[], Consistency::Primary)))
+            .await?;
         self.erase_chunks().await?;
         self.everywhere(|partition| {
             let mut keys = self.partitions[partition].keys.to_vec();
             if partition == self.home {
                 keys.extend_from_slice(&self.lease_keys[1..]);
             }
-            self.call(partition, "unlink", &keys, Basis::Replicated)
+            self.call(partition, "unlink", &keys, Consistency::Replicated)
         })
         .await
     }
@@ -117,23 +126,23 @@ impl Space {
 
     pub async fn save_chunk(&self, number: u32, bits: &[u8]) -> Result<()> {
         let key = [self.chunk_key(number)];
-        let save = self.call(self.home, "save_chunk", &key, Basis::Primary);
+        let save = self.call(self.home, "save_chunk", &key, Consistency::Primary);
         self.store.ask(save.with((number, bits))).await
     }
 
     /// Empty past the last chunk.
     pub async fn load_chunk(&self, number: u32) -> Result<Vec<u8>> {
         let key = [self.chunk_key(number)];
-        let load = self.call(self.home, "load_chunk", &key, Basis::Primary);
+        let load = self.call(self.home, "load_chunk", &key, Consistency::Primary);
         self.store.ask(load).await
     }
 
     pub async fn erase_chunks(&self) -> Result<()> {
-        let count = self.call(self.home, "chunks", &[], Basis::Primary);
+        let count = self.call(self.home, "chunks", &[], Consistency::Primary);
         let chunks: u32 = self.store.ask(count).await?;
         let keys: Vec<_> = (0..chunks).map(|number| self.chunk_key(number)).collect();
         for keys in keys.chunks(CALL_KEYS) {
-            let unlink = self.call(self.home, "unlink", keys, Basis::Primary);
+            let unlink = self.call(self.home, "unlink", keys, Consistency::Primary);
             self.store.send(unlink).await?;
         }
         Ok(())
@@ -146,12 +155,12 @@ fn key(tag: &Tag, id: u64, name: &str) -> String {
 
 /// Clears the deleted sets. If another change to the catalog comes first, they stay on its list and
 /// are cleared again.
-pub async fn empty_trash(store: &Arc<Store>, tags: &[Tag], catalog: &Catalog) -> Result<()> {
+pub async fn empty_trash(store: &Arc<RedisStore>, tags: &[Tag], catalog: &Catalog) -> Result<()> {
     if catalog.trash.is_empty() {
         return Ok(());
     }
     for &id in &catalog.trash {
-        Space::new(store, tags, id).clear().await?;
+        Keyspace::new(store, tags, id).clear().await?;
     }
     let edits: Vec<_> = catalog.trash.iter().copied().map(Edit::cleared).collect();
     catalog::commit(store, Some(catalog), &edits).await?;

@@ -7,17 +7,17 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
-use super::set::SharedSet;
+use super::set::RedisSet;
 use crate::{Error, Result};
 
 const CHUNK_BYTES: usize = 4 << 20;
 
-impl SharedSet {
+impl RedisSet {
     pub async fn save_filter(self: Arc<Self>) -> Result<()> {
-        if self.survey().await?.rows() == 0 || !self.mirror.filter.is_complete() {
+        if self.set_status().await?.rows() == 0 || !self.mirror.filter.is_complete() {
             return Ok(());
         }
-        self.space.erase_chunks().await?;
+        self.keyspace.erase_chunks().await?;
         let mut chunks = Bitmaps::of(self.clone());
         blocking(move || {
             let saved = self.mirror.filter.save(self.mirror.nonce(), &mut chunks);
@@ -27,7 +27,7 @@ impl SharedSet {
     }
 
     /// Goes on in the background if there is a saved filter that fits the fences. It must come after
-    /// a survey and before the set is served, so that no key is added in between.
+    /// a status and before the set is served, so that no key is added in between.
     pub async fn start_loading_filter(self: Arc<Self>) -> Result<()> {
         let (set, mut chunks) = (self.clone(), Bitmaps::of(self.clone()));
         let (mut rebuild, mut chunks) = blocking(move || {
@@ -37,7 +37,7 @@ impl SharedSet {
         })
         .await?;
         let set = self.clone();
-        self.builder.start(async move {
+        self.filter_task.start(async move {
             let loading = blocking(move || rebuild.load(&mut chunks).map(|()| rebuild));
             match loading.await.map(|rebuild| set.mirror.finish(rebuild)) {
                 Ok(true) => tracing::info!(set = set.name(), "loaded the saved filter"),
@@ -58,14 +58,14 @@ async fn blocking<T: Send + 'static>(
 
 /// The saved filter as a stream, for a blocking thread.
 struct Bitmaps {
-    set: Arc<SharedSet>,
+    set: Arc<RedisSet>,
     runtime: Handle,
     next: u32,
     chunk: Cursor<Vec<u8>>,
 }
 
 impl Bitmaps {
-    fn of(set: Arc<SharedSet>) -> Self {
+    fn of(set: Arc<RedisSet>) -> Self {
         Self {
             set,
             runtime: Handle::current(),
@@ -78,10 +78,12 @@ impl Bitmaps {
 impl Read for Bitmaps {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         if self.chunk.position() == self.chunk.get_ref().len() as u64 {
-            if self.set.builder.is_stopped() {
+            if self.set.filter_task.is_stopped() {
                 return Err(io::Error::other("the set is closing"));
             }
-            let chunk = self.runtime.block_on(self.set.space.load_chunk(self.next));
+            let chunk = self
+                .runtime
+                .block_on(self.set.keyspace.load_chunk(self.next));
             self.chunk = Cursor::new(chunk.map_err(io::Error::other)?);
             self.next += 1;
         }
@@ -101,7 +103,7 @@ impl Write for Bitmaps {
     fn flush(&mut self) -> io::Result<()> {
         let chunk = std::mem::take(&mut self.chunk).into_inner();
         if !chunk.is_empty() {
-            let saving = self.set.space.save_chunk(self.next, &chunk);
+            let saving = self.set.keyspace.save_chunk(self.next, &chunk);
             self.runtime.block_on(saving).map_err(io::Error::other)?;
             self.next += 1;
         }

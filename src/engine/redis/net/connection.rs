@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use redis::{Pipeline, ServerError, Value};
 use tokio::sync::{mpsc, oneshot};
 
-use super::address::Address;
+use super::address::NodeAddress;
 use super::node::{self, Dialer, Node};
-use super::{Call, Reply, safety};
+use super::{ScriptCall, ScriptReply, safety};
 
 /// A round takes no further call once it has this many arguments, so that it ends in good time.
 const ROUND_ARGUMENTS: usize = 16_000;
@@ -26,8 +26,8 @@ pub enum Fault {
 }
 
 pub struct Job {
-    pub call: Arc<Call>,
-    pub reply: oneshot::Sender<Result<Reply, Fault>>,
+    pub call: Arc<ScriptCall>,
+    pub reply: oneshot::Sender<Result<ScriptReply, Fault>>,
 }
 
 pub type Queue = mpsc::UnboundedSender<Job>;
@@ -40,17 +40,17 @@ struct Checked {
     at: Instant,
 }
 
-struct Lane {
+struct Connection {
     dialer: Arc<Dialer>,
-    address: Address,
+    address: NodeAddress,
     connection: Option<Checked>,
     last_complaint: Option<String>,
 }
 
-/// The lane runs until its queue is dropped.
-pub fn spawn(dialer: Arc<Dialer>, address: Address) -> Queue {
+/// The connection runs until its queue is dropped.
+pub fn spawn(dialer: Arc<Dialer>, address: NodeAddress) -> Queue {
     let (queue, mut jobs) = mpsc::unbounded_channel::<Job>();
-    let mut lane = Lane {
+    let mut connection = Connection {
         dialer,
         address,
         connection: None,
@@ -68,14 +68,14 @@ pub fn spawn(dialer: Arc<Dialer>, address: Address) -> Queue {
             }
             round.retain(|job| !job.reply.is_closed());
             if !round.is_empty() {
-                lane.serve(round).await;
+                connection.serve(round).await;
             }
         }
     });
     queue
 }
 
-impl Lane {
+impl Connection {
     async fn serve(&mut self, round: Vec<Job>) {
         let outcomes = match self.run(&round).await {
             Ok(outcomes) => outcomes,
@@ -94,7 +94,7 @@ impl Lane {
         }
     }
 
-    async fn run(&mut self, round: &[Job]) -> Result<Vec<Result<Reply, Fault>>, Fault> {
+    async fn run(&mut self, round: &[Job]) -> Result<Vec<Result<ScriptReply, Fault>>, Fault> {
         let mut checked = self.connect(round[0].call.scratch_key()).await?;
         let wanted = round.iter().map(|job| job.call.replicas).max().unwrap_or(0);
         let commands = self.commands(round, checked.transactional, wanted);
@@ -129,7 +129,7 @@ impl Lane {
                 observer(&value, confirmed);
             }
             match confirmed {
-                true => Ok(Reply { value, connection }),
+                true => Ok(ScriptReply { value, connection }),
                 false => Err(Fault::Failed(format!(
                     "only {reached} of the {wanted} required replicas of the store at {} \
                      confirmed a write: bring them back, or lower --store-replicas",

@@ -1,6 +1,6 @@
 //! What the committing thread and the background workers share.
 //!
-//! Lock order: `manifest`, then `work`, then `layers`.
+//! Lock order: `manifest`, then `background`, then `runs`.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -8,47 +8,47 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::{Condvar, Mutex, RwLock};
 
-use super::layers::Layers;
 use super::manifest::Manifest;
-use super::table::Tables;
+use super::runs::Runs;
+use super::sstable::TableContext;
 use crate::{Error, Result};
 
-pub struct Shared {
-    pub tables: Arc<Tables>,
+pub struct State {
+    pub tables: Arc<TableContext>,
     /// Held while the list of tables changes.
     pub manifest: Mutex<Manifest>,
-    pub work: Mutex<Work>,
-    /// Signals a change of `work`, `layers` or `closing`.
+    pub background: Mutex<Background>,
+    /// Signals a change of `background`, `runs` or `closing`.
     pub changed: Condvar,
-    pub layers: RwLock<Arc<Layers>>,
+    pub runs: RwLock<Arc<Runs>>,
     pub next_table: AtomicU64,
     pub closing: AtomicBool,
 }
 
 #[derive(Default)]
-pub struct Work {
+pub struct Background {
     /// The ids of the tables that are being merged.
-    pub merging: HashSet<u64>,
+    pub compacting: HashSet<u64>,
     /// Whether a merge has failed since the last one that took in the oldest table.
-    pub merge_failed: bool,
+    pub compaction_failed: bool,
     /// Why the oldest sealed memtable could not be written, until it is.
     pub flush_failure: Option<Error>,
 }
 
-impl Shared {
-    pub fn layers(&self) -> Arc<Layers> {
-        self.layers.read().clone()
+impl State {
+    pub fn runs(&self) -> Arc<Runs> {
+        self.runs.read().clone()
     }
 
-    pub fn change_layers(&self, change: impl FnOnce(&mut Layers)) {
-        let work = self.work.lock();
-        let old = self.layers();
-        let mut layers = Layers::clone(&old);
-        change(&mut layers);
-        *self.layers.write() = Arc::new(layers);
+    pub fn change_runs(&self, change: impl FnOnce(&mut Runs)) {
+        let background = self.background.lock();
+        let old = self.runs();
+        let mut runs = Runs::clone(&old);
+        change(&mut runs);
+        *self.runs.write() = Arc::new(runs);
         self.changed.notify_all();
         // The old layers go after the lock: that may unmap a memtable or delete tables.
-        drop(work);
+        drop(background);
     }
 
     pub fn check_open(&self) -> Result<()> {

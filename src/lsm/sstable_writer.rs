@@ -9,8 +9,8 @@ use memmap2::MmapMut;
 use super::block::{BlockWriter, shared_len};
 use super::folder::{TABLE, cannot};
 use super::index::{self, IndexWriter};
-use super::manifest::TableEntry;
-use super::table::{Doomed, Table, Tables};
+use super::manifest::TableMeta;
+use super::sstable::{SsTable, TableContext, TableFile};
 use crate::Result;
 use crate::util::memory::zeroed;
 
@@ -20,11 +20,11 @@ const BLOCK_BYTES: usize = 1536;
 /// Syncing as we go keeps a commit's sync from queueing behind gigabytes of ours.
 const SYNC_BYTES: u64 = 8 << 20;
 
-pub struct TableWriter {
-    tables: Arc<Tables>,
+pub struct SsTableWriter {
+    tables: Arc<TableContext>,
     file: BufWriter<File>,
-    name: Doomed,
-    entry: TableEntry,
+    name: TableFile,
+    entry: TableMeta,
     synced_bytes: u64,
     reserve: u64,
     block: BlockWriter,
@@ -34,13 +34,18 @@ pub struct TableWriter {
     filter: MmapMut,
 }
 
-impl TableWriter {
+impl SsTableWriter {
     /// The filter is sized for `filter_keys`; with zero there is none. Writing fails rather than
     /// take the disk's free space below `reserve`.
-    pub fn create(tables: &Arc<Tables>, id: u64, filter_keys: u64, reserve: u64) -> Result<Self> {
+    pub fn create(
+        tables: &Arc<TableContext>,
+        id: u64,
+        filter_keys: u64,
+        reserve: u64,
+    ) -> Result<Self> {
         let path = tables.folder.numbered(id, TABLE);
         let file = File::create_new(&path).map_err(cannot("create", &path))?;
-        let name = Doomed {
+        let name = TableFile {
             path,
             listed: false.into(),
         };
@@ -49,10 +54,10 @@ impl TableWriter {
             tables: tables.clone(),
             file: BufWriter::with_capacity(256 << 10, file),
             name,
-            entry: TableEntry {
+            entry: TableMeta {
                 id,
                 filter_bytes,
-                ..TableEntry::default()
+                ..TableMeta::default()
             },
             synced_bytes: 0,
             reserve,
@@ -79,14 +84,14 @@ impl TableWriter {
     }
 
     /// Syncs the file. `None` if nothing was added.
-    pub fn finish(mut self) -> Result<Option<Table>> {
+    pub fn finish(mut self) -> Result<Option<SsTable>> {
         if self.entry.entries == 0 {
             return Ok(None);
         }
         self.write_summary()
             .map_err(cannot("write", &self.name.path))?;
         drop(self.filter);
-        Table::load(&self.tables, self.entry, self.name).map(Some)
+        SsTable::load(&self.tables, self.entry, self.name).map(Some)
     }
 
     /// `next_key` is empty after the last block.

@@ -15,7 +15,7 @@ use super::Slice;
 use super::block::{BlockReader, Malformed};
 use super::folder::{Folder, TABLE, cannot_read, damaged};
 use super::index::{self, Blocks, Groups};
-use super::manifest::TableEntry;
+use super::manifest::TableMeta;
 use super::merge::Cursor;
 use crate::util::memory::zeroed;
 use crate::{Error, Result};
@@ -24,14 +24,14 @@ use crate::{Error, Result};
 const MAX_READ_AHEAD: u64 = 256 << 10;
 
 /// What all of a store's tables share.
-pub struct Tables {
+pub struct TableContext {
     pub folder: Folder,
     pub salt: u64,
     /// The first damage that any read has found.
     pub damage: OnceLock<Error>,
 }
 
-impl Tables {
+impl TableContext {
     /// What every table's filter is probed with.
     #[inline]
     pub fn hash(&self, key: &[u8]) -> u64 {
@@ -46,12 +46,12 @@ impl Tables {
 }
 
 /// A file that is deleted with its last reader, unless a manifest may list it.
-pub struct Doomed {
+pub struct TableFile {
     pub path: PathBuf,
     pub listed: AtomicBool,
 }
 
-impl Drop for Doomed {
+impl Drop for TableFile {
     fn drop(&mut self) {
         if !*self.listed.get_mut() {
             // If it stays, the next start deletes it.
@@ -60,30 +60,30 @@ impl Drop for Doomed {
     }
 }
 
-pub struct Table {
-    pub entry: TableEntry,
-    tables: Arc<Tables>,
+pub struct SsTable {
+    pub entry: TableMeta,
+    tables: Arc<TableContext>,
     file: File,
-    name: Doomed,
+    name: TableFile,
     /// The index, then the filter.
     summary: MmapMut,
     groups: Groups,
 }
 
-impl Table {
-    pub fn open(tables: &Arc<Tables>, entry: TableEntry) -> Result<Self> {
+impl SsTable {
+    pub fn open(tables: &Arc<TableContext>, entry: TableMeta) -> Result<Self> {
         let path = tables.folder.numbered(entry.id, TABLE);
         Self::load(
             tables,
             entry,
-            Doomed {
+            TableFile {
                 path,
                 listed: true.into(),
             },
         )
     }
 
-    pub fn load(tables: &Arc<Tables>, entry: TableEntry, name: Doomed) -> Result<Self> {
+    pub fn load(tables: &Arc<TableContext>, entry: TableMeta, name: TableFile) -> Result<Self> {
         let path = &name.path;
         let file = File::open(path).map_err(cannot_read(path))?;
         if file.metadata().map_err(cannot_read(path))?.len() != entry.file_bytes() {
@@ -193,7 +193,7 @@ impl Table {
 }
 
 struct TableCursor {
-    table: Arc<Table>,
+    table: Arc<SsTable>,
     /// Emptied once it is reached.
     from: Vec<u8>,
     blocks: Option<Blocks>,
