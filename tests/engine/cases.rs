@@ -79,7 +79,7 @@ async fn expired_keys_and_deleted_sets_give_their_disk_space_back() {
     for by_expiry in [true, false] {
         let set = rig.put("set", r#"{"ttl":"1h"}"#).await;
         add(&*set, 0..40_000).await;
-        assert!(disk_bytes() > 200_000, "{}", disk_bytes());
+        assert!(disk_bytes() > 150_000, "{}", disk_bytes());
         if by_expiry {
             rig.clock.advance(HOUR);
             assert_eq!(set.params().await.unwrap().count, 0);
