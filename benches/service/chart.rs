@@ -7,7 +7,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use crate::Result;
 use crate::report::{Results, Spread};
-use crate::server::System;
+use crate::system::System;
 
 const WIDTH: u32 = 820;
 /// Pixels for each bar, and for the gap between workloads.

@@ -9,14 +9,18 @@ use crate::links::Links;
 use crate::options::Options;
 use crate::protocol::{Keys, Protocol, Verb};
 use crate::report::{Results, Row};
-use crate::server::{Server, System};
-use crate::session::{Sample, Session};
+use crate::server::Server;
+use crate::session::{Phase, Sample, Session};
+use crate::system::System;
 use crate::urls::Urls;
 use crate::workload::Workload;
 use crate::{Result, chart};
 
 pub fn run(options: &Options) -> Result<Value> {
-    let versions = options.systems.iter().map(|system| system.version(options));
+    let versions = options
+        .systems
+        .iter()
+        .map(|system| system.version(&options.binary));
     let versions = versions.collect::<Result<BTreeSet<_>>>()?;
     let chosen = match options.workloads.as_slice() {
         [] => Workload::value_variants(),
@@ -106,7 +110,7 @@ fn serve(system: System, group: &[Workload], keys: Keys, options: &Options) -> R
                 lease: Some(lease.to_owned()),
             };
         }
-        let phase = workload.phase(keys, history, options);
+        let phase = Phase::of(workload, keys, history, options);
         samples.push(session.measure(&phase)?);
         if phase.verb == Verb::Claim {
             history = phase.plan.known_after(history);

@@ -16,6 +16,7 @@ mod scale;
 mod server;
 mod session;
 mod shared;
+mod system;
 mod urls;
 mod workload;
 

@@ -7,8 +7,9 @@ use crate::options::{Options, Overload};
 use crate::plan::Plan;
 use crate::protocol::Keys;
 use crate::report::{mebibytes, print_figures, thousands};
-use crate::server::{Server, System};
+use crate::server::Server;
 use crate::session::{Phase, Session};
+use crate::system::System;
 use crate::urls::Urls;
 
 pub fn run(options: &Options, overload: &Overload) -> Result<Value> {

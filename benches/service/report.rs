@@ -5,8 +5,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::server::System;
 use crate::session::Sample;
+use crate::system::System;
 use crate::workload::Workload;
 
 /// The median and the range of a figure over the rounds.

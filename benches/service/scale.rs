@@ -11,8 +11,9 @@ use crate::options::{Options, Scale};
 use crate::plan::{Mix, Plan};
 use crate::protocol::Keys;
 use crate::report::{mebibytes, print_figures, print_table, thousands};
-use crate::server::{Server, System};
+use crate::server::Server;
 use crate::session::{BATCH, Phase, Sample, Session};
+use crate::system::System;
 use crate::urls::Urls;
 use crate::workload::Workload;
 use crate::{Result, machine};
@@ -62,7 +63,7 @@ pub fn run(options: &Options, scale: &Scale) -> Result<Value> {
 
     let mut figures = Figures::default();
     let crawl = |session: &mut Session, nominal: u32| {
-        let mut phase = Workload::Crawl.phase(keys, session.known, options);
+        let mut phase = Phase::of(Workload::Crawl, keys, session.known, options);
         phase.name = format!("crawl-at-{}M", f64::from(nominal) / 1e6);
         phase.limit = None;
         session.measure(&phase)

@@ -6,93 +6,17 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::options::Options;
-use crate::protocol::Protocol;
+use crate::system::System;
 use crate::{Result, machine};
 
 const START_LIMIT: Duration = Duration::from_secs(120);
 const SETTLE_LIMIT: Duration = Duration::from_secs(120);
 /// A server that uses at most one tick of CPU in this time is idle.
 const QUIET: Duration = Duration::from_millis(200);
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum System {
-    Firstseen,
-    /// Redis with `appendfsync always`.
-    Redis,
-    /// Redis without persistence.
-    RedisMemory,
-    /// Valkey with `appendfsync always`.
-    Valkey,
-    /// Kvrocks, syncing each write.
-    Kvrocks,
-}
-
-impl System {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Firstseen => "firstseen",
-            Self::Redis => "Redis",
-            Self::RedisMemory => "Redis, no persistence",
-            Self::Valkey => "Valkey",
-            Self::Kvrocks => "Kvrocks",
-        }
-    }
-
-    pub fn protocol(self) -> Protocol {
-        match self {
-            Self::Firstseen => Protocol::HTTP,
-            // Outside a MULTI, Kvrocks syncs once for each key.
-            _ => Protocol::RedisSet {
-                multi: self == Self::Kvrocks,
-            },
-        }
-    }
-
-    /// Also shows that the program is there, before any time is spent.
-    pub fn version(self, options: &Options) -> Result<String> {
-        machine::output_of(&self.program(options).to_string_lossy(), &["--version"])
-    }
-
-    fn program(self, options: &Options) -> PathBuf {
-        match self {
-            Self::Firstseen => options.binary.clone(),
-            Self::Redis | Self::RedisMemory => "redis-server".into(),
-            Self::Valkey => "valkey-server".into(),
-            Self::Kvrocks => "kvrocks".into(),
-        }
-    }
-
-    /// What differs from the program's defaults.
-    fn settings(self) -> &'static [&'static str] {
-        match self {
-            Self::Firstseen => &["serve", "--listen", "127.0.0.1:0"],
-            Self::Redis | Self::Valkey => &[
-                "--save",
-                "",
-                "--appendonly",
-                "yes",
-                "--appendfsync",
-                "always",
-            ],
-            Self::RedisMemory => &["--save", "", "--appendonly", "no"],
-            // By default it keeps hours of old logs for replicas, which would count as disk used.
-            Self::Kvrocks => &[
-                "--rocksdb.write_options.sync",
-                "yes",
-                "--rocksdb.wal_ttl_seconds",
-                "0",
-                "--rocksdb.wal_size_limit_mb",
-                "0",
-            ],
-        }
-    }
-}
 
 /// A running server. Dropping it kills the process and deletes its data.
 pub struct Server {
@@ -122,7 +46,7 @@ impl Server {
         std::fs::create_dir(&data)?;
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
 
-        let mut command = Command::new(system.program(options));
+        let mut command = Command::new(system.program(&options.binary));
         command.args(system.settings()).stdin(Stdio::null());
         if system == System::Firstseen {
             match &store {

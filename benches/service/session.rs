@@ -8,9 +8,12 @@ use serde::Serialize;
 
 use crate::load::{Driver, Outcome, Script};
 use crate::options::Options;
-use crate::plan::{Ledger, Plan};
+use crate::plan::{Ledger, Mix, Plan};
 use crate::protocol::{self, Keys, Protocol, Verb};
-use crate::server::{Server, System};
+use crate::server::Server;
+use crate::system::System;
+use crate::urls::FIRST_ABSENT;
+use crate::workload::Workload;
 use crate::{Result, machine};
 
 pub const CONNECTIONS: u32 = 8;
@@ -25,6 +28,33 @@ pub struct Phase {
 }
 
 impl Phase {
+    /// The workload for a server that holds the keys below `known`.
+    pub fn of(workload: Workload, keys: Keys, known: u32, options: &Options) -> Self {
+        let count = options.scaled(workload.keys());
+        let mixed = |mix, batch| Plan::mixed(mix, known, count, batch, options.seed);
+        let plan = match (workload, keys) {
+            (Workload::Real, Keys::Links(links)) => links.plan(count.min(links.count)),
+            (_, Keys::Links(links)) => links.plan(count).recut(BATCH),
+            (Workload::Fresh, _) => Plan::sequence(known..known + count, BATCH),
+            (Workload::Absent, _) => Plan::sequence(FIRST_ABSENT..FIRST_ABSENT + count, BATCH),
+            (Workload::Cold, _) => mixed(Mix::COLD, BATCH),
+            (Workload::Crawl120, _) => mixed(Mix::CRAWL, 120),
+            (Workload::Crawl20, _) => mixed(Mix::CRAWL, 20),
+            (Workload::Single, _) => mixed(Mix::CRAWL, 1),
+            _ => mixed(Mix::CRAWL, BATCH),
+        };
+        let mut phase = Self::claim(workload.name(), plan);
+        // Pages differ in size along the site, so every system must get all of them.
+        phase.limit =
+            (!matches!(workload, Workload::Fresh | Workload::Real)).then_some(options.time_limit);
+        match workload {
+            Workload::Absent => phase.verb = Verb::Check,
+            Workload::Single => phase.connections = 64,
+            _ => {}
+        }
+        phase
+    }
+
     /// Claims all of `plan` on the usual number of connections.
     pub fn claim(name: impl Into<String>, plan: Plan) -> Self {
         Self {

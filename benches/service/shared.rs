@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 use crate::options::{Options, Shared};
 use crate::protocol::{Keys, Protocol};
 use crate::report::{Spread, cell, print_table, thousands};
-use crate::server::{Server, System};
-use crate::session::{Sample, Session};
+use crate::server::Server;
+use crate::session::{Phase, Sample, Session};
+use crate::system::System;
 use crate::urls::Urls;
 use crate::workload::Workload;
 use crate::{Result, machine};
@@ -34,7 +35,10 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
     {
         return Err("--stores takes redis, valkey and kvrocks".into());
     }
-    let versions = shared.stores.iter().map(|store| store.version(options));
+    let versions = shared
+        .stores
+        .iter()
+        .map(|store| store.version(&options.binary));
     let versions = versions.collect::<Result<Vec<_>>>()?;
     let urls = Urls::new(options.seed);
     let keys = Keys::Urls(&urls);
@@ -45,7 +49,7 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
         }
         let empty = footprint(&session.server)?;
         session.load(shared.keys)?;
-        let crawl = session.measure(&Workload::Crawl.phase(keys, session.known, options))?;
+        let crawl = session.measure(&Phase::of(Workload::Crawl, keys, session.known, options))?;
         let grown = footprint(&session.server)?.saturating_sub(empty);
         Ok(Side {
             crawl,

@@ -3,12 +3,6 @@
 use clap::ValueEnum;
 use serde::Serialize;
 
-use crate::options::Options;
-use crate::plan::{Mix, Plan};
-use crate::protocol::{Keys, Verb};
-use crate::session::{BATCH, Phase};
-use crate::urls::FIRST_ABSENT;
-
 /// In the order in which they run.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -74,31 +68,5 @@ impl Workload {
             Self::Absent => 12_000_000,
             Self::Single => 300_000,
         }
-    }
-
-    /// The workload for a server that holds the keys below `known`.
-    pub fn phase(self, keys: Keys, known: u32, options: &Options) -> Phase {
-        let count = options.scaled(self.keys());
-        let mixed = |mix, batch| Plan::mixed(mix, known, count, batch, options.seed);
-        let plan = match (self, keys) {
-            (Self::Real, Keys::Links(links)) => links.plan(count.min(links.count)),
-            (_, Keys::Links(links)) => links.plan(count).recut(BATCH),
-            (Self::Fresh, _) => Plan::sequence(known..known + count, BATCH),
-            (Self::Absent, _) => Plan::sequence(FIRST_ABSENT..FIRST_ABSENT + count, BATCH),
-            (Self::Cold, _) => mixed(Mix::COLD, BATCH),
-            (Self::Crawl120, _) => mixed(Mix::CRAWL, 120),
-            (Self::Crawl20, _) => mixed(Mix::CRAWL, 20),
-            (Self::Single, _) => mixed(Mix::CRAWL, 1),
-            _ => mixed(Mix::CRAWL, BATCH),
-        };
-        let mut phase = Phase::claim(self.name(), plan);
-        // Pages differ in size along the site, so every system must get all of them.
-        phase.limit = (!matches!(self, Self::Fresh | Self::Real)).then_some(options.time_limit);
-        match self {
-            Self::Absent => phase.verb = Verb::Check,
-            Self::Single => phase.connections = 64,
-            _ => {}
-        }
-        phase
     }
 }

@@ -12,8 +12,7 @@ use hashbrown::HashTable;
 use roaring::RoaringBitmap;
 
 use super::budget::{MemoryBudget, Reservation};
-use super::kind::{Filter, Gauge, Layer};
-use super::saved::read_word;
+use super::kind::{Filter, Gauge, Layer, read_word};
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
 use crate::model::key::integer::{mix, unmix};
 use crate::model::sizing::Layout;

@@ -68,3 +68,10 @@ pub(super) trait Filter: Send + Sync {
     /// that have been inserted since.
     fn merge(&self, layers: &[Layer], from: &mut dyn Read) -> io::Result<()>;
 }
+
+/// Saved filters keep numbers as 8 little-endian bytes.
+pub(super) fn read_word(from: &mut dyn Read) -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    from.read_exact(&mut bytes)?;
+    Ok(u64::from_le_bytes(bytes))
+}

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::generation::Generation;
-use super::kind::Layer;
+use super::kind::{Layer, read_word};
 use super::layered::MAX_LAYERS;
 use crate::Error;
 use crate::model::sizing::{FilterKind, FilterSpec, Layout, MAX_CAPACITY, Sizing};
@@ -175,12 +175,6 @@ pub(super) const NO_ROOM: &str = "it does not fit in the memory for filters";
 
 pub(super) fn unusable(why: impl std::fmt::Display) -> Error {
     Error::Invalid(format!("the saved filter cannot be used: {why}"))
-}
-
-pub(super) fn read_word(from: &mut dyn Read) -> io::Result<u64> {
-    let mut bytes = [0; 8];
-    from.read_exact(&mut bytes)?;
-    Ok(u64::from_le_bytes(bytes))
 }
 
 fn require(holds: bool, otherwise: &'static str) -> io::Result<()> {

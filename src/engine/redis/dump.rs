@@ -5,25 +5,27 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::codec::{self, Described, Receipt};
+use super::leases;
+use super::partitions::Partitions;
 use super::scan::{Form, KeyScan};
-use super::set::RedisSet;
 use super::store::Consistency;
 use crate::Result;
-use crate::engine::{Chunks, KeySet};
+use crate::engine::Chunks;
 use crate::model::Record;
 use crate::model::key::RetryId;
+use crate::model::set::SetSettings;
 
-pub fn records(set: Arc<RedisSet>) -> Chunks<Record> {
-    let head = stream::once(head(set.clone()));
-    let keys = KeyScan::new(set.clone(), Form::Described, Vec::new()).chunks();
+pub fn records(settings: SetSettings, partitions: Arc<Partitions>) -> Chunks<Record> {
+    let head = stream::once(head(settings, partitions.clone()));
+    let keys = KeyScan::new(partitions.clone(), Form::Described, Vec::new()).chunks();
     let keys = keys.and_then(async |page| page.into_iter().map(key).collect());
-    let receipts = stream::try_unfold((set, String::new()), receipts);
+    let receipts = stream::try_unfold((partitions, String::new()), receipts);
     head.chain(keys).chain(receipts).boxed()
 }
 
-async fn head(set: Arc<RedisSet>) -> Result<Vec<Record>> {
-    let live = set.live_leases(Consistency::Replicated).await?;
-    let mut records = vec![Record::Set(set.settings())];
+async fn head(settings: SetSettings, partitions: Arc<Partitions>) -> Result<Vec<Record>> {
+    let live = leases::live_leases(&partitions, Consistency::Replicated).await?;
+    let mut records = vec![Record::Set(settings)];
     records.extend(
         live.0
             .into_iter()
@@ -41,13 +43,15 @@ fn key((key, row, entry): Described) -> Result<Record> {
 }
 
 /// The set, and the name of the last receipt given.
-type ScanPosition = (Arc<RedisSet>, String);
+type ReceiptCursor = (Arc<Partitions>, String);
 
-async fn receipts((set, mut after): ScanPosition) -> Result<Option<(Vec<Record>, ScanPosition)>> {
-    let call = set
+async fn receipts(
+    (partitions, mut after): ReceiptCursor,
+) -> Result<Option<(Vec<Record>, ReceiptCursor)>> {
+    let call = partitions
         .keyspace
         .leases_call("receipts", Consistency::Replicated);
-    let page: Vec<(String, Vec<u8>)> = set.ask_leases(call.with(&after)).await?;
+    let page: Vec<(String, Vec<u8>)> = partitions.ask_leases(call.with(&after)).await?;
     let mut records = Vec::new();
     for (name, receipt) in page {
         let [lease, _number, retry_id] = name.split(':').collect::<Vec<_>>()[..] else {
@@ -61,5 +65,5 @@ async fn receipts((set, mut after): ScanPosition) -> Result<Option<(Vec<Record>,
         });
         after = name;
     }
-    Ok((!records.is_empty()).then_some((records, (set, after))))
+    Ok((!records.is_empty()).then_some((records, (partitions, after))))
 }

@@ -1,14 +1,17 @@
 //! Claiming, checking and removing keys. A batch becomes one call for each partition that it
 //! touches, and fails as a whole if any call does.
 
+use std::sync::Arc;
+
 use futures_util::future::try_join_all;
 use redis::FromRedisValue;
 
 use super::codec::{self, Described};
+use super::leases;
 use super::mirror::Effect;
 use super::net::ScriptCall;
+use super::partitions::Partitions;
 use super::scan::{Form, KeyScan};
-use super::set::RedisSet;
 use super::store::{CALL_KEYS, Consistency, parse};
 use crate::Result;
 use crate::engine::{Claim, Entry};
@@ -26,191 +29,195 @@ fn with_keys(mut call: ScriptCall, keys: &KeyBatch, indexes: &[usize]) -> Script
     call
 }
 
-impl RedisSet {
-    fn pieces(&self, keys: &KeyBatch) -> Vec<Piece> {
-        self.keyspace
-            .split(keys.hashes().iter().copied().enumerate())
+fn split_batch(partitions: &Partitions, keys: &KeyBatch) -> Vec<Piece> {
+    partitions
+        .keyspace
+        .split(keys.hashes().iter().copied().enumerate())
+}
+
+/// The result of an operation that takes only keys, for each piece.
+async fn ask_each<T: FromRedisValue>(
+    partitions: &Partitions,
+    op: &str,
+    keys: &KeyBatch,
+    pieces: &[Piece],
+) -> Result<Vec<T>> {
+    let asking = pieces.iter().map(|(partition, indexes)| {
+        let call = partitions
+            .keyspace
+            .keys_call(*partition, op, Consistency::Replicated);
+        partitions.ask(*partition, with_keys(call, keys, indexes))
+    });
+    try_join_all(asking).await
+}
+
+/// The filter's "no" only picks the cheaper of two ways in which the store decides, so a claim
+/// is right even if the filter is not.
+pub async fn claim(partitions: &Partitions, keys: &KeyBatch, claim: &Claim) -> Result<Vec<bool>> {
+    let (hashes, mirror) = (keys.hashes(), &partitions.mirror);
+    let maybe = mirror.filter.contains(hashes);
+    let is_unseen = |index: usize| maybe.as_ref().is_some_and(|maybe| !maybe[index]);
+    let ttl = claim.ttl.map_or(0, millis);
+
+    let mut pieces = split_batch(partitions, keys);
+    for (_, indexes) in &mut pieces {
+        indexes.sort_by_key(|&index| !is_unseen(index));
     }
-
-    /// The result of an operation that takes only keys, for each piece.
-    async fn ask_each<T: FromRedisValue>(
-        &self,
-        op: &str,
-        keys: &KeyBatch,
-        pieces: &[Piece],
-    ) -> Result<Vec<T>> {
-        let asking = pieces.iter().map(|(partition, indexes)| {
-            let call = self
-                .keyspace
-                .keys_call(*partition, op, Consistency::Replicated);
-            self.ask(*partition, with_keys(call, keys, indexes))
-        });
-        try_join_all(asking).await
-    }
-
-    /// The filter's "no" only picks the cheaper of two ways in which the store decides, so a claim
-    /// is right even if the filter is not.
-    pub async fn claim_keys(&self, keys: &KeyBatch, claim: &Claim) -> Result<Vec<bool>> {
-        let (hashes, mirror) = (keys.hashes(), &self.mirror);
-        let maybe = mirror.filter.contains(hashes);
-        let is_unseen = |index: usize| maybe.as_ref().is_some_and(|maybe| !maybe[index]);
-        let ttl = claim.ttl.or(self.ttl()).map_or(0, millis);
-
-        let mut pieces = self.pieces(keys);
-        for (_, indexes) in &mut pieces {
-            indexes.sort_by_key(|&index| !is_unseen(index));
-        }
-        let claiming = pieces.iter().map(|(partition, indexes)| {
-            let unseen = indexes.partition_point(|&index| is_unseen(index));
-            let call = (self
-                .keyspace
-                .keys_call(*partition, "claim", Consistency::Replicated))
-            .with((
-                self.keyspace.store.unique(),
-                &codec::retry_id(claim.retry_id)[..],
-            ))
-            .with((ttl, unseen, indexes.len()));
-            let mut call = with_keys(call, keys, indexes);
-            if let Some(holder) = claim.lease.map(Holder::Lease) {
-                for &index in indexes {
-                    let payload = claim.payloads.get(index).and_then(Option::as_deref);
-                    call = call.with(codec::entry(holder, 1, keys.spelling(index), payload));
-                }
-            }
-            let effect = Effect::Claim(indexes.iter().map(|&index| hashes[index]).collect());
-            self.send(*partition, call, effect)
-        });
-        let replies = try_join_all(claiming).await?;
-
-        let mut new = vec![false; keys.len()];
-        let (mut negatives, mut false_positives) = (0, 0);
-        for ((_, indexes), reply) in pieces.iter().zip(replies) {
-            for (&index, answer) in indexes.iter().zip(parse::<Vec<u8>>(reply.value)?) {
-                new[index] = answer != b'd';
-                negatives += usize::from(answer == b'a' && is_unseen(index));
-                false_positives += usize::from(answer == b'a' && !is_unseen(index));
+    let claiming = pieces.iter().map(|(partition, indexes)| {
+        let unseen = indexes.partition_point(|&index| is_unseen(index));
+        let call = (partitions
+            .keyspace
+            .keys_call(*partition, "claim", Consistency::Replicated))
+        .with((
+            partitions.keyspace.store.unique(),
+            &codec::retry_id(claim.retry_id)[..],
+        ))
+        .with((ttl, unseen, indexes.len()));
+        let mut call = with_keys(call, keys, indexes);
+        if let Some(holder) = claim.lease.map(Holder::Lease) {
+            for &index in indexes {
+                let payload = claim.payloads.get(index).and_then(Option::as_deref);
+                call = call.with(codec::entry(holder, 1, keys.spelling(index), payload));
             }
         }
-        if maybe.is_some() {
-            mirror.counters.filtered(negatives, false_positives);
+        let effect = Effect::Claim(indexes.iter().map(|&index| hashes[index]).collect());
+        partitions.send(*partition, call, effect)
+    });
+    let replies = try_join_all(claiming).await?;
+
+    let mut new = vec![false; keys.len()];
+    let (mut negatives, mut false_positives) = (0, 0);
+    for ((_, indexes), reply) in pieces.iter().zip(replies) {
+        for (&index, answer) in indexes.iter().zip(parse::<Vec<u8>>(reply.value)?) {
+            new[index] = answer != b'd';
+            negatives += usize::from(answer == b'a' && is_unseen(index));
+            false_positives += usize::from(answer == b'a' && !is_unseen(index));
         }
-        mirror.counters.confirmed(0, keys.len() - negatives);
-        let sent = keys.positions() - keys.rejected().len();
-        (mirror.counters).claimed(sent, new.iter().filter(|&&new| new).count());
-        Ok(new)
     }
+    if maybe.is_some() {
+        mirror.counters.filtered(negatives, false_positives);
+    }
+    mirror.counters.confirmed(0, keys.len() - negatives);
+    let sent = keys.positions() - keys.rejected().len();
+    (mirror.counters).claimed(sent, new.iter().filter(|&&new| new).count());
+    Ok(new)
+}
 
-    /// Keys that the filter rules out are not sent, but their partitions are still called, for their
-    /// fences. Only the filter as it stands after those replies may vouch for a key.
-    pub async fn check_keys(&self, keys: &KeyBatch) -> Result<Vec<bool>> {
-        let (filter, counters) = (&self.mirror.filter, &self.mirror.counters);
-        let mut present = vec![false; keys.len()];
-        let Some(sent) = filter.contains(keys.hashes()) else {
-            self.read(keys, &self.pieces(keys), &mut present).await?;
-            return Ok(present);
-        };
-        let mut pieces = self.pieces(keys);
-        for (_, indexes) in &mut pieces {
-            indexes.retain(|&index| sent[index]);
+/// Keys that the filter rules out are not sent, but their partitions are still called, for their
+/// fences. Only the filter as it stands after those replies may vouch for a key.
+pub async fn check(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<bool>> {
+    let (filter, counters) = (&partitions.mirror.filter, &partitions.mirror.counters);
+    let mut present = vec![false; keys.len()];
+    let Some(sent) = filter.contains(keys.hashes()) else {
+        read(
+            partitions,
+            keys,
+            &split_batch(partitions, keys),
+            &mut present,
+        )
+        .await?;
+        return Ok(present);
+    };
+    let mut pieces = split_batch(partitions, keys);
+    for (_, indexes) in &mut pieces {
+        indexes.retain(|&index| sent[index]);
+    }
+    read(partitions, keys, &pieces, &mut present).await?;
+
+    let maybe = filter.contains(keys.hashes());
+    let in_doubt = |&(index, _): &(usize, u64)| {
+        !sent[index] && maybe.as_ref().is_none_or(|maybe| maybe[index])
+    };
+    let hashes = keys.hashes().iter().copied().enumerate();
+    let doubted = partitions.keyspace.split(hashes.filter(in_doubt));
+    read(partitions, keys, &doubted, &mut present).await?;
+
+    if let Some(maybe) = maybe {
+        let absent = present.iter().filter(|&&present| !present).count();
+        let negatives = (0..keys.len()).filter(|&i| !sent[i] && !maybe[i]).count();
+        counters.filtered(negatives, absent - negatives);
+    }
+    Ok(present)
+}
+
+async fn read(
+    partitions: &Partitions,
+    keys: &KeyBatch,
+    pieces: &[Piece],
+    present: &mut [bool],
+) -> Result<()> {
+    let replies: Vec<Vec<u8>> = ask_each(partitions, "check", keys, pieces).await?;
+    for ((_, indexes), answers) in pieces.iter().zip(replies) {
+        partitions.mirror.counters.confirmed(0, indexes.len());
+        for (&index, answer) in indexes.iter().zip(answers) {
+            present[index] = answer == b'y';
         }
-        self.read(keys, &pieces, &mut present).await?;
+    }
+    Ok(())
+}
 
-        let maybe = filter.contains(keys.hashes());
-        let in_doubt = |&(index, _): &(usize, u64)| {
-            !sent[index] && maybe.as_ref().is_none_or(|maybe| maybe[index])
-        };
-        let hashes = keys.hashes().iter().copied().enumerate();
-        let doubted = self.keyspace.split(hashes.filter(in_doubt));
-        self.read(keys, &doubted, &mut present).await?;
+/// The filter's answers, once the fences have shown that it is still complete.
+pub async fn maybe(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<bool>> {
+    let filter = &partitions.mirror.filter;
+    let mut maybe = None;
+    if filter.is_complete() {
+        let mut pieces = split_batch(partitions, keys);
+        pieces.iter_mut().for_each(|(_, indexes)| indexes.clear());
+        ask_each::<()>(partitions, "check", keys, &pieces).await?;
+        maybe = filter.contains(keys.hashes());
+    }
+    Ok(maybe.unwrap_or_else(|| vec![true; keys.len()]))
+}
 
-        if let Some(maybe) = maybe {
-            let absent = present.iter().filter(|&&present| !present).count();
-            let negatives = (0..keys.len()).filter(|&i| !sent[i] && !maybe[i]).count();
-            counters.filtered(negatives, absent - negatives);
+pub async fn lookup(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<Option<Entry>>> {
+    let pieces = split_batch(partitions, keys);
+    let replies: Vec<Vec<Described>> = ask_each(partitions, "lookup", keys, &pieces).await?;
+    let live = match replies.iter().flatten().any(|found| !found.2.is_empty()) {
+        true => leases::live_leases(partitions, Consistency::Primary).await?,
+        false => Default::default(),
+    };
+    let mut entries = vec![None; keys.len()];
+    for ((_, indexes), reply) in pieces.iter().zip(replies) {
+        for (&index, (_, row, entry)) in indexes.iter().zip(reply) {
+            let unfinished = codec::read_entry(&entry)?;
+            let reclaimable = (unfinished.as_ref()).is_some_and(|u| live.has_lapsed(u.holder));
+            entries[index] = codec::read_row(&row)?.map(|row| Entry {
+                row,
+                unfinished,
+                reclaimable,
+            });
         }
-        Ok(present)
     }
+    Ok(entries)
+}
 
-    async fn read(&self, keys: &KeyBatch, pieces: &[Piece], present: &mut [bool]) -> Result<()> {
-        let replies: Vec<Vec<u8>> = self.ask_each("check", keys, pieces).await?;
-        for ((_, indexes), answers) in pieces.iter().zip(replies) {
-            self.mirror.counters.confirmed(0, indexes.len());
-            for (&index, answer) in indexes.iter().zip(answers) {
-                present[index] = answer == b'y';
-            }
-        }
-        Ok(())
-    }
+pub async fn ack(partitions: &Partitions, keys: &KeyBatch) -> Result<u64> {
+    let acked: Vec<u64> = ask_each(partitions, "ack", keys, &split_batch(partitions, keys)).await?;
+    Ok(acked.iter().sum())
+}
 
-    /// The filter's answers, once the fences have shown that it is still complete.
-    pub async fn screen_keys(&self, keys: &KeyBatch) -> Result<Vec<bool>> {
-        let filter = &self.mirror.filter;
-        let mut maybe = None;
-        if filter.is_complete() {
-            let mut pieces = self.pieces(keys);
-            pieces.iter_mut().for_each(|(_, indexes)| indexes.clear());
-            self.ask_each::<()>("check", keys, &pieces).await?;
-            maybe = filter.contains(keys.hashes());
-        }
-        Ok(maybe.unwrap_or_else(|| vec![true; keys.len()]))
-    }
-
-    pub async fn look_up_keys(&self, keys: &KeyBatch) -> Result<Vec<Option<Entry>>> {
-        let pieces = self.pieces(keys);
-        let replies: Vec<Vec<Described>> = self.ask_each("lookup", keys, &pieces).await?;
-        let live = match replies.iter().flatten().any(|found| !found.2.is_empty()) {
-            true => self.live_leases(Consistency::Primary).await?,
-            false => Default::default(),
-        };
-        let mut entries = vec![None; keys.len()];
-        for ((_, indexes), reply) in pieces.iter().zip(replies) {
-            for (&index, (_, row, entry)) in indexes.iter().zip(reply) {
-                let unfinished = codec::read_entry(&entry)?;
-                let reclaimable = (unfinished.as_ref()).is_some_and(|u| live.has_lapsed(u.holder));
-                entries[index] = codec::read_row(&row)?.map(|row| Entry {
-                    row,
-                    unfinished,
-                    reclaimable,
-                });
-            }
-        }
-        Ok(entries)
-    }
-
-    pub async fn ack_keys(&self, keys: &KeyBatch) -> Result<u64> {
-        let acked: Vec<u64> = self.ask_each("ack", keys, &self.pieces(keys)).await?;
-        Ok(acked.iter().sum())
-    }
-
-    pub async fn remove_keys(&self, keys: &KeyBatch) -> Result<u64> {
-        let removing = self.pieces(keys).into_iter().map(|(partition, indexes)| {
-            let call = self
+pub async fn remove(partitions: &Partitions, keys: &KeyBatch) -> Result<u64> {
+    let removing = split_batch(partitions, keys)
+        .into_iter()
+        .map(|(partition, indexes)| {
+            let call = partitions
                 .keyspace
                 .keys_call(partition, "remove", Consistency::Replicated);
-            self.send_removal(partition, with_keys(call, keys, &indexes))
+            partitions.send_removal(partition, with_keys(call, keys, &indexes))
         });
-        Ok(try_join_all(removing).await?.iter().sum())
-    }
+    Ok(try_join_all(removing).await?.iter().sum())
+}
 
-    pub async fn remove_under(&self, prefix: Vec<u8>) -> Result<u64> {
-        let mut scan = KeyScan::new(self.shared(), Form::All, prefix);
-        let mut removed = 0;
-        while let Some((partition, page)) = scan.next::<Vec<u8>>().await? {
-            for keys in page.chunks(CALL_KEYS) {
-                let call = self
-                    .keyspace
-                    .keys_call(partition, "remove", Consistency::Replicated);
-                removed += self.send_removal(partition, call.with(keys)).await?;
-            }
+pub async fn remove_prefix(partitions: &Arc<Partitions>, prefix: Vec<u8>) -> Result<u64> {
+    let mut scan = KeyScan::new(partitions.clone(), Form::All, prefix);
+    let mut removed = 0;
+    while let Some((partition, page)) = scan.next::<Vec<u8>>().await? {
+        for keys in page.chunks(CALL_KEYS) {
+            let call = partitions
+                .keyspace
+                .keys_call(partition, "remove", Consistency::Replicated);
+            removed += partitions.send_removal(partition, call.with(keys)).await?;
         }
-        Ok(removed)
     }
-
-    /// Returns how many live keys were removed.
-    pub async fn send_removal(&self, partition: usize, call: ScriptCall) -> Result<u64> {
-        let effect = Effect::Removal(self.mirror.swaps());
-        let reply = self.send(partition, call, effect).await?;
-        let (live, _): (u64, redis::Value) = parse(reply.value)?;
-        Ok(live)
-    }
+    Ok(removed)
 }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
+use super::context::Context;
+use super::partitions::Partitions;
 use super::registry::Registry;
-use super::set::RedisSet;
 use super::store::Consistency;
-use super::{Context, keyspace};
+use super::{keyspace, leases, rebuild, status};
 use crate::Result;
 
 const SHORTEST_CYCLE: Duration = Duration::from_millis(500);
@@ -42,7 +43,7 @@ async fn cycle(context: &Context, registry: &Registry) -> Result<bool> {
         .map(|()| false);
     // One set's trouble must not keep the others waiting.
     for set in view.sets.values() {
-        outcome = match (outcome, maintain(set).await) {
+        outcome = match (outcome, maintain(&set.partitions).await) {
             (outcome, Err(crate::Error::UnknownSet(_))) => outcome,
             (Ok(behind), Ok(this_behind)) => Ok(behind || this_behind),
             (Err(why), _) | (_, Err(why)) => Err(why),
@@ -52,9 +53,9 @@ async fn cycle(context: &Context, registry: &Registry) -> Result<bool> {
     outcome
 }
 
-async fn maintain(set: &RedisSet) -> Result<bool> {
-    let set_status = set.status_after_sweep().await?;
-    set.rebuild_if_due(set_status.rows());
-    set.live_leases(Consistency::Primary).await?;
-    Ok(set_status.has_expired())
+async fn maintain(partitions: &Arc<Partitions>) -> Result<bool> {
+    let status = status::status_after_sweep(partitions).await?;
+    rebuild::rebuild_if_due(partitions, status.rows());
+    leases::live_leases(partitions, Consistency::Primary).await?;
+    Ok(status.has_expired())
 }

@@ -11,7 +11,9 @@
 
 mod catalog;
 mod codec;
+mod context;
 mod dump;
+mod filter_task;
 mod keys;
 mod keyspace;
 mod layout;
@@ -20,7 +22,9 @@ mod maintenance;
 mod mirror;
 mod net;
 mod options;
+mod partitions;
 mod rebuild;
+mod reclaim;
 mod registry;
 mod restore;
 mod saved_filter;
@@ -31,7 +35,6 @@ mod store;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
@@ -43,6 +46,7 @@ pub use options::RedisOptions;
 pub use restore::restore_into;
 
 use self::catalog::{Catalog, Edit, Listed};
+use self::context::Context;
 use self::keyspace::Keyspace;
 use self::layout::Tag;
 use self::registry::{CatalogView, Registry, VIEW_LIFE};
@@ -59,28 +63,6 @@ pub struct RedisEngine {
     /// One change at a time, so that two new sets cannot count on the same free memory.
     changing: Mutex<()>,
     maintenance: JoinHandle<()>,
-}
-
-/// What all sets of one replica share.
-struct Context {
-    store: Arc<RedisStore>,
-    /// One for each partition.
-    tags: Vec<Tag>,
-    budget: Arc<MemoryBudget>,
-    options: EngineOptions,
-    failed_commits: AtomicU64,
-}
-
-impl Context {
-    async fn timed<T>(&self, commit: impl Future<Output = Result<T>>) -> Result<T> {
-        let started = Instant::now();
-        let outcome = commit.await;
-        (self.options.commit_seconds).observe(started.elapsed().as_secs_f64());
-        if let Err(Error::Unavailable(_)) = outcome {
-            self.failed_commits.fetch_add(1, Relaxed);
-        }
-        outcome
-    }
 }
 
 impl RedisEngine {
@@ -202,7 +184,7 @@ impl Engine for RedisEngine {
             if !may_change {
                 return Ok(Put::Refused);
             }
-            set.mirror.filter.check_spec(settings.filter)?;
+            set.partitions.mirror.filter.check_spec(settings.filter)?;
             let listing = Edit::list(&Listed { id, settings })?;
             if self.commit(&view, &[listing]).await? {
                 drop(changing);
@@ -230,7 +212,8 @@ impl Engine for RedisEngine {
     async fn dump(&self) -> Result<Chunks<Record>> {
         let view = self.registry.current().await?;
         let sets: Vec<_> = view.sets.values().cloned().collect();
-        let records = stream::iter(sets).flat_map(dump::records);
+        let records = stream::iter(sets)
+            .flat_map(|set| dump::records(set.settings(), set.partitions.clone()));
         let until_failure = records.scan(false, |failed, chunk| {
             let go_on = !std::mem::replace(failed, chunk.is_err());
             std::future::ready(go_on.then_some(chunk))
@@ -260,9 +243,11 @@ impl Engine for RedisEngine {
     async fn close(&self) -> Result<()> {
         self.maintenance.abort();
         let view = self.registry.last();
-        view.sets.values().for_each(|set| set.filter_task.stop());
+        view.sets
+            .values()
+            .for_each(|set| set.partitions.filter_task.stop());
         for set in view.sets.values() {
-            match set.clone().save_filter().await {
+            match saved_filter::save_filter(set.partitions.clone()).await {
                 Ok(()) | Err(Error::UnknownSet(_)) => {}
                 Err(why) => {
                     tracing::warn!("not every filter was saved: {why}");

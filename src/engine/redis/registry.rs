@@ -8,8 +8,8 @@ use parking_lot::RwLock;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::Context;
 use super::catalog::Catalog;
+use super::context::Context;
 use super::set::RedisSet;
 use crate::{Error, Result};
 
@@ -89,7 +89,8 @@ async fn read(context: &Arc<Context>, last: Option<&CatalogView>) -> Result<Arc<
     let mut sets = last.map(|view| view.sets.clone()).unwrap_or_default();
     if last.is_none_or(|view| !Arc::ptr_eq(&view.catalog, &catalog)) {
         sets.retain(|name, set| {
-            let listed = (catalog.sets.get(name)).filter(|listed| listed.id == set.keyspace.id);
+            let listed =
+                (catalog.sets.get(name)).filter(|listed| listed.id == set.partitions.keyspace.id);
             match listed {
                 Some(listed) => set.change(&listed.settings),
                 None => set.retire(),
@@ -98,7 +99,7 @@ async fn read(context: &Arc<Context>, last: Option<&CatalogView>) -> Result<Arc<
         });
         for (name, listed) in &catalog.sets {
             if !sets.contains_key(name) {
-                sets.insert(name.clone(), RedisSet::open(context, listed).warm().await);
+                sets.insert(name.clone(), RedisSet::open(context, listed).await);
             }
         }
     }
@@ -107,22 +108,4 @@ async fn read(context: &Arc<Context>, last: Option<&CatalogView>) -> Result<Arc<
         sets,
         read_at,
     }))
-}
-
-impl RedisSet {
-    /// Gets a filter without a scan where that is possible. Otherwise maintenance will start one.
-    async fn warm(self: Arc<Self>) -> Arc<Self> {
-        if self.complete_if_empty().await == Ok(false)
-            && let Err(why) = self.clone().start_loading_filter().await
-        {
-            tracing::debug!(set = self.name(), "{why}");
-        }
-        self
-    }
-
-    /// Gives the filter's memory back, whoever still holds the set.
-    fn retire(&self) {
-        self.filter_task.stop();
-        self.mirror.filter.invalidate();
-    }
 }

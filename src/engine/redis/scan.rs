@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::codec::Described;
 use super::mirror::Effect;
-use super::set::RedisSet;
+use super::partitions::Partitions;
 use super::store::{CALL_KEYS, Consistency, parse};
 use crate::{Error, Result};
 
@@ -47,7 +47,7 @@ impl Scanned for Described {
 }
 
 pub struct KeyScan {
-    set: Arc<RedisSet>,
+    partitions: Arc<Partitions>,
     form: Form,
     ordered: bool,
     start: Vec<u8>,
@@ -68,14 +68,14 @@ struct ScanPosition {
 
 impl KeyScan {
     /// Over the keys that begin with `prefix`, which may be empty.
-    pub fn new(set: Arc<RedisSet>, form: Form, prefix: Vec<u8>) -> Self {
-        let ordered = set.keyspace.store.router.is_ordered();
+    pub fn new(partitions: Arc<Partitions>, form: Form, prefix: Vec<u8>) -> Self {
+        let ordered = partitions.keyspace.store.router.is_ordered();
         let (start, range) = match ordered {
             true => ([b"[", &prefix[..]].concat(), upper_bound(prefix)),
             false => (b"0".to_vec(), glob(&prefix)),
         };
         Self {
-            set,
+            partitions,
             form,
             ordered,
             start,
@@ -87,7 +87,7 @@ impl KeyScan {
 
     /// The next page, which may be empty, and its partition.
     pub async fn next<T: Scanned>(&mut self) -> Result<Option<(usize, Vec<T>)>> {
-        let (partition, keyspace) = (self.partition, &self.set.keyspace);
+        let (partition, keyspace) = (self.partition, &self.partitions.keyspace);
         if partition == keyspace.partitions() {
             return Ok(None);
         }
@@ -99,7 +99,7 @@ impl KeyScan {
         let cursor = self.place.cursor.as_ref().unwrap_or(&self.start);
         let call = keyspace.keys_call(partition, "page", Consistency::Replicated);
         let call = call.with((form, self.ordered, cursor, &self.range, count));
-        let reply = self.set.send(partition, call, Effect::None).await?;
+        let reply = self.partitions.send(partition, call, Effect::None).await?;
         let (cursor, rows, mut page): (Vec<u8>, u64, Vec<T>) = parse(reply.value)?;
 
         if !self.ordered {

@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 
 use super::codec;
 use super::leases::LiveLeases;
-use super::set::RedisSet;
+use super::partitions::Partitions;
 use super::store::{CALL_KEYS, Consistency};
 use crate::Result;
 use crate::engine::LeaseStats;
@@ -66,55 +66,54 @@ impl SetStatus {
     }
 }
 
-impl RedisSet {
-    /// Writes nothing, and shows every fence to the mirror.
-    pub async fn set_status(&self) -> Result<SetStatus> {
-        let asking = (0..self.keyspace.partitions()).map(|partition| self.status(partition));
-        Ok(SetStatus(try_join_all(asking).await?))
-    }
+/// Writes nothing, and shows every fence to the mirror.
+pub async fn set_status(partitions: &Partitions) -> Result<SetStatus> {
+    let asking = (0..partitions.keyspace.partitions())
+        .map(|partition| partition_status(partitions, partition));
+    Ok(SetStatus(try_join_all(asking).await?))
+}
 
-    async fn status(&self, partition: usize) -> Result<PartitionStatus> {
-        let call = self
-            .keyspace
-            .keys_call(partition, "status", Consistency::Primary);
-        let (rows, has_expired, holders): (u64, bool, HashMap<String, u64>) =
-            self.ask(partition, call).await?;
-        let holder = |(text, keys): (String, u64)| Ok((codec::read_holder(text.as_bytes())?, keys));
-        Ok(PartitionStatus {
-            rows,
-            has_expired,
-            holders: holders.into_iter().map(holder).collect::<Result<_>>()?,
-        })
-    }
+async fn partition_status(partitions: &Partitions, partition: usize) -> Result<PartitionStatus> {
+    let call = partitions
+        .keyspace
+        .keys_call(partition, "status", Consistency::Primary);
+    let (rows, has_expired, holders): (u64, bool, HashMap<String, u64>) =
+        partitions.ask(partition, call).await?;
+    let holder = |(text, keys): (String, u64)| Ok((codec::read_holder(text.as_bytes())?, keys));
+    Ok(PartitionStatus {
+        rows,
+        has_expired,
+        holders: holders.into_iter().map(holder).collect::<Result<_>>()?,
+    })
+}
 
-    /// A status after a bounded sweep. Figures are still given while the store takes no writes.
-    pub async fn status_after_sweep(&self) -> Result<SetStatus> {
-        let started = Instant::now();
-        loop {
-            let set_status = self.set_status().await?;
-            if !set_status.has_expired()
-                || started.elapsed() > SWEEP_TIME
-                || self.sweep(&set_status).await.is_err()
-            {
-                return Ok(set_status);
-            }
+/// A status after a bounded sweep. Figures are still given while the store takes no writes.
+pub async fn status_after_sweep(partitions: &Partitions) -> Result<SetStatus> {
+    let started = Instant::now();
+    loop {
+        let set_status = set_status(partitions).await?;
+        if !set_status.has_expired()
+            || started.elapsed() > SWEEP_TIME
+            || sweep(partitions, &set_status).await.is_err()
+        {
+            return Ok(set_status);
         }
     }
+}
 
-    /// One step. Partitions go a few at a time, so that claims get through between them.
-    async fn sweep(&self, set_status: &SetStatus) -> Result<()> {
-        let due = (0..set_status.0.len()).filter(|&partition| set_status.0[partition].has_expired);
-        let mut due: Vec<usize> = due.collect();
-        fastrand::shuffle(&mut due);
-        for partitions in due.chunks(8) {
-            let sweeping = partitions.iter().map(|&partition| {
-                let call = self
-                    .keyspace
-                    .keys_call(partition, "sweep", Consistency::Replicated);
-                self.send_removal(partition, call.with(CALL_KEYS))
-            });
-            try_join_all(sweeping).await?;
-        }
-        Ok(())
+/// One step. Partitions go a few at a time, so that claims get through between them.
+async fn sweep(partitions: &Partitions, set_status: &SetStatus) -> Result<()> {
+    let due = (0..set_status.0.len()).filter(|&partition| set_status.0[partition].has_expired);
+    let mut due: Vec<usize> = due.collect();
+    fastrand::shuffle(&mut due);
+    for group in due.chunks(8) {
+        let sweeping = group.iter().map(|&partition| {
+            let call = partitions
+                .keyspace
+                .keys_call(partition, "sweep", Consistency::Replicated);
+            partitions.send_removal(partition, call.with(CALL_KEYS))
+        });
+        try_join_all(sweeping).await?;
     }
+    Ok(())
 }

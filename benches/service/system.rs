@@ -1,0 +1,83 @@
+//! The systems under test, and how each is started.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::protocol::Protocol;
+use crate::{Result, machine};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum System {
+    Firstseen,
+    /// Redis with `appendfsync always`.
+    Redis,
+    /// Redis without persistence.
+    RedisMemory,
+    /// Valkey with `appendfsync always`.
+    Valkey,
+    /// Kvrocks, syncing each write.
+    Kvrocks,
+}
+
+impl System {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Firstseen => "firstseen",
+            Self::Redis => "Redis",
+            Self::RedisMemory => "Redis, no persistence",
+            Self::Valkey => "Valkey",
+            Self::Kvrocks => "Kvrocks",
+        }
+    }
+
+    pub fn protocol(self) -> Protocol {
+        match self {
+            Self::Firstseen => Protocol::HTTP,
+            // Outside a MULTI, Kvrocks syncs once for each key.
+            _ => Protocol::RedisSet {
+                multi: self == Self::Kvrocks,
+            },
+        }
+    }
+
+    /// Also shows that the program is there, before any time is spent.
+    pub fn version(self, firstseen: &Path) -> Result<String> {
+        machine::output_of(&self.program(firstseen).to_string_lossy(), &["--version"])
+    }
+
+    pub fn program(self, firstseen: &Path) -> PathBuf {
+        match self {
+            Self::Firstseen => firstseen.into(),
+            Self::Redis | Self::RedisMemory => "redis-server".into(),
+            Self::Valkey => "valkey-server".into(),
+            Self::Kvrocks => "kvrocks".into(),
+        }
+    }
+
+    /// What differs from the program's defaults.
+    pub fn settings(self) -> &'static [&'static str] {
+        match self {
+            Self::Firstseen => &["serve", "--listen", "127.0.0.1:0"],
+            Self::Redis | Self::Valkey => &[
+                "--save",
+                "",
+                "--appendonly",
+                "yes",
+                "--appendfsync",
+                "always",
+            ],
+            Self::RedisMemory => &["--save", "", "--appendonly", "no"],
+            // By default it keeps hours of old logs for replicas, which would count as disk used.
+            Self::Kvrocks => &[
+                "--rocksdb.write_options.sync",
+                "yes",
+                "--rocksdb.wal_ttl_seconds",
+                "0",
+                "--rocksdb.wal_size_limit_mb",
+                "0",
+            ],
+        }
+    }
+}

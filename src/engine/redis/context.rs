@@ -1,0 +1,32 @@
+//! What all sets of one replica share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use super::layout::Tag;
+use super::store::RedisStore;
+use crate::engine::EngineOptions;
+use crate::filter::MemoryBudget;
+use crate::{Error, Result};
+
+pub struct Context {
+    pub store: Arc<RedisStore>,
+    /// One for each partition.
+    pub tags: Vec<Tag>,
+    pub budget: Arc<MemoryBudget>,
+    pub options: EngineOptions,
+    pub failed_commits: AtomicU64,
+}
+
+impl Context {
+    pub async fn timed<T>(&self, commit: impl Future<Output = Result<T>>) -> Result<T> {
+        let started = Instant::now();
+        let outcome = commit.await;
+        (self.options.commit_seconds).observe(started.elapsed().as_secs_f64());
+        if let Err(Error::Unavailable(_)) = outcome {
+            self.failed_commits.fetch_add(1, Relaxed);
+        }
+        outcome
+    }
+}

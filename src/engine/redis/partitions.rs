@@ -1,0 +1,94 @@
+//! One set's partitions, and how a script is sent to them. Every operation is built on this.
+
+use std::sync::Arc;
+
+use redis::{FromRedisValue, Value};
+
+use super::catalog::{Catalog, Listed};
+use super::context::Context;
+use super::filter_task::FilterTask;
+use super::keyspace::Keyspace;
+use super::mirror::{Effect, Mirror};
+use super::net::{ScriptCall, ScriptReply};
+use super::store::parse;
+use crate::filter::LiveFilter;
+use crate::{Error, Result};
+
+pub struct Partitions {
+    /// The set's.
+    pub name: String,
+    pub context: Arc<Context>,
+    pub keyspace: Keyspace,
+    pub mirror: Arc<Mirror>,
+    pub filter_task: FilterTask,
+}
+
+impl Partitions {
+    pub fn new(context: &Arc<Context>, Listed { id, settings }: &Listed) -> Self {
+        let filter = LiveFilter::incomplete(settings.filter, settings.rules.seed, &context.budget);
+        Self {
+            name: settings.name.clone(),
+            context: context.clone(),
+            keyspace: Keyspace::new(&context.store, &context.tags, *id),
+            mirror: Arc::new(Mirror::new(
+                filter,
+                settings.rules.clone(),
+                context.tags.len(),
+            )),
+            filter_task: FilterTask::default(),
+        }
+    }
+
+    /// Sends a call from [`Keyspace::keys_call`], shows its reply to the mirror, and returns the
+    /// operation's result.
+    pub async fn send(
+        &self,
+        partition: usize,
+        mut call: ScriptCall,
+        effect: Effect,
+    ) -> Result<ScriptReply> {
+        let mirror = self.mirror.clone();
+        call.observer = Some(Box::new(move |reply, confirmed| {
+            mirror.observe(partition, &effect, reply, confirmed);
+        }));
+        let ScriptReply { value, connection } = self.keyspace.store.send(call).await?;
+        let (_, _, value): (u64, u64, Value) = self.unless_gone(value).await?;
+        Ok(ScriptReply { value, connection })
+    }
+
+    /// Like `send`, for a call that neither adds nor removes rows.
+    pub async fn ask<T: FromRedisValue>(&self, partition: usize, call: ScriptCall) -> Result<T> {
+        parse(self.send(partition, call, Effect::None).await?.value)
+    }
+
+    /// Like `send`, for a call that removes rows. Returns how many live keys were removed.
+    pub async fn send_removal(&self, partition: usize, call: ScriptCall) -> Result<u64> {
+        let effect = Effect::Removal(self.mirror.swaps());
+        let reply = self.send(partition, call, effect).await?;
+        let (live, _): (u64, Value) = parse(reply.value)?;
+        Ok(live)
+    }
+
+    /// Sends a call from [`Keyspace::leases_call`].
+    pub async fn ask_leases<T: FromRedisValue>(&self, call: ScriptCall) -> Result<T> {
+        let reply = self.keyspace.store.send(call).await?;
+        self.unless_gone(reply.value).await
+    }
+
+    async fn unless_gone<T: FromRedisValue>(&self, value: Value) -> Result<T> {
+        if value != Value::Nil {
+            return parse(value);
+        }
+        let (name, catalog) = (
+            self.name.clone(),
+            Catalog::read(&self.keyspace.store, None).await?,
+        );
+        if (catalog.sets.get(&name)).is_none_or(|listed| listed.id != self.keyspace.id) {
+            return Err(Error::UnknownSet(name));
+        }
+        Err(Error::Unavailable(format!(
+            "the store has lost part of the set {name:?}: bring back the node that held it, \
+             restore a backup, or delete the set"
+        )))
+    }
+}
