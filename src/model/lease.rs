@@ -69,7 +69,7 @@ pub struct Unfinished {
 
 /// An unfinished key, as handed to a worker or an operator.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Work {
+pub struct UnfinishedKey {
     /// Spelled as first sent; an integer is in its stored form.
     pub key: Vec<u8>,
     pub payload: Option<Box<str>>,

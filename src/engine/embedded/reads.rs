@@ -11,7 +11,7 @@ use crate::Result;
 use crate::engine::{Chunks, Entry, MAX_WORK_BYTES};
 use crate::lsm::{Slice, Snapshot};
 use crate::model::key::RetryId;
-use crate::model::{Holder, LeaseId, Record, Unfinished, Work};
+use crate::model::{Holder, LeaseId, Record, Unfinished, UnfinishedKey};
 use crate::util::clock::Millis;
 use crate::util::threads::blocking;
 
@@ -58,14 +58,14 @@ pub fn held_by(
         })
 }
 
-pub fn work(key: &[u8], unfinished: Unfinished) -> Work {
+pub fn work(key: &[u8], unfinished: Unfinished) -> UnfinishedKey {
     let Unfinished {
         spelling,
         payload,
         attempts,
         ..
     } = unfinished;
-    Work {
+    UnfinishedKey {
         key: spelling.unwrap_or_else(|| key.to_vec()),
         payload,
         attempts,
@@ -96,7 +96,7 @@ pub fn set_aside(
     set: SetId,
     limit: usize,
     now: Millis,
-) -> Result<Vec<Work>> {
+) -> Result<Vec<UnfinishedKey>> {
     let (mut listed, mut bytes) = (Vec::new(), 0);
     for held in held_by(snapshot, set, Holder::SetAside, None) {
         if listed.len() >= limit || bytes >= MAX_WORK_BYTES {

@@ -17,7 +17,7 @@ use crate::Result;
 use crate::engine::MAX_WORK_BYTES;
 use crate::lsm::{OpKind, Slice};
 use crate::model::key::{BatchBuilder, KeyBatch, KeyKind, MAX_KEY_BYTES, RetryId};
-use crate::model::{Holder, LeaseId, Row, Unfinished, Work};
+use crate::model::{Holder, LeaseId, Row, Unfinished, UnfinishedKey};
 
 #[derive(Clone, Copy)]
 pub struct Reclaimer {
@@ -31,7 +31,7 @@ const RECEIPTS_PER_LEASE: usize = 1000;
 
 type Cursors = HashMap<LeaseId, Vec<u8>>;
 
-pub async fn reclaim(handle: &EmbeddedSet, request: Reclaimer) -> Result<Vec<Work>> {
+pub async fn reclaim(handle: &EmbeddedSet, request: Reclaimer) -> Result<Vec<UnfinishedKey>> {
     let mut state = handle.set.reclaims.clone().lock_owned().await;
     handle
         .blocking(move |handle| request.run(handle, &mut state))
@@ -39,7 +39,7 @@ pub async fn reclaim(handle: &EmbeddedSet, request: Reclaimer) -> Result<Vec<Wor
 }
 
 impl Reclaimer {
-    fn run(self, handle: &EmbeddedSet, state: &mut Reclaims) -> Result<Vec<Work>> {
+    fn run(self, handle: &EmbeddedSet, state: &mut Reclaims) -> Result<Vec<UnfinishedKey>> {
         leases::end_lapsed(handle)?;
         handle.set.check_lease(self.lease, handle.core.now())?;
         if let Some(work) = self.replay(handle)? {
@@ -134,7 +134,7 @@ impl Reclaimer {
         candidates: Vec<IndexEntry>,
         keys: &KeyBatch,
         screen: &Screen,
-    ) -> Result<Vec<Work>> {
+    ) -> Result<Vec<UnfinishedKey>> {
         let mut work = Vec::new();
         for (
             index,
@@ -190,7 +190,7 @@ impl Reclaimer {
     }
 
     /// If this is a retry: the keys of the first try that it still owns.
-    fn replay(self, handle: &EmbeddedSet) -> Result<Option<Vec<Work>>> {
+    fn replay(self, handle: &EmbeddedSet) -> Result<Option<Vec<UnfinishedKey>>> {
         let (set, snapshot) = (&handle.set, handle.core.store.snapshot());
         let receipt = self
             .receipt_key(set)
@@ -211,7 +211,7 @@ impl Reclaimer {
                 let (payload, attempts) = entry
                     .unfinished
                     .map_or((None, 0), |u| (u.payload, u.attempts));
-                work.push(Work {
+                work.push(UnfinishedKey {
                     key: sent,
                     payload,
                     attempts,

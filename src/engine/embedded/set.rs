@@ -16,7 +16,7 @@ use crate::engine::{Chunks, Claim, Entry, KeySet, Params};
 use crate::lsm::Snapshot;
 use crate::model::key::{KeyBatch, KeyRules, RetryId};
 use crate::model::set::SetSettings;
-use crate::model::{LeaseId, Work};
+use crate::model::{LeaseId, UnfinishedKey};
 
 impl EmbeddedSet {
     /// A snapshot in which the set is whole: its rows are cleared only after it is marked deleted.
@@ -108,7 +108,7 @@ impl KeySet for EmbeddedSet {
         lease: LeaseId,
         limit: usize,
         retry_id: Option<RetryId>,
-    ) -> Result<Vec<Work>> {
+    ) -> Result<Vec<UnfinishedKey>> {
         let outcome = reclaim(
             self,
             Reclaimer {
@@ -121,7 +121,7 @@ impl KeySet for EmbeddedSet {
         leases::settle_lapse(self, lease, outcome).await
     }
 
-    async fn set_aside(&self, limit: usize) -> Result<Vec<Work>> {
+    async fn set_aside(&self, limit: usize) -> Result<Vec<UnfinishedKey>> {
         self.blocking(move |h| reads::set_aside(&*h.snapshot()?, h.set.id, limit, h.core.now()))
             .await
     }

@@ -9,7 +9,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::model::key::RetryId;
-use crate::model::{Holder, Row, Unfinished, Work};
+use crate::model::{Holder, Row, Unfinished, UnfinishedKey};
 use crate::{Error, Result};
 
 /// A key, its row and its entry, as the scripts give them. Empty stands for none.
@@ -80,7 +80,7 @@ pub fn read_entry(bytes: &[u8]) -> Result<Option<Unfinished>> {
     }))
 }
 
-pub fn work_bytes(work: &Work) -> usize {
+pub fn work_bytes(work: &UnfinishedKey) -> usize {
     work.key.len() + work.payload.as_deref().map_or(0, str::len)
 }
 

@@ -18,7 +18,7 @@ use super::status::Holding;
 use super::store::{CALL_KEYS, Consistency};
 use crate::engine::MAX_WORK_BYTES;
 use crate::model::key::RetryId;
-use crate::model::{Holder, LeaseId, Unfinished, Work};
+use crate::model::{Holder, LeaseId, Unfinished, UnfinishedKey};
 use crate::{Error, Result};
 
 pub async fn reclaim(
@@ -26,7 +26,7 @@ pub async fn reclaim(
     lease: LeaseId,
     limit: usize,
     retry_id: Option<RetryId>,
-) -> Result<Vec<Work>> {
+) -> Result<Vec<UnfinishedKey>> {
     let unique = || RetryId::of([&partitions.keyspace.store.unique().to_be_bytes()[..]]);
     let owner = retry_id.unwrap_or_else(unique);
     let mut stored = leases::swap_receipt(partitions, lease, owner, b"", b"").await?;
@@ -66,7 +66,7 @@ async fn take(
     lease: LeaseId,
     owner: RetryId,
     candidates: Vec<Candidate>,
-) -> Result<(Vec<Candidate>, Vec<Work>)> {
+) -> Result<(Vec<Candidate>, Vec<UnfinishedKey>)> {
     let hashes = candidates
         .iter()
         .map(|c| partitions.mirror.rules.hash(&c.key));
@@ -95,7 +95,7 @@ async fn take(
         let Some(entry) = entry else { continue };
         // A key that was acknowledged since the first try has no entry any more.
         let unfinished = codec::read_entry(&entry)?;
-        work.push(Work {
+        work.push(UnfinishedKey {
             key: candidate.as_first_sent(),
             attempts: unfinished.as_ref().map_or(0, |entry| entry.attempts),
             payload: unfinished.and_then(|entry| entry.payload),
@@ -185,7 +185,7 @@ async fn held(
     partitions.ask(holding.partition, call).await
 }
 
-pub async fn set_aside(partitions: &Partitions, limit: usize) -> Result<Vec<Work>> {
+pub async fn set_aside(partitions: &Partitions, limit: usize) -> Result<Vec<UnfinishedKey>> {
     let set_status = status::status_after_sweep(partitions).await?;
     let holdings = set_status
         .holdings()
@@ -213,8 +213,8 @@ pub async fn set_aside(partitions: &Partitions, limit: usize) -> Result<Vec<Work
     Ok(list)
 }
 
-fn work(key: &[u8], entry: Unfinished) -> Work {
-    Work {
+fn work(key: &[u8], entry: Unfinished) -> UnfinishedKey {
+    UnfinishedKey {
         key: entry.spelling.unwrap_or_else(|| key.to_vec()),
         payload: entry.payload,
         attempts: entry.attempts,

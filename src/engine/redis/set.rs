@@ -17,7 +17,7 @@ use crate::Result;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params};
 use crate::model::key::{KeyBatch, KeyRules, RetryId};
 use crate::model::set::SetSettings;
-use crate::model::{LeaseId, Work};
+use crate::model::{LeaseId, UnfinishedKey};
 use crate::util::clock::millis;
 
 pub struct RedisSet {
@@ -138,11 +138,11 @@ impl KeySet for RedisSet {
         lease: LeaseId,
         limit: usize,
         retry_id: Option<RetryId>,
-    ) -> Result<Vec<Work>> {
+    ) -> Result<Vec<UnfinishedKey>> {
         reclaim::reclaim(&self.partitions, lease, limit, retry_id).await
     }
 
-    async fn set_aside(&self, limit: usize) -> Result<Vec<Work>> {
+    async fn set_aside(&self, limit: usize) -> Result<Vec<UnfinishedKey>> {
         reclaim::set_aside(&self.partitions, limit).await
     }
 

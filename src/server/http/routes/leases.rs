@@ -13,7 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::Error;
 use crate::engine::MAX_WORK_BYTES;
 use crate::model::key::{KeyKind, RetryId};
-use crate::model::{LeaseId, Work};
+use crate::model::{LeaseId, UnfinishedKey};
 use crate::server::http::batch::Batch;
 use crate::server::http::budget::Permit;
 use crate::server::http::call::Call;
@@ -187,7 +187,12 @@ async fn room_for_work(call: &Call, asked: u64) -> Answer<(usize, Permit)> {
     Ok((limit, call.app.budget.reserve(bytes).await?))
 }
 
-fn list(kind: KeyKind, work: &[Work], attempts: Option<Vec<u32>>, permit: Permit) -> Response {
+fn list(
+    kind: KeyKind,
+    work: &[UnfinishedKey],
+    attempts: Option<Vec<u32>>,
+    permit: Permit,
+) -> Response {
     let list = WorkList {
         keys: work.iter().map(|work| Key(kind, &work.key)).collect(),
         payloads: work
