@@ -1,20 +1,36 @@
-//! The one error type. Each message names the cause and the remedy, and never quotes a key.
+//! The one error type.
 
 use std::path::PathBuf;
 
+/// The result of any operation of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Why an operation failed. A message names the cause and the remedy, and never quotes a key.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The input makes no sense; nothing was changed.
     #[error("{0}")]
     Invalid(String),
 
-    #[error("there is no set named {0:?}: check the name, or create it with PUT /sets/{0}")]
+    /// A prefix would match keys that it does not spell; nothing was changed.
+    #[error(
+        "`prefix` has a fragment or a query parameter that this set drops or reorders, so it would \
+         match other keys too: spell it as an export does, or send `keys`"
+    )]
+    AmbiguousPrefix,
+
+    /// No set has this name.
+    #[error("there is no set named {0:?}: check the name, or create it")]
     UnknownSet(String),
 
-    #[error("the lease has lapsed or does not exist in this set: open another with POST /leases")]
+    /// The lease was not renewed in time, or was released. Its unfinished keys can be reclaimed.
+    #[error("the lease has lapsed or does not exist in this set: open another")]
     LeaseLapsed,
+
+    /// The caller may not do this; nothing was changed.
+    #[error("{0}")]
+    Forbidden(String),
 
     /// The input is sound but clashes with what is stored; nothing was changed.
     #[error("{0}")]
@@ -24,14 +40,32 @@ pub enum Error {
     #[error("{0}")]
     TooLarge(String),
 
-    /// Overload, or a store that cannot answer. A write's outcome is unknown until it is retried.
+    /// There was no room for the request just now; nothing was changed.
+    #[error("{0}")]
+    Overloaded(String),
+
+    /// The store or the server cannot answer. A write's outcome is unknown until it is retried.
     #[error("{0}")]
     Unavailable(String),
 
+    /// No TLS connection could be made to the server, or its certificate is not trusted.
+    #[error("{0}")]
+    Tls(String),
+
+    /// Whatever answered at the server's address does not answer as firstseen does.
+    #[error("{0}")]
+    UnexpectedAnswer(String),
+
+    /// A file of the data folder cannot be trusted.
     #[error(
         "{} is damaged or missing ({detail}): put back a good copy of the data folder, or run \
          `firstseen restore` with a backup into an empty one",
         file.display()
     )]
-    Damaged { file: PathBuf, detail: String },
+    Damaged {
+        /// The file.
+        file: PathBuf,
+        /// What is wrong with it.
+        detail: String,
+    },
 }

@@ -1,5 +1,46 @@
-//! An exact, durable dedup service: a filter in front of an exact store.
+//! Exact, durable deduplication for crawlers. Claim URLs, or any keys, and learn which are new.
+//!
+//! ```
+//! use firstseen::{Claimed, KeyKind, SetChange, Store};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> firstseen::Result<()> {
+//! # let dir = tempfile::tempdir().unwrap();
+//! # let folder = dir.path();
+//! let store = Store::open(folder).await?;
+//! let as_urls = SetChange { keys: Some(KeyKind::Url), ..SetChange::default() };
+//! let pages = store.put_set("pages", as_urls).await?;
+//!
+//! let links = ["https://shop.example/a", "https://shop.example/a#reviews"];
+//! let claimed = pages.claim(links).await?;
+//! assert_eq!(claimed, [Claimed::New, Claimed::Duplicate]);
+//!
+//! for (link, claimed) in links.iter().zip(claimed) {
+//!     if claimed.is_new() {
+//!         println!("fetch {link}");
+//!     }
+//! }
+//! store.close().await
+//! # }
+//! ```
+//!
+//! One call owns each key until the key expires or is removed. Only that call, or its retry, hears
+//! "new": across tasks, processes and crashes.
+//!
+//! - A [`Store`] keeps sets in a folder, inside your process. A `Client` reaches the sets of a
+//!   server, which many processes share.
+//! - Both give a [`Set`], which claims, checks and removes keys.
+//! - A [`Lease`] hands a dead worker's unfinished keys to another.
+//!
+//! Calls need a Tokio runtime, with its timer and, for a `Client`, its I/O enabled.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | none | `Store` |
+//! | `client` | `Client` |
+//! | `cli` (default) | `client`, and the `firstseen` program with its server and Redis engine |
 
+// Each module imports only from those before it.
 mod error;
 mod util;
 
@@ -12,19 +53,47 @@ mod engine;
 
 mod backup;
 
+mod service;
+
+#[cfg(feature = "client")]
 mod wire;
 
+mod library;
+
+#[cfg(feature = "client")]
+mod client;
+
+#[cfg(feature = "cli")]
 mod server;
 
+#[cfg(feature = "cli")]
 mod cli;
 
+#[cfg(feature = "client")]
+pub use client::{Client, ClientBuilder};
+/// A set's leases and its unfinished keys, in [`Params`].
+pub use engine::LeaseStats;
+pub use engine::{EngineOptions, Params, Traffic};
 pub use error::{Error, Result};
+pub use filter::FilterStats;
+pub use library::{Claimed, Counted, Key, Lease, Set, Store, Work};
+/// What makes two keys of a set equal.
+pub use model::key::KeyKind;
+pub use model::key::Rejected;
+pub use model::set::SetChange;
+/// The kind of filter in front of a set. It affects speed and memory, and never an answer.
+pub use model::sizing::FilterKind;
+pub use util::units::{Count, Rate, Size, Span};
 
-/// For this package's own binary, tests, benchmarks and fuzz targets. It may change at any time.
+/// For this package's own program, tests, benchmarks and fuzz targets. It may change at any time.
 #[doc(hidden)]
 pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => {$(pub mod $module { pub use crate::$module::*; })*};
     }
-    expose!(util, model, filter, lsm, engine, backup, server, cli);
+    expose!(util, model, filter, lsm, engine, backup, service);
+    #[cfg(feature = "client")]
+    expose!(wire);
+    #[cfg(feature = "cli")]
+    expose!(server, cli);
 }

@@ -2,7 +2,6 @@
 //! as it was written, not that a server wrote it.
 
 use std::collections::HashSet;
-use std::time::Duration;
 
 use serde::de::IgnoredAny;
 
@@ -11,12 +10,8 @@ use crate::model::key::{KeyKind, MAX_KEY_BYTES, UrlRules};
 use crate::model::set::{SetChange, SetSettings, check_name};
 use crate::model::sizing::Sizing;
 use crate::model::{LeaseId, Record, Row, Unfinished};
-use crate::util::clock::Millis;
-
-/// The end of the year 9999, the last time that RFC 3339 can show.
-const LAST_TIME: Millis = 253_402_300_799_999;
-
-const LONGEST_LEASE: Duration = Duration::from_secs(36_525 * 86_400);
+use crate::util::clock::END_OF_TIME;
+use crate::util::units::Span;
 
 /// Follows a backup's records in order.
 #[derive(Default)]
@@ -47,8 +42,7 @@ impl Checker {
             (Record::Lease { id, ttl }, Some(set)) => {
                 require(!set.past_leases, "a lease after its set's keys")?;
                 require(set.leases.insert(*id), "a lease twice")?;
-                let possible = !ttl.is_zero() && *ttl <= LONGEST_LEASE;
-                require(possible, "a lease with an impossible time")
+                require(Span::RANGE.contains(ttl), "a lease with an impossible time")
             }
             (Record::Receipt { keys, .. }, Some(set)) => {
                 set.past_leases = true;
@@ -87,7 +81,7 @@ fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Flaw> {
         "a key that is no integer in an integer set",
     )?;
     let latest = row.first_seen.max(row.expires_at.unwrap_or(0));
-    require(latest <= LAST_TIME, "a key with an impossible time")
+    require(latest <= END_OF_TIME, "a key with an impossible time")
 }
 
 fn check_unfinished(work: &Unfinished) -> Result<(), Flaw> {

@@ -6,7 +6,10 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::client::{Role, ServerArgs};
+use futures_util::TryStreamExt;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use super::connect::{ADMIN_TOKEN, ServerArgs};
 use super::console::{ConsoleArgs, counted};
 use super::files::is_standard_stream;
 use super::interrupt::remove_on_interrupt;
@@ -34,14 +37,23 @@ pub struct BackupArgs {
 
 pub fn run(args: BackupArgs) -> Outcome {
     let console = args.console.start(None, false);
-    let mut client = args.server.client(Role::Admin)?;
-    let mut download = |out: &mut dyn Write| copy_checked(client.stream("/backup", &console)?, out);
-    let contents = match is_standard_stream(&args.file) {
-        true if io::stdout().is_terminal() => {
-            return Err(Failure::new("a backup is not text: name a file, or a pipe"));
-        }
-        true => download(&mut io::stdout().lock())?,
-        false => replace(&args.file, download)?,
+    let remote = args.server.connect(ADMIN_TOKEN, &console)?;
+    let download = |out: &mut dyn Write| {
+        let bytes = remote
+            .call(remote.client.backup())?
+            .map_err(io::Error::other);
+        let bytes = SyncIoBridge::new_with_handle(
+            StreamReader::new(bytes),
+            remote.runtime.handle().clone(),
+        );
+        copy_checked(console.bar.wrap_read(bytes), out)
+    };
+    let contents = if !is_standard_stream(&args.file) {
+        replace(&args.file, download)?
+    } else if io::stdout().is_terminal() {
+        return Err(Failure::new("a backup is not text: name a file, or a pipe"));
+    } else {
+        download(&mut io::stdout().lock())?
     };
     console.summary(format_args!("backed up {contents}"));
     Ok(ExitCode::SUCCESS)

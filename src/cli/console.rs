@@ -50,9 +50,17 @@ impl ConsoleArgs {
 impl Console {
     /// Shown even with `--quiet`.
     pub fn warn(&self, message: impl Display) {
-        let line = format!("firstseen: {message}\n");
-        // A closed standard error must not stop the work.
-        let _ = (self.bar).suspend(|| io::stderr().write_all(line.as_bytes()));
+        self.warner()(&message);
+    }
+
+    /// `warn`, for another thread.
+    pub fn warner(&self) -> impl Fn(&dyn Display) + use<> {
+        let bar = self.bar.clone();
+        move |message| {
+            let line = format!("firstseen: {message}\n");
+            // A closed standard error must not stop the work.
+            let _ = bar.suspend(|| io::stderr().write_all(line.as_bytes()));
+        }
     }
 
     pub fn summary(&self, summary: impl Display) {

@@ -1,14 +1,19 @@
 //! `firstseen export`
 
-use std::io::{self, BufRead, BufReader, BufWriter, IsTerminal, Read, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::process::ExitCode;
 
-use super::client::{Role, ServerArgs};
-use super::console::{ConsoleArgs, counted};
+use futures_util::stream::{BoxStream, StreamExt};
+
+use super::connect::{ADMIN_TOKEN, ServerArgs};
+use super::console::{Console, ConsoleArgs, counted};
 use super::files::{Format, ListArgs};
+use super::input::unfit_for_a_line;
 use super::{Failure, Outcome};
-use crate::cli::input::{MAX_LINE_BYTES, unfit_for_a_line};
-use crate::wire::key::read_key;
+use crate::library::Key;
+use crate::model::key::KeyKind;
+use crate::wire::json;
+use crate::wire::key::JsonKey;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -30,42 +35,46 @@ pub struct ExportArgs {
 pub fn run(args: ExportArgs) -> Outcome {
     let ListArgs { set, format } = args.list;
     let console = args.console.start(None, io::stdout().is_terminal());
-    let mut client = args.server.client(Role::Admin)?;
-    let kind = client.key_kind(&set, &console)?;
-    let stream = client.stream(&format!("/sets/{set}/export"), &console)?;
-    let mut stream = BufReader::with_capacity(64 << 10, stream);
-    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let remote = args.server.connect(ADMIN_TOKEN, &console)?;
+    let set = remote.call(remote.client.set(&set))?;
+    let keys = remote.call(set.export())?;
+    let count = remote
+        .runtime
+        .block_on(print(keys, set.key_kind(), format, &console))?;
+    console.summary(format_args!("exported {}", counted(count, "key")));
+    Ok(ExitCode::SUCCESS)
+}
 
-    let (mut line, mut keys) = (Vec::new(), 0);
-    loop {
-        let cut_short = |why: &dyn std::fmt::Display| {
-            let keys = counted(keys, "key");
-            format!("the export was cut short after {keys} ({why}): discard it and run it again")
-        };
+async fn print(
+    mut keys: BoxStream<'_, crate::Result<Key>>,
+    kind: KeyKind,
+    format: Format,
+    console: &Console,
+) -> Outcome<u64> {
+    let mut out = BufWriter::with_capacity(64 << 10, console.bar.wrap_write(io::stdout().lock()));
+    let (mut line, mut count) = (Vec::new(), 0);
+    while let Some(key) = keys.next().await {
+        let Key(key) = key.map_err(|why| {
+            format!(
+                "{why}. Discard the {} printed, and run it again",
+                counted(count, "key")
+            )
+        })?;
         line.clear();
-        let mut bounded = (&mut stream).take(MAX_LINE_BYTES as u64);
-        if (bounded.read_until(b'\n', &mut line)).map_err(|e| cut_short(&e))? == 0 {
-            break;
+        if format == Format::Jsonl && kind != KeyKind::Integer {
+            json::write(&mut line, &JsonKey(kind, key.into()));
+        } else if let Some(why) = unfit_for_a_line(&key, kind, count == 0) {
+            return Err(Failure::new(format!(
+                "a key {why}, so it would not read back from a line and this export is not whole: \
+                 run it again with --format jsonl"
+            )));
+        } else {
+            line.extend(key);
         }
-        let value = line.strip_suffix(b"\n");
-        let value = value.ok_or_else(|| cut_short(&"its last line has no end"))?;
-        let key = read_key(value).map_err(|why| cut_short(&why))?;
-        let text = match format {
-            Format::Jsonl => value,
-            Format::Lines => match unfit_for_a_line(&key, kind, keys == 0) {
-                None => &key,
-                Some(why) => {
-                    return Err(Failure::new(format!(
-                        "a key {why}, so it would not read back from a line and this export is \
-                         not whole: run it again with --format jsonl"
-                    )));
-                }
-            },
-        };
-        (out.write_all(text).and_then(|()| out.write_all(b"\n"))).map_err(Failure::stdout)?;
-        keys += 1;
+        line.push(b'\n');
+        out.write_all(&line).map_err(Failure::stdout)?;
+        count += 1;
     }
     out.flush().map_err(Failure::stdout)?;
-    console.summary(format_args!("exported {}", counted(keys, "key")));
-    Ok(ExitCode::SUCCESS)
+    Ok(count)
 }

@@ -14,7 +14,7 @@ pub enum Failure {
 
     /// The same, for arguments that could never work. The exit code is 2, as for the parser's own.
     #[error("{0}")]
-    Usage(&'static str),
+    Usage(String),
 
     /// Whoever read standard output has had enough, as `head` does. The command ends quietly.
     #[error("standard output was closed")]
@@ -57,4 +57,9 @@ impl From<String> for Failure {
     fn from(message: String) -> Self {
         Self::Message(message)
     }
+}
+
+/// For a subcommand that calls an engine or a server.
+pub fn runtime() -> Outcome<tokio::runtime::Runtime> {
+    tokio::runtime::Runtime::new().map_err(|e| Failure::new(format!("cannot start threads: {e}")))
 }

@@ -147,7 +147,7 @@ impl FileArgs {
             }),
             (Format::Jsonl, Some(_)) => {
                 return Err(Failure::Usage(
-                    "--column reads CSV: leave out --format jsonl",
+                    "--column reads CSV: leave out --format jsonl".into(),
                 ));
             }
         };

@@ -3,12 +3,17 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
-use ureq::tls::TlsConfig;
+use bytes::Bytes;
+use http::StatusCode;
 
-use super::{Failure, Outcome};
-use crate::cli::config::{Address, Config, Flags};
+use super::{Failure, Outcome, runtime};
+use crate::cli::config::{Address, Config, ServerFlags, StoreFlags};
+use crate::client::root_cause;
+use crate::util::tls_provider;
+use crate::wire::problem::Problem;
 
 #[derive(clap::Args)]
 pub struct HealthArgs {
@@ -26,48 +31,46 @@ pub struct HealthArgs {
 }
 
 pub fn run(args: HealthArgs) -> Outcome {
-    let flags = Flags {
+    let flags = ServerFlags {
         listen: args.listen,
-        ..Flags::default()
+        ..ServerFlags::default()
     };
-    let mut address = Config::load(flags, args.config)?.settings.listen.0;
+    let mut address = Config::load(flags, StoreFlags::default(), args.config)?
+        .server
+        .listen
+        .0;
     if address.ip().is_unspecified() {
         address.set_ip(match address {
             SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
             SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
         });
     }
-    // The certificate names the server as others reach it, and a probe sends no secret.
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(crate::server::tls::provider())
-        .disable_verification(true);
-    let agent = ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        .proxy(None)
-        .max_redirects(0)
-        .http_status_as_error(false)
-        .timeout_global(Some(Duration::from_secs(5)));
-    let agent = agent.build().new_agent();
-
-    // TLS may have been turned on by a flag of `serve`, which this process cannot see.
     let path = if args.live { "healthz" } else { "readyz" };
-    let ask = |scheme| agent.get(format!("{scheme}://{address}/{path}")).call();
-    let mut response = ask("http")
-        .or_else(|error| match error {
-            ureq::Error::Timeout(_) => Err(error),
-            _ => ask("https"),
-        })
-        .map_err(|error| format!("no answer from {address}: {error}"))?;
-    if response.status().is_success() {
+    let (status, body) = (runtime()?.block_on(probe(address, path)))
+        .map_err(|error| format!("no answer from {address}: {}", root_cause(&error)))?;
+    if status.is_success() {
         return Ok(ExitCode::SUCCESS);
     }
-    let problem: serde_json::Value =
-        serde_json::from_reader(response.body_mut().as_reader()).unwrap_or_default();
-    let (status, detail) = (
-        response.status(),
-        problem["detail"].as_str().unwrap_or_default(),
-    );
+    let detail = serde_json::from_slice(&body).map_or(String::new(), |why: Problem| why.detail);
     Err(Failure::new(format!(
         "{address} answers {status}: {detail}"
     )))
+}
+
+async fn probe(address: SocketAddr, path: &str) -> reqwest::Result<(StatusCode, Bytes)> {
+    let _ = Arc::unwrap_or_clone(tls_provider()).install_default();
+    let http = reqwest::Client::builder()
+        // The certificate names the server as others reach it, and a probe sends no secret.
+        .tls_danger_accept_invalid_certs(true)
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        .timeout(Duration::from_secs(5))
+        .build()?;
+    // TLS may have been turned on by a flag of `serve`, which this process cannot see.
+    let ask = |scheme| http.get(format!("{scheme}://{address}/{path}")).send();
+    let response = match ask("http").await {
+        Err(error) if !error.is_timeout() => ask("https").await,
+        outcome => outcome,
+    }?;
+    Ok((response.status(), response.bytes().await?))
 }

@@ -93,7 +93,8 @@ pub fn run(args: PlanArgs) -> Outcome {
     if given.into_iter().filter(|&given| given).count() < 2 {
         return Err(Failure::Usage(
             "give two of --capacity, --fpr and --memory, as in `firstseen plan --capacity 100M \
-             --fpr 1%`",
+             --fpr 1%`"
+                .into(),
         ));
     }
     let plan = Plan::new(&args)?;

@@ -11,12 +11,14 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::{Failure, Outcome};
-use crate::cli::config::{self, Config, Credentials, Flags, LogFormat, Settings};
+use crate::cli::config::{
+    self, Config, LogFormat, ServerFlags, ServerSettings, StoreFlags, StoreSettings,
+};
 use crate::engine::embedded::EmbeddedEngine;
 use crate::engine::redis::RedisEngine;
 use crate::engine::{Engine, EngineOptions, Put};
-use crate::server::http::App;
-use crate::server::{self, Listener};
+use crate::server::{self, Access, Credentials, Gate, Listener};
+use crate::service::{Role, Service};
 
 #[derive(clap::Args)]
 #[command(after_help = "Flags win over variables, which win over the file. \
@@ -27,58 +29,74 @@ pub struct ServeArgs {
     config: Option<PathBuf>,
 
     #[command(flatten)]
-    settings: Flags,
+    settings: ServerFlags,
+
+    #[command(flatten)]
+    store: StoreFlags,
 }
 
 pub fn run(args: ServeArgs) -> Outcome {
-    let mut config = Config::load(args.settings, args.config)?;
-    let tokens = Credentials::load(&config)?;
-    start_logging(&config.settings);
+    let mut config = Config::load(args.settings, args.store, args.config)?;
+    let credentials = config.credentials()?;
+    start_logging(&config.server);
     for name in config::unknown_variables() {
         tracing::warn!(
             name,
             "ignoring a variable that is not a setting of the server"
         );
     }
-    let cap = &mut config.settings.max_connections.0;
+    let cap = &mut config.server.max_connections.0;
     let fit = server::connections_that_fit(*cap);
     if fit < std::mem::replace(cap, fit) {
         tracing::warn!("`ulimit -n` leaves room for only {fit} connections");
     }
 
     let runtime = super::runtime()?;
-    let outcome = runtime.block_on(serve(config, tokens));
+    let outcome = runtime.block_on(serve(config, credentials));
     // The store is closed, and whatever still runs was cut off.
     runtime.shutdown_background();
     outcome
 }
 
-async fn serve(config: Config, tokens: Credentials) -> Outcome {
+async fn serve(config: Config, credentials: Credentials) -> Outcome {
     let stop = stop_signal().map_err(|error| format!("cannot listen for signals: {error}"))?;
     // All that can be refused without the store comes first, so that a mistake leaves no folder.
-    let address = config.settings.listen.0;
+    let address = config.server.listen.0;
     let cannot_listen = |error| format!("cannot listen on {address} (`listen`): {error}");
-    let tls = server::tls::acceptor(&config.settings)?;
+    let pair = config
+        .server
+        .tls_cert
+        .as_ref()
+        .zip(config.server.tls_key.as_ref());
+    let tls = pair
+        .map(|(cert, key)| server::tls::acceptor(cert, key))
+        .transpose()?;
     let listener = Listener::bind(address, tls).map_err(cannot_listen)?;
     let url = listener.url().map_err(cannot_listen)?;
 
-    let options = config.settings.engine_options();
+    let options = config.server.engine_options();
     let commit_seconds = options.commit_seconds.clone();
-    let engine = open(&config.settings, options).await?;
-    if let Err(failure) = put_sets(&*engine, &config).await {
-        engine.close().await?;
+    let service = Service::new(open(&config.store, options).await?, config.server.limits());
+    if let Err(failure) = put_sets(&service, &config).await {
+        service.close().await?;
         return Err(failure);
     }
     let version = env!("CARGO_PKG_VERSION");
-    tracing::info!(version, tokens = tokens.any(), "listening on {url}");
-    let app = App::new(engine.clone(), commit_seconds, config.settings, tokens);
-    listener.serve(app, stop).await;
-    engine.close().await?;
+    tracing::info!(version, tokens = credentials.any(), "listening on {url}");
+    let options = config.server.server_options();
+    let access = Access {
+        credentials,
+        hosts: config.server.allowed_hosts.0,
+        origins: config.server.allowed_origins.0,
+    };
+    let gate = Arc::new(Gate::new(service, options, access, commit_seconds));
+    listener.serve(&gate, stop).await;
+    gate.app.service.close().await?;
     tracing::info!("stopped");
     Ok(ExitCode::SUCCESS)
 }
 
-async fn open(settings: &Settings, options: EngineOptions) -> Outcome<Arc<dyn Engine>> {
+async fn open(settings: &StoreSettings, options: EngineOptions) -> Outcome<Arc<dyn Engine>> {
     if let Some(url) = &settings.store {
         let engine = RedisEngine::connect(url, settings.redis_options(), options).await?;
         return Ok(Arc::new(engine));
@@ -89,9 +107,13 @@ async fn open(settings: &Settings, options: EngineOptions) -> Outcome<Arc<dyn En
     Ok(Arc::new(engine))
 }
 
-async fn put_sets(engine: &dyn Engine, config: &Config) -> Outcome<()> {
+async fn put_sets(service: &Service, config: &Config) -> Outcome<()> {
     for (set, change) in &config.sets {
-        match engine.put_set(set, change.clone(), true).await {
+        match service
+            .put_set(Role::Admin, set, change.clone())
+            .await
+            .map(|(put, _)| put)
+        {
             Ok(Put::Created) => tracing::info!(set, "created a set"),
             Ok(Put::Changed) => tracing::info!(set, "changed a set's settings"),
             Ok(Put::Unchanged | Put::Refused) => {}
@@ -114,7 +136,7 @@ fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-fn start_logging(settings: &Settings) {
+fn start_logging(settings: &ServerSettings) {
     // Libraries may print keys at their lower levels.
     let levels = Targets::new()
         .with_target("firstseen", settings.log_level)

@@ -1,12 +1,13 @@
 //! What an engine reports about itself.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::filter::FilterStats;
 use crate::model::key::KeyKind;
 
 /// The answer to `GET /params`.
-#[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[cfg_attr(feature = "client", derive(utoipa::ToSchema))]
 pub struct Params {
     pub keys: KeyKind,
     /// Keys stored.
@@ -23,7 +24,8 @@ pub struct Params {
 }
 
 /// A set's traffic since this process started.
-#[derive(Debug, Clone, Default, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "client", derive(utoipa::ToSchema))]
 pub struct Traffic {
     /// Keys sent in claims that were new.
     pub claimed_new: u64,
@@ -37,7 +39,8 @@ pub struct Traffic {
     pub store_reads: u64,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "client", derive(utoipa::ToSchema))]
 pub struct LeaseStats {
     /// Leases that have not lapsed.
     pub leases: u64,

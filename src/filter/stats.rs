@@ -1,11 +1,12 @@
 //! What a filter reports.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::model::sizing::FilterKind;
 
 /// The filter's part of `/params`. A field that means nothing for its kind is `null`.
-#[derive(Debug, Clone, Default, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "client", derive(utoipa::ToSchema))]
 pub struct FilterStats {
     pub filter: FilterKind,
     /// Bits really allocated.

@@ -31,7 +31,7 @@ impl Folder {
             Err(TryLockError::Error(error)) => Err(cannot("lock", path)(error)),
             Err(TryLockError::WouldBlock) => Err(Error::Conflict(format!(
                 "the data folder {} is in use by another firstseen process: stop that one, or \
-                 choose another --data-dir",
+                 choose another folder",
                 path.display()
             ))),
         }

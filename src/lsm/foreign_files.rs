@@ -40,8 +40,8 @@ impl Folder {
         match names.iter().find(clashes) {
             None => Ok(()),
             Some(name) => Err(Error::Conflict(format!(
-                "{} is not a data folder, and a store would need the name of its `{name}`: give \
-                 --data-dir a new or empty folder",
+                "{} is not a data folder, and a store would need the name of its `{name}`: choose \
+                 a new or empty folder",
                 self.path().display()
             ))),
         }

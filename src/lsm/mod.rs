@@ -23,7 +23,7 @@ pub mod wal;
 mod write_batch;
 
 pub use folder::Folder;
-pub use tree::LsmTree;
+pub use tree::{LsmTree, WRITE_BUFFER};
 pub use write_batch::{Op, OpKind, WriteBatch};
 
 use crate::Result;

@@ -94,8 +94,7 @@ pub fn recover(folder: Folder, write_buffer: usize) -> Result<Recovered> {
 
 /// The manifest comes last: until it is there, the folder counts as new.
 fn create(folder: &Folder) -> Result<()> {
-    let salt = getrandom::u64()
-        .map_err(|e| Error::Unavailable(format!("the system gave no random salt: {e}")))?;
+    let salt = crate::util::random()?;
     let wal = folder.numbered(1, LOG);
     File::create(&wal).map_err(cannot("create", &wal))?;
     Mark::create(folder, salt)?;

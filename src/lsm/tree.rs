@@ -1,5 +1,6 @@
 //! The store in a data folder: commits, and the turn from one log to the next.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
@@ -17,6 +18,9 @@ use super::wal::Wal;
 use super::{DiskUse, OrderedMap, Snapshot, WriteBatch, compaction, policy};
 use crate::Result;
 use crate::util::threads;
+
+/// The sizes that a memtable may have.
+pub const WRITE_BUFFER: RangeInclusive<u64> = 4 << 10..=1 << 30;
 
 /// Fewer deletions than this, or sooner than this, do not end a log early.
 const EARLY_FLUSH_DELETES: u64 = 500;
@@ -42,7 +46,7 @@ struct Tail {
 impl LsmTree {
     /// `write_buffer` is the size of a memtable, of which there are two at most.
     pub fn open(folder: Folder, write_buffer: u64) -> Result<Self> {
-        let write_buffer = write_buffer.clamp(4 << 10, 1 << 30) as usize;
+        let write_buffer = write_buffer.clamp(*WRITE_BUFFER.start(), *WRITE_BUFFER.end()) as usize;
         let found = recover(folder, write_buffer)?;
         let store = Self {
             tail: Mutex::new(Some(Tail {

@@ -12,8 +12,7 @@ pub struct LeaseId(pub NonZeroU64);
 
 impl LeaseId {
     pub fn random() -> Result<Self> {
-        let bits = getrandom::u64()
-            .map_err(|e| Error::Unavailable(format!("the system gave no random id: {e}")))?;
+        let bits = crate::util::random()?;
         Ok(Self(NonZeroU64::new(bits).unwrap_or(NonZeroU64::MIN)))
     }
 }

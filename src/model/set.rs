@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::filter::{FilterKind, FilterSpec};
 use crate::model::key::{KeyKind, KeyRules, UrlRules};
+use crate::model::sizing::{FilterKind, FilterSpec, Sizing};
 use crate::util::units::{Count, Rate, Size, Span};
 use crate::{Error, Result};
 
@@ -18,21 +18,78 @@ pub struct SetSettings {
     pub ttl: Option<Span>,
 }
 
-/// The body of `PUT /sets/{name}`, or a table of the configuration file. An omitted field keeps
-/// its present value.
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+/// A set's settings. The sizes are those that its filter starts from; `/params` has today's.
+#[derive(PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "client", derive(utoipa::ToSchema))]
+#[cfg_attr(feature = "client", schema(as = Set))]
+pub struct SetInfo {
+    name: String,
+    pub keys: KeyKind,
+    filter: FilterKind,
+    capacity: Option<u64>,
+    fpr: Option<f64>,
+    /// The cap on the filter, in bytes.
+    memory: Option<u64>,
+    #[cfg_attr(feature = "client", schema(value_type = Option<String>))]
+    ttl: Option<Span>,
+    keep_fragment: bool,
+    sort_query: bool,
+    drop_params: Vec<String>,
+}
+
+impl From<SetSettings> for SetInfo {
+    /// Leaves out the hash seed, which is a secret.
+    fn from(set: SetSettings) -> Self {
+        let sizing = Sizing::of(set.filter).ok();
+        // A bitmap's rate of 0 is not a value that a `PUT` takes.
+        let target_fpr = sizing
+            .map(|sizing| sizing.target_fpr)
+            .filter(|&fpr| fpr > 0.0);
+        Self {
+            name: set.name,
+            keys: set.rules.kind,
+            filter: set.filter.kind,
+            capacity: set
+                .filter
+                .capacity
+                .or(sizing.map(|sizing| sizing.layout.capacity)),
+            fpr: set.filter.fpr.or(target_fpr),
+            memory: set.filter.memory,
+            ttl: set.ttl,
+            keep_fragment: set.rules.url.keep_fragment,
+            sort_query: set.rules.url.sort_query,
+            drop_params: set.rules.url.drop_params,
+        }
+    }
+}
+
+/// The settings to give a set. A field that is `None` keeps its present value, or in a new set gets
+/// its default.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SetChange {
+    /// What makes two keys equal; bytes by default. It is fixed for the set's life.
     pub keys: Option<KeyKind>,
+    /// The kind of filter; Bloom by default, and a bitmap for integers.
     pub filter: Option<FilterKind>,
+    /// How many keys the filter is sized for at first. It grows with the set.
     pub capacity: Option<Count>,
+    /// The filter's false-positive rate, which affects only speed.
     pub fpr: Option<Rate>,
+    /// The filter's memory, which also caps its growth. Any two of these sizes give the third.
     pub memory: Option<Size>,
-    /// `null` takes the expiry away.
-    #[serde(default, deserialize_with = "present")]
+    /// How long after its claim a key is forgotten. `Some(None)` takes the expiry away.
+    #[serde(
+        default,
+        deserialize_with = "present",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub ttl: Option<Option<Span>>,
+    /// Whether URLs that differ only in their fragment are different keys.
     pub keep_fragment: Option<bool>,
+    /// Whether a URL's parameters are sorted by name.
     pub sort_query: Option<bool>,
+    /// Names of query parameters to drop from URLs; `*` stands for any characters.
     pub drop_params: Option<Vec<String>>,
 }
 
@@ -53,11 +110,11 @@ pub fn check_name(name: &str) -> Result<()> {
 
 impl SetChange {
     /// The settings of a new set.
+    #[doc(hidden)]
     pub fn create(&self, name: &str) -> Result<SetSettings> {
         check_name(name)?;
         let kind = self.keys.unwrap_or_default();
-        let seed = getrandom::u64()
-            .map_err(|e| Error::Unavailable(format!("the system gave no random seed: {e}")))?;
+        let seed = crate::util::random()?;
         let url = self.url_rules(kind, &UrlRules::default())?;
         let mut filter = FilterSpec::default();
         if kind == KeyKind::Integer {
@@ -72,7 +129,7 @@ impl SetChange {
     }
 
     /// The settings of an existing set after this change.
-    pub fn apply(&self, set: &SetSettings) -> Result<SetSettings> {
+    pub(crate) fn apply(&self, set: &SetSettings) -> Result<SetSettings> {
         let kind = self.keys.unwrap_or(set.rules.kind);
         if kind != set.rules.kind || self.url_rules(kind, &set.rules.url)? != set.rules.url {
             return Err(Error::Conflict(format!(

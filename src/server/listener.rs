@@ -18,9 +18,8 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::http::App;
-use super::http::budget::CONNECTION_BUFFER;
 use super::http::gate::Gate;
+use super::http::respond::CONNECTION_BUFFER;
 use super::socket::Socket;
 
 /// This many connections past the cap each get one request, so that probes are answered and other
@@ -66,16 +65,15 @@ impl Listener {
     }
 
     /// Serves until `stop`, then gives the requests under way `shutdown_timeout` to finish.
-    pub async fn serve(self, app: App, stop: impl Future<Output = ()>) {
-        let gate = Arc::new(Gate::new(app));
+    pub async fn serve(self, gate: &Arc<Gate>, stop: impl Future<Output = ()>) {
         let (stopping, _) = watch::channel(());
         tokio::select! {
-            () = self.accept(&gate, &stopping) => {}
+            () = self.accept(gate, &stopping) => {}
             () = stop => {}
         }
         drop(self);
         stopping.send_replace(());
-        if timeout(gate.app.settings.shutdown_timeout.0, stopping.closed())
+        if timeout(gate.app.options.shutdown_timeout, stopping.closed())
             .await
             .is_err()
         {
@@ -88,7 +86,7 @@ impl Listener {
     }
 
     async fn accept(&self, gate: &Arc<Gate>, stopping: &watch::Sender<()>) {
-        let cap = gate.app.settings.max_connections.0 as usize;
+        let cap = gate.app.options.max_connections as usize;
         let (within_cap, sockets) = (
             Arc::new(Semaphore::new(cap)),
             Arc::new(Semaphore::new(cap + SURPLUS)),
@@ -129,7 +127,7 @@ struct ClientConnection {
 
 impl ClientConnection {
     async fn run(mut self, stream: TcpStream, tls: Option<TlsAcceptor>) -> Socket {
-        let mut socket = Socket::new(stream, self.gate.app.settings.write_timeout.0);
+        let mut socket = Socket::new(stream, self.gate.app.options.write_timeout);
         self.gate.app.metrics.connections.fetch_add(1, Relaxed);
         let ended = match tls {
             None => self.answer(&mut socket).await,
@@ -143,7 +141,7 @@ impl ClientConnection {
     }
 
     fn header_timeout(&self) -> Duration {
-        let configured = self.gate.app.settings.header_timeout.0;
+        let configured = self.gate.app.options.header_timeout;
         match self.surplus {
             true => configured.min(SURPLUS_HEADER_TIMEOUT),
             false => configured,

@@ -6,26 +6,13 @@ use std::sync::Arc;
 
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::cli::config::Settings;
+use crate::util::tls_provider;
 use crate::{Error, Result};
 
-#[expect(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, but is small and quick to build"
-)]
-pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(ring::default_provider())
-}
-
-/// `None` if the settings name no certificate.
-pub fn acceptor(settings: &Settings) -> Result<Option<TlsAcceptor>> {
-    let (Some(cert), Some(key)) = (&settings.tls_cert, &settings.tls_key) else {
-        return Ok(None);
-    };
+pub fn acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor> {
     let chain = CertificateDer::pem_file_iter(cert)
         .and_then(Iterator::collect::<Result<Vec<_>, _>>)
         .and_then(|chain| {
@@ -38,7 +25,7 @@ pub fn acceptor(settings: &Settings) -> Result<Option<TlsAcceptor>> {
         .map_err(|error| unreadable("tls_cert", cert, "a certificate", error))?;
     let key = PrivateKeyDer::from_pem_file(key)
         .map_err(|error| unreadable("tls_key", key, "an unencrypted private key", error))?;
-    let mut config = ServerConfig::builder_with_provider(provider())
+    let mut config = ServerConfig::builder_with_provider(tls_provider())
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
         .map_err(|error| {
@@ -47,7 +34,7 @@ pub fn acceptor(settings: &Settings) -> Result<Option<TlsAcceptor>> {
             ))
         })?;
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
-    Ok(Some(Arc::new(config).into()))
+    Ok(Arc::new(config).into())
 }
 
 /// A parser's message may quote the file, so only the system's is passed on.

@@ -6,6 +6,9 @@ use std::time::{Duration, Instant, SystemTime};
 /// Milliseconds since the Unix epoch.
 pub type Millis = u64;
 
+/// The end of the year 9999, the last time that RFC 3339 can show.
+pub const END_OF_TIME: Millis = 253_402_300_799_999;
+
 /// A clock that never runs backwards.
 pub trait Clock: Send + Sync {
     fn now(&self) -> Millis;

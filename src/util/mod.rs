@@ -4,3 +4,20 @@ pub mod clock;
 pub mod memory;
 pub mod threads;
 pub mod units;
+
+use crate::{Error, Result};
+
+/// From the system's generator, for what nobody may guess or repeat.
+pub fn random() -> Result<u64> {
+    getrandom::u64()
+        .map_err(|e| Error::Unavailable(format!("the system gave no random number: {e}")))
+}
+
+#[cfg(feature = "client")]
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but is small and quick to build"
+)]
+pub fn tls_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}

@@ -1,6 +1,7 @@
 //! Counts, rates, sizes and durations as people write them, in flags, TOML and JSON alike.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -21,6 +22,12 @@ pub struct Size(pub u64);
 /// A length of time from 1 ms to 100 years, with its unit: `30s` or `7d`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Span(pub Duration);
+
+impl Span {
+    /// The shortest and the longest.
+    pub const RANGE: RangeInclusive<Duration> =
+        Duration::from_millis(1)..=Duration::from_secs(36_525 * 86_400);
+}
 
 impl FromStr for Count {
     type Err = String;
@@ -89,9 +96,8 @@ impl FromStr for Span {
                 "{text:?} could mean minutes or months: write `m` for minutes, or the time in days"
             ));
         }
-        let allowed = Duration::from_millis(1)..=Duration::from_secs(36_525 * 86_400);
         match humantime::parse_duration(text.trim()) {
-            Ok(span) if allowed.contains(&span) => Ok(Self(span)),
+            Ok(span) if Self::RANGE.contains(&span) => Ok(Self(span)),
             _ => Err(format!(
                 "{text:?} is not a time from 1ms to 100years with its unit, such as \"30s\" or \"7d\""
             )),

@@ -1,3 +1,10 @@
-//! The JSON of the HTTP API.
+//! The JSON of the HTTP API, for the server, its OpenAPI document and the client.
 
+pub mod bodies;
+pub mod json;
 pub mod key;
+pub mod parse;
+pub mod problem;
+
+/// The header that makes a request's retries one request.
+pub const IDEMPOTENCY_KEY: http::HeaderName = http::HeaderName::from_static("idempotency-key");

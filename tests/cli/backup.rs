@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::proxy;
 use crate::run::{Folder, finish, server_with_urls, urls};
+use crate::support::proxy;
 use crate::support::{Server, wait_for};
 
 const FORMAT_1: &[u8] = include_bytes!("../fixtures/format-1.backup");
@@ -205,4 +205,19 @@ fn a_backup_follows_a_link_and_replaces_only_a_regular_file() {
         .run_at(server.url(), "backup tmp", "")
         .exits(1)
         .says("regular file");
+}
+
+#[test]
+fn restore_finds_its_store_as_serve_does() {
+    let folder = Folder::new();
+    folder.write("server.toml", "data_dir = \"from-file\"\nmax_keys = 5\n");
+    let restore =
+        |flags: &str| folder.run(&format!("restore - --config server.toml{flags}"), FORMAT_1);
+    restore("").exits(0);
+    restore(" --data-dir from-flag").exits(0);
+    assert_eq!(
+        folder.list("."),
+        ["from-file", "from-flag", "server.toml", "tmp"]
+    );
+    restore(" --data-dir other --store-replicas 1").exits(2);
 }

@@ -6,7 +6,6 @@ pub mod support;
 mod access;
 mod backup;
 mod dedup;
-mod proxy;
 mod remember;
 mod run;
 mod transfer;

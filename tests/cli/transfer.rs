@@ -4,8 +4,8 @@ use std::net::TcpListener;
 
 use serde_json::{Value, json};
 
-use crate::proxy;
 use crate::run::{Folder, finish, send, server_with_urls, urls};
+use crate::support::proxy;
 use crate::support::{Server, wait_for};
 
 fn count(server: &Server) -> Value {

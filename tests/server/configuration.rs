@@ -1,6 +1,6 @@
 use std::io::Write;
 
-use firstseen::internals::cli::config::{Config, Flags, NAMES, Settings};
+use firstseen::internals::cli::config::{Config, names};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -15,25 +15,32 @@ fn file(text: &str) -> NamedTempFile {
 }
 
 fn load(text: &str) -> Config {
-    Config::load(Flags::default(), Some(file(text).path().into())).unwrap()
+    let file = file(text);
+    Config::load(
+        Default::default(),
+        Default::default(),
+        Some(file.path().into()),
+    )
+    .unwrap()
 }
 
 #[test]
 fn the_shipped_file_holds_the_defaults_and_its_examples_are_valid() {
-    assert!(load(SHIPPED).settings == Settings::default());
+    let (shipped, defaults) = (load(SHIPPED), load(""));
+    assert!(shipped.server == defaults.server && shipped.store == defaults.store);
     // `store` takes the place of `data_dir`.
     let examples = (SHIPPED.lines())
         .filter(|line| !line.starts_with("data_dir") && !line.starts_with("# ") && *line != "#")
         .map(|line| line.trim_start_matches('#'));
     let config = load(&examples.collect::<Vec<_>>().join("\n"));
-    assert!(config.settings.store.is_some());
+    assert!(config.store.store.is_some());
     config.sets["pages"].create("pages").unwrap();
 }
 
 #[test]
 fn the_shipped_file_and_the_manual_have_every_setting() {
     let manual = include_str!("../../docs/configuration.md");
-    for name in NAMES {
+    for name in names() {
         let sets_it = |line: &str| {
             line.trim_start_matches('#')
                 .starts_with(&format!("{name} = "))

@@ -33,7 +33,7 @@ fn a_client_that_trusts_the_certificate_is_served_and_so_is_the_probe() {
     let mut silent = Wire::to(&server);
 
     let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(firstseen::internals::server::tls::provider())
+        .unversioned_rustls_crypto_provider(firstseen::internals::util::tls_provider())
         .root_certs(roots);
     let config = ureq::Agent::config_builder()
         .proxy(None)

@@ -3,6 +3,7 @@
 pub mod client;
 pub mod fake_store;
 pub mod model;
+pub mod proxy;
 pub mod rig;
 pub mod sample;
 pub mod script;

@@ -2,53 +2,34 @@
 
 use std::path::Path;
 
-use super::source::{Source, read_text, variable};
-use super::{Config, invalid};
+use super::settings::{ServerFlags, ServerSettings};
+use super::source::{Source, invalid, read_text, variable};
 use crate::Result;
+use crate::server::Credentials;
 
-#[derive(Clone, Default)]
-pub struct Credentials {
-    pub worker: Option<String>,
-    pub admin: Option<String>,
-}
-
-impl Credentials {
-    /// Also refuses to expose a server that has none, unless that was asked for.
-    pub fn load(config: &Config) -> Result<Self> {
-        let (settings, flags) = (&config.settings, &config.flags);
-        let (worker, admin) = (&settings.worker_token_file, &settings.admin_token_file);
-        let tokens = Self {
-            worker: token(
-                "worker_token",
-                worker.as_deref(),
-                flags.worker_token_file.is_some(),
-            )?,
-            admin: token(
-                "admin_token",
-                admin.as_deref(),
-                flags.admin_token_file.is_some(),
-            )?,
-        };
-        if tokens.any() && tokens.worker == tokens.admin {
-            return invalid(
-                "`worker_token` and `admin_token` are the same, which would make every worker an \
+/// Also refuses to expose a server that has no tokens, unless that was asked for.
+pub fn load(settings: &ServerSettings, flags: &ServerFlags) -> Result<Credentials> {
+    let (worker, admin) = (
+        settings.worker_token_file.as_deref(),
+        settings.admin_token_file.as_deref(),
+    );
+    let worker = token("worker_token", worker, flags.worker_token_file.is_some())?;
+    let admin = token("admin_token", admin, flags.admin_token_file.is_some())?;
+    let tokens = Credentials { worker, admin };
+    if tokens.any() && tokens.worker == tokens.admin {
+        return invalid(
+            "`worker_token` and `admin_token` are the same, which would make every worker an \
                  admin: change one, or set the admin token alone",
-            );
-        }
-        let listen = settings.listen.0;
-        if !(tokens.any() || settings.allow_anonymous.0 || listen.ip().to_canonical().is_loopback())
-        {
-            return invalid(format!(
-                "`listen` is {listen}, which other machines can reach, and no token is set: set \
+        );
+    }
+    let listen = settings.listen.0;
+    if !(tokens.any() || settings.allow_anonymous.0 || listen.ip().to_canonical().is_loopback()) {
+        return invalid(format!(
+            "`listen` is {listen}, which other machines can reach, and no token is set: set \
                  FIRSTSEEN_WORKER_TOKEN and FIRSTSEEN_ADMIN_TOKEN, or pass --allow-anonymous"
-            ));
-        }
-        Ok(tokens)
+        ));
     }
-
-    pub fn any(&self) -> bool {
-        self.worker.is_some() || self.admin.is_some()
-    }
+    Ok(tokens)
 }
 
 fn token(name: &str, file: Option<&Path>, file_is_a_flag: bool) -> Result<Option<String>> {

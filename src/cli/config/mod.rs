@@ -8,63 +8,103 @@ mod values;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-pub use credentials::Credentials;
-pub use settings::{Flags, NAMES, Settings};
+pub use settings::{DEFAULT_ADDRESS, ServerFlags, ServerSettings, StoreFlags, StoreSettings};
 pub use source::read_text;
-use source::{Source, variable};
+use source::{Source, invalid, variable};
 pub use values::{Address, LogFormat, Names, Switch};
 
+use crate::Result;
 use crate::engine::EngineOptions;
 use crate::engine::redis::RedisOptions;
+use crate::lsm::WRITE_BUFFER;
 use crate::model::key::MAX_KEY_BYTES;
 use crate::model::set::{DEFAULT_SET, SetChange};
-use crate::{Error, Result};
+use crate::server::{Credentials, ServerOptions};
+use crate::service::Limits;
 
 pub struct Config {
-    pub settings: Settings,
+    pub server: ServerSettings,
+    pub store: StoreSettings,
+    /// Whether any source names a data folder or a shared store.
+    pub names_a_store: bool,
     /// What start-up puts to each set. `default` is always among them.
     pub sets: BTreeMap<String, SetChange>,
-    flags: Flags,
+    flags: ServerFlags,
 }
 
 impl Config {
     /// `file` is the `--config` flag, without which `FIRSTSEEN_CONFIG` may name one.
-    pub fn load(flags: Flags, file: Option<PathBuf>) -> Result<Self> {
-        let mut layers = vec![flags.clone(), Flags::read(&Source::Environment)?];
-        let mut sets = BTreeMap::new();
+    pub fn load(
+        flags: ServerFlags,
+        store_flags: StoreFlags,
+        file: Option<PathBuf>,
+    ) -> Result<Self> {
+        let (mut sources, mut sets) = (vec![Source::Environment], BTreeMap::new());
         if let Some(path) = file.or(Source::Environment.get("config")?) {
             let source;
-            (source, sets) = Source::file(&path)?;
-            layers.push(Flags::read(&source)?);
+            (source, sets) = Source::file(&path, &names())?;
+            sources.push(source);
         }
-        let settings = merge(layers)?;
-        check(&settings)?;
+        let (mut server, mut store) = (
+            flags.clone(),
+            choose_store(StoreFlags::default(), store_flags)?,
+        );
+        for source in &sources {
+            server = server.over(ServerFlags::read(source)?);
+            store = choose_store(store, StoreFlags::read(source)?)?;
+        }
+        let names_a_store = store.data_dir.is_some() || store.store.is_some();
+        let (server, store) = (server.or_defaults(), store.or_defaults());
+        check(&server, &store)?;
 
         let default: &mut SetChange = sets.entry(DEFAULT_SET.to_owned()).or_default();
-        default.capacity = settings.capacity.or(default.capacity);
-        default.fpr = settings.fpr.or(default.fpr);
-        default.memory = settings.filter_memory.or(default.memory);
+        default.capacity = server.capacity.or(default.capacity);
+        default.fpr = server.fpr.or(default.fpr);
+        default.memory = server.filter_memory.or(default.memory);
         Ok(Self {
-            settings,
+            server,
+            store,
+            names_a_store,
             sets,
             flags,
         })
     }
-}
 
-impl Default for Settings {
-    fn default() -> Self {
-        Flags::default().or_defaults()
+    pub fn credentials(&self) -> Result<Credentials> {
+        credentials::load(&self.server, &self.flags)
     }
 }
 
-impl Settings {
+impl StoreSettings {
     pub fn redis_options(&self) -> RedisOptions {
         RedisOptions {
             replicas: self.store_replicas,
             partitions: self.store_partitions,
             assume_durable: self.store_assume_durable.0,
             timeout: self.store_timeout.0,
+        }
+    }
+}
+
+impl ServerSettings {
+    pub fn limits(&self) -> Limits {
+        Limits {
+            max_key_bytes: self.max_key_bytes.0 as usize,
+            max_payload_bytes: self.max_payload_bytes.0 as usize,
+            max_keys: self.max_keys.0 as usize,
+            max_in_flight_bytes: self.max_in_flight_bytes.0 as usize,
+            overload_timeout: self.overload_timeout.0,
+        }
+    }
+
+    pub fn server_options(&self) -> ServerOptions {
+        ServerOptions {
+            max_connections: self.max_connections.0,
+            max_body_bytes: self.max_body_bytes.0,
+            header_timeout: self.header_timeout.0,
+            body_timeout: self.body_timeout.0,
+            write_timeout: self.write_timeout.0,
+            shutdown_timeout: self.shutdown_timeout.0,
         }
     }
 
@@ -81,66 +121,52 @@ impl Settings {
     }
 }
 
+/// Every setting, as the file names it.
+pub fn names() -> Vec<&'static str> {
+    [StoreFlags::NAMES, ServerFlags::NAMES].concat()
+}
+
 /// Variables that look like settings and are none, which are probably typing mistakes.
 pub fn unknown_variables() -> Vec<String> {
     let others = ["config", "worker_token", "admin_token", "server", "ca_file"];
-    let known: Vec<_> = NAMES.iter().chain(&others).map(|n| variable(n)).collect();
+    let known: Vec<_> = names().iter().chain(&others).map(|n| variable(n)).collect();
     std::env::vars_os()
         .filter_map(|(name, _)| name.into_string().ok())
         .filter(|name| name.starts_with("FIRSTSEEN_") && !known.contains(name))
         .collect()
 }
 
-/// `layers` start with the strongest.
-fn merge(layers: Vec<Flags>) -> Result<Settings> {
-    let mut merged = Flags::default();
-    for mut layer in layers {
-        // These two are one choice, which the strongest layer that names either makes.
-        if merged.data_dir.is_some() || merged.store.is_some() {
-            (layer.data_dir, layer.store) = (None, None);
-        } else if layer.data_dir.is_some() && layer.store.is_some() {
-            return invalid("`data_dir` and `store` are both set: keep one");
-        }
-        merged = merged.over(layer);
+/// `data_dir` and `store` are one choice, which the strongest source that names either makes.
+fn choose_store(stronger: StoreFlags, mut weaker: StoreFlags) -> Result<StoreFlags> {
+    if stronger.data_dir.is_some() || stronger.store.is_some() {
+        (weaker.data_dir, weaker.store) = (None, None);
+    } else if weaker.data_dir.is_some() && weaker.store.is_some() {
+        return invalid("`data_dir` and `store` are both set: keep one");
     }
-    Ok(merged.or_defaults())
+    Ok(stronger.over(weaker))
 }
 
-fn check(settings: &Settings) -> Result<()> {
-    let write_buffer = settings.engine_options().write_buffer;
+fn check(settings: &ServerSettings, store: &StoreSettings) -> Result<()> {
+    #[rustfmt::skip]
     let ranges = [
-        ("write_buffer", write_buffer, 4 << 10, 1 << 30),
-        (
-            "max_key_bytes",
-            settings.max_key_bytes.0,
-            1,
-            MAX_KEY_BYTES as u64,
-        ),
-        ("max_keys", settings.max_keys.0, 1, 10_000_000),
-        ("max_body_bytes", settings.max_body_bytes.0, 16, 1 << 30),
-        (
-            "max_payload_bytes",
-            settings.max_payload_bytes.0,
-            1,
-            1 << 20,
-        ),
-        ("max_connections", settings.max_connections.0, 1, 1_000_000),
-        (
-            "max_in_flight_bytes",
-            settings.max_in_flight_bytes.0,
-            1 << 10,
-            1 << 40,
-        ),
-        ("max_attempts", settings.max_attempts.0, 1, u32::MAX.into()),
+        ("write_buffer", settings.engine_options().write_buffer, WRITE_BUFFER),
+        ("max_key_bytes", settings.max_key_bytes.0, 1..=MAX_KEY_BYTES as u64),
+        ("max_keys", settings.max_keys.0, 1..=10_000_000),
+        ("max_body_bytes", settings.max_body_bytes.0, 16..=1 << 30),
+        ("max_payload_bytes", settings.max_payload_bytes.0, 1..=1 << 20),
+        ("max_connections", settings.max_connections.0, 1..=1_000_000),
+        ("max_in_flight_bytes", settings.max_in_flight_bytes.0, 1 << 10..=1 << 40),
+        ("max_attempts", settings.max_attempts.0, 1..=u32::MAX.into()),
     ];
-    for (name, value, least, most) in ranges {
-        if !(least..=most).contains(&value) {
+    for (name, value, range) in ranges {
+        if !range.contains(&value) {
+            let (least, most) = range.into_inner();
             return invalid(format!(
                 "`{name}` is {value}, and must be from {least} to {most}"
             ));
         }
     }
-    if settings.data_dir.as_os_str().is_empty() {
+    if store.data_dir.as_os_str().is_empty() {
         return invalid("`data_dir` is empty: name a folder");
     }
     if settings.tls_cert.is_some() != settings.tls_key.is_some() {
@@ -161,8 +187,4 @@ fn check(settings: &Settings) -> Result<()> {
         ));
     }
     Ok(())
-}
-
-fn invalid<T>(message: impl Into<String>) -> Result<T> {
-    Err(Error::Invalid(message.into()))
 }

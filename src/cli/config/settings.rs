@@ -4,16 +4,20 @@ use std::path::PathBuf;
 
 use tracing::level_filters::LevelFilter;
 
+use super::source::{Source, variable};
 use super::values::{Address, LogFormat, Names, Switch};
-use super::{Source, variable};
 use crate::Result;
+use crate::engine::DEFAULT_MAX_ATTEMPTS;
+use crate::engine::redis::DEFAULT_STORE_TIMEOUT;
+use crate::service::Limits;
 use crate::util::units::{Count, Rate, Size, Span};
 
 macro_rules! settings {
     (
+        $flags:ident => $settings:ident
         with_default {$(
             #[doc = $doc:literal]
-            $name:ident($($arg:tt)*): $kind:ty = $default:literal,
+            $name:ident($($arg:tt)*): $kind:ty = $default:expr,
         )*}
         optional {$(
             #[doc = $optional_doc:literal]
@@ -22,7 +26,7 @@ macro_rules! settings {
     ) => {
         /// The settings that one source gives: the flags, the environment or the file.
         #[derive(Clone, Default, clap::Args)]
-        pub struct Flags {
+        pub struct $flags {
             $(
                 #[arg(long, help = help($doc, stringify!($name), $default), $($arg)*)]
                 pub $name: Option<$kind>,
@@ -36,15 +40,15 @@ macro_rules! settings {
 
         /// It has no `Debug`, because a store's URL may hold a password.
         #[derive(Clone, PartialEq)]
-        pub struct Settings {
+        pub struct $settings {
             $(#[doc = $doc] pub $name: $kind,)*
             $(#[doc = $optional_doc] pub $optional: Option<$optional_kind>,)*
         }
 
-        /// Every setting, as the file names it.
-        pub const NAMES: &[&str] = &[$(stringify!($name),)* $(stringify!($optional),)*];
+        impl $flags {
+            /// As the file names them.
+            pub const NAMES: &[&str] = &[$(stringify!($name),)* $(stringify!($optional),)*];
 
-        impl Flags {
             pub(super) fn read(source: &Source) -> Result<Self> {
                 Ok(Self {
                     $($name: source.get(stringify!($name))?,)*
@@ -59,10 +63,10 @@ macro_rules! settings {
                 }
             }
 
-            pub(super) fn or_defaults(self) -> Settings {
-                Settings {
+            pub(super) fn or_defaults(self) -> $settings {
+                $settings {
                     $($name: self.$name.unwrap_or_else(|| {
-                        $default.parse().expect("a default is a valid value")
+                        $default.to_string().parse().expect("a default is a valid value")
                     }),)*
                     $($optional: self.$optional,)*
                 }
@@ -71,14 +75,40 @@ macro_rules! settings {
     };
 }
 
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7331";
+const LIMITS: Limits = Limits::DEFAULT;
+
 settings! {
+    StoreFlags => StoreSettings
     with_default {
-        /// The address to listen on
-        listen(value_name = "ADDR", display_order = 0): Address = "127.0.0.1:7331",
         /// The embedded store's folder, made if it is missing
         data_dir(value_name = "DIR", display_order = 0): PathBuf = "firstseen-data",
+        /// How long a node of the shared store may take to answer
+        store_timeout(value_name = "TIME", help_heading = "Shared store"): Span =
+            Span(DEFAULT_STORE_TIMEOUT),
+        /// Vouch that a store which hides its settings never evicts and persists before it replies
+        store_assume_durable(
+            value_name = "BOOL", num_args = 0..=1, require_equals = true,
+            default_missing_value = "true", help_heading = "Shared store"
+        ): Switch = "false",
+    }
+    optional {
+        /// A shared store in place of a data folder: redis://, rediss:// or redis+cluster://
+        store(value_name = "URL", display_order = 0): String,
+        /// How many of a primary's replicas an answer waits for; as found at first start if unset
+        store_replicas(value_name = "N", help_heading = "Shared store"): u32,
+        /// The pieces of each set, fixed at first start; 64 on a cluster and 1 otherwise if unset
+        store_partitions(value_name = "N", help_heading = "Shared store"): u16,
+    }
+}
+
+settings! {
+    ServerFlags => ServerSettings
+    with_default {
+        /// The address to listen on
+        listen(value_name = "ADDR", display_order = 0): Address = DEFAULT_ADDRESS,
         /// How many leases may hold a key before it is set aside
-        max_attempts(value_name = "N"): Count = "5",
+        max_attempts(value_name = "N"): Count = DEFAULT_MAX_ATTEMPTS,
 
         /// Serve on an address other than loopback with no tokens
         allow_anonymous(
@@ -91,19 +121,23 @@ settings! {
         allowed_origins(value_name = "URL,...", help_heading = "Access"): Names = "",
 
         /// The longest key
-        max_key_bytes(value_name = "SIZE", help_heading = "Limits"): Size = "16KiB",
+        max_key_bytes(value_name = "SIZE", help_heading = "Limits"): Size =
+            size(LIMITS.max_key_bytes),
         /// The most keys in a request
-        max_keys(value_name = "N", help_heading = "Limits"): Count = "100000",
+        max_keys(value_name = "N", help_heading = "Limits"): Count = LIMITS.max_keys,
         /// The largest body of a request
         max_body_bytes(value_name = "SIZE", help_heading = "Limits"): Size = "16MiB",
         /// The largest payload of a key
-        max_payload_bytes(value_name = "SIZE", help_heading = "Limits"): Size = "64KiB",
+        max_payload_bytes(value_name = "SIZE", help_heading = "Limits"): Size =
+            size(LIMITS.max_payload_bytes),
         /// The most open connections
         max_connections(value_name = "N", help_heading = "Limits"): Count = "2048",
         /// The memory for all requests under way
-        max_in_flight_bytes(value_name = "SIZE", help_heading = "Limits"): Size = "64MiB",
+        max_in_flight_bytes(value_name = "SIZE", help_heading = "Limits"): Size =
+            size(LIMITS.max_in_flight_bytes),
         /// How long a request waits for that memory before it gets a 503
-        overload_timeout(value_name = "TIME", help_heading = "Limits"): Span = "5s",
+        overload_timeout(value_name = "TIME", help_heading = "Limits"): Span =
+            Span(LIMITS.overload_timeout),
         /// How long a connection may be idle or take over a request's headers
         header_timeout(value_name = "TIME", help_heading = "Limits"): Span = "20s",
         /// How long a request's body may take to arrive
@@ -113,22 +147,12 @@ settings! {
         /// How long requests under way get to finish after SIGTERM
         shutdown_timeout(value_name = "TIME", help_heading = "Limits"): Span = "5s",
 
-        /// How long a node of the shared store may take to answer
-        store_timeout(value_name = "TIME", help_heading = "Shared store"): Span = "10s",
-        /// Vouch that a store which hides its settings never evicts and persists before it replies
-        store_assume_durable(
-            value_name = "BOOL", num_args = 0..=1, require_equals = true,
-            default_missing_value = "true", help_heading = "Shared store"
-        ): Switch = "false",
-
         /// text or json
         log_format(value_name = "FORMAT", help_heading = "Logs"): LogFormat = "text",
         /// error, warn, info, or debug for a line for every request
         log_level(value_name = "LEVEL", help_heading = "Logs"): LevelFilter = "info",
     }
     optional {
-        /// A shared store in place of a data folder: redis://, rediss:// or redis+cluster://
-        store(value_name = "URL", display_order = 0): String,
         /// How many keys the filter of the set `default` is sized for, such as 100M
         capacity(value_name = "N", allow_negative_numbers = true): Count,
         /// The false-positive rate of the set `default`, such as 0.01 or 1%
@@ -150,18 +174,18 @@ settings! {
         tls_cert(value_name = "FILE", help_heading = "Access"): PathBuf,
         /// The certificate's PEM private key
         tls_key(value_name = "FILE", help_heading = "Access"): PathBuf,
-
-        /// How many of a primary's replicas an answer waits for; as found at first start if unset
-        store_replicas(value_name = "N", help_heading = "Shared store"): u32,
-        /// The pieces of each set, fixed at first start; 64 on a cluster and 1 otherwise if unset
-        store_partitions(value_name = "N", help_heading = "Shared store"): u16,
     }
 }
 
-fn help(doc: &str, name: &str, default: &str) -> String {
+fn help(doc: &str, name: &str, default: impl ToString) -> String {
     let help = format!("{} [env: {}]", doc.trim(), variable(name));
-    match default {
+    match &*default.to_string() {
         "" => help,
-        _ => format!("{help} [default: {default}]"),
+        default => format!("{help} [default: {default}]"),
     }
+}
+
+/// Such as `16KiB`, for a size that is a whole number of its unit.
+fn size(bytes: usize) -> String {
+    Size(bytes as u64).to_string().replace(".0 ", "")
 }

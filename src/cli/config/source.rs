@@ -11,7 +11,6 @@ use std::str::FromStr;
 use encoding_rs_io::DecodeReaderBytes;
 use toml::{Table, Value};
 
-use super::NAMES;
 use crate::model::set::SetChange;
 use crate::{Error, Result};
 
@@ -39,7 +38,7 @@ pub fn read_text(path: &Path) -> io::Result<String> {
 
 impl Source {
     /// Reads a file, and takes its `[sets.NAME]` tables apart from its settings.
-    pub fn file(path: &Path) -> Result<(Self, BTreeMap<String, SetChange>)> {
+    pub fn file(path: &Path, names: &[&str]) -> Result<(Self, BTreeMap<String, SetChange>)> {
         let invalid = |why: String| Error::Invalid(format!("{}: {why}", path.display()));
         let text = read_text(path).map_err(|e| invalid(format!("cannot read the file: {e}")))?;
         let mut table: Table = text.parse().map_err(|e| invalid(syntax_error(&text, e)))?;
@@ -49,14 +48,14 @@ impl Source {
             let field: String = field.collect();
             invalid(format!("`sets{field}`: {}", e.inner().message()))
         })?;
-        match table.keys().find(|key| !NAMES.contains(&key.as_str())) {
+        match table.keys().find(|key| !names.contains(&key.as_str())) {
             Some(key) if key == "worker_token" || key == "admin_token" => Err(invalid(format!(
                 "`{key}` does not belong in this file: set `{key}_file` or {}",
                 variable(key)
             ))),
             Some(key) => Err(invalid(format!(
                 "`{key}` is not a setting: the settings are {}, and [sets.NAME] tables",
-                NAMES.join(", ")
+                names.join(", ")
             ))),
             None => {
                 let path = path.to_owned();
@@ -120,4 +119,8 @@ fn syntax_error(text: &str, error: toml::de::Error) -> String {
     });
     let key = key.map(|key| format!(", `{key}`")).unwrap_or_default();
     format!("line {}{key}: {}", line + 1, error.message())
+}
+
+pub fn invalid<T>(message: impl Into<String>) -> Result<T> {
+    Err(Error::Invalid(message.into()))
 }

@@ -5,10 +5,7 @@ use memchr::{memchr, memchr_iter, memchr2};
 use super::lines::{Collector, trim};
 use super::{Splitter, open};
 use crate::model::key::KeyKind;
-
-/// Room for the longest key with every byte escaped as JSON. The rest of a longer line is dropped
-/// as it comes.
-pub const MAX_LINE_BYTES: usize = 1 << 20;
+use crate::wire::key::MAX_LINE_BYTES;
 
 pub(super) struct LineSplitter<F> {
     take: F,

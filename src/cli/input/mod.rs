@@ -18,7 +18,7 @@ use std::sync::Arc;
 use encoding_rs::Encoding;
 
 pub use csv::CsvOptions;
-pub use line_splitter::{MAX_LINE_BYTES, unfit_for_a_line};
+pub use line_splitter::unfit_for_a_line;
 pub use lines::Lines;
 
 use crate::model::key::KeyKind;

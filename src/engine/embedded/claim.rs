@@ -22,25 +22,15 @@ pub async fn claim(handle: &EmbeddedSet, keys: Arc<KeyBatch>, claim: Claim) -> R
     let own =
         |owner: &Owner| matches!(owner, Owner::Request(retry_id) if is_retry(*retry_id, &claim));
     let mut new: Vec<bool> = screen.owners.iter().map(own).collect();
-    let sent = keys.positions() - keys.rejected().len();
-    if screen.owners.contains(&Owner::Nobody) {
-        let payloads: usize = claim
-            .payloads
-            .iter()
-            .flatten()
-            .map(|payload| payload.len())
-            .sum();
-        let bytes = keys.memory_bytes() + payloads;
-        let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
-            take_free_keys(txn, set, &keys, &screen, claim, &mut new).map(|()| new)
-        };
-        new = handle.write(Grouping::Grouped, bytes, job).await?;
+    if !screen.owners.contains(&Owner::Nobody) {
+        return Ok(new);
     }
-    handle
-        .set
-        .counters
-        .claimed(sent, new.iter().filter(|&&new| new).count());
-    Ok(new)
+    let payloads = claim.payloads.iter().flatten().map(|payload| payload.len());
+    let bytes = keys.memory_bytes() + payloads.sum::<usize>();
+    let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
+        take_free_keys(txn, set, &keys, &screen, claim, &mut new).map(|()| new)
+    };
+    handle.write(Grouping::Grouped, bytes, job).await
 }
 
 fn take_free_keys(

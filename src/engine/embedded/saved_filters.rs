@@ -52,7 +52,7 @@ pub fn begin_loading(core: &Core, dir: &Path) -> Result<Vec<Loading>> {
 
 /// Must run after the last commit.
 pub fn save(core: &Core, dir: &Path) -> io::Result<()> {
-    let nonce = getrandom::u64().map_err(io::Error::other)?;
+    let nonce = crate::util::random().map_err(io::Error::other)?;
     fs::create_dir_all(dir)?;
     for old in fs::read_dir(dir)? {
         let old = old?.path();

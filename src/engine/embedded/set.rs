@@ -12,7 +12,7 @@ use super::screen::{Need, Owner};
 use super::writer::Grouping;
 use super::{claim, expiry, leases, reads};
 use crate::Result;
-use crate::engine::{Chunks, Claim, Entry, KeySet, Params};
+use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetCounters};
 use crate::lsm::Snapshot;
 use crate::model::key::{KeyBatch, KeyRules, RetryId};
 use crate::model::set::SetSettings;
@@ -34,6 +34,10 @@ impl KeySet for EmbeddedSet {
 
     fn settings(&self) -> SetSettings {
         self.set.settings()
+    }
+
+    fn counters(&self) -> &SetCounters {
+        &self.set.counters
     }
 
     async fn claim(&self, keys: Arc<KeyBatch>, terms: Claim) -> Result<Vec<bool>> {

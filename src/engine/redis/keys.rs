@@ -98,8 +98,6 @@ pub async fn claim(partitions: &Partitions, keys: &KeyBatch, claim: &Claim) -> R
         mirror.counters.filtered(negatives, false_positives);
     }
     mirror.counters.confirmed(0, keys.len() - negatives);
-    let sent = keys.positions() - keys.rejected().len();
-    (mirror.counters).claimed(sent, new.iter().filter(|&&new| new).count());
     Ok(new)
 }
 

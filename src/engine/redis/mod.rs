@@ -42,7 +42,7 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-pub use options::RedisOptions;
+pub use options::{DEFAULT_STORE_TIMEOUT, RedisOptions};
 pub use restore::restore_into;
 
 use self::catalog::{Catalog, Edit, Listed};

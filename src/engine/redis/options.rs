@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+pub const DEFAULT_STORE_TIMEOUT: Duration = Duration::from_secs(10);
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RedisOptions {
     /// How many of a primary's replicas must have a write before it is answered. It is recorded in
@@ -22,7 +24,7 @@ impl Default for RedisOptions {
             replicas: None,
             partitions: None,
             assume_durable: false,
-            timeout: Duration::from_secs(10),
+            timeout: DEFAULT_STORE_TIMEOUT,
         }
     }
 }

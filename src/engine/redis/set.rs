@@ -14,7 +14,7 @@ use super::scan::{Form, KeyScan};
 use super::store::Consistency;
 use super::{keys, leases, rebuild, reclaim, saved_filter, status};
 use crate::Result;
-use crate::engine::{Chunks, Claim, Entry, KeySet, Params};
+use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetCounters};
 use crate::model::key::{KeyBatch, KeyRules, RetryId};
 use crate::model::set::SetSettings;
 use crate::model::{LeaseId, UnfinishedKey};
@@ -61,6 +61,10 @@ impl KeySet for RedisSet {
 
     fn settings(&self) -> SetSettings {
         self.settings.read().clone()
+    }
+
+    fn counters(&self) -> &SetCounters {
+        &self.partitions.mirror.counters
     }
 
     async fn claim(&self, keys: Arc<KeyBatch>, mut claim: Claim) -> Result<Vec<bool>> {

@@ -63,8 +63,7 @@ pub struct RedisStore {
 
 impl RedisStore {
     pub async fn connect(url: &str, options: &RedisOptions) -> Result<Self> {
-        let start = getrandom::u64()
-            .map_err(|e| Error::Unavailable(format!("the system gave no random number: {e}")))?;
+        let start = crate::util::random()?;
         Ok(Self {
             router: Router::connect(url, options, SOURCES.to_vec()).await?,
             id: OnceLock::new(),

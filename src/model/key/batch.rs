@@ -4,17 +4,18 @@
 use std::borrow::Cow;
 
 use hashbrown::HashTable;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{KeyKind, KeyRules, MAX_KEY_BYTES, integer};
 
 /// A key that was left out of its batch.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "client", derive(utoipa::ToSchema))]
 pub struct Rejected {
     /// Its position in the request.
     pub index: usize,
-    #[schema(value_type = String)]
+    #[cfg_attr(feature = "client", schema(value_type = String))]
     pub detail: Cow<'static, str>,
 }
 
@@ -75,6 +76,15 @@ impl KeyBatch {
             .spellings
             .binary_search_by_key(&index, |s| s.0 as usize);
         found.ok().map(|at| &*self.spellings[at].1)
+    }
+
+    /// A claim's answer for each position: a repeated key is new at its first position only.
+    pub fn new_at_first_position(
+        &self,
+        is_new: impl Fn(usize) -> bool,
+    ) -> impl Iterator<Item = Option<bool>> {
+        self.places()
+            .map(move |place| place.map(|(index, first)| first && is_new(index)))
     }
 
     pub fn rejected(&self) -> &[Rejected] {

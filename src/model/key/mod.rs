@@ -12,13 +12,11 @@ pub use batch::{BatchBuilder, KeyBatch, Rejected};
 pub use retry_id::RetryId;
 pub use url::UrlRules;
 
-/// The default limit on a key's length.
-pub const DEFAULT_MAX_KEY_BYTES: usize = 16 * 1024;
-
-/// The highest that the limit can be set: a table's keys are at most 65,535 bytes, with our prefix.
+/// The highest limit on a key's length. With the store's prefix, a key must fit in 65,535 bytes.
 pub const MAX_KEY_BYTES: usize = 60 * 1024;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "client", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum KeyKind {
     /// Compared as sent.
@@ -54,10 +52,7 @@ impl KeyRules {
         let invalid = |why: &str| Err(crate::Error::Invalid(format!("`prefix` {why}")));
         let stored = match self.kind {
             KeyKind::Bytes => prefix.to_owned(),
-            KeyKind::Url => match self.url.canonical_prefix(prefix) {
-                Ok(stored) => stored,
-                Err(why) => return invalid(why),
-            },
+            KeyKind::Url => self.url.canonical_prefix(prefix)?,
             KeyKind::Integer => return invalid("does not apply to an integer set: send `keys`"),
         };
         match stored.len() {

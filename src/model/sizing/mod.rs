@@ -24,7 +24,8 @@ pub const MAX_MEMORY: u64 = 1 << 50;
 /// A filter that lets more than this through is no filter.
 const USELESS_FPR: f64 = 0.999;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "client", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum FilterKind {
     #[default]

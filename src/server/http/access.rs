@@ -5,63 +5,58 @@ use std::net::Ipv4Addr;
 use axum::http::{HeaderMap, HeaderName, header};
 use subtle::ConstantTimeEq;
 
-use super::operation::Operation;
-use super::problem::{Answer, Code};
-use crate::cli::config::{Credentials, Settings};
+use crate::service::Role;
+use crate::wire::problem::{Code, Problem};
 
 const SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Worker,
-    Admin,
+/// The bearer tokens. With neither, everybody is an admin.
+#[derive(Clone, Default)]
+pub struct Credentials {
+    pub worker: Option<String>,
+    pub admin: Option<String>,
+}
+
+impl Credentials {
+    pub fn any(&self) -> bool {
+        self.worker.is_some() || self.admin.is_some()
+    }
 }
 
 pub struct Access {
-    tokens: Credentials,
-    hosts: Vec<String>,
-    origins: Vec<String>,
+    pub credentials: Credentials,
+    /// The dotted names that a server with no tokens answers to.
+    pub hosts: Vec<String>,
+    /// The origins, beside the server's own, that browsers may send.
+    pub origins: Vec<String>,
 }
 
 impl Access {
-    pub fn new(settings: &Settings, tokens: Credentials) -> Self {
-        Self {
-            tokens,
-            hosts: settings.allowed_hosts.0.clone(),
-            origins: settings.allowed_origins.0.clone(),
-        }
-    }
-
-    pub fn needs_tokens(&self) -> bool {
-        self.tokens.any()
-    }
-
-    /// What every request must pass before its body is read.
-    pub fn admit(&self, operation: Operation, headers: &HeaderMap) -> Answer<()> {
+    /// What every request must pass before its body is read. An `open` route needs no token.
+    pub fn authenticate(&self, open: bool, headers: &HeaderMap) -> Result<Role, Problem> {
         let host = headers.get(header::HOST).map(|host| host.as_bytes());
         let host = host.unwrap_or_default();
-        if self.is_foreign(operation, headers, host) {
+        if self.is_foreign(open, headers, host) {
             return Err(Code::Forbidden.because(
                 "the request comes from a web page of another Origin: if that is this server's \
                  own address behind a proxy, list it in `allowed_origins`",
             ));
         }
         // A hostile page can point its own name at this address, and then it has our origin.
-        if !self.tokens.any() && !self.answers_to(host) {
+        if !self.credentials.any() && !self.answers_to(host) {
             return Err(Code::Forbidden.because(
                 "the Host header is a name that this server does not answer to: list it in \
                  `allowed_hosts`, or set tokens",
             ));
         }
-        if !operation.is_open() {
-            self.role(headers)?;
+        if open {
+            return Ok(Role::Anonymous);
         }
-        Ok(())
+        self.role(headers)
     }
 
-    /// With no tokens set, everybody is an admin.
-    pub fn role(&self, headers: &HeaderMap) -> Answer<Role> {
-        if !self.tokens.any() {
+    fn role(&self, headers: &HeaderMap) -> Result<Role, Problem> {
+        if !self.credentials.any() {
             return Ok(Role::Admin);
         }
         let Some(sent) = bearer(headers) else {
@@ -71,7 +66,7 @@ impl Access {
         let is = |token: &Option<String>| {
             (token.as_ref()).is_some_and(|token| token.as_bytes().ct_eq(sent).into())
         };
-        match (is(&self.tokens.admin), is(&self.tokens.worker)) {
+        match (is(&self.credentials.admin), is(&self.credentials.worker)) {
             (true, _) => Ok(Role::Admin),
             (_, true) => Ok(Role::Worker),
             _ => Err(Code::Unauthorized
@@ -79,12 +74,11 @@ impl Access {
         }
     }
 
-    fn is_foreign(&self, operation: Operation, headers: &HeaderMap, host: &[u8]) -> bool {
+    fn is_foreign(&self, open: bool, headers: &HeaderMap, host: &[u8]) -> bool {
         let Some(origin) = headers.get(header::ORIGIN) else {
             // A page's images and links carry no Origin, and could start an export or a backup.
             let site = headers.get(SEC_FETCH_SITE);
-            return site.is_some_and(|site| site == "cross-site" || site == "same-site")
-                && !operation.is_open();
+            return site.is_some_and(|site| site == "cross-site" || site == "same-site") && !open;
         };
         let origin = origin.to_str().unwrap_or_default();
         let authority = (origin.strip_prefix("http://")).or(origin.strip_prefix("https://"));

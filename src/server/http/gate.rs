@@ -1,24 +1,28 @@
-//! The one layer that every request passes: access, its body, the router, then metrics and the log.
+//! The steps that every request takes: its route, access, its body, its handler, metrics and the log.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::Router;
-use axum::body::Body;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, Request, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use hyper::body::{Body as _, Incoming};
 use parking_lot::Mutex;
-use tower::ServiceExt;
+use prometheus_client::metrics::histogram::Histogram;
 
-use super::App;
+use super::access::Access;
+use super::app::{App, ServerOptions};
 use super::call::Call;
-use super::operation::Operation;
-use super::problem::{Answer, Code, Problem};
+use super::handlers::Reply;
+use super::metrics::Metrics;
+use super::openapi;
 use super::receive::receive;
-use super::routes::{check, check_and_add, router};
+use super::routes::{MONITORING, Match, QUERY, ROUTES, Route, matches};
+use crate::service::{Role, Service};
+use crate::wire::problem::{Code, Problem};
+
+/// The label of a request for a path that is in no route.
+const UNKNOWN: &str = "unknown";
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -26,19 +30,34 @@ const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const ERROR_LINES_PER_SECOND: u32 = 50;
 
 pub struct Gate {
-    pub app: Arc<App>,
-    router: Router,
+    pub app: App,
+    /// For each route and then for unknown paths, so that a request looks nothing up.
+    latency: Vec<Histogram>,
     /// When the present second began, and how many errors it has had.
     errors: Mutex<(Instant, u32)>,
 }
 
 impl Gate {
-    pub fn new(app: App) -> Self {
-        let app = Arc::new(app);
+    /// `commit_seconds` is the histogram that the engine was opened with.
+    pub fn new(
+        service: Service,
+        options: ServerOptions,
+        access: Access,
+        commit_seconds: Histogram,
+    ) -> Self {
+        let metrics = Metrics::new(commit_seconds, options.max_connections);
+        let labels = ROUTES.iter().map(|route| route.label).chain([UNKNOWN]);
+        let openapi = openapi::document(service.limits.max_keys, access.credentials.any());
         Self {
-            router: router(app.clone()),
+            latency: labels.map(|label| metrics.latency(label)).collect(),
             errors: Mutex::new((Instant::now(), 0)),
-            app,
+            app: App {
+                service,
+                options,
+                access,
+                metrics,
+                openapi: openapi.to_string().into(),
+            },
         }
     }
 
@@ -46,70 +65,105 @@ impl Gate {
     pub async fn handle(&self, request: Request<Incoming>, surplus: bool) -> Response {
         let started = Instant::now();
         let (head, body) = request.into_parts();
-        let (operation, id) = (Operation::of(head.uri.path()), request_id(&head.headers));
+        let (path, id) = (head.uri.path(), request_id(&head.headers));
+        // Under a wrong method, the path's first row decides access and names the request.
+        let found = matches(path).find(|found| found.route.takes(&head.method));
+        let found = found.or_else(|| matches(path).next());
+
         let has_body = !body.is_end_stream();
-        let mut response = match self.admit(operation, &head, body, surplus).await {
-            Ok(body) => self.route(operation, head, body).await,
+        let route = found.map(|found| found.route);
+        let mut response = match self.read(route, &head, body, surplus).await {
+            Ok((role, body)) => self
+                .dispatch(found, role, &head, body)
+                .await
+                .into_response(),
             // The rest of the body is unread, so the connection cannot carry another request.
             Err(problem) if has_body => ([(header::CONNECTION, "close")], problem).into_response(),
             Err(problem) => problem.into_response(),
         };
-        self.record(operation, &id, &response, started.elapsed());
+        self.record(found, &id, &response, started.elapsed());
         response.headers_mut().insert(REQUEST_ID, id);
         response
     }
 
-    async fn admit(
+    /// Checks all that can be checked without the body, and only then reads it.
+    async fn read(
         &self,
-        operation: Operation,
+        route: Option<&Route>,
         head: &Parts,
         body: Incoming,
         surplus: bool,
-    ) -> Answer<Bytes> {
-        self.app.access.admit(operation, &head.headers)?;
-        if surplus && !(operation.is_monitoring() && head.method == Method::GET) {
+    ) -> Result<(Role, Bytes), Problem> {
+        let open = route.is_some_and(|route| route.operation.is_none());
+        let role = self.app.access.authenticate(open, &head.headers)?;
+        let is_monitoring = |route: &Route| route.has(MONITORING) && head.method == Method::GET;
+        if surplus && !route.is_some_and(is_monitoring) {
             return Err(Code::Overloaded.because(
                 "the server has all the connections that it takes: retry in a moment, open fewer, \
                  or raise `max_connections`",
             ));
         }
-        if head.uri.query().is_some_and(|query| !query.is_empty()) && !operation.takes_query() {
+        let has_query = head.uri.query().is_some_and(|query| !query.is_empty());
+        if has_query && route.is_some_and(|route| !route.has(QUERY)) {
             return Err(Code::Malformed.because(
                 "this path takes no query: options go in the JSON body, and another set is \
                  under /sets/{name}",
             ));
         }
         // Whoever has no token must not be able to take up memory.
-        if operation.is_open() {
-            return Ok(Bytes::new());
+        if open {
+            return Ok((role, Bytes::new()));
         }
-        receive(&self.app, body).await
+        Ok((role, receive(&self.app, body).await?))
     }
 
-    /// Claims and checks are nearly all the traffic, and skip the router's boxing and copying.
-    async fn route(&self, operation: Operation, head: Parts, body: Bytes) -> Response {
-        let answer = match (&head.method, operation) {
-            (&Method::POST, Operation::CheckAndAdd) => {
-                check_and_add(Call::new(&self.app, head, body)).await
-            }
-            (&Method::POST, Operation::Check) => check(Call::new(&self.app, head, body)).await,
-            _ => {
-                let request = Request::from_parts(head, Body::from(body));
-                let Ok(response) = self.router.clone().oneshot(request).await;
-                Ok(response)
-            }
+    async fn dispatch(
+        &self,
+        found: Option<Match<'_>>,
+        role: Role,
+        head: &Parts,
+        body: Bytes,
+    ) -> Reply {
+        let Some(Match {
+            route,
+            set_name,
+            lease,
+            ..
+        }) = found
+        else {
+            return Err(Code::NotFound.because("there is no such path: /openapi.json lists them"));
         };
-        answer.into_response()
+        if !route.takes(&head.method) {
+            return Ok(wrong_method(head.uri.path()));
+        }
+        // The service refuses too. Asking first puts that refusal before any other fault.
+        if let Some(operation) = route.operation {
+            role.authorise(operation)?;
+        }
+        let app = &self.app;
+        (route.handler)(Call {
+            app,
+            role,
+            head,
+            body,
+            set_name,
+            lease,
+        })
+        .await
     }
 
-    fn record(&self, operation: Operation, id: &HeaderValue, response: &Response, took: Duration) {
+    fn record(&self, found: Option<Match>, id: &HeaderValue, response: &Response, took: Duration) {
+        let (row, label) = found.map_or((ROUTES.len(), UNKNOWN), |at| (at.row, at.route.label));
         let status = response.status().as_u16();
-        self.app.metrics.record(operation, status, took);
+        self.latency[row].observe(took.as_secs_f64());
+        if status >= 400 {
+            self.app.metrics.errors(label, status).inc();
+        }
         macro_rules! log {
             ($level:ident, $($fields:tt)*) => {
                 tracing::$level!(
                     request_id = id.to_str().unwrap_or_default(),
-                    operation = operation.name(),
+                    operation = label,
                     status,
                     micros = took.as_micros() as u64,
                     $($fields)*
@@ -133,6 +187,16 @@ impl Gate {
         errors.1 += 1;
         errors.1 <= ERROR_LINES_PER_SECOND || tracing::enabled!(tracing::Level::DEBUG)
     }
+}
+
+fn wrong_method(path: &str) -> Response {
+    let methods = matches(path).map(|found| match found.route.method.as_str() {
+        "GET" => "GET,HEAD",
+        method => method,
+    });
+    let allow = [(header::ALLOW, Vec::from_iter(methods).join(","))];
+    let detail = "this path takes another method: see the Allow header";
+    (allow, Code::MethodNotAllowed.because(detail)).into_response()
 }
 
 /// The caller's own id if it is plain enough for a log, else a random one.

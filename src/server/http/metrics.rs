@@ -2,9 +2,7 @@
 //! Labels hold only set names, which are plain, and words of our own.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
-use futures_util::future::join_all;
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -12,86 +10,67 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
-use tokio::time::timeout;
 
-use super::operation::Operation;
-use super::{App, PROBE_TIMEOUT};
-use crate::engine::Params;
+use crate::Result;
+use crate::engine::{EngineStats, Params};
+use crate::service::{Role, Service};
 
 type Labels = Vec<(&'static str, String)>;
 
 pub struct Metrics {
     latency: Family<Labels, Histogram, fn() -> Histogram>,
-    /// The members of `latency` by operation, so that a request looks nothing up.
-    latency_of: [Histogram; Operation::NAMES.len()],
     errors: Family<Labels, Counter>,
     commit_seconds: Histogram,
+    max_connections: u64,
     pub connections: AtomicUsize,
 }
 
 impl Metrics {
-    pub fn new(commit_seconds: Histogram) -> Self {
-        let latency = Family::<Labels, Histogram, fn() -> Histogram>::new_with_constructor(|| {
-            Histogram::new(exponential_buckets(0.000_1, 2.0, 18))
-        });
-        let member = |name: &str| {
-            latency
-                .get_or_create(&vec![("operation", name.into())])
-                .clone()
-        };
-        let errors = Family::<Labels, Counter>::default();
-        // An alert on a rate misses a series' first errors unless it starts from zero.
-        for operation in [Operation::CheckAndAdd, Operation::Add] {
-            drop(errors.get_or_create(&error_labels(operation, 503)));
-        }
-        Self {
-            latency_of: Operation::NAMES.map(member),
-            latency,
-            errors,
+    /// `commit_seconds` is the histogram that the engine was opened with.
+    pub fn new(commit_seconds: Histogram, max_connections: u64) -> Self {
+        let metrics = Self {
+            latency: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.000_1, 2.0, 18))
+            }),
+            errors: Family::default(),
             commit_seconds,
+            max_connections,
             connections: AtomicUsize::new(0),
+        };
+        // An alert on a rate misses a series' first errors unless it starts from zero.
+        metrics.errors("check-and-add", 503);
+        metrics.errors("add", 503);
+        metrics
+    }
+
+    pub fn latency(&self, operation: &str) -> Histogram {
+        let labels = vec![("operation", operation.into())];
+        self.latency.get_or_create(&labels).clone()
+    }
+
+    pub fn errors(&self, operation: &str, status: u16) -> Counter {
+        let labels = vec![
+            ("operation", operation.into()),
+            ("status", status.to_string()),
+        ];
+        self.errors.get_or_create(&labels).clone()
+    }
+
+    pub async fn scrape(&self, service: &Service, role: Role) -> Result<String> {
+        let (ready, readings) = tokio::join!(service.ready(), service.monitor(role));
+        let (stats, sets) = readings?;
+        let mut registry = Registry::default();
+        if let Some(bytes) = resident_memory() {
+            let gauge = ConstGauge::new(bytes);
+            registry.register("process_resident_memory_bytes", "Resident memory", gauge);
         }
+        let own = registry.sub_registry_with_prefix("firstseen");
+        register_server(own, self, service, &stats, ready.is_ok());
+        register_sets(own, &sets);
+        let mut text = String::new();
+        prometheus_text::encode(&mut text, &registry).expect("a string takes any write");
+        Ok(text)
     }
-
-    pub fn record(&self, operation: Operation, status: u16, took: Duration) {
-        self.latency_of[operation as usize].observe(took.as_secs_f64());
-        if status >= 400 {
-            self.errors
-                .get_or_create(&error_labels(operation, status))
-                .inc();
-        }
-    }
-}
-
-fn error_labels(operation: Operation, status: u16) -> Labels {
-    vec![
-        ("operation", operation.name().into()),
-        ("status", status.to_string()),
-    ]
-}
-
-pub async fn scrape(app: &App) -> String {
-    // A store that is down must not take the rest of the metrics with it.
-    let (ready, sets) = tokio::join!(app.ready(), timeout(PROBE_TIMEOUT, params_by_set(app)));
-    let mut registry = Registry::default();
-    if let Some(bytes) = resident_memory() {
-        let gauge = ConstGauge::new(bytes);
-        registry.register("process_resident_memory_bytes", "Resident memory", gauge);
-    }
-    let own = registry.sub_registry_with_prefix("firstseen");
-    register_server(own, app, ready.is_ok());
-    register_sets(own, &sets.unwrap_or_default());
-    let mut text = String::new();
-    prometheus_text::encode(&mut text, &registry).expect("a string takes any write");
-    text
-}
-
-async fn params_by_set(app: &App) -> Vec<(String, Params)> {
-    let sets = app.engine.sets().await.unwrap_or_default();
-    let params = sets
-        .iter()
-        .map(async |set| Some((set.settings().name, set.params().await.ok()?)));
-    join_all(params).await.into_iter().flatten().collect()
 }
 
 fn resident_memory() -> Option<u64> {
@@ -102,8 +81,10 @@ fn resident_memory() -> Option<u64> {
 }
 
 #[rustfmt::skip]
-fn register_server(registry: &mut Registry, app: &App, ready: bool) {
-    let (metrics, stats, settings) = (&app.metrics, app.engine.stats(), &app.settings);
+fn register_server(
+    registry: &mut Registry, metrics: &Metrics, service: &Service, stats: &EngineStats, ready: bool,
+) {
+    let Service { budget, limits, .. } = service;
     registry.register("http_request_duration_seconds", "Time to answer", metrics.latency.clone());
     registry.register("http_errors", "Answers of 400 and above", metrics.errors.clone());
     registry.register("commit_duration_seconds", "Time to commit", metrics.commit_seconds.clone());
@@ -111,10 +92,10 @@ fn register_server(registry: &mut Registry, app: &App, ready: bool) {
     let gauges = [
         ("ready", "Whether /readyz passes", u64::from(ready)),
         ("http_connections", "Open connections", metrics.connections.load(Relaxed) as u64),
-        ("http_connections_limit", "The most connections", settings.max_connections.0),
-        ("http_in_flight_bytes", "Memory that requests hold", app.budget.used_bytes() as u64),
-        ("http_in_flight_limit_bytes", "The limit on that memory", settings.max_in_flight_bytes.0),
-        ("http_waiting_requests", "Requests that wait for memory", app.budget.waiting() as u64),
+        ("http_connections_limit", "The most connections", metrics.max_connections),
+        ("http_in_flight_bytes", "Memory that requests hold", budget.used_bytes() as u64),
+        ("http_in_flight_limit_bytes", "The limit on that memory", limits.max_in_flight_bytes as u64),
+        ("http_waiting_requests", "Requests that wait for memory", budget.waiting() as u64),
         ("queue_jobs", "Jobs that wait for the writer", stats.queued_jobs),
         ("queue_bytes", "The size of those jobs", stats.queued_bytes),
         ("filters_memory_bytes", "The memory of all filters", stats.filter_bytes),
@@ -128,10 +109,10 @@ fn register_server(registry: &mut Registry, app: &App, ready: bool) {
     }
 }
 
-type Reading<T> = (&'static str, &'static str, fn(&Params) -> T);
+type SetMetric<T> = (&'static str, &'static str, fn(&Params) -> T);
 
 #[rustfmt::skip]
-const SET_GAUGES: [Reading<Option<f64>>; 14] = [
+const SET_GAUGES: [SetMetric<Option<f64>>; 14] = [
     ("stored_keys", "Keys stored", |p| Some(p.count as f64)),
     ("filter_capacity_keys", "Keys that the filter is sized for", |p| Some(p.filter.capacity as f64)),
     ("filter_target_fpr", "The rate that it is sized for", |p| Some(p.filter.target_fpr)),
@@ -149,7 +130,7 @@ const SET_GAUGES: [Reading<Option<f64>>; 14] = [
 ];
 
 #[rustfmt::skip]
-const SET_COUNTERS: [Reading<u64>; 3] = [
+const SET_COUNTERS: [SetMetric<u64>; 3] = [
     ("cache_hits", "Lookups that the hot cache answered", |p| p.traffic.cache_hits),
     ("store_reads", "Lookups that went to the store", |p| p.traffic.store_reads),
     ("store_reads_saved", "Lookups that the filter or cache answered", |p| p.traffic.store_reads_saved),

@@ -8,18 +8,19 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use tokio::time::{Instant, timeout_at};
 
-use super::App;
-use super::budget::{Inlet, LARGE_BODY, Share, charged, overloaded};
-use super::problem::{Answer, Code, Problem};
+use super::app::App;
+use super::respond::charged;
+use crate::service::admission::{BodyCharge, BodyPool, LARGE_BODY, overloaded};
+use crate::wire::problem::{Code, Problem};
 
-/// How often a body that is arriving is checked for keeping the server waiting.
+/// How often an arriving body is checked for having brought nothing.
 const TICK: Duration = Duration::from_millis(100);
 
 /// A body that fails this many checks before it brings another `LARGE_BODY` bytes is slow.
 const SLOW_TICKS: u32 = 10;
 
-pub async fn receive(app: &App, mut body: Incoming) -> Answer<Bytes> {
-    let limit = app.settings.max_body_bytes.0;
+pub async fn receive(app: &App, mut body: Incoming) -> Result<Bytes, Problem> {
+    let limit = app.options.max_body_bytes;
     let declared = body.size_hint().exact();
     if declared.is_some_and(|length| length > limit) {
         return Err(too_large(app));
@@ -27,10 +28,10 @@ pub async fn receive(app: &App, mut body: Incoming) -> Answer<Bytes> {
     let most = declared.unwrap_or(limit) as usize;
     // A body of unknown length counts as small until it proves otherwise.
     let mut bound = declared.map_or(most.min(LARGE_BODY), |_| most);
-    let mut pace = Pace::new(app.settings.body_timeout.0);
-    let (mut buffer, mut share) = (Vec::new(), Share::default());
+    let mut pace = Pace::new(app.options.body_timeout);
+    let (mut buffer, mut charge) = (Vec::new(), BodyCharge::default());
     while !body.is_end_stream() {
-        let holds = (!buffer.is_empty()).then(|| app.budget.inlet(bound));
+        let holds = (!buffer.is_empty()).then(|| app.service.budget.body_pool(bound));
         let Some(piece) = pace.next(&mut body, holds).await? else {
             break;
         };
@@ -43,13 +44,17 @@ pub async fn receive(app: &App, mut body: Incoming) -> Answer<Bytes> {
         }
         if length > buffer.capacity() {
             let asked = Instant::now();
-            // What it took as a small body stays paid until the large inlet has room for it all.
+            // What it took as a small body stays paid until the large pool has room for it all.
             let _outgrown = (length > bound).then(|| {
                 bound = most;
-                std::mem::take(&mut share)
+                std::mem::take(&mut charge)
             });
             let room = bound.min(length.saturating_mul(4));
-            app.budget.inlet(bound).grow(&mut share, room).await?;
+            app.service
+                .budget
+                .body_pool(bound)
+                .grow(&mut charge, room)
+                .await?;
             pace.excuse(asked.elapsed());
             buffer.reserve_exact(room - buffer.len());
         }
@@ -57,12 +62,12 @@ pub async fn receive(app: &App, mut body: Incoming) -> Answer<Bytes> {
     }
     Ok(match buffer.is_empty() {
         true => Bytes::new(),
-        false => charged(buffer, share),
+        false => charged(buffer, charge),
     })
 }
 
-/// Holds a sender to the body's deadline, and to a least speed while it is in others' way. It
-/// samples instead of timing, so that a busy server does not blame senders for its own delays.
+/// Enforces the body's deadline, and a minimum speed while other requests wait for its memory. It
+/// samples the socket instead of timing it, so that a busy server does not blame the sender.
 struct Pace {
     deadline: Instant,
     next_tick: Instant,
@@ -87,8 +92,12 @@ impl Pace {
         self.deadline += waited;
     }
 
-    /// `holds` is the inlet that the body has taken memory from.
-    async fn next(&mut self, body: &mut Incoming, holds: Option<&Inlet>) -> Answer<Option<Bytes>> {
+    /// `holds` is the pool that the body has taken memory from.
+    async fn next(
+        &mut self,
+        body: &mut Incoming,
+        holds: Option<&BodyPool>,
+    ) -> Result<Option<Bytes>, Problem> {
         let frame = loop {
             if let Ok(frame) = timeout_at(self.next_tick, body.frame()).await {
                 break frame;
@@ -112,15 +121,15 @@ impl Pace {
         Ok(piece)
     }
 
-    fn note_idle(&mut self, holds: Option<&Inlet>) -> Answer<()> {
+    fn note_idle(&mut self, holds: Option<&BodyPool>) -> Result<(), Problem> {
         if Instant::now() >= self.deadline {
             return Err(Code::Timeout.because(
                 "the body took too long to arrive: send smaller batches, or raise `body_timeout`",
             ));
         }
         self.idle_ticks = self.idle_ticks.saturating_add(1);
-        if self.idle_ticks >= SLOW_TICKS && holds.is_some_and(Inlet::is_contended) {
-            return Err(overloaded());
+        if self.idle_ticks >= SLOW_TICKS && holds.is_some_and(BodyPool::is_contended) {
+            return Err(overloaded().into());
         }
         Ok(())
     }
@@ -130,6 +139,6 @@ fn too_large(app: &App) -> Problem {
     Code::TooLarge.because(format!(
         "the body is larger than the limit of {} bytes: send smaller batches, or raise \
          `max_body_bytes`",
-        app.settings.max_body_bytes.0
+        app.options.max_body_bytes
     ))
 }

@@ -7,7 +7,8 @@ use flate2::write::GzEncoder;
 
 use super::*;
 use crate::model::key::MAX_KEY_BYTES;
-use crate::wire::key::write_key;
+use crate::wire::json;
+use crate::wire::key::{JsonKey, MAX_LINE_BYTES};
 
 /// Gives one byte a read.
 struct Trickle<'a>(&'a [u8]);
@@ -266,7 +267,9 @@ fn what_is_written_reads_back_as_the_same_keys() {
                 keys
             );
         };
-        reads_back(Syntax::Jsonl, write_key);
+        reads_back(Syntax::Jsonl, |file, key| {
+            json::write(file, &JsonKey(KeyKind::Bytes, key.into()))
+        });
         if (0..2).all(|at| unfit_for_a_line(&keys[at], kind, at == 0).is_none()) {
             reads_back(Syntax::Lines, |file, key| file.extend(key));
             carried += 1;

@@ -8,6 +8,8 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use url::{Host, Position, Url, form_urlencoded};
 
+use crate::{Error, Result};
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UrlRules {
     /// Stored with the set, so that later rules never change which of its keys are equal.
@@ -64,8 +66,8 @@ impl UrlRules {
         Some(out)
     }
 
-    /// The stored form of a prefix, or why it would match keys that it does not spell.
-    pub fn canonical_prefix(&self, prefix: &str) -> Result<String, &'static str> {
+    /// The stored form of a prefix, unless it would match keys that it does not spell.
+    pub fn canonical_prefix(&self, prefix: &str) -> Result<String> {
         // A prefix stops in mid-URL. With one more character after it, its last `.` is not taken
         // for a dot segment, nor its last space trimmed, nor its last `#` dropped.
         let more = if prefix.ends_with('#') { '!' } else { '~' };
@@ -80,23 +82,22 @@ impl UrlRules {
             return self.host_prefix(prefix);
         };
         if self.canonical(&longer) != spelled {
-            return Err(
-                "has a fragment or a query parameter that this set drops or reorders, so it would \
-                 match other keys too: spell it as GET /export does, or send `keys`",
-            );
+            return Err(Error::AmbiguousPrefix);
         }
         Ok(stored.to_owned())
     }
 
     /// A prefix that stops before the path stands for that whole host and no longer one.
-    fn host_prefix(&self, prefix: &str) -> Result<String, &'static str> {
+    fn host_prefix(&self, prefix: &str) -> Result<String> {
         let Ok(url) = Url::parse(prefix) else {
             return Ok(prefix.to_owned());
         };
         match url.host() {
             // The parser reads `10.1` as 10.0.0.1.
             Some(Host::Ipv4(address)) if !prefix.contains(&address.to_string()) => {
-                Err("ends in part of an IP address: write all four numbers")
+                Err(Error::Invalid(
+                    "`prefix` ends in part of an IP address: write all four numbers".into(),
+                ))
             }
             _ => Ok(self.serialise(&url)),
         }

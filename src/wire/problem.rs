@@ -1,17 +1,16 @@
 //! Errors as RFC 9457 problem documents.
 
-use axum::http::{HeaderValue, StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use serde::Serialize;
+use std::borrow::Cow;
+
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
-
-pub type Answer<T = Response> = Result<T, Problem>;
 
 /// A detail may quote the request, which can be megabytes long.
 const MAX_DETAIL_BYTES: usize = 1000;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
     Malformed,
@@ -30,11 +29,13 @@ pub enum Code {
     Damaged,
 }
 
-#[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Problem {
     /// Always `about:blank`: `code` tells the kinds apart.
-    r#type: &'static str,
-    title: &'static str,
+    #[schema(value_type = String)]
+    r#type: Cow<'static, str>,
+    #[schema(value_type = String)]
+    title: Cow<'static, str>,
     pub status: u16,
     /// The cause and the remedy.
     pub detail: String,
@@ -65,21 +66,21 @@ impl Code {
             let tail = detail.floor_char_boundary(detail.len() - MAX_DETAIL_BYTES / 2);
             detail = format!("{}...{}", &detail[..head], &detail[tail..]);
         }
-        let problem = Problem {
-            r#type: "about:blank",
-            title: "",
+        Problem {
+            r#type: "about:blank".into(),
+            title: "".into(),
             status: 0,
             detail,
             code: self,
-        };
-        problem.with_status(self.status())
+        }
+        .with_status(self.status())
     }
 }
 
 impl Problem {
     pub fn with_status(self, status: StatusCode) -> Self {
         Self {
-            title: status.canonical_reason().unwrap_or_default(),
+            title: status.canonical_reason().unwrap_or_default().into(),
             status: status.as_u16(),
             ..self
         }
@@ -87,35 +88,26 @@ impl Problem {
 }
 
 impl From<Error> for Problem {
+    /// Where the remedy is another request, the detail names it.
     fn from(error: Error) -> Self {
-        let code = match error {
-            Error::Invalid(_) => Code::Invalid,
-            Error::UnknownSet(_) => Code::UnknownSet,
-            Error::LeaseLapsed => Code::LeaseLapsed,
-            Error::Conflict(_) => Code::Conflict,
-            Error::TooLarge(_) => Code::TooLarge,
-            Error::Unavailable(_) => Code::Unavailable,
-            Error::Damaged { .. } => Code::Damaged,
-        };
-        code.because(error.to_string())
-    }
-}
-
-impl IntoResponse for Problem {
-    /// The response keeps the problem as an extension, for the log.
-    fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.status).unwrap_or(self.code.status());
-        let kind = [(header::CONTENT_TYPE, "application/problem+json")];
-        let mut response = (status, kind, axum::Json(&self)).into_response();
-        let advice = match status {
-            StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, "1")),
-            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
-            _ => None,
-        };
-        if let Some((name, value)) = advice {
-            (response.headers_mut()).insert(name, HeaderValue::from_static(value));
+        let detail = error.to_string();
+        match error {
+            Error::Invalid(_) => Code::Invalid.because(detail),
+            Error::AmbiguousPrefix => {
+                Code::Invalid.because(detail.replace("an export", "GET /export"))
+            }
+            Error::UnknownSet(name) => {
+                Code::UnknownSet.because(format!("{detail} with PUT /sets/{name}"))
+            }
+            Error::LeaseLapsed => Code::LeaseLapsed.because(format!("{detail} with POST /leases")),
+            Error::Forbidden(_) => Code::Forbidden.because(detail),
+            Error::Conflict(_) => Code::Conflict.because(detail),
+            Error::TooLarge(_) => Code::TooLarge.because(detail),
+            Error::Overloaded(_) => Code::Overloaded.because(detail),
+            Error::Damaged { .. } => Code::Damaged.because(detail),
+            Error::Unavailable(_) | Error::Tls(_) | Error::UnexpectedAnswer(_) => {
+                Code::Unavailable.because(detail)
+            }
         }
-        response.extensions_mut().insert(self);
-        response
     }
 }

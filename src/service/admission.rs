@@ -1,20 +1,20 @@
-//! The cap on bytes in flight.
+//! Admission: the cap on the memory of all requests under way.
 //!
-//! A request takes memory twice. While its body arrives, it pays for what has really come, so a
-//! client that promises much and sends little holds little. Once whole, it pays in one step for all
-//! that it will expand to. It never waits for the first kind while it holds the second, so the two
-//! cannot deadlock. Small and large requests have pools of their own: a page's links never queue
-//! behind an import.
+//! A request is charged twice. While its body arrives, it is charged for the bytes received so far,
+//! so a client that announces a large body and sends little holds little. Once the body is whole,
+//! it is charged in one step for all the work that it will expand to. It never waits for the first
+//! kind of memory while it holds the second, so the two cannot deadlock. Small and large requests
+//! have separate pools, so a page's links never queue behind an import.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use bytes::Bytes;
+use futures_util::stream::{BoxStream, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::problem::{Answer, Code, Problem};
+use crate::{Error, Result};
 
 /// A body above this size is large.
 pub const LARGE_BODY: usize = 256 << 10;
@@ -22,8 +22,8 @@ pub const LARGE_BODY: usize = 256 << 10;
 /// Work that expands past this size is large.
 const LARGE_WORK: usize = 2 << 20;
 
-/// The size of a connection's own buffer. A body or an answer that fits in it is not charged.
-pub const CONNECTION_BUFFER: usize = 32 << 10;
+/// How many exports and backups may run at once. Each holds buffers and a snapshot of the store.
+const MAX_STREAMS: usize = 8;
 
 /// A permit stands for this many bytes.
 const UNIT: usize = 256;
@@ -31,25 +31,27 @@ const UNIT: usize = 256;
 pub type Permit = OwnedSemaphorePermit;
 
 pub struct Budget {
-    small_bodies: Inlet,
-    large_bodies: Inlet,
+    small_bodies: BodyPool,
+    large_bodies: BodyPool,
     small_work: Pool,
     large_work: Pool,
+    streams: Arc<Semaphore>,
 }
 
 impl Budget {
     pub fn new(bytes: usize, patience: Duration) -> Self {
         let eighths = |share: usize| Pool::new(bytes / 8 * share, patience);
         Self {
-            small_bodies: Inlet::new(eighths(1)),
-            large_bodies: Inlet::new(eighths(2)),
+            small_bodies: BodyPool::new(eighths(1)),
+            large_bodies: BodyPool::new(eighths(2)),
             small_work: eighths(3),
             large_work: eighths(2),
+            streams: Arc::new(Semaphore::new(MAX_STREAMS)),
         }
     }
 
-    /// Where a body of up to this length pays as it arrives.
-    pub fn inlet(&self, length: usize) -> &Inlet {
+    /// The pool that is charged while a body of this length is read.
+    pub fn body_pool(&self, length: usize) -> &BodyPool {
         match length {
             0..=LARGE_BODY => &self.small_bodies,
             _ => &self.large_bodies,
@@ -57,7 +59,7 @@ impl Budget {
     }
 
     /// Room for a request's work. One that is larger than its pool runs alone there.
-    pub async fn reserve(&self, bytes: usize) -> Answer<Permit> {
+    pub async fn reserve(&self, bytes: usize) -> Result<Permit> {
         let pool = match bytes {
             0..=LARGE_WORK => &self.small_work,
             _ => &self.large_work,
@@ -67,6 +69,11 @@ impl Budget {
             Ok(permit) => Ok(permit),
             Err(_) => Box::pin(pool.wait(pool.permits.clone().acquire_many_owned(units))).await,
         }
+    }
+
+    pub fn admit_stream(&self) -> Result<Permit> {
+        let busy = "too many exports and backups are under way: retry when one ends";
+        (self.streams.clone().try_acquire_owned()).map_err(|_| Error::Overloaded(busy.into()))
     }
 
     pub fn used_bytes(&self) -> usize {
@@ -102,7 +109,7 @@ impl Pool {
         }
     }
 
-    async fn wait<T, E>(&self, room: impl Future<Output = Result<T, E>>) -> Answer<T> {
+    async fn wait<T, E>(&self, room: impl Future<Output = Result<T, E>>) -> Result<T> {
         struct Waiter<'a>(&'a AtomicUsize);
         impl Drop for Waiter<'_> {
             fn drop(&mut self) {
@@ -117,20 +124,20 @@ impl Pool {
 }
 
 /// The memory for bodies that are arriving.
-pub struct Inlet {
+pub struct BodyPool {
     pool: Pool,
     /// Half-read bodies could fill the pool and all wait for more, so one at a time may overdraw.
     overdraft: Arc<Semaphore>,
 }
 
-/// What one body has taken from its inlet.
+/// What one body has taken from its pool.
 #[derive(Default)]
-pub struct Share {
+pub struct BodyCharge {
     paid: Option<Permit>,
     overdraft: Option<Permit>,
 }
 
-impl Inlet {
+impl BodyPool {
     fn new(pool: Pool) -> Self {
         let overdraft = Arc::new(Semaphore::new(1));
         Self { pool, overdraft }
@@ -141,27 +148,27 @@ impl Inlet {
         self.pool.waiting.load(Relaxed) > 0
     }
 
-    /// Brings a share up to `bytes` in all.
-    pub async fn grow(&self, share: &mut Share, bytes: usize) -> Answer<()> {
-        if share.overdraft.is_some() {
+    /// Raises a charge to `bytes` in all.
+    pub async fn grow(&self, charge: &mut BodyCharge, bytes: usize) -> Result<()> {
+        if charge.overdraft.is_some() {
             return Ok(());
         }
         // The pool serves in order, so a wait that it can never meet must not join its queue.
         let fits = units(bytes) <= self.pool.units;
-        let held = share.paid.as_ref().map_or(0, Permit::num_permits);
+        let held = charge.paid.as_ref().map_or(0, Permit::num_permits);
         let (permits, units) = (&self.pool.permits, units(bytes).saturating_sub(held as u32));
         if let Ok(more) = permits.clone().try_acquire_many_owned(units) {
-            share.add(more);
+            charge.add(more);
             return Ok(());
         }
         let room = async {
             tokio::select! {
                 biased;
                 more = permits.clone().acquire_many_owned(units), if fits => {
-                    more.map(|more| share.add(more))
+                    more.map(|more| charge.add(more))
                 }
                 turn = self.overdraft.clone().acquire_owned() => {
-                    turn.map(|turn| share.overdraft = Some(turn))
+                    turn.map(|turn| charge.overdraft = Some(turn))
                 }
             }
         };
@@ -169,7 +176,7 @@ impl Inlet {
     }
 }
 
-impl Share {
+impl BodyCharge {
     fn add(&mut self, more: Permit) {
         match &mut self.paid {
             Some(paid) => paid.merge(more),
@@ -178,35 +185,26 @@ impl Share {
     }
 }
 
-/// Bytes that keep what paid for them until their last copy is dropped.
-pub fn charged(bytes: Vec<u8>, payment: impl Send + 'static) -> Bytes {
-    struct Charged<P> {
-        bytes: Vec<u8>,
-        _payment: P,
-    }
-    impl<P> AsRef<[u8]> for Charged<P> {
-        fn as_ref(&self) -> &[u8] {
-            &self.bytes
-        }
-    }
-    let _payment = payment;
-    Bytes::from_owner(Charged { bytes, _payment })
-}
-
-/// An answer's body. A long one keeps its part of the request's permit until it has been sent.
-pub fn answer_bytes(bytes: Vec<u8>, mut permit: Permit) -> Bytes {
-    if bytes.len() <= CONNECTION_BUFFER {
-        return bytes.into();
-    }
-    let kept = permit.num_permits().min(units(bytes.capacity()) as usize);
-    charged(bytes, permit.split(kept))
-}
-
-pub fn overloaded() -> Problem {
-    Code::Overloaded.because(
+pub fn overloaded() -> Error {
+    Error::Overloaded(
         "the server is overloaded and did nothing with this request: retry in a moment, send \
-         less at once, or raise `max_in_flight_bytes`",
+         less at once, or raise `max_in_flight_bytes`"
+            .into(),
     )
+}
+
+/// Keeps a permit for as long as a stream lives.
+pub fn hold<T: 'static>(permit: Permit, stream: BoxStream<'static, T>) -> BoxStream<'static, T> {
+    stream
+        .inspect(move |_| {
+            let _held = &permit;
+        })
+        .boxed()
+}
+
+/// Gives back all of a permit but what pays for `bytes`.
+pub fn shrink(mut permit: Permit, bytes: usize) -> Option<Permit> {
+    permit.split(permit.num_permits().min(units(bytes) as usize))
 }
 
 fn units(bytes: usize) -> u32 {

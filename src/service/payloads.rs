@@ -1,25 +1,26 @@
 //! The checks on a claim's payloads.
 
-use super::KeysBody;
-use crate::server::http::problem::{Answer, Code};
+use super::request::{KeysRequest, Refusal};
+use crate::{Error, Result};
 
 /// Clients' JSON parsers recurse, and a payload that they cannot read would spoil a whole reclaim.
 const MAX_PAYLOAD_DEPTH: usize = 64;
 
 /// The positions whose payload cannot be kept, in order, and why.
-pub fn faults(body: &KeysBody, max_bytes: usize) -> Answer<Vec<(usize, String)>> {
-    let Some(payloads) = &body.payloads else {
+pub fn refusals(request: &KeysRequest, max_bytes: usize) -> Result<Vec<Refusal>> {
+    let Some(payloads) = &request.payloads else {
         return Ok(Vec::new());
     };
-    if body.lease.is_none() {
-        return Err(Code::Invalid
-            .because("`payloads` are kept only while a key is unfinished: send a `lease` too"));
+    if request.lease.is_none() {
+        return Err(Error::Invalid(
+            "`payloads` are kept only while a key is unfinished: send a `lease` too".into(),
+        ));
     }
-    if payloads.len() != body.batch.positions() {
-        return Err(Code::Invalid.because(format!(
+    if payloads.len() != request.keys.positions() {
+        return Err(Error::Invalid(format!(
             "there are {} `payloads` for {} keys: send one for each key, with null for none",
             payloads.len(),
-            body.batch.positions()
+            request.keys.positions()
         )));
     }
     let fault = |payload: &str| match payload.len() {

@@ -1,0 +1,131 @@
+//! Where the server is, and what it takes to be let in: a token, and perhaps a private CA.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tokio::runtime::Runtime;
+
+use super::config::{DEFAULT_ADDRESS, read_text};
+use super::console::Console;
+use super::failure::{Failure, Outcome, runtime};
+use super::input::unreadable;
+use crate::Error;
+use crate::client::{self, Client, DEFAULT_RETRY_FOR};
+use crate::util::units::Span;
+use crate::wire::problem::Problem;
+
+pub const WORKER_TOKEN: &str = "FIRSTSEEN_WORKER_TOKEN";
+pub const ADMIN_TOKEN: &str = "FIRSTSEEN_ADMIN_TOKEN";
+
+/// How long to try a server that has never answered: its address is more likely wrong than late.
+const FIRST_CONTACT: Duration = Duration::from_secs(3);
+
+/// How long a connection may be silent. A whole answer may take any time.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct ServerArgs {
+    #[arg(long, value_name = "URL")]
+    #[arg(help = format!("The server's address [env: FIRSTSEEN_SERVER] [default: http://{DEFAULT_ADDRESS}]"))]
+    server: Option<String>,
+
+    /// A file that holds the token, in place of FIRSTSEEN_WORKER_TOKEN or FIRSTSEEN_ADMIN_TOKEN
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+
+    /// Trust the certificates in this PEM file, in place of the public authorities
+    /// [env: FIRSTSEEN_CA_FILE]
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+
+    /// How long to keep trying a request while the server is down or busy
+    #[arg(long, value_name = "TIME", default_value_t = Span(DEFAULT_RETRY_FOR))]
+    retry_for: Span,
+}
+
+/// A client for a command, which has no runtime of its own.
+pub struct Remote {
+    pub client: Client,
+    pub runtime: Runtime,
+    token_variable: &'static str,
+}
+
+impl ServerArgs {
+    /// `token_variable` names the token that the command needs. The other one is tried if it is unset.
+    pub fn connect(self, token_variable: &'static str, console: &Console) -> Outcome<Remote> {
+        let url = self.server.or_else(|| variable("FIRSTSEEN_SERVER"));
+        let url = url.unwrap_or_else(|| format!("http://{DEFAULT_ADDRESS}"));
+        client::base_url(&url).map_err(|why| Failure::Usage(format!("--server: {why}")))?;
+        let warn = console.warner();
+        let mut builder = Client::builder(&url)
+            .timeout(SILENCE_TIMEOUT)
+            .retry_for(self.retry_for.0)
+            .interactive(FIRST_CONTACT, move |why| {
+                warn(&format_args!("{why}; trying again"))
+            });
+
+        let mut variables = [token_variable, WORKER_TOKEN, ADMIN_TOKEN].into_iter();
+        let token = self.token_file.as_deref().map(token_in_file);
+        if let Some(token) = token.or_else(|| variables.find_map(token_in_variable)) {
+            let (token, source) = token?;
+            let bad = |_| format!("{source} must hold the token alone, as one line of ASCII");
+            client::bearer(&token).map_err(bad)?;
+            builder = builder.token(token);
+        }
+        if let Some(path) = (self.ca_file).or_else(|| variable("FIRSTSEEN_CA_FILE").map(Into::into))
+        {
+            builder = builder.ca_certificates(text_of(&path)?);
+        }
+        Ok(Remote {
+            client: builder.build()?,
+            runtime: runtime()?,
+            token_variable,
+        })
+    }
+}
+
+impl Remote {
+    /// Waits for a call, and adds to its error the flag that would help.
+    pub fn call<T>(&self, call: impl Future<Output = crate::Result<T>>) -> Outcome<T> {
+        self.runtime.block_on(call).map_err(|error| match error {
+            Error::Forbidden(why) => Failure::new(format!(
+                "{why}. Put the token in {}, or in a file that --token-file names",
+                self.token_variable
+            )),
+            Error::Unavailable(why) => Failure::new(format!(
+                "{why}. Check that the server is up, and that --server names it"
+            )),
+            Error::Tls(why) => Failure::new(format!(
+                "{why}. Give a private CA's certificate with --ca-file, or use http:// if the \
+                 server has no TLS"
+            )),
+            Error::UnknownSet(_) => Failure::new(Problem::from(error).detail),
+            _ => error.into(),
+        })
+    }
+}
+
+/// An empty variable counts as unset, as it does for the server.
+fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name).filter(|value| !value.is_empty())?;
+    Some(value.to_string_lossy().into_owned())
+}
+
+fn text_of(path: &Path) -> Outcome<String> {
+    Ok(read_text(path).map_err(|e| unreadable(&path.display().to_string(), e))?)
+}
+
+/// The token, and where it is from.
+fn token_in_file(path: &Path) -> Outcome<(String, String)> {
+    Ok((text_of(path)?, path.display().to_string()))
+}
+
+/// The token in a variable, or in the file that its `_FILE` variable names.
+fn token_in_variable(name: &str) -> Option<Outcome<(String, String)>> {
+    match variable(name) {
+        Some(token) => Some(Ok((token, name.into()))),
+        None => variable(&format!("{name}_FILE")).map(|path| token_in_file(path.as_ref())),
+    }
+}

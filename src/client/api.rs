@@ -1,0 +1,225 @@
+//! Each of a set's calls as an HTTP request.
+
+use std::io;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use http::Method;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
+use tokio_util::io::StreamReader;
+
+use super::transport::{Request, Transport};
+use crate::engine::Params;
+use crate::library::backend::{Backend, Part, PartAnswer};
+use crate::library::{Key, Work};
+use crate::model::LeaseId;
+use crate::model::key::KeyKind;
+use crate::model::set::{SetChange, SetInfo};
+use crate::service::ByPosition;
+use crate::util::units::Span;
+use crate::wire::bodies::{NewLease, Opened, Reclaim, Renewed, WorkList, field, read_keys_answer};
+use crate::wire::json;
+use crate::wire::key::{JsonKey, MAX_LINE_BYTES, read_key};
+use crate::wire::parse::KeysToSend;
+use crate::{Error, Result};
+
+#[async_trait]
+impl Backend for Transport {
+    async fn set(&self, set: &str) -> Result<SetInfo> {
+        self.read(&self.send(request(Method::GET, set, "")).await?)
+    }
+
+    async fn put_set(&self, set: &str, change: SetChange) -> Result<SetInfo> {
+        self.read(&self.send(with_body(Method::PUT, set, "", &change)).await?)
+    }
+
+    async fn delete_set(&self, set: &str) -> Result<()> {
+        self.delete(set, "").await
+    }
+
+    async fn params(&self, set: &str) -> Result<Params> {
+        self.read(&self.send(request(Method::GET, set, "/params")).await?)
+    }
+
+    async fn export(&self, set: &str) -> Result<BoxStream<'static, Result<Key>>> {
+        let bytes = self.stream(Some(set), "/export").await?;
+        let lines = StreamReader::new(bytes.map_err(io::Error::other));
+        let keys = stream::try_unfold((lines, Vec::new()), |(mut lines, mut line)| async {
+            let key = next_key(&mut lines, &mut line).await;
+            let key =
+                key.map_err(|why| Error::Unavailable(format!("the export was cut short: {why}")))?;
+            Ok(key.map(|key| (key, (lines, line))))
+        });
+        Ok(keys.boxed())
+    }
+
+    async fn claim(&self, set: &str, part: Part) -> PartAnswer<ByPosition<bool>> {
+        self.post_keys(set, "/check-and-add", part, field::NEW)
+            .await
+    }
+
+    async fn add(&self, set: &str, part: Part) -> PartAnswer<u64> {
+        self.post_keys(set, "/add", part, field::ADDED).await
+    }
+
+    async fn check(&self, set: &str, part: Part) -> PartAnswer<ByPosition<bool>> {
+        self.post_keys(set, "/check", part, field::PRESENT).await
+    }
+
+    async fn remove(&self, set: &str, part: Part) -> PartAnswer<u64> {
+        self.post_keys(set, "/remove", part, field::REMOVED).await
+    }
+
+    async fn ack(&self, set: &str, part: Part) -> PartAnswer<u64> {
+        self.post_keys(set, "/ack", part, field::ACKED).await
+    }
+
+    async fn remove_prefix(&self, set: &str, prefix: &str) -> Result<u64> {
+        let body = KeysToSend {
+            prefix: Some(prefix),
+            ..KeysToSend::default()
+        };
+        let answer = self
+            .send(with_body(Method::POST, set, "/remove", &body))
+            .await?;
+        Ok(self.expected(read_keys_answer(field::REMOVED, &answer))?.0)
+    }
+
+    async fn open_lease(&self, set: &str, ttl: Duration) -> Result<LeaseId> {
+        let body = NewLease {
+            ttl: Some(Span(ttl)),
+        };
+        let answer = self
+            .send(with_body(Method::POST, set, "/leases", &body))
+            .await?;
+        self.expected(self.read::<Opened>(&answer)?.lease.parse())
+    }
+
+    async fn renew_lease(&self, set: &str, lease: LeaseId) -> Result<()> {
+        let path = format!("/leases/{lease}/renew");
+        let answer = self
+            .send(with_body(Method::POST, set, &path, &serde_json::Map::new()))
+            .await?;
+        self.read::<Renewed>(&answer).map(drop)
+    }
+
+    async fn release_lease(&self, set: &str, lease: LeaseId) -> Result<()> {
+        self.delete(set, &format!("/leases/{lease}")).await
+    }
+
+    async fn reclaim(
+        &self,
+        set: &str,
+        lease: LeaseId,
+        limit: NonZeroU64,
+        idempotency_key: &str,
+    ) -> Result<Vec<Work>> {
+        let (lease, limit) = (lease.to_string(), Some(limit));
+        let request = Request {
+            idempotency_key: Some(idempotency_key),
+            ..with_body(Method::POST, set, "/reclaim", &Reclaim { lease, limit })
+        };
+        self.read_work(&self.send(request).await?)
+    }
+
+    async fn set_aside(&self, set: &str, limit: NonZeroU64) -> Result<Vec<Work>> {
+        let path = format!("/set-aside?limit={limit}");
+        self.read_work(&self.send(request(Method::GET, set, &path)).await?)
+    }
+}
+
+impl Transport {
+    async fn post_keys<T: DeserializeOwned>(
+        &self,
+        set: &str,
+        path: &str,
+        part: Part,
+        field: &'static str,
+    ) -> PartAnswer<T> {
+        let raw = |json: Option<_>| serde_json::from_str(json?).ok();
+        let body = KeysToSend {
+            keys: Some(
+                part.keys()
+                    .map(|key| JsonKey(KeyKind::Bytes, key.into()))
+                    .collect(),
+            ),
+            ttl: part.list.ttl.map(Span),
+            lease: part.list.lease.map(|id| id.to_string()),
+            payloads: part.payloads().map(|all| all.map(raw).collect()),
+            prefix: None,
+        };
+        let request = Request {
+            idempotency_key: part.idempotency_key.as_deref(),
+            ..with_body(Method::POST, set, path, &body)
+        };
+        self.expected(read_keys_answer(field, &self.send(request).await?))
+    }
+
+    async fn delete(&self, set: &str, path: &str) -> Result<()> {
+        let answer = self.send(request(Method::DELETE, set, path)).await?;
+        self.expected(answer.is_empty().then_some(()).ok_or(()))
+    }
+
+    fn read<'a, T: Deserialize<'a>>(&self, answer: &'a [u8]) -> Result<T> {
+        self.expected(serde_json::from_slice(answer))
+    }
+
+    fn read_work(&self, answer: &[u8]) -> Result<Vec<Work>> {
+        let WorkList { keys, payloads, .. } = self.read(answer)?;
+        self.expected((keys.len() == payloads.len()).then_some(()).ok_or(()))?;
+        let work = keys.into_iter().zip(payloads).map(|(key, payload)| Work {
+            key: Key(key.1.into_owned()),
+            payload: payload.map(|json| json.get().into()),
+        });
+        Ok(work.collect())
+    }
+
+    /// A parser's own message could quote a key.
+    fn expected<T, E>(&self, parsed: Result<T, E>) -> Result<T> {
+        parsed.map_err(|_| self.unexpected("not the JSON expected"))
+    }
+}
+
+fn request<'a>(method: Method, set: &'a str, path: &'a str) -> Request<'a> {
+    Request {
+        method,
+        set: Some(set),
+        path,
+        body: None,
+        idempotency_key: None,
+    }
+}
+
+fn with_body<'a>(
+    method: Method,
+    set: &'a str,
+    path: &'a str,
+    body: &impl Serialize,
+) -> Request<'a> {
+    let mut json = Vec::new();
+    json::write(&mut json, body);
+    Request {
+        body: Some(Bytes::from(json)),
+        ..request(method, set, path)
+    }
+}
+
+async fn next_key(lines: impl AsyncBufRead + Unpin, line: &mut Vec<u8>) -> io::Result<Option<Key>> {
+    line.clear();
+    if lines
+        .take(MAX_LINE_BYTES as u64)
+        .read_until(b'\n', line)
+        .await?
+        == 0
+    {
+        return Ok(None);
+    }
+    let value = line.strip_suffix(b"\n").ok_or("its last line has no end");
+    let key = value.and_then(read_key).map_err(io::Error::other)?;
+    Ok(Some(Key(key.into_owned())))
+}

@@ -1,0 +1,190 @@
+//! The typed HTTP client.
+
+mod api;
+mod tls;
+mod transport;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use http::HeaderValue;
+use url::Url;
+
+use crate::library::set::{Session, Set};
+use crate::model::set::SetChange;
+use crate::{Error, Result};
+#[cfg(feature = "cli")]
+pub use transport::root_cause;
+use transport::{RetryPolicy, Transport};
+
+pub const DEFAULT_RETRY_FOR: Duration = Duration::from_secs(60);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Shorter than the time after which a server closes an idle connection by default.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A client of a firstseen server, with the methods of a [`Store`](crate::Store). Clones are cheap
+/// and share their connections.
+///
+/// A request is sent again while the server is down or busy, for up to a minute by default. A
+/// retried claim gets its first try's answer. Proxy variables are ignored and redirects are not
+/// followed, so keys and tokens go only to the server that you name.
+///
+/// ```no_run
+/// # async fn crawl() -> firstseen::Result<()> {
+/// let client = firstseen::Client::builder("https://dedup.example").token("secret").build()?;
+/// let pages = client.set("pages").await?;
+/// let claimed = pages.claim(["https://shop.example/a"]).await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Client(Arc<Session<Transport>>);
+
+impl Client {
+    /// A client with no token for the server at a URL such as `http://127.0.0.1:7331`. It connects
+    /// when it is first used.
+    pub fn new(url: &str) -> Result<Self> {
+        Self::builder(url).build()
+    }
+
+    /// For a token, a private certificate authority or other timeouts.
+    pub fn builder(url: &str) -> ClientBuilder {
+        ClientBuilder {
+            url: url.to_owned(),
+            token: None,
+            ca_pem: None,
+            timeout: DEFAULT_TIMEOUT,
+            retries: RetryPolicy {
+                retry_for: DEFAULT_RETRY_FOR,
+                until_first_answer: Duration::MAX,
+                on_retry: Box::new(|why| tracing::warn!("{why}; trying again")),
+            },
+        }
+    }
+
+    /// A set that exists. Any other name is [`Error::UnknownSet`].
+    pub async fn set(&self, name: &str) -> Result<Set> {
+        self.0.set(name).await
+    }
+
+    /// Creates a set, or changes its settings, which needs the admin token. Repeating the call
+    /// changes nothing.
+    pub async fn put_set(&self, name: &str, change: SetChange) -> Result<Set> {
+        self.0.put_set(name, change).await
+    }
+
+    /// Deletes a set with all its keys. It needs the admin token.
+    pub async fn delete_set(&self, name: &str) -> Result<()> {
+        self.0.delete_set(name).await
+    }
+
+    /// Streams a backup of every set, which `firstseen restore` reads. It needs the admin token.
+    pub async fn backup(&self) -> Result<BoxStream<'static, Result<Bytes>>> {
+        self.0.backend.stream(None, "/backup").await
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Client").field(&self.0.backend.url).finish()
+    }
+}
+
+/// The settings of a [`Client`].
+#[must_use]
+pub struct ClientBuilder {
+    url: String,
+    token: Option<String>,
+    ca_pem: Option<Vec<u8>>,
+    timeout: Duration,
+    retries: RetryPolicy,
+}
+
+impl ClientBuilder {
+    /// The server's worker token or admin token.
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        self.token = Some(token.into());
+        self
+    }
+
+    /// Trusts the certificates in this PEM text, in place of Mozilla's public authorities.
+    pub fn ca_certificates(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.ca_pem = Some(pem.into());
+        self
+    }
+
+    /// How long the server may be silent before a try counts as failed; 30 seconds by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// How long a failing request is tried again; a minute by default.
+    pub fn retry_for(mut self, retry_for: Duration) -> Self {
+        self.retries.retry_for = retry_for;
+        self
+    }
+
+    /// For a person at a terminal: gives up sooner on a server that has never answered, and
+    /// reports the first retry of each request.
+    #[cfg(feature = "cli")]
+    pub(crate) fn interactive(
+        mut self,
+        until_first_answer: Duration,
+        on_retry: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Self {
+        self.retries.until_first_answer = until_first_answer;
+        self.retries.on_retry = Box::new(on_retry);
+        self
+    }
+
+    /// Fails with [`Error::Invalid`] if the URL, the token or the certificates cannot be used.
+    pub fn build(self) -> Result<Client> {
+        let url = base_url(&self.url)?;
+        let authorization = self.token.as_deref().map(bearer).transpose()?;
+        let http = reqwest::Client::builder()
+            .tls_backend_preconfigured(tls::config(self.ca_pem.as_deref())?)
+            // A crawler's machine often has proxy variables that are meant for its fetching.
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT)
+            .read_timeout(self.timeout)
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .build()
+            .map_err(|why| Error::Unavailable(format!("cannot start the client: {why}")))?;
+        let transport = Transport::new(http, url, authorization, self.retries);
+        Ok(Client(Session::new(transport)))
+    }
+}
+
+/// With no `/` at its end. The error does not quote the text, which may hold a password.
+pub fn base_url(text: &str) -> Result<String> {
+    let is_plain = |url: &Url| {
+        matches!(url.scheme(), "http" | "https")
+            && !url.authority().contains('@')
+            && url.query().or(url.fragment()).is_none()
+    };
+    let url = Url::parse(text).ok().filter(is_plain).ok_or_else(|| {
+        Error::Invalid(
+            "a server's address is a URL such as http://127.0.0.1:7331 or https://dedup.example, \
+             with no user, password or query"
+                .into(),
+        )
+    })?;
+    Ok(url.as_str().trim_end_matches('/').to_owned())
+}
+
+pub fn bearer(token: &str) -> Result<HeaderValue> {
+    let token = token.trim();
+    let mut value = HeaderValue::try_from(format!("Bearer {token}"))
+        .ok()
+        .filter(|_| !token.is_empty() && token.is_ascii())
+        .ok_or_else(|| Error::Invalid("a token is one line of ASCII, and not empty".into()))?;
+    value.set_sensitive(true);
+    Ok(value)
+}

@@ -1,0 +1,216 @@
+//! Sends one request until it is answered, and turns a refusal into an error.
+
+use std::error::Error as StdError;
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
+use http::{HeaderValue, Method, StatusCode, header};
+use reqwest::Response;
+use tokio::time::{Instant, sleep};
+
+use crate::wire::IDEMPOTENCY_KEY;
+use crate::wire::problem::{Code, Problem};
+use crate::{Error, Result};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+pub struct RetryPolicy {
+    pub retry_for: Duration,
+    /// A shorter limit while the server has never answered.
+    pub until_first_answer: Duration,
+    pub on_retry: Box<dyn Fn(&str) + Send + Sync>,
+}
+
+pub struct Transport {
+    http: reqwest::Client,
+    /// With no `/` at its end.
+    pub url: String,
+    authorization: Option<HeaderValue>,
+    retries: RetryPolicy,
+    has_answered: AtomicBool,
+}
+
+pub struct Request<'a> {
+    pub method: Method,
+    /// The set that the path is under, if any.
+    pub set: Option<&'a str>,
+    pub path: &'a str,
+    pub body: Option<Bytes>,
+    /// Every try carries it, so the answer is that of a single one.
+    pub idempotency_key: Option<&'a str>,
+}
+
+impl Transport {
+    pub fn new(
+        http: reqwest::Client,
+        url: String,
+        authorization: Option<HeaderValue>,
+        retries: RetryPolicy,
+    ) -> Self {
+        Self {
+            http,
+            url,
+            authorization,
+            retries,
+            has_answered: AtomicBool::new(false),
+        }
+    }
+
+    /// The body of a successful answer.
+    pub async fn send(&self, request: Request<'_>) -> Result<Bytes> {
+        self.retrying(&request, Response::bytes).await
+    }
+
+    /// A long answer. Its stream fails if it is cut short.
+    pub async fn stream(
+        &self,
+        set: Option<&str>,
+        path: &str,
+    ) -> Result<BoxStream<'static, Result<Bytes>>> {
+        let request = Request {
+            method: Method::GET,
+            set,
+            path,
+            body: None,
+            idempotency_key: None,
+        };
+        let response = self
+            .retrying(&request, |response| async { Ok(response) })
+            .await?;
+        let has = |name| response.headers().contains_key(name);
+        if !has(header::TRANSFER_ENCODING) && !has(header::CONTENT_LENGTH) {
+            return Err(Error::UnexpectedAnswer(format!(
+                "the answer from {} does not mark its end, so a part could pass for the whole: \
+                 have the proxy in between speak HTTP/1.1",
+                self.url
+            )));
+        }
+        let cut_short = |error| Error::Unavailable(root_cause(&error).to_string());
+        Ok(response.bytes_stream().map_err(cut_short).boxed())
+    }
+
+    /// Only `Unavailable` is tried again.
+    async fn retrying<T, F: Future<Output = reqwest::Result<T>>>(
+        &self,
+        request: &Request<'_>,
+        read: impl Fn(Response) -> F,
+    ) -> Result<T> {
+        let (mut failing_since, mut pause) = (None, FIRST_PAUSE);
+        loop {
+            let mut asked_pause = Duration::ZERO;
+            let response = self.build(request).send().await;
+            let has_answered =
+                self.has_answered.fetch_or(response.is_ok(), Relaxed) || response.is_ok();
+            let error = match response {
+                Ok(response) if response.status().is_success() => match read(response).await {
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => self.failure(&error),
+                },
+                Ok(response) => {
+                    asked_pause = retry_after(&response).unwrap_or_default();
+                    self.refusal(request, response).await
+                }
+                Err(error) => self.failure(&error),
+            };
+            let Error::Unavailable(why) = &error else {
+                return Err(error);
+            };
+
+            let mut patience = self.retries.retry_for;
+            if !has_answered {
+                patience = patience.min(self.retries.until_first_answer);
+            } else if failing_since.is_none() {
+                (self.retries.on_retry)(why);
+            }
+            let waited = failing_since.get_or_insert_with(Instant::now).elapsed();
+            let Some(left) = patience.checked_sub(waited).filter(|left| !left.is_zero()) else {
+                return Err(error);
+            };
+            let jittered = pause.mul_f64(0.5 + fastrand::f64() / 2.0);
+            sleep(jittered.max(asked_pause).min(left)).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    fn build(&self, request: &Request<'_>) -> reqwest::RequestBuilder {
+        let url = match request.set {
+            Some(set) => format!("{}/sets/{set}{}", self.url, request.path),
+            None => format!("{}{}", self.url, request.path),
+        };
+        let mut builder = self.http.request(request.method.clone(), url);
+        if let Some(value) = &self.authorization {
+            builder = builder.header(header::AUTHORIZATION, value);
+        }
+        if let Some(key) = request.idempotency_key {
+            builder = builder.header(IDEMPOTENCY_KEY, key);
+        }
+        if let Some(body) = &request.body {
+            builder = builder
+                .header(header::CONTENT_TYPE, "application/json")
+                .body(body.clone());
+        }
+        builder
+    }
+
+    /// For a try that got no whole answer.
+    fn failure(&self, error: &reqwest::Error) -> Error {
+        let (url, cause) = (&self.url, root_cause(error));
+        if cause.is::<rustls::Error>() {
+            return Error::Tls(format!("no TLS connection to {url}: {cause}"));
+        }
+        if cause.downcast_ref().is_some_and(hyper::Error::is_parse) {
+            return self.unexpected(cause);
+        }
+        Error::Unavailable(format!("no answer from {url}: {cause}"))
+    }
+
+    pub fn unexpected(&self, cause: impl std::fmt::Display) -> Error {
+        Error::UnexpectedAnswer(format!(
+            "{} does not answer as firstseen does ({cause}): check the address, and whether it \
+             should start with https://",
+            self.url
+        ))
+    }
+
+    /// A proxy's refusals have no problem document, so the status decides what the code does not.
+    async fn refusal(&self, request: &Request<'_>, response: Response) -> Error {
+        let status = response.status();
+        let body = response.bytes().await.unwrap_or_default();
+        let problem = serde_json::from_slice::<Problem>(&body).ok();
+        let mut why = format!("{} answered {status}", self.url);
+        if let Some(Problem { detail, .. }) = &problem {
+            why = format!("{why}: {}", detail.replace(char::is_control, " "));
+        }
+        match (problem.map(|problem| problem.code), request.set, status) {
+            (Some(Code::UnknownSet), Some(set), _) => Error::UnknownSet(set.into()),
+            (Some(Code::LeaseLapsed), ..) => Error::LeaseLapsed,
+            (Some(Code::Conflict), ..) => Error::Conflict(why),
+            (Some(Code::Invalid | Code::Malformed), ..) => Error::Invalid(why),
+            (.., StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => Error::Forbidden(why),
+            (.., StatusCode::PAYLOAD_TOO_LARGE) => Error::TooLarge(why),
+            _ if matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) => Error::Unavailable(why),
+            _ => Error::UnexpectedAnswer(why),
+        }
+    }
+}
+
+pub fn root_cause(error: &reqwest::Error) -> &(dyn StdError + 'static) {
+    let mut cause: &(dyn StdError + 'static) = error;
+    // An `io::Error` leaves the error that it wraps out of the chain of sources.
+    while let Some(deeper) = match cause.downcast_ref::<io::Error>() {
+        Some(error) => error.get_ref().map(|inner| inner as _),
+        None => cause.source(),
+    } {
+        cause = deeper;
+    }
+    cause
+}
+
+fn retry_after(response: &Response) -> Option<Duration> {
+    let seconds = response.headers().get(header::RETRY_AFTER)?.to_str().ok()?;
+    seconds.parse().ok().map(Duration::from_secs)
+}

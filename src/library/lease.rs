@@ -1,0 +1,113 @@
+//! A lease, and the task that keeps it alive.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::backend::KeyList;
+use super::keys::{Claimed, Work};
+use super::set::{Session, Set, check_limit, check_ttl};
+use crate::model::LeaseId;
+use crate::{Error, Result};
+
+/// Lets work outlive its worker.
+///
+/// A key that is claimed under a lease is a duplicate to everybody, and stays *unfinished* until
+/// [`Set::ack`] finishes it. If the lease lapses first, because its worker died, another lease can
+/// [`reclaim`](Self::reclaim) the key.
+///
+/// A task renews the lease for as long as this value lives, so do not block the whole runtime for
+/// as long as its `ttl`. After [`Error::LeaseLapsed`], open another lease and reclaim. A lease that
+/// is dropped without [`release`](Self::release) lapses when its `ttl` has passed.
+pub struct Lease {
+    set: Set,
+    id: LeaseId,
+    renewals: JoinHandle<()>,
+}
+
+impl Set {
+    /// Opens a lease, which lapses once `ttl` has passed without a renewal.
+    pub async fn lease(&self, ttl: Duration) -> Result<Lease> {
+        let id = self
+            .session
+            .backend
+            .open_lease(&self.name, check_ttl(ttl)?)
+            .await?;
+        let session = Arc::downgrade(&self.session);
+        Ok(Lease {
+            set: self.clone(),
+            id,
+            renewals: tokio::spawn(renew(session, self.name.clone(), id, ttl / 3)),
+        })
+    }
+}
+
+impl Lease {
+    /// Like [`Set::claim`], but the new keys are unfinished.
+    pub async fn claim(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Vec<Claimed>> {
+        self.claim_list(KeyList::of(keys)).await
+    }
+
+    /// Claims pairs of a key and its payload. The payload is kept as JSON while the key is
+    /// unfinished, and goes to whoever reclaims it.
+    pub async fn claim_with_payloads(
+        &self,
+        pairs: impl IntoIterator<Item = (impl AsRef<[u8]>, impl Serialize)>,
+    ) -> Result<Vec<Claimed>> {
+        self.claim_list(KeyList::with_payloads(pairs)?).await
+    }
+
+    /// Takes over up to `limit` unfinished keys of lapsed leases. Each goes to exactly one caller.
+    /// Like a claim, a call that failed or was cancelled is safe to repeat.
+    pub async fn reclaim(&self, limit: usize) -> Result<Vec<Work>> {
+        let (Set { session, name, .. }, limit) = (&self.set, check_limit(limit)?);
+        let digest = || self.set.digest(format_args!("reclaim {} {limit}", self.id));
+        let send =
+            |key: String| async move { session.backend.reclaim(name, self.id, limit, &key).await };
+        session.unanswered.run(digest, send).await
+    }
+
+    /// Ends the lease now, so that its unfinished keys can be reclaimed at once.
+    pub async fn release(self) -> Result<()> {
+        let Set { session, name, .. } = &self.set;
+        session.backend.release_lease(name, self.id).await
+    }
+
+    async fn claim_list(&self, mut list: KeyList) -> Result<Vec<Claimed>> {
+        list.lease = Some(self.id);
+        self.set.claim_list(list).await
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.renewals.abort();
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Lease({})", self.id)
+    }
+}
+
+/// The session is weak, so that a task which is about to be aborted does not keep a folder locked.
+async fn renew(session: Weak<Session>, set: Arc<str>, lease: LeaseId, period: Duration) {
+    let mut last_try = Instant::now();
+    loop {
+        sleep_until(last_try + period).await;
+        last_try = Instant::now();
+        let Some(session) = session.upgrade() else {
+            return;
+        };
+        // One dead connection must not use up the lease.
+        let renewed = timeout(period, session.backend.renew_lease(&set, lease)).await;
+        if let Ok(Err(Error::LeaseLapsed | Error::UnknownSet(_))) = renewed {
+            return;
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The API for Rust programs. One [`Set`] type works on a folder or on a server, through a backend.
+
+pub mod backend;
+mod keys;
+mod lease;
+pub mod set;
+mod store;
+mod unanswered;
+
+pub use keys::{Claimed, Counted, Key, Work};
+pub use lease::Lease;
+pub use set::Set;
+pub use store::Store;

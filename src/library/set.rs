@@ -1,0 +1,311 @@
+//! A set's calls. A long list goes out in parts, and the answers are joined by position.
+
+use std::fmt;
+use std::num::NonZeroU64;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::backend::{Backend, KeyList, Part, PartAnswer};
+use super::keys::{Claimed, Counted, Key, Work};
+use super::unanswered::Unanswered;
+use crate::engine::Params;
+use crate::model::key::{KeyKind, Rejected};
+use crate::model::set::{SetChange, SetInfo, check_name};
+use crate::service::ByPosition;
+use crate::util::units::Span;
+use crate::{Error, Result};
+
+/// A part ends at either size.
+const PART_KEYS: usize = 10_000;
+const PART_BYTES: usize = 4 << 20;
+
+/// What all sets of one store or one client share.
+pub struct Session<B: ?Sized = dyn Backend> {
+    pub(super) unanswered: Unanswered,
+    pub backend: B,
+}
+
+impl<B: Backend + 'static> Session<B> {
+    pub fn new(backend: B) -> Arc<Self> {
+        let unanswered = Unanswered::default();
+        Arc::new(Self {
+            unanswered,
+            backend,
+        })
+    }
+
+    pub async fn set(self: &Arc<Self>, name: &str) -> Result<Set> {
+        check_name(name)?;
+        Ok(self.handle(name, self.backend.set(name).await?))
+    }
+
+    pub async fn put_set(self: &Arc<Self>, name: &str, change: SetChange) -> Result<Set> {
+        check_name(name)?;
+        if let Some(Some(Span(ttl))) = change.ttl {
+            check_ttl(ttl)?;
+        }
+        Ok(self.handle(name, self.backend.put_set(name, change).await?))
+    }
+
+    pub async fn delete_set(&self, name: &str) -> Result<()> {
+        check_name(name)?;
+        self.backend.delete_set(name).await
+    }
+
+    fn handle(self: &Arc<Self>, name: &str, info: SetInfo) -> Set {
+        Set {
+            session: self.clone(),
+            name: name.into(),
+            kind: info.keys,
+            ttl: None,
+        }
+    }
+}
+
+/// A named set of keys, in a [`Store`](crate::Store) or on a server.
+///
+/// Clones are cheap, and any number of tasks may use a set at once. A key is anything that gives
+/// bytes, such as `&str` or `String`; in an integer set, it is the number's decimal digits.
+///
+/// # Failures
+///
+/// A claim that returns an error, or whose future is dropped, may have stored some of its keys.
+/// Make the same call again, with the same keys in the same order: it hears "new" for every key
+/// that the first call took. This holds within one `Store` or `Client` and its clones, for the last
+/// 10,000 such calls. To outlive the process, claim under a [`Lease`](crate::Lease).
+#[derive(Clone)]
+pub struct Set {
+    pub(super) session: Arc<Session>,
+    pub(super) name: Arc<str>,
+    kind: KeyKind,
+    ttl: Option<Duration>,
+}
+
+type Request<T> = for<'a> fn(&'a dyn Backend, &'a str, Part) -> BoxFuture<'a, PartAnswer<T>>;
+
+impl Set {
+    /// Claims keys, and gives one answer for each key sent, in order. A key that is repeated in the
+    /// list is new at its first position only.
+    pub async fn claim(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Vec<Claimed>> {
+        self.claim_list(KeyList::of(keys)).await
+    }
+
+    /// Claims keys, and counts the new ones.
+    pub async fn add(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
+        let request: Request<_> = |backend, set, part| backend.add(set, part);
+        Ok(counted(
+            self.send_claim("add", KeyList::of(keys), request).await?,
+        ))
+    }
+
+    /// Says for each key sent whether it is stored. It is exact, and changes nothing.
+    pub async fn check(
+        &self,
+        keys: impl IntoIterator<Item: AsRef<[u8]>>,
+    ) -> Result<Vec<Result<bool, Rejected>>> {
+        let request: Request<_> = |backend, set, part| backend.check(set, part);
+        by_position(self.send(KeyList::of(keys).into(), None, request).await?)
+    }
+
+    /// Forgets keys, so that they are new again, and counts those that were stored.
+    pub async fn remove(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
+        let request: Request<_> = |backend, set, part| backend.remove(set, part);
+        Ok(counted(
+            self.send(KeyList::of(keys).into(), None, request).await?,
+        ))
+    }
+
+    /// Forgets every key under a prefix, and counts them. A server wants its admin token for this.
+    pub async fn remove_prefix(&self, prefix: &str) -> Result<u64> {
+        self.session.backend.remove_prefix(&self.name, prefix).await
+    }
+
+    /// Finishes keys that were claimed under a lease, whoever holds them now, and counts those that
+    /// were unfinished.
+    pub async fn ack(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
+        let request: Request<_> = |backend, set, part| backend.ack(set, part);
+        Ok(counted(
+            self.send(KeyList::of(keys).into(), None, request).await?,
+        ))
+    }
+
+    /// Lists up to `limit` keys that were set aside, because too many leases held them and none
+    /// finished them. A server wants its admin token for this.
+    pub async fn set_aside(&self, limit: usize) -> Result<Vec<Work>> {
+        self.session
+            .backend
+            .set_aside(&self.name, check_limit(limit)?)
+            .await
+    }
+
+    /// Streams every key, URLs in their canonical form. The list is whole only if the stream ends
+    /// without an error. A server wants its admin token for this.
+    pub async fn export(&self) -> Result<BoxStream<'static, Result<Key>>> {
+        self.session.backend.export(&self.name).await
+    }
+
+    /// The number of keys, the number that are unfinished, and the state of the filter.
+    pub async fn params(&self) -> Result<Params> {
+        self.session.backend.params(&self.name).await
+    }
+
+    /// The same set, through which claimed keys are forgotten after `ttl`, whatever the set's own.
+    pub fn with_ttl(&self, ttl: Duration) -> Self {
+        Self {
+            ttl: Some(ttl),
+            ..self.clone()
+        }
+    }
+
+    /// What makes two of its keys equal.
+    pub fn key_kind(&self) -> KeyKind {
+        self.kind
+    }
+
+    pub(super) async fn claim_list(&self, list: KeyList) -> Result<Vec<Claimed>> {
+        let request: Request<_> = |backend, set, part| backend.claim(set, part);
+        let answers = by_position(self.send_claim("claim", list, request).await?)?;
+        let claimed = answers.into_iter().map(|answer| match answer {
+            Ok(true) => Claimed::New,
+            Ok(false) => Claimed::Duplicate,
+            Err(rejected) => Claimed::Rejected(rejected),
+        });
+        Ok(claimed.collect())
+    }
+
+    /// Identifies a call on this set, to [`Unanswered`].
+    pub(super) fn digest(&self, call: fmt::Arguments<'_>) -> u128 {
+        xxh3_128(format!("{} {call}", self.name).as_bytes())
+    }
+
+    async fn send_claim<T>(
+        &self,
+        name: &str,
+        mut list: KeyList,
+        request: Request<T>,
+    ) -> Result<Sent<T>> {
+        list.ttl = self.ttl.map(check_ttl).transpose()?;
+        let list = Arc::new(list);
+        let digest = || self.digest(format_args!("{name} {}", list.digest()));
+        let send = |key| self.send(list.clone(), Some(key), request);
+        self.session.unanswered.run(digest, send).await
+    }
+
+    /// Sends a list in order, halving any part that is past a limit. The same list always gives the
+    /// same parts, so that each part of a repeated call is a retry.
+    async fn send<T>(
+        &self,
+        list: Arc<KeyList>,
+        idempotency_key: Option<String>,
+        request: Request<T>,
+    ) -> Result<Sent<T>> {
+        let mut sent = Sent {
+            parts: Vec::new(),
+            rejected: Vec::new(),
+        };
+        let mut waiting = split(&list);
+        waiting.reverse();
+        while let Some(range) = waiting.pop() {
+            let (start, length) = (range.start, range.len());
+            let part = Part {
+                list: list.clone(),
+                range: range.clone(),
+                // Two parts may hold the same keys, and the second must not pass for a retry.
+                idempotency_key: idempotency_key.as_ref().map(|key| format!("{key}.{start}")),
+            };
+            let (value, rejected) = match request(&self.session.backend, &self.name, part).await {
+                Ok((value, rejected)) => (Some(value), rejected),
+                Err(Error::TooLarge(_)) if length > 1 => {
+                    let middle = start + length / 2;
+                    waiting.extend([middle..range.end, start..middle]);
+                    continue;
+                }
+                Err(Error::TooLarge(why)) => (
+                    None,
+                    vec![Rejected {
+                        index: 0,
+                        detail: why.into(),
+                    }],
+                ),
+                Err(error) => return Err(error),
+            };
+            for Rejected { index, detail } in rejected {
+                let index = range.clone().nth(index).ok_or_else(misaligned)?;
+                sent.rejected.push(Rejected { index, detail });
+            }
+            sent.parts.push((length, value));
+        }
+        Ok(sent)
+    }
+}
+
+impl fmt::Debug for Set {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Set").field(&self.name).finish()
+    }
+}
+
+/// The answers to a list.
+struct Sent<T> {
+    /// Each part's number of keys and its answer; `None` for one key that was too large to send.
+    parts: Vec<(usize, Option<T>)>,
+    rejected: Vec<Rejected>,
+}
+
+fn split(list: &KeyList) -> Vec<Range<usize>> {
+    let (mut parts, mut start, mut bytes) = (Vec::new(), 0, 0);
+    for index in 0..list.count() {
+        bytes += list.size_of(index);
+        let end = index + 1;
+        if end - start == PART_KEYS || bytes >= PART_BYTES || end == list.count() {
+            parts.push(start..end);
+            (start, bytes) = (end, 0);
+        }
+    }
+    parts
+}
+
+fn counted(Sent { parts, rejected }: Sent<u64>) -> Counted {
+    let count = parts.into_iter().filter_map(|(_, count)| count).sum();
+    Counted { count, rejected }
+}
+
+/// A wrong "duplicate" loses a page, so an answer that does not line up is an error.
+fn by_position(sent: Sent<ByPosition<bool>>) -> Result<Vec<Result<bool, Rejected>>> {
+    let (mut answers, mut rejected) = (Vec::new(), sent.rejected.into_iter());
+    for (length, flags) in sent.parts {
+        let flags = flags.unwrap_or_else(|| vec![None]);
+        if flags.len() != length {
+            return Err(misaligned());
+        }
+        for flag in flags {
+            answers.push(match flag {
+                Some(flag) => Ok(flag),
+                None => Err((rejected.next().filter(|key| key.index == answers.len()))
+                    .ok_or_else(misaligned)?),
+            });
+        }
+    }
+    Ok(answers)
+}
+
+fn misaligned() -> Error {
+    Error::UnexpectedAnswer("the server did not give one answer for each key".into())
+}
+
+pub(super) fn check_ttl(ttl: Duration) -> Result<Duration> {
+    let invalid = || Error::Invalid(format!("a `ttl` is from 1 ms to 100 years, not {ttl:?}"));
+    Span::RANGE
+        .contains(&ttl)
+        .then_some(ttl)
+        .ok_or_else(invalid)
+}
+
+pub(super) fn check_limit(limit: usize) -> Result<NonZeroU64> {
+    NonZeroU64::new(limit as u64).ok_or_else(|| Error::Invalid("`limit` must be at least 1".into()))
+}

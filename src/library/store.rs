@@ -1,0 +1,233 @@
+//! A data folder in this process: the backend that calls the service directly.
+
+use std::fmt;
+use std::num::NonZeroU64;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+
+use super::backend::{Backend, Part, PartAnswer};
+use super::keys::{Key, Work};
+use super::set::{Session, Set};
+use crate::engine::embedded::EmbeddedEngine;
+use crate::engine::{EngineOptions, Params};
+use crate::model::key::{KeyKind, integer};
+use crate::model::set::{SetChange, SetInfo};
+use crate::model::{LeaseId, UnfinishedKey};
+use crate::service::{
+    Answer, ByPosition, KeySource, KeysRequest, Limits, Reading, Role, Service, SetService,
+};
+use crate::util::threads::blocking;
+use crate::{Error, Result};
+
+/// A data folder, open in this process. Clones are cheap.
+///
+/// It is the folder that `firstseen serve` uses, and one process has it at a time. Every answer is
+/// on disk before it is given, so a crash loses nothing.
+#[derive(Clone)]
+pub struct Store(Arc<Session<Local>>);
+
+impl Store {
+    /// Opens a data folder, or makes one with no sets.
+    pub async fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(dir, EngineOptions::default()).await
+    }
+
+    /// Like [`open`](Self::open), with other than the default options.
+    pub async fn open_with(dir: impl AsRef<Path>, options: EngineOptions) -> Result<Self> {
+        let dir = dir.as_ref().to_owned();
+        let engine = blocking(move || EmbeddedEngine::open(&dir, options)).await?;
+        // The program's own calls wait their turn instead of being refused.
+        let limits = Limits {
+            overload_timeout: Duration::MAX,
+            ..Limits::DEFAULT
+        };
+        Ok(Self(Session::new(Local {
+            service: Service::new(Arc::new(engine), limits),
+            closed: AtomicBool::new(false),
+        })))
+    }
+
+    /// A set that exists. Any other name is [`Error::UnknownSet`].
+    pub async fn set(&self, name: &str) -> Result<Set> {
+        self.0.set(name).await
+    }
+
+    /// Creates a set, or changes its settings. Repeating the call changes nothing.
+    pub async fn put_set(&self, name: &str, change: SetChange) -> Result<Set> {
+        self.0.put_set(name, change).await
+    }
+
+    /// Deletes a set with all its keys.
+    pub async fn delete_set(&self, name: &str) -> Result<()> {
+        self.0.delete_set(name).await
+    }
+
+    /// Saves the filters, which makes the next start quicker, and unlocks the folder. Later calls on
+    /// its sets fail. Without this, the folder is unlocked when the last of its sets is dropped.
+    pub async fn close(self) -> Result<()> {
+        self.0.backend.closed.store(true, Ordering::SeqCst);
+        self.0.backend.service.close().await
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").finish_non_exhaustive()
+    }
+}
+
+struct Local {
+    service: Service,
+    /// Another process may have the folder by then, so even reads would be stale.
+    closed: AtomicBool,
+}
+
+impl Local {
+    fn service(&self) -> Result<&Service> {
+        if self.closed.load(Ordering::SeqCst) {
+            return Err(Error::Unavailable(
+                "the store is closed: open it again".into(),
+            ));
+        }
+        Ok(&self.service)
+    }
+
+    async fn find(&self, set: &str) -> Result<SetService<'_>> {
+        self.service()?.set(Role::Admin, set).await
+    }
+}
+
+#[async_trait]
+impl Backend for Local {
+    async fn set(&self, set: &str) -> Result<SetInfo> {
+        Ok(self.find(set).await?.info())
+    }
+
+    async fn put_set(&self, set: &str, change: SetChange) -> Result<SetInfo> {
+        Ok(self.service()?.put_set(Role::Admin, set, change).await?.1)
+    }
+
+    async fn delete_set(&self, set: &str) -> Result<()> {
+        self.service()?.delete_set(Role::Admin, set).await
+    }
+
+    async fn params(&self, set: &str) -> Result<Params> {
+        self.find(set).await?.params().await
+    }
+
+    async fn export(&self, set: &str) -> Result<BoxStream<'static, Result<Key>>> {
+        let set = self.find(set).await?;
+        let kind = set.key_kind();
+        let each = move |keys: Vec<_>| stream::iter(keys).map(move |key| Ok(as_sent(kind, key)));
+        Ok(set.export().await?.map_ok(each).try_flatten().boxed())
+    }
+
+    async fn claim(&self, set: &str, mut part: Part) -> PartAnswer<ByPosition<bool>> {
+        let (set, key) = (self.find(set).await?, part.idempotency_key.take());
+        set.claim(part, key.as_deref().map(str::as_bytes))
+            .await
+            .map(unpack)
+    }
+
+    async fn add(&self, set: &str, mut part: Part) -> PartAnswer<u64> {
+        let (set, key) = (self.find(set).await?, part.idempotency_key.take());
+        set.add(part, key.as_deref().map(str::as_bytes))
+            .await
+            .map(unpack)
+    }
+
+    async fn check(&self, set: &str, part: Part) -> PartAnswer<ByPosition<bool>> {
+        self.find(set).await?.check(part).await.map(unpack)
+    }
+
+    async fn remove(&self, set: &str, part: Part) -> PartAnswer<u64> {
+        self.find(set).await?.remove(part).await.map(unpack)
+    }
+
+    async fn ack(&self, set: &str, part: Part) -> PartAnswer<u64> {
+        self.find(set).await?.ack(part).await.map(unpack)
+    }
+
+    async fn remove_prefix(&self, set: &str, prefix: &str) -> Result<u64> {
+        self.find(set).await?.remove_prefix(prefix).await
+    }
+
+    async fn open_lease(&self, set: &str, ttl: Duration) -> Result<LeaseId> {
+        self.find(set).await?.open_lease(Some(ttl)).await
+    }
+
+    async fn renew_lease(&self, set: &str, lease: LeaseId) -> Result<()> {
+        self.find(set).await?.renew_lease(lease).await.map(drop)
+    }
+
+    async fn release_lease(&self, set: &str, lease: LeaseId) -> Result<()> {
+        self.find(set).await?.release_lease(lease).await
+    }
+
+    async fn reclaim(
+        &self,
+        set: &str,
+        lease: LeaseId,
+        limit: NonZeroU64,
+        idempotency_key: &str,
+    ) -> Result<Vec<Work>> {
+        let (set, key) = (self.find(set).await?, idempotency_key.as_bytes());
+        let (keys, _permit) = set.reclaim(lease, Some(limit), Some(key)).await?;
+        Ok(work(set.key_kind(), keys))
+    }
+
+    async fn set_aside(&self, set: &str, limit: NonZeroU64) -> Result<Vec<Work>> {
+        let set = self.find(set).await?;
+        let (keys, _permit) = set.set_aside(Some(limit)).await?;
+        Ok(work(set.key_kind(), keys))
+    }
+}
+
+impl KeySource for Part {
+    type Error = Error;
+
+    fn size(&self) -> (usize, usize) {
+        let sizes = self.range.clone().map(|index| self.list.size_of(index));
+        (sizes.sum(), self.range.len())
+    }
+
+    fn read(&self, reading: Reading<'_>) -> Result<KeysRequest> {
+        let mut builder = reading.builder();
+        for key in self.keys() {
+            if !reading.refuses_next(&mut builder) {
+                builder.push(key);
+            }
+        }
+        Ok(KeysRequest {
+            keys: builder.finish(),
+            ttl: self.list.ttl,
+            lease: self.list.lease.map(|id| id.to_string()),
+            payloads: (self.payloads()).map(|all| all.map(|json| json.map(Box::from)).collect()),
+            ..KeysRequest::default()
+        })
+    }
+}
+
+fn unpack<T>(answer: Answer<T>) -> (T, Vec<crate::Rejected>) {
+    (answer.value, answer.keys.rejected().to_vec())
+}
+
+fn as_sent(kind: KeyKind, stored: Vec<u8>) -> Key {
+    match (kind, integer::from_stored(&stored)) {
+        (KeyKind::Integer, Some(number)) => Key(number.to_string().into()),
+        _ => Key(stored),
+    }
+}
+
+fn work(kind: KeyKind, keys: Vec<UnfinishedKey>) -> Vec<Work> {
+    let work = keys.into_iter().map(|unfinished| Work {
+        key: as_sent(kind, unfinished.key),
+        payload: unfinished.payload,
+    });
+    work.collect()
+}

@@ -1,0 +1,196 @@
+//! One function for each route: it reads the request, calls the service and writes the answer.
+
+use axum::Json;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::TryStreamExt;
+
+use super::call::Call;
+use super::respond;
+use crate::Error;
+use crate::engine::Put;
+use crate::model::LeaseId;
+use crate::server::status;
+use crate::util::units::Span;
+use crate::wire::bodies::{
+    CheckQuery, Health, NewLease, Opened, Rebuilding, Reclaim, Renewed, SetAsideQuery, Sets,
+    WorkList, field,
+};
+use crate::wire::json;
+use crate::wire::key::JsonKey;
+use crate::wire::parse::Shape;
+use crate::wire::problem::Problem;
+
+pub type Reply = Result<Response, Problem>;
+
+pub async fn check_and_add(mut call: Call<'_>) -> Reply {
+    let (set, keys) = (call.set().await?, call.keys(Shape::Claim));
+    let new = set.claim(keys, call.idempotency_key()?).await?;
+    Ok(respond::per_key(field::NEW, new))
+}
+
+pub async fn add(mut call: Call<'_>) -> Reply {
+    let (set, keys) = (call.set().await?, call.keys(Shape::Claim));
+    let added = set.add(keys, call.idempotency_key()?).await?;
+    Ok(respond::count(field::ADDED, added))
+}
+
+pub async fn check(mut call: Call<'_>) -> Reply {
+    let CheckQuery { confirm } = call.query()?;
+    let (set, keys) = (call.set().await?, call.keys(Shape::Keys));
+    Ok(match confirm {
+        Some(false) => respond::per_key(field::MAYBE, set.maybe(keys).await?),
+        _ => respond::per_key(field::PRESENT, set.check(keys).await?),
+    })
+}
+
+pub async fn lookup(mut call: Call<'_>) -> Reply {
+    let (set, keys) = (call.set().await?, call.keys(Shape::Keys));
+    Ok(respond::per_key(field::ENTRIES, set.lookup(keys).await?))
+}
+
+pub async fn remove(mut call: Call<'_>) -> Reply {
+    let (set, keys) = (call.set().await?, call.keys(Shape::Removal));
+    Ok(respond::count(field::REMOVED, set.remove(keys).await?))
+}
+
+pub async fn ack(mut call: Call<'_>) -> Reply {
+    let (set, keys) = (call.set().await?, call.keys(Shape::Keys));
+    Ok(respond::count(field::ACKED, set.ack(keys).await?))
+}
+
+pub async fn open_lease(call: Call<'_>) -> Reply {
+    let set = call.set().await?;
+    let NewLease { ttl } = json::settings(&call.body)?;
+    let lease = set.open_lease(ttl.map(|ttl| ttl.0)).await?.to_string();
+    Ok(Json(Opened { lease }).into_response())
+}
+
+pub async fn renew_lease(call: Call<'_>) -> Reply {
+    let set = call.set().await?;
+    call.no_fields("a lease keeps the `ttl` that it was opened with")?;
+    let gone = |error| match error {
+        Error::LeaseLapsed => Problem::from(error).with_status(StatusCode::NOT_FOUND),
+        _ => error.into(),
+    };
+    let lease: LeaseId = call.lease.parse().map_err(gone)?;
+    let ttl = Span(set.renew_lease(lease).await.map_err(gone)?);
+    let lease = lease.to_string();
+    Ok(Json(Renewed { lease, ttl }).into_response())
+}
+
+pub async fn release_lease(call: Call<'_>) -> Reply {
+    let set = call.set().await?;
+    call.no_fields("it gives up all of the lease's unfinished keys")?;
+    if let Ok(lease) = call.lease.parse() {
+        set.release_lease(lease).await?;
+    }
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+pub async fn reclaim(call: Call<'_>) -> Reply {
+    let set = call.set().await?;
+    let Reclaim { lease, limit } = json::settings(&call.body)?;
+    let (work, permit) = set
+        .reclaim(lease.parse()?, limit, call.idempotency_key()?)
+        .await?;
+    let list = WorkList::new(set.key_kind(), &work, false);
+    Ok(respond::with_permit(&list, 0, permit))
+}
+
+pub async fn set_aside(call: Call<'_>) -> Reply {
+    let set = call.set().await?;
+    let SetAsideQuery { limit } = call.query()?;
+    let (work, permit) = set.set_aside(limit).await?;
+    let list = WorkList::new(set.key_kind(), &work, true);
+    Ok(respond::with_permit(&list, 0, permit))
+}
+
+pub async fn export(call: Call<'_>) -> Reply {
+    call.no_fields("it streams the whole set")?;
+    let set = call.set().await?;
+    call.check_can_stream()?;
+    let kind = set.key_kind();
+    let lines = set.export().await?.map_ok(move |keys| {
+        let mut out = Vec::with_capacity(keys.iter().map(|key| key.len() + 3).sum());
+        for key in &keys {
+            json::write(&mut out, &JsonKey(kind, key.into()));
+            out.push(b'\n');
+        }
+        out.into()
+    });
+    Ok(respond::stream("application/x-ndjson", lines))
+}
+
+pub async fn backup(call: Call<'_>) -> Reply {
+    call.no_fields("it streams every set")?;
+    call.check_can_stream()?;
+    let backup = call.app.service.backup(call.role).await?;
+    Ok(respond::stream("application/octet-stream", backup))
+}
+
+pub async fn params(call: Call<'_>) -> Reply {
+    Ok(Json(call.set().await?.params().await?).into_response())
+}
+
+pub async fn rebuild(call: Call<'_>) -> Reply {
+    call.no_fields("to change the filter, PUT the set's settings")?;
+    call.set().await?.rebuild().await?;
+    Ok((StatusCode::ACCEPTED, Json(Rebuilding { rebuilding: true })).into_response())
+}
+
+pub async fn list_sets(call: Call<'_>) -> Reply {
+    let sets = call.app.service.sets(call.role).await?;
+    Ok(Json(Sets { sets }).into_response())
+}
+
+pub async fn get_set(call: Call<'_>) -> Reply {
+    Ok(Json(call.set().await?.info()).into_response())
+}
+
+pub async fn put_set(call: Call<'_>) -> Reply {
+    let (service, change) = (&call.app.service, json::settings(&call.body)?);
+    Ok(
+        match service.put_set(call.role, call.set_name, change).await? {
+            (Put::Created, set) => (StatusCode::CREATED, Json(set)).into_response(),
+            (_, set) => Json(set).into_response(),
+        },
+    )
+}
+
+pub async fn delete_set(call: Call<'_>) -> Reply {
+    call.no_fields("it deletes the whole set; to forget some keys, POST them to its /remove")?;
+    call.app
+        .service
+        .delete_set(call.role, call.set_name)
+        .await?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+pub async fn healthz(_: Call<'_>) -> Reply {
+    Ok(Json(Health { status: "ok" }).into_response())
+}
+
+pub async fn readyz(call: Call<'_>) -> Reply {
+    call.app.service.ready().await?;
+    Ok(Json(Health { status: "ready" }).into_response())
+}
+
+pub async fn metrics(call: Call<'_>) -> Reply {
+    let text = call
+        .app
+        .metrics
+        .scrape(&call.app.service, call.role)
+        .await?;
+    let kind = "text/plain; version=0.0.4; charset=utf-8";
+    Ok(([(header::CONTENT_TYPE, kind)], text).into_response())
+}
+
+pub async fn openapi(call: Call<'_>) -> Reply {
+    let document = call.app.openapi.clone();
+    Ok(([(header::CONTENT_TYPE, "application/json")], document).into_response())
+}
+
+pub async fn status_page(call: Call<'_>) -> Reply {
+    Ok(status::file(call.head.uri.path()))
+}

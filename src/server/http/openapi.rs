@@ -1,0 +1,291 @@
+//! The OpenAPI document: the route table, with a description of each route.
+
+use serde_json::{Map, Value, json};
+use utoipa::{IntoParams, OpenApi};
+
+use super::routes::{PER_SET, ROUTES, Route};
+use crate::engine::Params;
+use crate::model::key::Rejected;
+use crate::wire::bodies::{
+    CheckQuery, EntryView, Health, NewLease, Opened, Rebuilding, Reclaim, Renewed, SetAsideQuery,
+    Sets, WorkList, field,
+};
+use crate::wire::problem::Problem;
+
+#[derive(OpenApi)]
+#[openapi(components(schemas(
+    EntryView, Health, NewLease, Opened, Params, Problem, Rebuilding, Reclaim, Rejected, Renewed,
+    Sets, WorkList
+)))]
+struct Derived;
+
+pub fn document(max_keys: usize, needs_tokens: bool) -> Value {
+    let mut document = json!(Derived::openapi());
+    let components = &mut document["components"];
+    components["securitySchemes"] = json!({"token": {"type": "http", "scheme": "bearer"}});
+    for (name, schema) in bodies(max_keys).into_iter().chain(answers()) {
+        components["schemas"][name] = schema;
+    }
+    for route in ROUTES.iter().filter(|route| route.label != "page") {
+        let (id, method) = (route.handler_name, route.method.as_str().to_lowercase());
+        let mut add = |path: &str, id: &str| {
+            document["paths"][path][&method] = operation(route, path, id, needs_tokens);
+        };
+        add(route.path, id);
+        if route.has(PER_SET) {
+            add(
+                &format!("/sets/{{name}}{}", route.path),
+                &format!("{id}_in_set"),
+            );
+        }
+    }
+    document
+}
+
+/// A route's tag, summary and description; the schema of its body; and its answers, each a status,
+/// a meaning and a schema or media type. Empty text stands for none.
+type Description = (
+    [&'static str; 3],
+    &'static str,
+    &'static [[&'static str; 3]],
+);
+
+#[rustfmt::skip]
+fn describe(handler: &str) -> Description {
+    match handler {
+        "check_and_add" => (["keys", "Claim each key",
+            "Only the request that owns a key, or its retry, hears `true`. A key that is repeated \
+             in one\nbatch is new at its first position only."],
+            "Claim", &[["200", "Whether each key is new", "New"]]),
+        "add" => (["keys", "Claim each key, and count the new ones", ""],
+            "Claim", &[["200", "How many keys were new", "Added"]]),
+        "check" => (["keys", "Ask whether each key is stored", "Exact, and changes nothing."],
+            "Keys", &[["200", "`present`, or `maybe` from the filter alone", "Checked"]]),
+        "lookup" => (["keys", "Ask why each key is a duplicate", ""],
+            "Keys", &[["200", "What is stored about each key, or `null`", "Entries"]]),
+        "remove" => (["keys", "Forget keys", "Removing by `prefix` needs the admin token."],
+            "Removal", &[["200", "How many keys were removed", "Removed"]]),
+        "export" => (["keys", "Stream every live key",
+            "Needs the admin token. Each line is one JSON value: a string, a number in an integer \
+             set, or\n`{\"hex\": \"...\"}` for a key that is not UTF-8."],
+            "", &[["200", "One JSON value a line", "application/x-ndjson"]]),
+        "open_lease" => (["leases", "Open a lease", "Each worker holds one, and renews it."],
+            "NewLease", &[["200", "The lease's id", "Opened"]]),
+        "renew_lease" => (["leases", "Give a lease its whole time again",
+            "The answer is 404 once it has lapsed."],
+            "", &[["200", "The lease and its time", "Renewed"]]),
+        "release_lease" => (["leases", "Give up a lease's unfinished keys now", ""],
+            "", &[["204", "The lease has lapsed, now or before", ""]]),
+        "ack" => (["leases", "Finish keys, whoever holds them", ""],
+            "Keys", &[["200", "How many keys were unfinished", "Acked"]]),
+        "reclaim" => (["leases", "Take over unfinished keys of lapsed leases",
+            "Each key goes to exactly one caller."],
+            "Reclaim", &[["200", "The keys that this lease now holds", "WorkList"]]),
+        "set_aside" => (["leases", "List the keys that had all their attempts",
+            "Needs the admin token. `/ack` finishes such a key, and `/remove` lets it be claimed \
+             afresh."],
+            "", &[["200", "The keys that were set aside", "WorkList"]]),
+        "params" => (["sets", "Read the filter's parameters and the set's counts", ""],
+            "", &[["200", "The parameters", "Params"]]),
+        "rebuild" => (["sets", "Rebuild the filter in the background",
+            "Needs the admin token. `/params` shows the progress."],
+            "", &[["202", "The rebuild has started", "Rebuilding"]]),
+        "list_sets" => (["sets", "List the sets", ""], "", &[["200", "Every set, by name", "Sets"]]),
+        "get_set" => (["sets", "Read a set's settings", ""], "", &[["200", "The settings", "Set"]]),
+        "put_set" => (["sets", "Create or change a set",
+            "An omitted field keeps its value. Changing a set needs the admin token; a new filter \
+             is built\nonline, and a change to which keys are equal is a 409."],
+            "SetChange", &[["200", "The set was there, and has these settings now", "Set"],
+                           ["201", "The set was created", "Set"]]),
+        "delete_set" => (["sets", "Delete a set with all its keys", "Needs the admin token."],
+            "", &[["204", "The set is gone", ""]]),
+        "backup" => (["operations", "Stream a backup of every set",
+            "Needs the admin token. `firstseen restore` reads it."],
+            "", &[["200", "The backup", "application/octet-stream"]]),
+        "metrics" => (["operations", "Read the Prometheus metrics", ""],
+            "", &[["200", "The metrics", "text/plain"]]),
+        "healthz" => (["operations", "Ask whether the process is alive", ""],
+            "", &[["200", "It is", "Health"]]),
+        "readyz" => (["operations", "Ask whether claims can be served",
+            "The answer is 503, with the cause, while the store cannot commit."],
+            "", &[["200", "They can", "Health"]]),
+        _ => unreachable!("the route {handler} has no description"),
+    }
+}
+
+fn content(of: &str) -> Value {
+    match of {
+        "text/plain" => json!({of: {"schema": {"type": "string"}}}),
+        _ if of.contains('/') => json!({of: {}}),
+        _ => json!({"application/json": {"schema": named(of)}}),
+    }
+}
+
+fn parameters(handler: &str, path: &str) -> Vec<Value> {
+    let name = json!({
+        "name": "name", "in": "path", "required": true, "example": "pages",
+        "schema": {"type": "string", "pattern": "^[A-Za-z0-9_-][A-Za-z0-9._-]{0,63}$"},
+    });
+    let other = match handler {
+        "check_and_add" | "add" | "reclaim" => Some(json!({
+            "name": "Idempotency-Key", "in": "header", "required": false,
+            "description": "Random text. The same header with the same body gets the same answer.",
+            "schema": {"type": "string", "minLength": 1},
+        })),
+        "check" => Some(json!(CheckQuery::into_params(|| None)[0])),
+        "set_aside" => Some(json!(SetAsideQuery::into_params(|| None)[0])),
+        _ if path.contains("{id}") => Some(
+            json!({"name": "id", "in": "path", "required": true, "schema": {"type": "string"}}),
+        ),
+        _ => None,
+    };
+    let name = path.contains("{name}").then_some(name);
+    name.into_iter().chain(other).collect()
+}
+
+fn operation(route: &Route, path: &str, id: &str, needs_tokens: bool) -> Value {
+    let ([tag, summary, description], body, answers) = describe(route.handler_name);
+    let mut operation = json!({"operationId": id, "tags": [tag], "summary": summary});
+    if !description.is_empty() {
+        operation["description"] = description.into();
+    }
+    let parameters = parameters(route.handler_name, path);
+    if !parameters.is_empty() {
+        operation["parameters"] = parameters.into();
+    }
+    if !body.is_empty() {
+        let has_defaults = matches!(body, "NewLease" | "SetChange");
+        operation["requestBody"] = json!({"content": content(body), "required": !has_defaults});
+    }
+    for &[status, meaning, schema] in answers {
+        operation["responses"][status] = json!({"description": meaning});
+        if !schema.is_empty() {
+            operation["responses"][status]["content"] = content(schema);
+        }
+    }
+    let open = route.operation.is_none();
+    if !open {
+        let (token, none) = (json!({"token": []}), json!({}));
+        operation["security"] = if needs_tokens {
+            json!([token])
+        } else {
+            json!([token, none])
+        };
+    }
+    #[rustfmt::skip]
+    let errors = [
+        ("400", "The body, a header or the query cannot be read"),
+        ("401", "The token is missing or wrong"),
+        ("403", "It needs the admin token, or the Origin or Host is foreign"),
+        ("404", "There is no such set, or the lease to renew has lapsed"),
+        ("408", "The body came too slowly"),
+        ("409", "The lease has lapsed, or the change clashes with the set"),
+        ("413", "The request is past a limit"),
+        ("422", "A field is unknown or makes no sense"),
+        ("503", "Overload, or a store that cannot commit; see Retry-After"),
+    ];
+    let problem = json!({"application/problem+json": {"schema": named("Problem")}});
+    for (status, description) in errors {
+        if !open || matches!(status, "403" | "503") {
+            operation["responses"][status] =
+                json!({"description": description, "content": problem});
+        }
+    }
+    operation
+}
+
+fn named(schema: &str) -> Value {
+    json!({"$ref": format!("#/components/schemas/{schema}")})
+}
+
+/// The bodies that are read without a type of their own.
+fn bodies(max_keys: usize) -> [(&'static str, Value); 4] {
+    let text = json!({"type": "string", "minLength": 1});
+    let number = json!({"type": "integer", "minimum": 0, "description": "In an integer set."});
+    let hex = json!({
+        "type": "object", "required": ["hex"], "additionalProperties": false,
+        "properties": {"hex": {"type": "string", "pattern": "^([0-9a-fA-F]{2})+$"}},
+        "description": "Bytes that need not be UTF-8.",
+    });
+    let other = json!({"description": "Any other value is rejected alone, with a `null` answer."});
+    let one = json!({"anyOf": [text, number, hex], "examples": ["https://shop.example/a"]});
+    let many = json!({
+        "type": "array", "maxItems": max_keys, "items": {"anyOf": [text, number, hex, other]},
+        "examples": [["https://shop.example/a", "https://shop.example/b"]],
+    });
+    let keys = [
+        ("keys", &many),
+        ("key", &one),
+        ("urls", &many),
+        ("url", &one),
+    ];
+    let one_of = |subjects: &[(&str, &Value)], options: Value| {
+        let variants = subjects.iter().map(|&(field, schema)| {
+            let mut properties = options.clone();
+            properties[field] = schema.clone();
+            json!({
+                "title": field, "type": "object", "required": [field], "properties": properties,
+                "additionalProperties": false,
+            })
+        });
+        json!({"oneOf": variants.collect::<Value>()})
+    };
+    let ttl =
+        |about: &str| json!({"type": ["string", "null"], "examples": ["7d"], "description": about});
+    let terms = json!({
+        "ttl": ttl("Overrides the set's."),
+        "lease": {"type": ["string", "null"], "description": "New keys stay unfinished until acknowledged."},
+        "payloads": {"type": ["array", "null"], "items": {}, "description": "One for each key; needs `lease`."},
+    });
+    let size = |example: &str| json!({"type": ["number", "string", "null"], "examples": [example]});
+    let or_null = |schema: &str| json!({"oneOf": [named(schema), {"type": "null"}]});
+    let change = json!({"type": "object", "additionalProperties": false, "properties": {
+        "keys": or_null("KeyKind"),
+        "filter": or_null("FilterKind"),
+        "capacity": size("1M"),
+        "fpr": size("1%"),
+        "memory": size("50MB"),
+        "ttl": ttl("A key is forgotten this long after its claim; `null` takes the expiry away."),
+        "keep_fragment": {"type": ["boolean", "null"]},
+        "sort_query": {"type": ["boolean", "null"]},
+        "drop_params": {"type": ["array", "null"], "items": text, "maxItems": 256},
+    }});
+    [
+        ("Keys", one_of(&keys, json!({}))),
+        ("Claim", one_of(&keys, terms)),
+        (
+            "Removal",
+            one_of(&[&keys[..], &[("prefix", &text)]].concat(), json!({})),
+        ),
+        ("SetChange", change),
+    ]
+}
+
+fn answers() -> [(&'static str, Value); 6] {
+    let answer = |field: &str, schema: &Value| {
+        let rejected = json!({"type": "array", "items": named("Rejected")});
+        let properties = [
+            (field.into(), schema.clone()),
+            (field::REJECTED.into(), rejected),
+        ];
+        json!({"type": "object", "required": [field], "properties": Map::from_iter(properties)})
+    };
+    let flags = json!({
+        "description": "A list for `keys`, with `null` for a rejected one; a scalar for `key`.",
+        "oneOf": [{"type": "array", "items": {"type": ["boolean", "null"]}}, {"type": "boolean"}],
+    });
+    let entry = json!({"oneOf": [named("Entry"), {"type": "null"}]});
+    let entries = json!({"oneOf": [{"type": "array", "items": entry}, entry]});
+    let count = json!({"type": "integer", "minimum": 0});
+    [
+        ("New", answer(field::NEW, &flags)),
+        (
+            "Checked",
+            json!({"oneOf": [answer(field::PRESENT, &flags), answer(field::MAYBE, &flags)]}),
+        ),
+        ("Entries", answer(field::ENTRIES, &entries)),
+        ("Added", answer(field::ADDED, &count)),
+        ("Removed", answer(field::REMOVED, &count)),
+        ("Acked", answer(field::ACKED, &count)),
+    ]
+}

@@ -1,0 +1,113 @@
+//! Turns the service's answers and errors into responses.
+
+use axum::body::Body;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use serde::Serialize;
+
+use crate::service::admission::{Permit, shrink};
+use crate::service::{Answer, ByPosition};
+use crate::wire::bodies::KeysAnswer;
+use crate::wire::json;
+use crate::wire::problem::Problem;
+
+/// The size of a connection's own buffer. A body or an answer that fits in it is not charged.
+pub const CONNECTION_BUFFER: usize = 32 << 10;
+
+/// A list with one value for each key, or the value alone for a single key.
+pub fn per_key<T: Serialize>(field: &'static str, answer: Answer<ByPosition<T>>) -> Response {
+    let (value, rejected) = (&answer.value, answer.keys.rejected());
+    if let ([value], true) = (&value[..], answer.single) {
+        return with_permit(
+            &KeysAnswer {
+                field,
+                value,
+                rejected,
+            },
+            0,
+            answer.permit,
+        );
+    }
+    let room = "false,".len() * value.len();
+    with_permit(
+        &KeysAnswer {
+            field,
+            value,
+            rejected,
+        },
+        room,
+        answer.permit,
+    )
+}
+
+pub fn count(field: &'static str, answer: Answer<u64>) -> Response {
+    let (value, rejected) = (answer.value, answer.keys.rejected());
+    with_permit(
+        &KeysAnswer {
+            field,
+            value,
+            rejected,
+        },
+        0,
+        answer.permit,
+    )
+}
+
+/// JSON of about `room` bytes. A long answer stays charged to the permit until it has been sent.
+pub fn with_permit(value: &impl Serialize, room: usize, permit: Permit) -> Response {
+    let mut out = Vec::with_capacity(room + 32);
+    json::write(&mut out, value);
+    let body = if out.len() <= CONNECTION_BUFFER {
+        out.into()
+    } else {
+        let kept = shrink(permit, out.capacity());
+        charged(out, kept)
+    };
+    let mut response = Response::new(Body::from(body));
+    let kind = HeaderValue::from_static("application/json");
+    response.headers_mut().insert(header::CONTENT_TYPE, kind);
+    response
+}
+
+/// Bytes that keep their charge until their last copy is dropped.
+pub fn charged(bytes: Vec<u8>, charge: impl Send + 'static) -> Bytes {
+    struct Charged<C>(Vec<u8>, C);
+    impl<C> AsRef<[u8]> for Charged<C> {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    Bytes::from_owner(Charged(bytes, charge))
+}
+
+/// An error on the way cuts the connection, so a stream that ends is whole.
+pub fn stream(
+    kind: &'static str,
+    pieces: impl Stream<Item = crate::Result<Bytes>> + Send + 'static,
+) -> Response {
+    let pieces = pieces.inspect_err(
+        |error| tracing::warn!(detail = %error, "an export or a backup was cut short"),
+    );
+    ([(header::CONTENT_TYPE, kind)], Body::from_stream(pieces)).into_response()
+}
+
+impl IntoResponse for Problem {
+    /// The response keeps the problem as an extension, for the log.
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let kind = [(header::CONTENT_TYPE, "application/problem+json")];
+        let mut response = (status, kind, axum::Json(&self)).into_response();
+        let advice = match status {
+            StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, "1")),
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            _ => None,
+        };
+        if let Some((name, value)) = advice {
+            (response.headers_mut()).insert(name, HeaderValue::from_static(value));
+        }
+        response.extensions_mut().insert(self);
+        response
+    }
+}

@@ -1,0 +1,122 @@
+//! What firstseen does, apart from how it is asked. The server and the library both call this.
+//!
+//! Each operation is one method, which authorises the caller, admits the request, calls the engine,
+//! and answers by position. Operations on one set's keys and leases are in [`SetService`].
+
+pub mod admission;
+mod payloads;
+mod request;
+mod roles;
+mod set;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use futures_util::stream::BoxStream;
+use tokio::time::timeout;
+
+pub use request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading};
+pub use roles::{Operation, Role};
+pub use set::SetService;
+
+use crate::engine::{Engine, EngineStats, Params, Put};
+use crate::model::set::{SetChange, SetInfo, check_name};
+use crate::{Error, Result, backup};
+use admission::{Budget, hold};
+
+/// How long a probe or a scrape waits for the store.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Service {
+    engine: Arc<dyn Engine>,
+    pub limits: Limits,
+    pub budget: Budget,
+}
+
+impl Service {
+    pub fn new(engine: Arc<dyn Engine>, limits: Limits) -> Self {
+        Self {
+            engine,
+            limits,
+            budget: Budget::new(limits.max_in_flight_bytes, limits.overload_timeout),
+        }
+    }
+
+    /// Finds a set, for one caller's operations.
+    pub async fn set(&self, role: Role, name: &str) -> Result<SetService<'_>> {
+        role.authorise(Operation::ReadSet)?;
+        Ok(SetService {
+            set: self.engine.set(name).await?,
+            role,
+            limits: &self.limits,
+            budget: &self.budget,
+        })
+    }
+
+    pub async fn sets(&self, role: Role) -> Result<Vec<SetInfo>> {
+        role.authorise(Operation::ReadSet)?;
+        let sets = self.engine.sets().await?;
+        Ok(sets.iter().map(|set| set.settings().into()).collect())
+    }
+
+    /// Creates or changes a set.
+    pub async fn put_set(
+        &self,
+        role: Role,
+        name: &str,
+        change: SetChange,
+    ) -> Result<(Put, SetInfo)> {
+        role.authorise(Operation::CreateSet)?;
+        check_name(name)?;
+        let may_change = role.authorise(Operation::ChangeSet);
+        let put = self
+            .engine
+            .put_set(name, change.clone(), may_change.is_ok())
+            .await?;
+        let settings = self.engine.set(name).await?.settings();
+        // A worker that only spells out a default asks for no change.
+        if put == Put::Refused && SetInfo::from(change.apply(&settings)?) != settings.clone().into()
+        {
+            may_change?;
+        }
+        Ok((put, settings.into()))
+    }
+
+    pub async fn delete_set(&self, role: Role, name: &str) -> Result<()> {
+        role.authorise(Operation::DeleteSet)?;
+        self.engine.delete_set(name).await
+    }
+
+    pub async fn backup(&self, role: Role) -> Result<BoxStream<'static, Result<Bytes>>> {
+        role.authorise(Operation::Backup)?;
+        let permit = self.budget.admit_stream()?;
+        Ok(hold(permit, backup::encode(self.engine.dump().await?)))
+    }
+
+    /// The engine's gauges, and the parameters of each set. A store that is down gives no sets.
+    pub async fn monitor(&self, role: Role) -> Result<(EngineStats, Vec<(String, Params)>)> {
+        role.authorise(Operation::Monitor)?;
+        let of_each_set = async {
+            let sets = self.engine.sets().await.unwrap_or_default();
+            let params = (sets.iter())
+                .map(async |set| Some((set.settings().name, set.params().await.ok()?)));
+            join_all(params).await.into_iter().flatten().collect()
+        };
+        let sets = timeout(PROBE_TIMEOUT, of_each_set).await;
+        Ok((self.engine.stats(), sets.unwrap_or_default()))
+    }
+
+    /// Whether claims can be served. Anybody may ask.
+    pub async fn ready(&self) -> Result<()> {
+        let silent = |_| Error::Unavailable("the store does not answer: check its health".into());
+        timeout(PROBE_TIMEOUT, self.engine.ready())
+            .await
+            .map_err(silent)?
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        self.engine.close().await
+    }
+}

@@ -1,0 +1,117 @@
+//! A request that carries keys: the limits on it, and the way in which the service reads it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::admission::Permit;
+use crate::Error;
+use crate::model::key::{BatchBuilder, KeyBatch, KeyKind, KeyRules};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub max_key_bytes: usize,
+    pub max_payload_bytes: usize,
+    pub max_keys: usize,
+    /// The memory for all requests under way.
+    pub max_in_flight_bytes: usize,
+    /// How long a request waits for that memory.
+    pub overload_timeout: Duration,
+}
+
+impl Limits {
+    pub const DEFAULT: Self = Self {
+        max_key_bytes: 16 << 10,
+        max_payload_bytes: 64 << 10,
+        max_keys: 100_000,
+        max_in_flight_bytes: 64 << 20,
+        overload_timeout: Duration::from_secs(5),
+    };
+}
+
+/// Keys in the form in which a caller has them, such as a JSON body. The service reads them only
+/// once it has reserved their memory, and straight into a batch under the set's rules.
+pub trait KeySource: Send + 'static {
+    type Error: From<Error> + Send;
+
+    /// Its length in bytes, and a number of keys that it does not exceed.
+    fn size(&self) -> (usize, usize);
+
+    fn read(&self, reading: Reading<'_>) -> Result<KeysRequest, Self::Error>;
+}
+
+/// A position whose key must be rejected, and why.
+pub type Refusal = (usize, String);
+
+/// What a source needs in order to fill a batch.
+#[derive(Clone, Copy)]
+pub struct Reading<'a> {
+    pub rules: &'a KeyRules,
+    pub limits: &'a Limits,
+    pub(super) bytes: usize,
+    pub(super) keys: usize,
+    /// By ascending position.
+    pub refusals: &'a [Refusal],
+}
+
+impl<'a> Reading<'a> {
+    pub fn builder(self) -> BatchBuilder<'a> {
+        let bytes = match self.rules.kind {
+            KeyKind::Integer => 8 * self.keys,
+            _ => self.bytes,
+        };
+        BatchBuilder::new(self.rules, self.limits.max_key_bytes, self.keys, bytes)
+    }
+
+    /// Rejects the builder's next position if it is among the refusals, and says whether it did.
+    pub fn refuses_next(self, builder: &mut BatchBuilder<'_>) -> bool {
+        let found = (self.refusals).binary_search_by_key(&builder.positions(), |refusal| refusal.0);
+        found.is_ok_and(|at| {
+            builder.reject(self.refusals[at].1.clone());
+            true
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct KeysRequest {
+    pub keys: KeyBatch,
+    /// Whether it has one key in place of a list. A bad key then fails the request.
+    pub single: bool,
+    pub ttl: Option<Duration>,
+    pub lease: Option<String>,
+    /// JSON text, by position.
+    pub payloads: Option<Vec<Option<Box<str>>>>,
+    /// In a removal, in place of keys.
+    pub prefix: Option<String>,
+}
+
+/// The answer to a request with keys.
+pub struct Answer<T> {
+    pub value: T,
+    /// Knows which keys were rejected.
+    pub keys: Arc<KeyBatch>,
+    pub single: bool,
+    /// The request's memory, which the caller keeps until it has passed the answer on.
+    pub permit: Permit,
+}
+
+/// One value for each key sent, in order, with `None` for a rejected key.
+pub type ByPosition<T> = Vec<Option<T>>;
+
+impl Answer<()> {
+    pub(super) fn with<T>(self, value: T) -> Answer<T> {
+        Answer {
+            value,
+            keys: self.keys,
+            single: self.single,
+            permit: self.permit,
+        }
+    }
+
+    /// Gives each position the value of its key. `values` follow the batch's distinct keys.
+    pub(super) fn by_position<T: Clone>(self, values: &[T]) -> Answer<ByPosition<T>> {
+        let places = self.keys.places();
+        let value = places.map(|place| Some(values[place?.0].clone())).collect();
+        self.with(value)
+    }
+}

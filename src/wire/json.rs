@@ -1,0 +1,57 @@
+//! Reading and writing bodies, with errors that name the field at fault.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::problem::{Code, Problem};
+
+/// The limit on a body that holds settings and no keys.
+const MAX_SETTINGS_BYTES: usize = 128 << 10;
+
+/// A body's text, if it is UTF-8 and starts like a JSON object.
+pub fn object_text(body: &[u8]) -> Result<&str, Problem> {
+    let text = str::from_utf8(body).map_err(|error| {
+        Code::Malformed.because(format!(
+            "the body is not UTF-8 at byte {}: send JSON in UTF-8, uncompressed",
+            error.valid_up_to()
+        ))
+    })?;
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    if !text.trim_ascii_start().starts_with('{') {
+        return Err(Code::Malformed
+            .because(r#"the body is not a JSON object: send one, such as {"keys": ["a", "b"]}"#));
+    }
+    Ok(text)
+}
+
+pub fn bad_json(field: Option<&str>, error: &serde_json::Error) -> Problem {
+    match (error.is_data(), field) {
+        (false, _) => Code::Malformed.because(format!("the body is not valid JSON: {error}")),
+        (true, Some(field)) => Code::Invalid.because(format!("`{field}`: {error}")),
+        (true, None) => Code::Invalid.because(error.to_string()),
+    }
+}
+
+pub fn write(out: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) {
+    serde_json::to_writer(out, value).expect("answers have text keys, and memory takes any write");
+}
+
+/// A body that holds no keys. An empty one stands for `{}`.
+pub fn settings<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
+    if body.len() > MAX_SETTINGS_BYTES {
+        return Err(Code::TooLarge.because(format!(
+            "this path takes a few settings, in a body of at most {MAX_SETTINGS_BYTES} bytes"
+        )));
+    }
+    let text = match body.trim_ascii() {
+        b"" => "{}",
+        _ => object_text(body)?,
+    };
+    let mut reader = serde_json::Deserializer::from_str(text);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+        let field = error.path().iter().next().map(ToString::to_string);
+        bad_json(field.as_deref(), error.inner())
+    })?;
+    reader.end().map_err(|error| bad_json(None, &error))?;
+    Ok(value)
+}
