@@ -10,6 +10,7 @@ use super::respond;
 use crate::Error;
 use crate::engine::Put;
 use crate::model::LeaseId;
+use crate::model::set::check_name;
 use crate::server::status;
 use crate::util::units::Span;
 use crate::wire::bodies::{
@@ -149,6 +150,7 @@ pub async fn get_set(call: Call<'_>) -> Reply {
 }
 
 pub async fn put_set(call: Call<'_>) -> Reply {
+    check_name(call.set_name)?;
     let (service, change) = (&call.app.service, json::settings(&call.body)?);
     Ok(
         match service.put_set(call.role, call.set_name, change).await? {
