@@ -5,8 +5,9 @@ use std::error::Error;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use firstseen::internals::filter::{FilterKind, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::filter::{LiveFilter, MemoryBudget};
 use firstseen::internals::model::key::integer::mix;
+use firstseen::internals::model::sizing::{FilterKind, FilterSpec};
 use firstseen::internals::model::sizing::{Layout, bloom};
 use plotters::prelude::*;
 

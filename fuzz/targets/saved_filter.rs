@@ -5,7 +5,8 @@
 
 #![no_main]
 
-use firstseen::internals::filter::{FilterKind, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::filter::{LiveFilter, MemoryBudget};
+use firstseen::internals::model::sizing::{FilterKind, FilterSpec};
 use xxhash_rust::xxh3::xxh3_64;
 
 const SEED: u64 = 1;

@@ -22,7 +22,9 @@ use crate::model::key::KeyKind;
 use crate::model::set::{SetChange, SetInfo};
 use crate::service::ByPosition;
 use crate::util::units::Span;
-use crate::wire::bodies::{NewLease, Opened, Reclaim, Renewed, WorkList, field, read_keys_answer};
+use crate::wire::bodies::{
+    NewLease, Opened, ReclaimBody, Renewed, WorkList, field, read_keys_answer,
+};
 use crate::wire::json;
 use crate::wire::key::{JsonKey, MAX_LINE_BYTES, read_key};
 use crate::wire::parse::KeysToSend;
@@ -122,7 +124,7 @@ impl Backend for Transport {
         let (lease, limit) = (lease.to_string(), Some(limit));
         let request = Request {
             idempotency_key: Some(idempotency_key),
-            ..with_body(Method::POST, set, "/reclaim", &Reclaim { lease, limit })
+            ..with_body(Method::POST, set, "/reclaim", &ReclaimBody { lease, limit })
         };
         self.read_work(&self.send(request).await?)
     }

@@ -86,7 +86,7 @@ pub struct Set {
     ttl: Option<Duration>,
 }
 
-type Request<T> = for<'a> fn(&'a dyn Backend, &'a str, Part) -> BoxFuture<'a, PartAnswer<T>>;
+type SendPart<T> = for<'a> fn(&'a dyn Backend, &'a str, Part) -> BoxFuture<'a, PartAnswer<T>>;
 
 impl Set {
     /// Claims keys, and gives one answer for each key sent, in order. A key that is repeated in the
@@ -97,7 +97,7 @@ impl Set {
 
     /// Claims keys, and counts the new ones.
     pub async fn add(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        let request: Request<_> = |backend, set, part| backend.add(set, part);
+        let request: SendPart<_> = |backend, set, part| backend.add(set, part);
         Ok(counted(
             self.send_claim("add", KeyList::of(keys), request).await?,
         ))
@@ -108,13 +108,13 @@ impl Set {
         &self,
         keys: impl IntoIterator<Item: AsRef<[u8]>>,
     ) -> Result<Vec<Result<bool, Rejected>>> {
-        let request: Request<_> = |backend, set, part| backend.check(set, part);
+        let request: SendPart<_> = |backend, set, part| backend.check(set, part);
         by_position(self.send(KeyList::of(keys).into(), None, request).await?)
     }
 
     /// Forgets keys, so that they are new again, and counts those that were stored.
     pub async fn remove(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        let request: Request<_> = |backend, set, part| backend.remove(set, part);
+        let request: SendPart<_> = |backend, set, part| backend.remove(set, part);
         Ok(counted(
             self.send(KeyList::of(keys).into(), None, request).await?,
         ))
@@ -128,7 +128,7 @@ impl Set {
     /// Finishes keys that were claimed under a lease, whoever holds them now, and counts those that
     /// were unfinished.
     pub async fn ack(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        let request: Request<_> = |backend, set, part| backend.ack(set, part);
+        let request: SendPart<_> = |backend, set, part| backend.ack(set, part);
         Ok(counted(
             self.send(KeyList::of(keys).into(), None, request).await?,
         ))
@@ -168,7 +168,7 @@ impl Set {
     }
 
     pub(super) async fn claim_list(&self, list: KeyList) -> Result<Vec<Claimed>> {
-        let request: Request<_> = |backend, set, part| backend.claim(set, part);
+        let request: SendPart<_> = |backend, set, part| backend.claim(set, part);
         let answers = by_position(self.send_claim("claim", list, request).await?)?;
         let claimed = answers.into_iter().map(|answer| match answer {
             Ok(true) => Claimed::New,
@@ -187,7 +187,7 @@ impl Set {
         &self,
         name: &str,
         mut list: KeyList,
-        request: Request<T>,
+        request: SendPart<T>,
     ) -> Result<Sent<T>> {
         list.ttl = self.ttl.map(check_ttl).transpose()?;
         let list = Arc::new(list);
@@ -202,7 +202,7 @@ impl Set {
         &self,
         list: Arc<KeyList>,
         idempotency_key: Option<String>,
-        request: Request<T>,
+        request: SendPart<T>,
     ) -> Result<Sent<T>> {
         let mut sent = Sent {
             parts: Vec::new(),

@@ -31,34 +31,25 @@ impl Mark {
     /// Also returns the commit that it marks.
     pub fn open(folder: &Folder, salt: u64) -> Result<(Self, u64)> {
         let path = folder.mark();
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .open(&path)
-            .map_err(cannot_read(&path))?;
-        let mut bytes = [0; 16];
-        file.read_exact_at(&mut bytes, 0)
-            .map_err(cannot_read(&path))?;
+        let file = File::options().read(true).write(true).open(&path);
+        let (file, mut bytes) = (file.map_err(cannot_read(&path))?, [0; 16]);
+        (file.read_exact_at(&mut bytes, 0)).map_err(cannot_read(&path))?;
         let commit = u64::from_le_bytes(bytemuck::pod_read_unaligned(&bytes[..8]));
         if encode(commit, salt) != bytes {
             return Err(damaged(&path, "its checksum does not match"));
         }
-        Ok((
-            Self {
-                file,
-                salt,
-                unsynced: false,
-            },
-            commit,
-        ))
+        let mark = Self {
+            file,
+            salt,
+            unsynced: false,
+        };
+        Ok((mark, commit))
     }
 
     /// The commit is durable whatever happens here, and a mark that lags is still true.
     pub fn advance(&mut self, commit: u64) {
-        self.unsynced |= self
-            .file
-            .write_all_at(&encode(commit, self.salt), 0)
-            .is_ok();
+        let written = self.file.write_all_at(&encode(commit, self.salt), 0);
+        self.unsynced |= written.is_ok();
     }
 
     pub fn sync(&mut self) {

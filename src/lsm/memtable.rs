@@ -31,13 +31,13 @@ pub struct Memtable {
     /// Open addressing. A slot is 32 bits of the key's hash above its newest record's offset.
     slots: MmapRaw,
     seed: u64,
-    totals: Mutex<Totals>,
+    contents: Mutex<Contents>,
     /// The first commit, which names the log.
     pub first_commit: u64,
 }
 
 #[derive(Clone, Default)]
-struct Totals {
+struct Contents {
     commits: u64,
     records: usize,
     deletes: usize,
@@ -46,7 +46,7 @@ struct Totals {
 }
 
 #[derive(Clone, Copy)]
-struct Node<'a> {
+struct ArenaRecord<'a> {
     previous: usize,
     fresh: bool,
     op: Op<'a>,
@@ -69,30 +69,30 @@ impl Memtable {
             committed: FIRST_OFFSET.into(),
             slots: zeroed(slots * 8)?.into(),
             seed,
-            totals: Mutex::new(Totals {
+            contents: Mutex::new(Contents {
                 by_space: vec![Vec::new(); 256],
-                ..Totals::default()
+                ..Contents::default()
             }),
             first_commit,
         })
     }
 
     pub fn has_room(&self, batch: &WriteBatch) -> bool {
-        self.fits(&self.totals.lock(), batch)
+        self.fits(&self.contents.lock(), batch)
     }
 
-    fn fits(&self, totals: &Totals, batch: &WriteBatch) -> bool {
+    fn fits(&self, contents: &Contents, batch: &WriteBatch) -> bool {
         let end = self.written.load(Ordering::Relaxed) + arena_bytes(batch);
         end <= self.arena.len().min(u32::MAX as usize)
-            && totals.records + batch.op_count() <= self.slots().len() / 4 * 3
+            && contents.records + batch.op_count() <= self.slots().len() / 4 * 3
     }
 
     /// # Panics
     /// Unless it has room.
     pub fn apply(&self, batch: &WriteBatch) {
-        let mut totals = self.totals.lock();
+        let mut contents = self.contents.lock();
         assert!(
-            self.fits(&totals, batch),
+            self.fits(&contents, batch),
             "a batch was applied without room for it"
         );
         let hashes: Vec<u64> = batch.ops().map(|op| self.hash(op.key)).collect();
@@ -109,7 +109,7 @@ impl Memtable {
             let offset = self.written.load(Ordering::Relaxed);
             let (bytes, rest) = encoded.split_at(op.encoded_len());
             // SAFETY: `fits` showed that the batch ends inside the arena. Nobody reads past
-            // `written`, and holding `totals` makes this the only thread that writes.
+            // `written`, and holding `contents` makes this the only thread that writes.
             let free = unsafe {
                 std::slice::from_raw_parts_mut(
                     self.arena.as_mut_ptr().add(offset),
@@ -120,12 +120,12 @@ impl Memtable {
             free[LINK..].copy_from_slice(bytes);
             self.written.store(offset + free.len(), Ordering::Release);
             self.slots()[slot].store(hashes[at] >> 32 << 32 | offset as u64, Ordering::Release);
-            totals.by_space[usize::from(op.key[0])].push(offset as u32);
-            totals.deletes += usize::from(op.kind == OpKind::Delete);
+            contents.by_space[usize::from(op.key[0])].push(offset as u32);
+            contents.deletes += usize::from(op.kind == OpKind::Delete);
             encoded = rest;
         }
-        totals.records += batch.op_count();
-        totals.commits += 1;
+        contents.records += batch.op_count();
+        contents.commits += 1;
         self.committed
             .store(self.written.load(Ordering::Relaxed), Ordering::Release);
     }
@@ -136,13 +136,13 @@ impl Memtable {
     }
 
     pub fn next_commit(&self) -> u64 {
-        self.first_commit + self.totals.lock().commits
+        self.first_commit + self.contents.lock().commits
     }
 
     /// How many records it has, and how many of them are deletions.
     pub fn records_and_deletes(&self) -> (u64, u64) {
-        let totals = self.totals.lock();
-        (totals.records as u64, totals.deletes as u64)
+        let contents = self.contents.lock();
+        (contents.records as u64, contents.deletes as u64)
     }
 
     /// `Some(None)` if the key was deleted here.
@@ -157,8 +157,8 @@ impl Memtable {
     /// Each key's newest record, in order of key. An empty prefix takes all.
     pub fn scan(self: Arc<Self>, prefix: &[u8], from: &[u8], instant: usize) -> Box<dyn Cursor> {
         let mut offsets = match prefix.first() {
-            Some(&space) => self.totals.lock().by_space[usize::from(space)].clone(),
-            None => self.totals.lock().by_space.concat(),
+            Some(&space) => self.contents.lock().by_space[usize::from(space)].clone(),
+            None => self.contents.lock().by_space.concat(),
         };
         offsets.retain(|&offset| {
             let key = self.key(offset);
@@ -211,9 +211,9 @@ impl Memtable {
     }
 
     #[inline]
-    fn record(&self, offset: usize) -> Node<'_> {
+    fn record(&self, offset: usize) -> ArenaRecord<'_> {
         let (link, op) = self.records()[offset..].split_at(LINK);
-        Node {
+        ArenaRecord {
             previous: bytemuck::pod_read_unaligned::<u32>(&link[..4]) as usize,
             fresh: link[4] != 0,
             op: Op::decode(op).expect("a record that apply wrote"),
@@ -287,7 +287,7 @@ struct MemtableScan {
 }
 
 impl MemtableScan {
-    fn present(&self) -> Node<'_> {
+    fn present(&self) -> ArenaRecord<'_> {
         self.table.record(self.offsets[self.next - 1] as usize)
     }
 
@@ -315,7 +315,7 @@ impl Cursor for MemtableScan {
                 prefetch(table.records(), later as usize);
                 prefetch(table.records(), later as usize + 64);
             }
-            let Node { fresh, op, .. } = self.present();
+            let ArenaRecord { fresh, op, .. } = self.present();
             let superseded = at > 0 && table.key(self.offsets[at - 1]) == op.key;
             // A deletion with nothing older to hide need not outlive this table.
             if !(superseded || fresh && op.kind == OpKind::Delete) {

@@ -8,21 +8,12 @@ use super::manifest::Manifest;
 use super::mark::Mark;
 use super::memtable::Memtable;
 use super::runs::Runs;
-use super::wal::{Wal, decode_frame};
-
 use super::sstable::{SsTable, TableContext};
+use super::state::State;
+use super::wal::{Wal, decode_frame};
 use crate::{Error, Result};
 
-pub struct Recovered {
-    pub tables: Arc<TableContext>,
-    pub manifest: Manifest,
-    pub runs: Runs,
-    pub wal: Wal,
-    pub mark: Mark,
-    pub next_table: u64,
-}
-
-pub fn recover(folder: Folder, write_buffer: usize) -> Result<Recovered> {
+pub fn recover(folder: Folder, write_buffer: usize) -> Result<(State, Wal, Mark)> {
     if !folder.has_store()? {
         create(&folder)?;
     }
@@ -34,16 +25,12 @@ pub fn recover(folder: Folder, write_buffer: usize) -> Result<Recovered> {
     });
     let folder = &tables.folder;
     let (mut mark, marked) = Mark::open(folder, manifest.salt)?;
-    let opened = manifest
-        .tables
-        .iter()
-        .map(|&entry| SsTable::open(&tables, entry).map(Arc::new));
-    let opened = opened.collect::<Result<_>>()?;
+    let open = |&entry| SsTable::open(&tables, entry).map(Arc::new);
+    let opened = manifest.tables.iter().map(open).collect::<Result<_>>()?;
 
-    let (flushed_logs, logs): (Vec<_>, Vec<_>) = folder
-        .list(LOG)?
-        .into_iter()
-        .partition(|&first| first <= manifest.flushed);
+    let mut flushed_logs = folder.list(LOG)?;
+    let logs =
+        flushed_logs.split_off(flushed_logs.partition_point(|&first| first <= manifest.flushed));
     let mut sealed = Vec::new();
     let (mut active, mut end) =
         replay(folder, &manifest, manifest.flushed + 1, &logs, write_buffer)?;
@@ -59,37 +46,31 @@ pub fn recover(folder: Folder, write_buffer: usize) -> Result<Recovered> {
     }
 
     // This also syncs the folder, so the manifest that we read outlasts the files deleted below.
-    let wal = Wal::open(
-        folder,
-        active.first_commit,
-        end,
-        manifest.salt,
-        write_buffer,
-    )?;
+    let first = active.first_commit;
+    let wal = Wal::open(folder, first, end, manifest.salt, write_buffer)?;
     mark.advance(active.next_commit() - 1);
     let listed: Vec<u64> = manifest.tables.iter().map(|table| table.id).collect();
-    for id in folder
-        .list(TABLE)?
-        .into_iter()
-        .filter(|id| !listed.contains(id))
-    {
+    for &id in folder.list(TABLE)?.iter().filter(|id| !listed.contains(id)) {
         folder::remove(&folder.numbered(id, TABLE))?;
     }
-    flushed_logs
-        .iter()
-        .try_for_each(|&first| folder::remove(&folder.numbered(first, LOG)))?;
-    Ok(Recovered {
-        next_table: listed.iter().max().map_or(1, |last| last + 1),
-        runs: Runs {
-            active: Arc::new(active),
-            sealed,
-            tables: opened,
-        },
+    for first in flushed_logs {
+        folder::remove(&folder.numbered(first, LOG))?;
+    }
+    let runs = Runs {
+        active: Arc::new(active),
+        sealed,
+        tables: opened,
+    };
+    let state = State {
+        next_table: listed.iter().max().map_or(1, |last| last + 1).into(),
+        runs: Arc::new(runs).into(),
         tables,
-        manifest,
-        wal,
-        mark,
-    })
+        manifest: manifest.into(),
+        background: Default::default(),
+        changed: Default::default(),
+        closing: false.into(),
+    };
+    Ok((state, wal, mark))
 }
 
 /// The manifest comes last: until it is there, the folder counts as new.
@@ -119,11 +100,7 @@ fn replay(
 ) -> Result<(Memtable, u64)> {
     let path = folder.numbered(first, LOG);
     let bytes = fs::read(&path).map_err(cannot_read(&path))?;
-    let next_log = logs
-        .iter()
-        .copied()
-        .find(|&wal| wal > first)
-        .unwrap_or(u64::MAX);
+    let next_log = *logs.iter().find(|&&log| log > first).unwrap_or(&u64::MAX);
     let mut rest = &bytes[..];
     let frames =
         (first..next_log).map_while(|commit| decode_frame(&mut rest, manifest.salt, commit));

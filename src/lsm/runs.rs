@@ -39,11 +39,7 @@ impl TreeSnapshot {
     }
 
     fn memtables(&self) -> impl Iterator<Item = (&Arc<Memtable>, usize)> {
-        let sealed = self
-            .runs
-            .sealed
-            .iter()
-            .map(|memtable| (memtable, usize::MAX));
+        let sealed = self.runs.sealed.iter().map(|full| (full, usize::MAX));
         std::iter::once((&self.runs.active, self.instant)).chain(sealed)
     }
 }
@@ -53,10 +49,8 @@ impl Snapshot for TreeSnapshot {
         // Memtables and tables hash alike, with the store's salt.
         let (hash, tables) = (self.runs.active.hash(key), &self.runs.tables);
         tables.iter().for_each(|table| table.prefetch(hash));
-        if let Some(value) = self
-            .memtables()
-            .find_map(|(table, instant)| table.get(key, hash, instant))
-        {
+        let mut memtables = self.memtables();
+        if let Some(value) = memtables.find_map(|(run, instant)| run.get(key, hash, instant)) {
             return Ok(value.map(Slice::from));
         }
         BLOCK.with_borrow_mut(|block| {
@@ -71,21 +65,13 @@ impl Snapshot for TreeSnapshot {
     }
 
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan {
-        let memtables = self
-            .memtables()
-            .map(|(table, instant)| table.clone().scan(prefix, from, instant));
-        let tables = self
-            .runs
-            .tables
-            .iter()
-            .map(|table| table.clone().scan(from));
-        let (mut merge, prefix) = (
-            Some(MergingCursor::new(memtables.chain(tables).collect())),
-            prefix.to_vec(),
-        );
+        let memtables = (self.memtables()).map(|(run, at)| run.clone().scan(prefix, from, at));
+        let tables = self.runs.tables.iter().map(|run| run.clone().scan(from));
+        let mut merge = Some(MergingCursor::new(memtables.chain(tables).collect()));
+        let prefix = prefix.to_vec();
         Box::new(std::iter::from_fn(move || {
             let next = next_live(merge.as_mut()?, &prefix).transpose();
-            // Nobody may read on past a gap.
+            // An error ends the scan, as reading on would skip keys.
             merge.take_if(|_| !matches!(next, Some(Ok(_))));
             next
         }))

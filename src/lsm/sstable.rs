@@ -73,14 +73,8 @@ pub struct SsTable {
 impl SsTable {
     pub fn open(tables: &Arc<TableContext>, entry: TableMeta) -> Result<Self> {
         let path = tables.folder.numbered(entry.id, TABLE);
-        Self::load(
-            tables,
-            entry,
-            TableFile {
-                path,
-                listed: true.into(),
-            },
-        )
+        let listed = true.into();
+        Self::load(tables, entry, TableFile { path, listed })
     }
 
     pub fn load(tables: &Arc<TableContext>, entry: TableMeta, name: TableFile) -> Result<Self> {
@@ -169,13 +163,8 @@ impl SsTable {
         let sound = |(block, checksum): &(&[u8], &[u8; 8])| {
             self.tables.checksum(self.entry.id, offset, block) == u64::from_le_bytes(**checksum)
         };
-        self.parsed(
-            stored
-                .split_last_chunk()
-                .filter(sound)
-                .map(|split| split.0)
-                .ok_or(Malformed),
-        )
+        let split = stored.split_last_chunk().filter(sound);
+        self.parsed(split.map(|(block, _)| block).ok_or(Malformed))
     }
 
     #[inline]

@@ -97,9 +97,8 @@ impl SsTableWriter {
     /// `next_key` is empty after the last block.
     fn end_block(&mut self, next_key: &[u8]) -> io::Result<()> {
         let (block, last_key) = (&self.block.bytes, &self.block.last_key);
-        let checksum = self
-            .tables
-            .checksum(self.entry.id, self.entry.block_bytes, block);
+        let (id, offset) = (self.entry.id, self.entry.block_bytes);
+        let checksum = self.tables.checksum(id, offset, block);
         self.file.write_all(block)?;
         self.file.write_all(&checksum.to_le_bytes())?;
         // The next key up to its first difference lies between the two, unless that is all of it.
@@ -117,12 +116,8 @@ impl SsTableWriter {
         if self.entry.block_bytes - self.synced_bytes >= SYNC_BYTES {
             self.synced_bytes = self.entry.block_bytes;
             self.file.get_ref().sync_data()?;
-            if self
-                .tables
-                .folder
-                .free_bytes()
-                .is_some_and(|free| free < self.reserve)
-            {
+            let free = self.tables.folder.free_bytes();
+            if free.is_some_and(|free| free < self.reserve) {
                 return Err(io::ErrorKind::StorageFull.into());
             }
         }

@@ -47,7 +47,7 @@ impl State {
         change(&mut runs);
         *self.runs.write() = Arc::new(runs);
         self.changed.notify_all();
-        // The old layers go after the lock: that may unmap a memtable or delete tables.
+        // The old runs are dropped after the lock, as that may unmap a memtable or delete tables.
         drop(background);
     }
 

@@ -1,4 +1,4 @@
-//! The store in a data folder: commits, and the turn from one log to the next.
+//! The store in a data folder: commits, and the rotation from one write-ahead log to the next.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use super::mark::Mark;
 use super::memtable::Memtable;
 use super::recovery::recover;
 use super::runs::TreeSnapshot;
+use super::sstable::TableContext;
 use super::state::{State, closed};
 use super::wal::Wal;
 use super::{DiskUse, OrderedMap, Snapshot, WriteBatch, compaction, policy};
@@ -22,7 +23,7 @@ use crate::util::threads;
 /// The sizes that a memtable may have.
 pub const WRITE_BUFFER: RangeInclusive<u64> = 4 << 10..=1 << 30;
 
-/// Fewer deletions than this, or sooner than this, do not end a log early.
+/// A log ends early only if it has this many deletions and is this old.
 const EARLY_FLUSH_DELETES: u64 = 500;
 const EARLY_FLUSH_GAP: Duration = Duration::from_secs(2);
 
@@ -31,7 +32,6 @@ pub struct LsmTree {
     /// `None` once closed. Taken before any lock of `state`.
     tail: Mutex<Option<Tail>>,
     write_buffer: usize,
-    salt: u64,
     workers: Mutex<Vec<JoinHandle<()>>>,
 }
 
@@ -47,37 +47,26 @@ impl LsmTree {
     /// `write_buffer` is the size of a memtable, of which there are two at most.
     pub fn open(folder: Folder, write_buffer: u64) -> Result<Self> {
         let write_buffer = write_buffer.clamp(*WRITE_BUFFER.start(), *WRITE_BUFFER.end()) as usize;
-        let found = recover(folder, write_buffer)?;
-        let store = Self {
+        let (state, wal, mark) = recover(folder, write_buffer)?;
+        let tree = Self {
+            state: Arc::new(state),
             tail: Mutex::new(Some(Tail {
-                wal: found.wal,
-                mark: found.mark,
+                wal,
+                mark,
                 begun: Instant::now(),
                 ended: false,
             })),
             write_buffer,
-            salt: found.manifest.salt,
             workers: Mutex::default(),
-            state: Arc::new(State {
-                tables: found.tables,
-                manifest: Mutex::new(found.manifest),
-                background: Mutex::default(),
-                changed: Default::default(),
-                runs: Arc::new(found.runs).into(),
-                next_table: found.next_table.into(),
-                closing: false.into(),
-            }),
         };
         let flush: fn(&State) = compaction::flush_until_closed;
-        let merge = compaction::compact_until_closed;
-        for (name, background) in [("flush", flush), ("merge", merge), ("merge", merge)] {
-            let state = store.state.clone();
-            store
-                .workers
-                .lock()
-                .push(threads::spawn(name, move || background(&state))?);
+        let compact = compaction::compact_until_closed;
+        for (name, work) in [("flush", flush), ("compact", compact), ("compact", compact)] {
+            let state = tree.state.clone();
+            let worker = threads::spawn(name, move || work(&state))?;
+            tree.workers.lock().push(worker);
         }
-        Ok(store)
+        Ok(tree)
     }
 
     /// Starts a log and a memtable with room for `batch`, once the last sealed one is on disk.
@@ -86,27 +75,16 @@ impl LsmTree {
             self.health()?;
             let mut background = self.state.background.lock();
             if !self.state.runs().sealed.is_empty() {
-                self.state
-                    .changed
-                    .wait_for(&mut background, Duration::from_millis(100));
+                let recheck = Duration::from_millis(100);
+                self.state.changed.wait_for(&mut background, recheck);
             }
         }
         let full = self.state.runs().active.clone();
         let first = full.next_commit();
-        let next = Memtable::new(
-            first,
-            self.write_buffer,
-            std::slice::from_ref(batch),
-            self.salt,
-        )?;
+        let TableContext { folder, salt, .. } = &*self.state.tables;
+        let next = Memtable::new(first, self.write_buffer, std::slice::from_ref(batch), *salt)?;
         tail.ended = true;
-        tail.wal = Wal::open(
-            &self.state.tables.folder,
-            first,
-            0,
-            self.salt,
-            self.write_buffer,
-        )?;
+        tail.wal = Wal::open(folder, first, 0, *salt, self.write_buffer)?;
         (tail.ended, tail.begun) = (false, Instant::now());
         self.state.change_runs(|runs| {
             runs.active = Arc::new(next);
@@ -145,10 +123,8 @@ impl OrderedMap for LsmTree {
         };
         tail.mark.sync();
         let runs = self.state.runs();
-        let (recent, older) = (
-            runs.active.records_and_deletes(),
-            policy::entries_and_deletions(&runs.tables),
-        );
+        let recent = runs.active.records_and_deletes();
+        let older = policy::entries_and_deletions(&runs.tables);
         if recent.1 >= EARLY_FLUSH_DELETES
             && policy::is_wasteful((recent.0 + older.0, recent.1 + older.1))
             && runs.sealed.is_empty()

@@ -4,6 +4,7 @@ use std::fmt;
 use std::num::NonZeroU64;
 use std::str::FromStr;
 
+use super::key::RetryId;
 use crate::{Error, Result};
 
 /// Random, and written as 16 hexadecimal digits.
@@ -66,6 +67,44 @@ pub struct Unfinished {
     pub payload: Option<Box<str>>,
 }
 
+impl Unfinished {
+    /// From its stored parts. Neither a spelling nor JSON is ever empty, so empty stands for none.
+    pub fn new(holder: Holder, attempts: u32, spelling: &[u8], payload: &str) -> Self {
+        Self {
+            holder,
+            attempts,
+            spelling: (!spelling.is_empty()).then(|| spelling.into()),
+            payload: (!payload.is_empty()).then(|| payload.into()),
+        }
+    }
+
+    /// The spelling and the payload, as they are stored.
+    pub fn stored_parts(&self) -> (&[u8], &[u8]) {
+        let payload = self.payload.as_deref().unwrap_or_default();
+        (
+            self.spelling.as_deref().unwrap_or_default(),
+            payload.as_bytes(),
+        )
+    }
+
+    /// `key` is in its stored form.
+    pub fn with_key(self, key: &[u8]) -> UnfinishedKey {
+        UnfinishedKey::new(
+            self.spelling.clone().unwrap_or_else(|| key.into()),
+            Some(self),
+        )
+    }
+}
+
+/// The terms of a reclaim.
+#[derive(Debug, Clone, Copy)]
+pub struct Reclaim {
+    /// The lease that takes the keys over.
+    pub lease: LeaseId,
+    pub limit: usize,
+    pub retry_id: Option<RetryId>,
+}
+
 /// An unfinished key, as handed to a worker or an operator.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct UnfinishedKey {
@@ -73,4 +112,16 @@ pub struct UnfinishedKey {
     pub key: Vec<u8>,
     pub payload: Option<Box<str>>,
     pub attempts: u32,
+}
+
+impl UnfinishedKey {
+    /// A retried reclaim also lists keys that were finished since, with no payload or attempts.
+    pub fn new(key: Vec<u8>, state: Option<Unfinished>) -> Self {
+        let (payload, attempts) = state.map_or((None, 0), |state| (state.payload, state.attempts));
+        Self {
+            key,
+            payload,
+            attempts,
+        }
+    }
 }

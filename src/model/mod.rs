@@ -6,5 +6,5 @@ mod record;
 pub mod set;
 pub mod sizing;
 
-pub use lease::{Holder, LeaseId, Unfinished, UnfinishedKey};
+pub use lease::{Holder, LeaseId, Reclaim, Unfinished, UnfinishedKey};
 pub use record::{Record, Row};

@@ -20,7 +20,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::http::gate::Gate;
 use super::http::respond::CONNECTION_BUFFER;
-use super::socket::Socket;
+use super::socket::{self, Socket};
 
 /// This many connections past the cap each get one request, so that probes are answered and other
 /// clients are told why they are not. Further ones wait in the system's queue.
@@ -91,7 +91,7 @@ impl Listener {
             Arc::new(Semaphore::new(cap)),
             Arc::new(Semaphore::new(cap + SURPLUS)),
         );
-        while let Ok(socket) = sockets.clone().acquire_owned().await {
+        while let Ok(descriptor) = sockets.clone().acquire_owned().await {
             let stream = match self.tcp.accept().await {
                 Ok((stream, _)) => stream,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
@@ -111,8 +111,8 @@ impl Listener {
             tokio::spawn(async move {
                 let stream = connection.run(stream, tls).await;
                 drop(permit);
-                stream.close().await;
-                drop(socket);
+                socket::close(stream).await;
+                drop(descriptor);
             });
         }
     }
@@ -127,7 +127,7 @@ struct ClientConnection {
 
 impl ClientConnection {
     async fn run(mut self, stream: TcpStream, tls: Option<TlsAcceptor>) -> Socket {
-        let mut socket = Socket::new(stream, self.gate.app.options.write_timeout);
+        let mut socket = socket::open(stream, self.gate.app.options.write_timeout);
         self.gate.app.metrics.connections.fetch_add(1, Relaxed);
         let ended = match tls {
             None => self.answer(&mut socket).await,

@@ -9,9 +9,9 @@ use super::payloads;
 use super::request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading};
 use super::roles::{Operation, Role};
 use crate::engine::{Chunks, Claim, Entry, KeySet, MAX_WORK_BYTES, Params};
-use crate::model::key::{BatchBuilder, KeyKind, KeyRules, MAX_KEY_BYTES, RetryId};
+use crate::model::key::{KeyBatch, KeyKind, RetryId};
 use crate::model::set::SetInfo;
-use crate::model::{LeaseId, UnfinishedKey};
+use crate::model::{LeaseId, Reclaim, UnfinishedKey};
 use crate::util::clock::millis;
 use crate::util::threads::blocking;
 use crate::{Error, Result};
@@ -133,11 +133,11 @@ impl SetService<'_> {
 
         let (mut entries, mut payload_bytes) = (Vec::with_capacity(keys.len()), 0);
         for start in (0..keys.len()).step_by(LOOKUP_STEP) {
-            let mut step = BatchBuilder::new(self.set.rules(), MAX_KEY_BYTES, LOOKUP_STEP, 0);
-            (start..keys.len())
+            let step = (start..keys.len())
                 .take(LOOKUP_STEP)
-                .for_each(|index| step.push_stored(keys.key(index)));
-            for mut entry in self.set.lookup(Arc::new(step.finish())).await? {
+                .map(|index| keys.key(index));
+            let step = KeyBatch::of_stored(self.set.rules(), step);
+            for mut entry in self.set.lookup(Arc::new(step)).await? {
                 if let Some(unfinished) = entry.as_mut().and_then(|entry| entry.unfinished.as_mut())
                 {
                     unfinished.spelling = None;
@@ -207,7 +207,12 @@ impl SetService<'_> {
             let (lease, limit) = (lease.0.get().to_le_bytes(), asked.to_le_bytes());
             RetryId::of([idempotency_key, b"reclaim", &lease, &limit])
         });
-        Ok((self.set.reclaim(lease, limit, retry_id).await?, permit))
+        let terms = Reclaim {
+            lease,
+            limit,
+            retry_id,
+        };
+        Ok((self.set.reclaim(terms).await?, permit))
     }
 
     pub async fn set_aside(
@@ -267,12 +272,25 @@ impl SetService<'_> {
         }
         let permit = self.budget.reserve(cost).await?;
 
+        let (set, limits) = (self.set.clone(), *self.limits);
+        let read = move || {
+            let (rules, limits, refusals) = (set.rules(), &limits, &[]);
+            read(
+                &source,
+                Reading {
+                    rules,
+                    limits,
+                    bytes,
+                    keys,
+                    refusals,
+                },
+            )
+        };
         let mut request = if bytes <= LARGE_BODY {
-            read(&source, self.set.rules(), self.limits, bytes, keys)?
+            read()?
         } else {
             // The permits bound how many of these run at once.
-            let (set, limits) = (self.set.clone(), *self.limits);
-            blocking(move || Ok(read(&source, set.rules(), &limits, bytes, keys))).await??
+            blocking(move || Ok(read())).await??
         };
         let answer = Answer {
             value: (),
@@ -293,23 +311,10 @@ impl SetService<'_> {
     }
 }
 
-fn read<S: KeySource>(
-    source: &S,
-    rules: &KeyRules,
-    limits: &Limits,
-    bytes: usize,
-    keys: usize,
-) -> Result<KeysRequest, S::Error> {
-    let reading = Reading {
-        rules,
-        limits,
-        bytes,
-        keys,
-        refusals: &[],
-    };
+fn read<S: KeySource>(source: &S, reading: Reading<'_>) -> Result<KeysRequest, S::Error> {
     let mut request = source.read(reading)?;
     // A bad payload rejects its key. Payloads may follow the keys, so that takes a second reading.
-    let refusals = &payloads::refusals(&request, limits.max_payload_bytes)?;
+    let refusals = &payloads::refusals(&request, reading.limits.max_payload_bytes)?;
     if !refusals.is_empty() {
         drop(request);
         request = source.read(Reading {

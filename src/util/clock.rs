@@ -1,6 +1,5 @@
 //! Time, injected so that tests can move it.
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 /// Milliseconds since the Unix epoch.
@@ -33,25 +32,6 @@ impl Default for SteadyClock {
 impl Clock for SteadyClock {
     fn now(&self) -> Millis {
         millis(self.wall_at_start + self.started.elapsed())
-    }
-}
-
-/// A clock that moves only when told to.
-pub struct ManualClock(AtomicU64);
-
-impl ManualClock {
-    pub fn at(now: Millis) -> Self {
-        Self(AtomicU64::new(now))
-    }
-
-    pub fn advance(&self, by: Duration) {
-        self.0.fetch_add(millis(by), Ordering::SeqCst);
-    }
-}
-
-impl Clock for ManualClock {
-    fn now(&self) -> Millis {
-        self.0.load(Ordering::SeqCst)
     }
 }
 

@@ -105,7 +105,8 @@ pub struct Renewed {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Reclaim {
+#[schema(as = Reclaim)]
+pub struct ReclaimBody {
     /// The lease that takes the keys over.
     pub lease: String,
     /// The most keys to take; 100 if absent.

@@ -9,9 +9,10 @@ use firstseen::internals::engine::embedded::{EmbeddedEngine, restore_into};
 use firstseen::internals::engine::{Claim, Engine, EngineOptions, KeySet};
 use firstseen::internals::model::Record;
 use firstseen::internals::model::key::RetryId;
-use firstseen::internals::util::clock::ManualClock;
 
-use crate::support::rig::{Rig, START, batch, collect, eventually, settled, with_retry_id};
+use crate::support::rig::{
+    ManualClock, Rig, START, batch, collect, eventually, reclaim, settled, with_retry_id,
+};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -139,7 +140,7 @@ async fn a_restored_folder_holds_the_same_and_serves_only_once_whole() {
     set.claim(urls, claim).await.unwrap();
     set.release_lease(dead).await.unwrap();
     let work = set
-        .reclaim(alive, 1, RetryId::from_stored(2))
+        .reclaim(reclaim(alive, 1, RetryId::from_stored(2)))
         .await
         .unwrap();
     assert_eq!(work[0].key, b"HTTP://A.example#1");
@@ -175,7 +176,8 @@ async fn a_restored_folder_holds_the_same_and_serves_only_once_whole() {
         set.params().await.unwrap().leases
     );
     assert_eq!(
-        copy.reclaim(alive, 1, RetryId::from_stored(2)).await,
+        copy.reclaim(reclaim(alive, 1, RetryId::from_stored(2)))
+            .await,
         Ok(work)
     );
 }
@@ -198,7 +200,7 @@ async fn an_idle_workers_receipts_do_not_pile_up() {
     let set = rig.put("set", "{}").await;
     let lease = set.open_lease(HOUR).await.unwrap();
     for retry_id in 1..=1010 {
-        set.reclaim(lease, 1, RetryId::from_stored(retry_id))
+        set.reclaim(reclaim(lease, 1, RetryId::from_stored(retry_id)))
             .await
             .unwrap();
     }

@@ -9,7 +9,7 @@ use firstseen::internals::engine::{Claim, KeySet};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
-use crate::support::rig::{Rig, batch, eventually, settled, with_retry_id};
+use crate::support::rig::{Rig, batch, eventually, reclaim, settled, with_retry_id};
 
 const CLIENTS: u64 = 6;
 const FILTERS: [&str; 4] = ["bloom", "counting", "cuckoo", "bitmap"];
@@ -177,7 +177,7 @@ async fn each_abandoned_key_goes_to_one_of_many_reclaimers() {
         async move {
             let (lease, mut keys) = (set.open_lease(minute).await.unwrap(), Vec::new());
             loop {
-                match set.reclaim(lease, 70, None).await.unwrap() {
+                match set.reclaim(reclaim(lease, 70, None)).await.unwrap() {
                     work if work.is_empty() => return keys,
                     work => keys.extend(work.into_iter().map(|work| work.key)),
                 }

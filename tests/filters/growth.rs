@@ -1,6 +1,7 @@
 //! Past capacity, at a memory cap, and within the budget.
 
-use firstseen::internals::filter::{FilterKind::*, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::filter::{LiveFilter, MemoryBudget};
+use firstseen::internals::model::sizing::{FilterKind::*, FilterSpec};
 
 use crate::kit::*;
 

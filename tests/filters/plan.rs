@@ -2,7 +2,7 @@
 
 use std::process::Output;
 
-use firstseen::internals::filter::FilterKind::Bloom;
+use firstseen::internals::model::sizing::FilterKind::Bloom;
 use serde_json::Value;
 
 use crate::kit::{filled, load, spec};

@@ -1,6 +1,7 @@
 //! Measured false-positive rates against targets and estimates.
 
-use firstseen::internals::filter::{FilterKind::*, FilterSpec, LiveFilter};
+use firstseen::internals::filter::LiveFilter;
+use firstseen::internals::model::sizing::{FilterKind::*, FilterSpec};
 
 use crate::kit::*;
 

@@ -1,4 +1,5 @@
-use firstseen::internals::filter::{FilterKind::*, LiveFilter, MemoryBudget};
+use firstseen::internals::filter::{LiveFilter, MemoryBudget};
+use firstseen::internals::model::sizing::FilterKind::*;
 
 use crate::kit::*;
 

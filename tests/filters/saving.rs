@@ -1,5 +1,6 @@
 use firstseen::Result;
-use firstseen::internals::filter::{FilterKind::*, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::filter::{LiveFilter, MemoryBudget};
+use firstseen::internals::model::sizing::{FilterKind::*, FilterSpec};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::kit::*;

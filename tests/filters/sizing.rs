@@ -1,5 +1,6 @@
 use firstseen::Error;
-use firstseen::internals::filter::{FilterKind::*, FilterSpec, LiveFilter, MemoryBudget};
+use firstseen::internals::filter::{LiveFilter, MemoryBudget};
+use firstseen::internals::model::sizing::{FilterKind::*, FilterSpec};
 use firstseen::internals::model::sizing::{Sizing, bloom};
 
 use crate::kit::*;

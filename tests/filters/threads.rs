@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 
-use firstseen::internals::filter::{FilterKind, LiveFilter};
+use firstseen::internals::filter::LiveFilter;
+use firstseen::internals::model::sizing::FilterKind;
 use parking_lot::RwLock;
 
 use crate::kit::*;

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::support::fake_store::FakeDisk;
 use crate::support::model::SetModel;
-use crate::support::rig::{MAX_ATTEMPTS, batch, collect, eventually, settled};
+use crate::support::rig::{MAX_ATTEMPTS, batch, collect, eventually, reclaim, settled};
 use crate::support::setting;
 
 const KEYS: u64 = 1500;
@@ -199,7 +199,10 @@ impl<S: Subject> Run<S> {
                 (self.model.leases.entry(lease)).and_modify(|old| *old = deadline);
             }
             _ if live => self.reclaim(lease).await,
-            _ => assert_eq!(set.reclaim(lease, 1, None).await, Err(Error::LeaseLapsed)),
+            _ => assert_eq!(
+                set.reclaim(reclaim(lease, 1, None)).await,
+                Err(Error::LeaseLapsed)
+            ),
         }
     }
 
@@ -211,7 +214,8 @@ impl<S: Subject> Run<S> {
                 self.rng.usize(1..60),
                 RetryId::from_stored(self.rng.u64(..)),
             );
-            let send = async |set: Arc<dyn KeySet>| set.reclaim(lease, limit, retry_id).await;
+            let send =
+                async |set: Arc<dyn KeySet>| set.reclaim(reclaim(lease, limit, retry_id)).await;
             let work = self.insist(send).await.0.unwrap();
             assert!(work.len() <= limit);
             let retried = self.insist(send).await.0.unwrap();

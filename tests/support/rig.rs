@@ -1,12 +1,14 @@
 //! An engine on a clock that the test moves, which can be crashed or stopped and started again.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use firstseen::internals::engine::embedded::EmbeddedEngine;
 use firstseen::internals::engine::{Chunks, Claim, Engine, EngineOptions, KeySet, Params};
 use firstseen::internals::model::key::{KeyBatch, RetryId};
-use firstseen::internals::util::clock::ManualClock;
+use firstseen::internals::model::{LeaseId, Reclaim};
+use firstseen::internals::util::clock::{Clock, Millis, millis};
 use futures_util::TryStreamExt;
 use tempfile::TempDir;
 
@@ -14,6 +16,25 @@ use super::fake_store::FakeDisk;
 
 pub const START: u64 = 1_700_000_000_000;
 pub const MAX_ATTEMPTS: u32 = 3;
+
+/// A clock that moves only when told to.
+pub struct ManualClock(AtomicU64);
+
+impl ManualClock {
+    pub fn at(now: Millis) -> Self {
+        Self(AtomicU64::new(now))
+    }
+
+    pub fn advance(&self, by: Duration) {
+        self.0.fetch_add(millis(by), Ordering::SeqCst);
+    }
+}
+
+impl Clock for ManualClock {
+    fn now(&self) -> Millis {
+        self.0.load(Ordering::SeqCst)
+    }
+}
 
 pub struct Rig {
     engine: Option<EmbeddedEngine>,
@@ -122,4 +143,12 @@ pub async fn settled(set: &dyn KeySet) -> Params {
     })
     .await;
     set.params().await.unwrap()
+}
+
+pub fn reclaim(lease: LeaseId, limit: usize, retry_id: Option<RetryId>) -> Reclaim {
+    Reclaim {
+        lease,
+        limit,
+        retry_id,
+    }
 }

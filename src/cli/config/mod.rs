@@ -11,7 +11,7 @@ use std::path::PathBuf;
 pub use settings::{DEFAULT_ADDRESS, ServerFlags, ServerSettings, StoreFlags, StoreSettings};
 pub use source::read_text;
 use source::{Source, invalid, variable};
-pub use values::{Address, LogFormat, Names, Switch};
+pub use values::{Address, LogFormat};
 
 use crate::Result;
 use crate::engine::EngineOptions;

@@ -102,11 +102,8 @@ impl HotCache {
                 prefetch(entry, 0);
                 prefetch(entry, 64);
             }
-            if let Some((_, position)) = self.find(CacheKey {
-                set,
-                hash,
-                key: key(at),
-            }) {
+            let key = key(at);
+            if let Some((_, position)) = self.find(CacheKey { set, hash, key }) {
                 let entry = self.entry(position);
                 let cached = Cached {
                     retry_id: RetryId::from_stored(word(entry, 0)),

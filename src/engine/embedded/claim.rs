@@ -50,12 +50,12 @@ fn take_free_keys(
         expires_at: ttl.map(|ttl| txn.now.saturating_add(millis(ttl).max(1)).min(LAST_TIME)),
         retry_id: claim.retry_id,
     };
-    let free: Vec<usize> = (0..keys.len())
-        .filter(|&index| screen.owners[index] == Owner::Nobody)
-        .collect();
+    let free = (0..keys.len()).filter(|&index| screen.owners[index] == Owner::Nobody);
+    let free = Vec::from_iter(free);
     for (nth, &index) in free.iter().enumerate() {
-        free.get(nth + 8)
-            .inspect(|&&later| txn.core.stamps.prefetch(keys.hashes()[later]));
+        if let Some(&later) = free.get(nth + 8) {
+            txn.core.stamps.prefetch(keys.hashes()[later]);
+        }
         let at = RowKey::in_batch(set, keys, index);
         let old = txn.row(at, screen, index)?;
         if let Some(winner) = old.filter(|old| old.row.is_live(txn.now)) {

@@ -1,10 +1,12 @@
 //! Keeps `count` exact while expired rows wait for a sweep, without an index of keys by time.
 //!
-//! The store counts the rows that expire at each millisecond. Counts that have come due are folded
-//! into the set's counts, so the live keys are the rows, less those folded, less those due since.
+//! The store counts the rows that expire at each millisecond. Once a millisecond has passed, its
+//! count is *folded*: added to the set's total of expired rows, and deleted. So the live keys are the
+//! rows, less that total, less the counts that are due but not yet folded.
 
 use std::sync::Arc;
 
+use super::reads::SetReader;
 use super::schema::{self, Counts, SetId, Space};
 use super::state::{SetState, read_counts};
 use super::txn::Txn;
@@ -15,7 +17,8 @@ use crate::util::clock::Millis;
 /// The most counts that one commit folds.
 const FOLD_STEP: usize = 50_000;
 
-pub fn live_count(snapshot: &dyn Snapshot, set: SetId, now: Millis) -> Result<u64> {
+pub fn live_count(reader: &SetReader) -> Result<u64> {
+    let (snapshot, set, now) = (&*reader.snapshot, reader.set, reader.now);
     let counts = read_counts(snapshot, set)?;
     let due: Result<u64> = due(snapshot, set, &counts, now)
         .map(|count| Ok(count?.1))

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::reads::SetReader;
 use super::screen::{Need, Screen};
 use super::state::{Core, SetState};
 use super::txn::Txn;
@@ -22,12 +23,16 @@ pub struct EmbeddedSet {
 }
 
 impl EmbeddedSet {
+    pub fn new(core: &Arc<Core>, writer: &Arc<Writer>, set: Arc<SetState>) -> Self {
+        let (core, writer) = (core.clone(), writer.clone());
+        Self { core, writer, set }
+    }
+
     pub async fn screen(&self, keys: &Arc<KeyBatch>, need: Need) -> Result<Screen> {
         if keys.len() > INLINE_KEYS {
             let keys = keys.clone();
-            return self
-                .blocking(move |handle| handle.screen_blocking(&keys, need))
-                .await;
+            let screen = move |handle: &Self| handle.screen_blocking(&keys, need);
+            return self.blocking(screen).await;
         }
         let screen = Screen::begin(&self.core, &self.set, keys, need);
         if screen.reads_left() <= INLINE_READS {
@@ -40,6 +45,14 @@ impl EmbeddedSet {
 
     pub fn screen_blocking(&self, keys: &KeyBatch, need: Need) -> Result<Screen> {
         Screen::begin(&self.core, &self.set, keys, need).finish(&self.core, &self.set, keys)
+    }
+
+    /// A snapshot in which the set is whole: its rows are cleared only after it is marked deleted.
+    pub fn reader(&self) -> Result<SetReader> {
+        let snapshot = self.core.store.snapshot().into();
+        let (set, now) = (self.set.id, self.core.now());
+        self.set.check_exists()?;
+        Ok(SetReader { snapshot, set, now })
     }
 
     /// Runs `work` where it may block.
@@ -59,11 +72,8 @@ impl EmbeddedSet {
         job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let set = self.set.clone();
-        self.writer
-            .run(grouping, bytes, move |txn| {
-                set.check_exists().and_then(|()| job(txn, &set))
-            })
-            .await
+        let job = move |txn: &mut Txn<'_>| set.check_exists().and_then(|()| job(txn, &set));
+        self.writer.run(grouping, bytes, job).await
     }
 
     pub fn write_blocking<T: Send + 'static>(

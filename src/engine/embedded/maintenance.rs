@@ -1,5 +1,5 @@
-//! Background work, on two threads so that a long scan never delays the short chores: ending
-//! lapsed leases and folding expiry on one; filters, sweeps and deleted sets on the other.
+//! Background work, on two threads so that a long scan never delays a deadline. One ends
+//! lapsed leases and counts expired rows. The other builds filters, sweeps and clears deleted sets.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,19 +13,21 @@ use super::handle::EmbeddedSet;
 use super::removal::{Which, remove_scanned};
 use super::saved_filters::Loading;
 use super::schema::{self, PREFIX_LEN, SetId, Space};
-use super::state::{Core, SetState};
+use super::state::Core;
 use super::writer::{Grouping, Writer, stopped};
 use super::{expiry, leases};
 use crate::filter::Rebuild;
 use crate::lsm::Slice;
 use crate::util::clock::Millis;
+use crate::util::threads::spawn;
 use crate::{Error, Result};
 
 const PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
 const STEP_KEYS: usize = 4096;
 
-/// A few expired rows are worth a scan after a pause that keeps sweeping near 1% of a core.
+/// With few expired rows, a set waits a millisecond between sweeps for each this many rows. That
+/// keeps sweeping near 1% of a core.
 const SWEPT_ROWS_PER_MILLISECOND: u64 = 20;
 
 pub struct Maintenance {
@@ -46,9 +48,8 @@ impl Maintenance {
             last_sweeps: HashMap::new(),
         };
         let (deadlines, scans) = (worker(), worker());
-        let deadlines =
-            crate::util::threads::spawn("deadlines", || deadlines.repeat(Maintainer::deadlines))?;
-        let scans = crate::util::threads::spawn("scans", || {
+        let deadlines = spawn("deadlines", || deadlines.repeat(Maintainer::deadlines))?;
+        let scans = spawn("scans", || {
             loading.into_iter().for_each(|loading| scans.load(loading));
             scans.repeat(Maintainer::scans);
         })?;
@@ -57,10 +58,9 @@ impl Maintenance {
     }
 
     pub fn wake(&self) {
-        self.threads
-            .lock()
-            .iter()
-            .for_each(|thread| thread.thread().unpark());
+        for thread in &*self.threads.lock() {
+            thread.thread().unpark();
+        }
     }
 
     pub fn stop(&self) {
@@ -81,22 +81,15 @@ struct Maintainer {
 impl Maintainer {
     fn repeat(mut self, round: fn(&mut Self) -> Result<()>) {
         let mut last_error = None;
-        while self.go_on().is_ok() {
-            let error = match round(&mut self) {
-                Ok(()) | Err(Error::UnknownSet(_)) => None,
-                Err(error) => Some(error),
-            };
-            if let Some(error) = error
-                .as_ref()
-                .filter(|_| error != last_error && self.go_on().is_ok())
-            {
+        while self.check_running().is_ok() {
+            let error = round(&mut self)
+                .err()
+                .filter(|error| !matches!(error, Error::UnknownSet(_)));
+            let is_news = error != last_error && self.check_running().is_ok();
+            if let Some(error) = error.as_ref().filter(|_| is_news) {
                 tracing::warn!("background work failed and will be retried: {error}");
             }
-            thread::park_timeout(if error.is_some() {
-                PAUSE_AFTER_ERROR
-            } else {
-                PAUSE
-            });
+            thread::park_timeout(error.as_ref().map_or(PAUSE, |_| PAUSE_AFTER_ERROR));
             last_error = error;
         }
     }
@@ -117,10 +110,8 @@ impl Maintainer {
         handles.sort_by_cached_key(|handle| handle.set.counts().rows);
         handles
             .iter()
-            .try_for_each(|handle| self.rebuild_if_wanted(handle))?;
-        handles
-            .iter()
-            .try_for_each(|handle| self.sweep_if_due(handle))?;
+            .try_for_each(|set| self.rebuild_if_wanted(set))?;
+        handles.iter().try_for_each(|set| self.sweep_if_due(set))?;
         self.last_sweeps
             .retain(|id, _| handles.iter().any(|handle| handle.set.id == *id));
         drop(handles);
@@ -128,17 +119,13 @@ impl Maintainer {
         dropped.try_for_each(|pair| self.clear_deleted_set(schema::set_of(&pair?.0)?))
     }
 
-    fn load(
-        &self,
-        Loading {
-            set,
-            mut rebuild,
-            mut body,
-        }: Loading,
-    ) {
-        let loaded = self.go_on().and_then(|()| rebuild.load(&mut body));
-        if let Err(error) = loaded.and_then(|()| swap_in(&self.handle(set), rebuild)) {
-            tracing::warn!("a saved filter was not used, so its filter will be rebuilt: {error}");
+    fn load(&self, mut saved: Loading) {
+        let handle = EmbeddedSet::new(&self.core, &self.writer, saved.set);
+        let loaded = self
+            .check_running()
+            .and_then(|()| saved.rebuild.load(&mut saved.body));
+        if let Err(error) = loaded.and_then(|()| swap_in(&handle, saved.rebuild)) {
+            tracing::warn!("a saved filter was not used, so it will be rebuilt: {error}");
         }
     }
 
@@ -148,10 +135,8 @@ impl Maintainer {
         }
         // Between commits, so that each row is either in the snapshot or inserted afterwards.
         let (rebuild, snapshot) = handle.write_blocking(Grouping::Alone, |txn, set| {
-            Ok((
-                set.filter.begin_rebuild(set.counts().rows),
-                txn.core.store.snapshot(),
-            ))
+            let rebuild = set.filter.begin_rebuild(set.counts().rows);
+            Ok((rebuild, txn.core.store.snapshot()))
         })?;
         let Some(rebuild) = rebuild else {
             return Ok(());
@@ -159,13 +144,10 @@ impl Maintainer {
         let mut rows = snapshot.scan(&Space::Row.prefix(handle.set.id));
         drop(snapshot);
         loop {
-            self.go_on().and(handle.set.check_exists())?;
+            self.check_running().and(handle.set.check_exists())?;
             let hash = |pair: Result<(Slice, _)>| Ok(handle.set.rules.hash(&pair?.0[PREFIX_LEN..]));
-            let hashes = rows
-                .by_ref()
-                .take(STEP_KEYS)
-                .map(hash)
-                .collect::<Result<Vec<_>>>()?;
+            let step = rows.by_ref().take(STEP_KEYS);
+            let hashes: Vec<_> = step.map(hash).collect::<Result<_>>()?;
             if hashes.is_empty() || rebuild.is_futile() {
                 return swap_in(handle, rebuild);
             }
@@ -178,7 +160,7 @@ impl Maintainer {
         let last = *self.last_sweeps.entry(handle.set.id).or_insert(now);
         let waited_enough = now - last >= counts.rows / SWEPT_ROWS_PER_MILLISECOND;
         if counts.expired > 0 && (counts.expired >= counts.rows / 4 || waited_enough) {
-            remove_scanned(handle, &[], Which::Expired, || self.go_on())?;
+            remove_scanned(handle, &[], Which::Expired, || self.check_running())?;
             self.last_sweeps.insert(handle.set.id, self.core.now());
         }
         Ok(())
@@ -186,20 +168,15 @@ impl Maintainer {
 
     fn clear_deleted_set(&self, id: SetId) -> Result<()> {
         let delete = |keys: Vec<Slice>| {
-            self.go_on()?;
+            self.check_running()?;
             self.writer.run_blocking(Grouping::Grouped, move |txn| {
                 keys.iter().for_each(|key| txn.batch.delete(key));
                 Ok(())
             })
         };
         for space in Space::CONTENTS {
-            let mut keys = self
-                .core
-                .store
-                .snapshot()
-                .scan(&space.prefix(id))
-                .map(|pair| Ok(pair?.0))
-                .peekable();
+            let pairs = self.core.store.snapshot().scan(&space.prefix(id));
+            let mut keys = pairs.map(|pair| Ok(pair?.0)).peekable();
             while keys.peek().is_some() {
                 delete(keys.by_ref().take(STEP_KEYS / 4).collect::<Result<_>>()?)?;
             }
@@ -207,28 +184,14 @@ impl Maintainer {
         delete(vec![Space::Dropped.prefix(id).into()])
     }
 
-    fn go_on(&self) -> Result<()> {
-        if self.stopping.load(Ordering::Relaxed) {
-            Err(stopped())
-        } else {
-            Ok(())
-        }
-    }
-
-    fn handle(&self, set: Arc<SetState>) -> EmbeddedSet {
-        EmbeddedSet {
-            core: self.core.clone(),
-            writer: self.writer.clone(),
-            set,
-        }
+    fn check_running(&self) -> Result<()> {
+        let is_stopping = self.stopping.load(Ordering::Relaxed);
+        if is_stopping { Err(stopped()) } else { Ok(()) }
     }
 
     fn handles(&self) -> Vec<EmbeddedSet> {
-        self.core
-            .all_sets()
-            .into_iter()
-            .map(|set| self.handle(set))
-            .collect()
+        let handle = |set| EmbeddedSet::new(&self.core, &self.writer, set);
+        self.core.all_sets().into_iter().map(handle).collect()
     }
 }
 

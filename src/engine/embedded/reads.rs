@@ -1,12 +1,15 @@
 //! Reads that join rows with the lease index: lookups, lists, exports and dumps. Each works on one
 //! snapshot, so it shows a single instant.
 
+use std::iter::once;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 
 use super::schema::{self, PREFIX_LEN, SetId, Space, StoredRow};
-use super::state::{Leases, SetState, decode_settings};
+use super::state::{Leases, decode_settings};
 use crate::Result;
 use crate::engine::{Chunks, Entry, MAX_WORK_BYTES};
 use crate::lsm::{Slice, Snapshot};
@@ -14,6 +17,8 @@ use crate::model::key::RetryId;
 use crate::model::{Holder, LeaseId, Record, Unfinished, UnfinishedKey};
 use crate::util::clock::Millis;
 use crate::util::threads::blocking;
+
+type Items<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -29,99 +34,124 @@ impl IndexEntry {
     pub fn key(&self) -> &[u8] {
         &self.index_key[PREFIX_LEN + 8..]
     }
-
-    pub fn lease(&self) -> Option<LeaseId> {
-        match self.unfinished.holder {
-            Holder::Lease(id) => Some(id),
-            Holder::SetAside => None,
-        }
-    }
 }
 
-pub fn held_by(
-    snapshot: &dyn Snapshot,
-    set: SetId,
-    holder: Holder,
-    from: Option<&[u8]>,
-) -> impl Iterator<Item = Result<IndexEntry>> + use<> {
-    let prefix = Space::Unfinished.key(set, &[holder.to_stored()]);
-    snapshot
-        .scan_from(&prefix, from.unwrap_or(&prefix))
-        .map(move |pair| {
+/// One set in one snapshot, at one time.
+pub struct SetReader {
+    pub snapshot: Arc<dyn Snapshot>,
+    pub set: SetId,
+    pub now: Millis,
+}
+
+impl SetReader {
+    /// A holder's entries of the lease index, from the store key `from` on.
+    pub fn held_by(
+        &self,
+        holder: Holder,
+        from: Option<&[u8]>,
+    ) -> impl Iterator<Item = Result<IndexEntry>> {
+        let prefix = Space::Unfinished.key(self.set, &[holder.to_stored()]);
+        let pairs = self.snapshot.scan_from(&prefix, from.unwrap_or(&prefix));
+        pairs.map(move |pair| {
             let (index_key, value) = pair?;
-            let unfinished = schema::decode_unfinished(holder, &value)?;
             Ok(IndexEntry {
                 bytes: index_key.len() + value.len() + 64,
+                unfinished: schema::decode_unfinished(holder, &value)?,
                 index_key,
-                unfinished,
             })
         })
-}
-
-pub fn work(key: &[u8], unfinished: Unfinished) -> UnfinishedKey {
-    let Unfinished {
-        spelling,
-        payload,
-        attempts,
-        ..
-    } = unfinished;
-    UnfinishedKey {
-        key: spelling.unwrap_or_else(|| key.to_vec()),
-        payload,
-        attempts,
     }
-}
 
-pub fn entry(
-    snapshot: &dyn Snapshot,
-    set: &SetState,
-    key: &[u8],
-    now: Millis,
-) -> Result<Option<Entry>> {
-    let Some(stored) = live_row(snapshot, set.id, key, now)? else {
-        return Ok(None);
-    };
-    let reclaimable =
-        matches!(stored.holder, Some(Holder::Lease(id)) if !set.leases.lock().is_live(id, now));
-    let unfinished = unfinished(snapshot, set.id, key, stored)?;
-    Ok(Some(Entry {
-        row: stored.row,
-        unfinished,
-        reclaimable,
-    }))
-}
-
-pub fn set_aside(
-    snapshot: &dyn Snapshot,
-    set: SetId,
-    limit: usize,
-    now: Millis,
-) -> Result<Vec<UnfinishedKey>> {
-    let (mut listed, mut bytes) = (Vec::new(), 0);
-    for held in held_by(snapshot, set, Holder::SetAside, None) {
-        if listed.len() >= limit || bytes >= MAX_WORK_BYTES {
-            break;
-        }
-        let held = held?;
-        if live_row(snapshot, set, held.key(), now)?.is_some() {
-            bytes += held.bytes;
-            listed.push(work(held.key(), held.unfinished.clone()));
-        }
+    pub fn entry(&self, leases: &Mutex<Leases>, key: &[u8]) -> Result<Option<Entry>> {
+        let Some(stored) = self.live_row(key)? else {
+            return Ok(None);
+        };
+        let has_lapsed = |id| !leases.lock().is_live(id, self.now);
+        Ok(Some(Entry {
+            row: stored.row,
+            unfinished: self.unfinished(key, stored)?,
+            reclaimable: matches!(stored.holder, Some(Holder::Lease(id)) if has_lapsed(id)),
+        }))
     }
-    Ok(listed)
-}
 
-pub fn export(snapshot: &dyn Snapshot, set: SetId, now: Millis) -> Chunks<Vec<u8>> {
-    let keys = live_rows(snapshot, set, now).map(|row| Ok(row?.0));
-    in_chunks(keys, Vec::len)
+    pub fn set_aside(&self, limit: usize) -> Result<Vec<UnfinishedKey>> {
+        let (mut listed, mut bytes) = (Vec::new(), 0);
+        for held in self.held_by(Holder::SetAside, None) {
+            if listed.len() >= limit || bytes >= MAX_WORK_BYTES {
+                break;
+            }
+            let held = held?;
+            if self.live_row(held.key())?.is_some() {
+                bytes += held.bytes;
+                listed.push(held.unfinished.clone().with_key(held.key()));
+            }
+        }
+        Ok(listed)
+    }
+
+    pub fn export(&self) -> Chunks<Vec<u8>> {
+        in_chunks(self.live_rows().map(|row| Ok(row?.0)), Vec::len)
+    }
+
+    fn records(self, settings: &[u8]) -> Result<Items<Record>> {
+        let leases = Leases::read(&*self.snapshot, self.set, self.now)?.open;
+        let leases = (leases.into_iter()).map(|(id, lease)| Record::Lease { id, ttl: lease.ttl });
+        let head = once(Record::Set(decode_settings(settings)?)).chain(leases);
+        let receipts = self.snapshot.scan(&Space::Receipt.prefix(self.set));
+        let receipts = receipts.map(|pair| {
+            let (key, value) = pair?;
+            let id =
+                |at| NonZeroU64::new(schema::number_in(&key, at)?).ok_or_else(schema::malformed);
+            Ok(Record::Receipt {
+                lease: LeaseId(id(0)?),
+                retry_id: RetryId(id(1)?),
+                keys: schema::decode_receipt(&value)?,
+            })
+        });
+        let keys = self.live_rows().map(move |row| {
+            let (key, stored) = row?;
+            Ok(Record::Key {
+                unfinished: self.unfinished(&key, stored)?,
+                row: stored.row,
+                key,
+            })
+        });
+        Ok(Box::new(head.map(Ok).chain(receipts).chain(keys)))
+    }
+
+    fn live_row(&self, key: &[u8]) -> Result<Option<StoredRow>> {
+        let stored = schema::read_row(&*self.snapshot, &schema::row_key(self.set, key))?;
+        Ok(stored.filter(|stored| stored.row.is_live(self.now)))
+    }
+
+    fn live_rows(&self) -> impl Iterator<Item = Result<(Vec<u8>, StoredRow)>> + use<> {
+        let (pairs, now) = (self.snapshot.scan(&Space::Row.prefix(self.set)), self.now);
+        let rows = pairs.map(move |pair| {
+            let (key, value) = pair?;
+            let stored = Some(StoredRow::decode(&value)?).filter(|stored| stored.row.is_live(now));
+            Ok(stored.map(|stored| (key[PREFIX_LEN..].to_vec(), stored)))
+        });
+        rows.filter_map(Result::transpose)
+    }
+
+    fn unfinished(&self, key: &[u8], stored: StoredRow) -> Result<Option<Unfinished>> {
+        let Some(holder) = stored.holder else {
+            return Ok(None);
+        };
+        let index_key = [&Space::Unfinished.key(self.set, &[holder.to_stored()]), key].concat();
+        let value = self.snapshot.get(&index_key)?;
+        schema::decode_unfinished(holder, &value.ok_or_else(schema::malformed)?).map(Some)
+    }
 }
 
 pub fn dump(snapshot: Arc<dyn Snapshot>, now: Millis) -> Chunks<Record> {
     let sets = snapshot.scan(&[Space::Settings as u8]);
     let records = sets.flat_map(move |pair| {
-        let records =
-            pair.and_then(|(key, value)| dump_set(&snapshot, schema::set_of(&key)?, &value, now));
-        records.unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))
+        let records = pair.and_then(|(key, settings)| {
+            let (snapshot, set) = (snapshot.clone(), schema::set_of(&key)?);
+            SetReader { snapshot, set, now }.records(&settings)
+        });
+        records.unwrap_or_else(|error| Box::new(once(Err(error))))
     });
     in_chunks(records, |record| match record {
         Record::Key {
@@ -135,89 +165,12 @@ pub fn dump(snapshot: Arc<dyn Snapshot>, now: Millis) -> Chunks<Record> {
     })
 }
 
-fn dump_set(
-    snapshot: &Arc<dyn Snapshot>,
-    set: SetId,
-    settings: &[u8],
-    now: Millis,
-) -> Result<Box<dyn Iterator<Item = Result<Record>> + Send>> {
-    let leases = Leases::read(&**snapshot, set, now)?.open.into_iter();
-    let head = std::iter::once(Record::Set(decode_settings(settings)?))
-        .chain(leases.map(|(id, lease)| Record::Lease { id, ttl: lease.ttl }));
-    let receipts = snapshot.scan(&Space::Receipt.prefix(set)).map(|pair| {
-        let (key, value) = pair?;
-        let number = |index| {
-            schema::number_in(&key, index)?
-                .try_into()
-                .map_err(|_| schema::malformed())
-        };
-        let (lease, retry_id) = (LeaseId(number(0)?), RetryId(number(1)?));
-        Ok(Record::Receipt {
-            lease,
-            retry_id,
-            keys: schema::decode_receipt(&value)?,
-        })
-    });
-    let snapshot = snapshot.clone();
-    let keys = live_rows(&*snapshot, set, now).map(move |row| {
-        let (key, stored) = row?;
-        let unfinished = unfinished(&*snapshot, set, &key, stored)?;
-        Ok(Record::Key {
-            key,
-            row: stored.row,
-            unfinished,
-        })
-    });
-    Ok(Box::new(head.map(Ok).chain(receipts).chain(keys)))
-}
-
-fn live_row(
-    snapshot: &dyn Snapshot,
-    set: SetId,
-    key: &[u8],
-    now: Millis,
-) -> Result<Option<StoredRow>> {
-    let value = snapshot.get(&schema::row_key(set, key))?;
-    let stored = value.as_deref().map(StoredRow::decode).transpose()?;
-    Ok(stored.filter(|stored| stored.row.is_live(now)))
-}
-
-fn live_rows(
-    snapshot: &dyn Snapshot,
-    set: SetId,
-    now: Millis,
-) -> impl Iterator<Item = Result<(Vec<u8>, StoredRow)>> + use<> {
-    let rows = snapshot.scan(&Space::Row.prefix(set)).map(move |pair| {
-        let (key, value) = pair?;
-        let stored = StoredRow::decode(&value)?;
-        Ok(stored
-            .row
-            .is_live(now)
-            .then(|| (key[PREFIX_LEN..].to_vec(), stored)))
-    });
-    rows.filter_map(Result::transpose)
-}
-
-fn unfinished(
-    snapshot: &dyn Snapshot,
-    set: SetId,
-    key: &[u8],
-    stored: StoredRow,
-) -> Result<Option<Unfinished>> {
-    let Some(holder) = stored.holder else {
-        return Ok(None);
-    };
-    let index_key = [&Space::Unfinished.key(set, &[holder.to_stored()]), key].concat();
-    let value = snapshot.get(&index_key)?.ok_or_else(schema::malformed)?;
-    schema::decode_unfinished(holder, &value).map(Some)
-}
-
 /// Reads `items` off the runtime, one chunk each time that the consumer asks.
 fn in_chunks<T: Send + 'static>(
     items: impl Iterator<Item = Result<T>> + Send + 'static,
     size: fn(&T) -> usize,
 ) -> Chunks<T> {
-    let next_chunk = move |mut items: Box<dyn Iterator<Item = Result<T>> + Send>| {
+    let next_chunk = move |mut items: Items<T>| {
         blocking(move || {
             let (mut chunk, mut bytes) = (Vec::new(), 0);
             while bytes < CHUNK_BYTES
@@ -229,9 +182,5 @@ fn in_chunks<T: Send + 'static>(
             Ok((!chunk.is_empty()).then_some((chunk, items)))
         })
     };
-    stream::try_unfold(
-        Box::new(items.fuse()) as Box<dyn Iterator<Item = _> + Send>,
-        next_chunk,
-    )
-    .boxed()
+    stream::try_unfold(Box::new(items.fuse()) as Items<T>, next_chunk).boxed()
 }

@@ -33,26 +33,23 @@ pub async fn remove(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
         .await
 }
 
-/// Removes rows under a prefix, and returns how many of them were live. `go_on` is asked now and
+/// Removes rows under a prefix, and returns how many of them were live. `check_running` is asked now and
 /// then, and its error ends the scan.
 pub fn remove_scanned(
     handle: &EmbeddedSet,
     prefix: &[u8],
     which: Which,
-    go_on: impl Fn() -> Result<()>,
+    check_running: impl Fn() -> Result<()>,
 ) -> Result<u64> {
     let now = handle.core.now();
-    let mut rows = handle
-        .core
-        .store
-        .snapshot()
-        .scan(&schema::row_key(handle.set.id, prefix));
+    let prefix = schema::row_key(handle.set.id, prefix);
+    let mut rows = handle.core.store.snapshot().scan(&prefix);
     let mut removed = 0;
     loop {
         let mut step = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_KEYS, 0);
         let mut bytes = 0;
         while step.positions() < STEP_KEYS && bytes < STEP_BYTES {
-            go_on()?;
+            check_running()?;
             let Some((key, value)) = rows.next().transpose()? else {
                 break;
             };

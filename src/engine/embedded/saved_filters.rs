@@ -32,10 +32,9 @@ fn is_saved_filter(path: &Path) -> bool {
 
 /// Must run before the first commit.
 pub fn begin_loading(core: &Core, dir: &Path) -> Result<Vec<Loading>> {
-    let Some(nonce) = core.store.snapshot().get(SAVED_FILTERS_NONCE)? else {
+    let Some(nonce) = schema::read_number(&*core.store.snapshot(), SAVED_FILTERS_NONCE)? else {
         return Ok(Vec::new());
     };
-    let nonce = schema::decode_number(&nonce)?;
     let begin = |set: Arc<SetState>| {
         let path = path(dir, &set);
         let mut body = BufReader::new(File::open(&path).ok()?);
@@ -60,11 +59,8 @@ pub fn save(core: &Core, dir: &Path) -> io::Result<()> {
             fs::remove_file(old)?;
         }
     }
-    for set in core
-        .all_sets()
-        .iter()
-        .filter(|set| set.filter.is_complete())
-    {
+    let sets = core.all_sets();
+    for set in sets.iter().filter(|set| set.filter.is_complete()) {
         // Not synced: its checksum catches whatever a power cut leaves of it.
         let mut file = BufWriter::new(File::create(path(dir, set))?);
         let saved = set.filter.save(nonce, &mut file).and_then(|_| file.flush());

@@ -3,6 +3,7 @@
 //! A key is its space's byte, the set's id and a tail. Numbers in keys are big-endian, so that they
 //! sort; numbers in values are little-endian.
 
+use crate::lsm::Snapshot;
 use crate::model::key::RetryId;
 use crate::model::{Holder, Row, Unfinished};
 use crate::util::clock::Millis;
@@ -59,6 +60,16 @@ impl Space {
 
 pub fn row_key(set: SetId, key: &[u8]) -> Vec<u8> {
     [&Space::Row.prefix(set), key].concat()
+}
+
+pub fn read_row(snapshot: &dyn Snapshot, store_key: &[u8]) -> Result<Option<StoredRow>> {
+    let value = snapshot.get(store_key)?;
+    value.as_deref().map(StoredRow::decode).transpose()
+}
+
+pub fn read_number(snapshot: &dyn Snapshot, store_key: &[u8]) -> Result<Option<u64>> {
+    let value = snapshot.get(store_key)?;
+    value.as_deref().map(decode_number).transpose()
 }
 
 pub fn set_of(key: &[u8]) -> Result<SetId> {
@@ -182,11 +193,9 @@ impl Counts {
 /// The holder is in the key.
 pub fn encode_unfinished(unfinished: &Unfinished) -> Vec<u8> {
     let mut value = unfinished.attempts.to_le_bytes().to_vec();
-    push_sized(
-        &mut value,
-        unfinished.spelling.as_deref().unwrap_or_default(),
-    );
-    value.extend_from_slice(unfinished.payload.as_deref().unwrap_or_default().as_bytes());
+    let (spelling, payload) = unfinished.stored_parts();
+    push_sized(&mut value, spelling);
+    value.extend_from_slice(payload);
     value
 }
 
@@ -195,12 +204,7 @@ pub fn decode_unfinished(holder: Holder, value: &[u8]) -> Result<Unfinished> {
     let attempts = reader.array().map(u32::from_le_bytes)?;
     let spelling = reader.sized()?;
     let payload = str::from_utf8(reader.0).map_err(|_| malformed())?;
-    Ok(Unfinished {
-        holder,
-        attempts,
-        spelling: (!spelling.is_empty()).then(|| spelling.to_vec()),
-        payload: (!payload.is_empty()).then(|| payload.into()),
-    })
+    Ok(Unfinished::new(holder, attempts, spelling, payload))
 }
 
 pub fn encode_receipt<'a>(keys: impl IntoIterator<Item = &'a Vec<u8>>) -> Vec<u8> {

@@ -2,7 +2,7 @@
 //! the filter, whose "no" saves the read, then the store.
 
 use super::cache::{CacheKey, Cached};
-use super::schema::{PREFIX_LEN, Space, StoredRow};
+use super::schema::{PREFIX_LEN, Space, StoredRow, read_row};
 use super::state::{Core, SetState};
 use crate::Result;
 use crate::model::key::{KeyBatch, RetryId};
@@ -50,10 +50,9 @@ impl Screen {
             unread: Vec::new(),
             negatives: None,
         };
-        let hits = if need == Need::Owner {
-            screen.ask_cache(core, set, keys)
-        } else {
-            0
+        let hits = match need {
+            Need::Owner => screen.ask_cache(core, set, keys),
+            Need::Row => 0,
         };
         if hits < keys.len() {
             screen.ask_filter(set, keys, hits);
@@ -115,20 +114,16 @@ impl Screen {
         let maybe = match hits {
             0 => set.filter.contains(keys.hashes()),
             _ => {
-                let hashes: Vec<_> = missed()
-                    .map(|index| keys.hashes()[index as usize])
-                    .collect();
-                set.filter.contains(&hashes)
+                let hashes = missed().map(|index| keys.hashes()[index as usize]);
+                set.filter.contains(&Vec::from_iter(hashes))
             }
         };
         let Some(maybe) = maybe else {
             self.unread = missed().collect();
             return;
         };
-        self.unread = missed()
-            .zip(&maybe)
-            .filter_map(|(i, maybe)| maybe.then_some(i))
-            .collect();
+        let passed = missed().zip(&maybe).filter(|(_, maybe)| **maybe);
+        self.unread = passed.map(|(index, _)| index).collect();
         self.negatives = Some(maybe.len() - self.unread.len());
     }
 
@@ -139,10 +134,9 @@ impl Screen {
         for &index in &self.unread {
             store_key.truncate(PREFIX_LEN);
             store_key.extend_from_slice(keys.key(index as usize));
-            let Some(value) = snapshot.get(&store_key)? else {
+            let Some(stored) = read_row(&*snapshot, &store_key)? else {
                 continue;
             };
-            let stored = StoredRow::decode(&value)?;
             self.rows.push((index, stored));
             if stored.row.is_live(self.now) {
                 self.owners[index as usize] = Owner::Request(stored.row.retry_id);
@@ -166,16 +160,9 @@ impl Screen {
             core.stamps.prefetch(keys.hashes()[index]);
         });
         for &(index, cached) in fills {
-            let hash = keys.hashes()[index];
+            let (set, hash, key) = (set.id, keys.hashes()[index], keys.key(index));
             if core.stamps.get(hash) <= self.settled {
-                cache.put(
-                    CacheKey {
-                        set: set.id,
-                        hash,
-                        key: keys.key(index),
-                    },
-                    Some(cached),
-                );
+                cache.put(CacheKey { set, hash, key }, Some(cached));
             }
         }
     }

@@ -6,25 +6,16 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::handle::EmbeddedSet;
-use super::reclaim::{Reclaimer, reclaim};
+use super::reclaim::reclaim;
 use super::removal::{self, Which};
 use super::screen::{Need, Owner};
 use super::writer::Grouping;
-use super::{claim, expiry, leases, reads};
+use super::{claim, expiry, leases};
 use crate::Result;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetCounters};
-use crate::lsm::Snapshot;
-use crate::model::key::{KeyBatch, KeyRules, RetryId};
+use crate::model::key::{KeyBatch, KeyRules};
 use crate::model::set::SetSettings;
-use crate::model::{LeaseId, UnfinishedKey};
-
-impl EmbeddedSet {
-    /// A snapshot in which the set is whole: its rows are cleared only after it is marked deleted.
-    fn snapshot(&self) -> Result<Box<dyn Snapshot>> {
-        let snapshot = self.core.store.snapshot();
-        self.set.check_exists().map(|()| snapshot)
-    }
-}
+use crate::model::{LeaseId, Reclaim, UnfinishedKey};
 
 #[async_trait]
 impl KeySet for EmbeddedSet {
@@ -50,29 +41,21 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn check(&self, keys: Arc<KeyBatch>) -> Result<Vec<bool>> {
-        let screen = self.screen(&keys, Need::Owner).await?;
-        Ok(screen
-            .owners
-            .iter()
-            .map(|&owner| owner != Owner::Nobody)
-            .collect())
+        let owners = self.screen(&keys, Need::Owner).await?.owners;
+        Ok(owners.iter().map(|&owner| owner != Owner::Nobody).collect())
     }
 
     async fn maybe(&self, keys: Arc<KeyBatch>) -> Result<Vec<bool>> {
         self.set.check_exists()?;
-        Ok(self
-            .set
-            .filter
-            .contains(keys.hashes())
-            .unwrap_or_else(|| vec![true; keys.len()]))
+        let maybe = self.set.filter.contains(keys.hashes());
+        Ok(maybe.unwrap_or_else(|| vec![true; keys.len()]))
     }
 
     async fn lookup(&self, keys: Arc<KeyBatch>) -> Result<Vec<Option<Entry>>> {
         self.blocking(move |handle| {
-            let (snapshot, now) = (handle.snapshot()?, handle.core.now());
-            (0..keys.len())
-                .map(|i| reads::entry(&*snapshot, &handle.set, keys.key(i), now))
-                .collect()
+            let reader = handle.reader()?;
+            let entry = |index| reader.entry(&handle.set.leases, keys.key(index));
+            (0..keys.len()).map(entry).collect()
         })
         .await
     }
@@ -107,38 +90,22 @@ impl KeySet for EmbeddedSet {
         leases::ack(self, keys).await
     }
 
-    async fn reclaim(
-        &self,
-        lease: LeaseId,
-        limit: usize,
-        retry_id: Option<RetryId>,
-    ) -> Result<Vec<UnfinishedKey>> {
-        let outcome = reclaim(
-            self,
-            Reclaimer {
-                lease,
-                limit,
-                retry_id,
-            },
-        )
-        .await;
-        leases::settle_lapse(self, lease, outcome).await
+    async fn reclaim(&self, terms: Reclaim) -> Result<Vec<UnfinishedKey>> {
+        leases::settle_lapse(self, terms.lease, reclaim(self, terms).await).await
     }
 
     async fn set_aside(&self, limit: usize) -> Result<Vec<UnfinishedKey>> {
-        self.blocking(move |h| reads::set_aside(&*h.snapshot()?, h.set.id, limit, h.core.now()))
-            .await
+        let list = move |handle: &Self| handle.reader()?.set_aside(limit);
+        self.blocking(list).await
     }
 
     async fn params(&self) -> Result<Params> {
         self.set.check_exists()?;
         let (counts, now) = (self.set.counts(), self.core.now());
+        let live_count = |handle: &Self| expiry::live_count(&handle.reader()?);
         let count = match counts.expiring {
             0 => counts.rows.saturating_sub(counts.expired),
-            _ => {
-                self.blocking(move |h| expiry::live_count(&*h.snapshot()?, h.set.id, now))
-                    .await?
-            }
+            _ => self.blocking(live_count).await?,
         };
         Ok(Params {
             keys: self.set.rules.kind,
@@ -151,13 +118,11 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn rebuild(&self) -> Result<()> {
-        self.set
-            .check_exists()
-            .map(|()| self.set.filter.request_rebuild())
+        self.set.filter.request_rebuild();
+        self.set.check_exists()
     }
 
     async fn export(&self) -> Result<Chunks<Vec<u8>>> {
-        self.blocking(|h| Ok(reads::export(&*h.snapshot()?, h.set.id, h.core.now())))
-            .await
+        self.blocking(|handle| Ok(handle.reader()?.export())).await
     }
 }

@@ -76,8 +76,9 @@ impl Core {
         self.options.clock.now() + self.clock_lag
     }
 
-    pub fn set(&self, name: &str) -> Option<Arc<SetState>> {
-        self.sets.read().get(name).cloned()
+    pub fn find_set(&self, name: &str) -> Result<Arc<SetState>> {
+        let set = self.sets.read().get(name).cloned();
+        set.ok_or_else(|| Error::UnknownSet(name.into()))
     }
 
     pub fn all_sets(&self) -> Vec<Arc<SetState>> {
@@ -109,9 +110,7 @@ impl Stamps {
 
     fn new() -> Self {
         Self {
-            slots: std::iter::repeat_with(AtomicU64::default)
-                .take(Self::SLOTS)
-                .collect(),
+            slots: (0..Self::SLOTS).map(|_| AtomicU64::new(0)).collect(),
             settled: AtomicU64::new(0),
         }
     }
@@ -188,18 +187,15 @@ impl SetState {
 
     pub fn check_lease(&self, id: LeaseId, now: Millis) -> Result<()> {
         self.check_exists()?;
-        self.leases
-            .lock()
-            .is_live(id, now)
-            .then_some(())
-            .ok_or(Error::LeaseLapsed)
+        let is_live = self.leases.lock().is_live(id, now);
+        is_live.then_some(()).ok_or(Error::LeaseLapsed)
     }
 }
 
 #[derive(Default)]
 pub struct Reclaims {
     /// For each ended lease, the store key up to which it is empty.
-    pub cursors: HashMap<LeaseId, Vec<u8>>,
+    pub cursors: HashMap<Holder, Vec<u8>>,
     /// The store keys of open leases' receipts, oldest first; read when a lease first reclaims.
     pub receipts: HashMap<LeaseId, VecDeque<Slice>>,
 }
@@ -255,20 +251,14 @@ impl Leases {
 
     /// The leases that have lapsed but not yet ended.
     pub fn lapsed(&self, now: Millis) -> Vec<LeaseId> {
-        self.open
-            .keys()
-            .copied()
-            .filter(|&id| !self.is_live(id, now))
-            .collect()
+        let open = self.open.keys().copied();
+        open.filter(|&id| !self.is_live(id, now)).collect()
     }
 
     /// The ended leases that still hold keys.
-    pub fn abandoned(&self) -> Vec<LeaseId> {
-        let ended = |holder: &Holder| match holder {
-            Holder::Lease(id) if !self.open.contains_key(id) => Some(*id),
-            _ => None,
-        };
-        self.held.keys().filter_map(ended).collect()
+    pub fn abandoned(&self) -> Vec<Holder> {
+        let ended = |holder: &_| matches!(holder, Holder::Lease(id) if !self.open.contains_key(id));
+        self.held.keys().copied().filter(ended).collect()
     }
 
     pub fn stats(&self, now: Millis) -> LeaseStats {

@@ -96,35 +96,21 @@ impl<'a> Txn<'a> {
         if stamp == self.number
             && let Some(offset) = self.last_write(at.hash, &store_key)
         {
-            return self
-                .batch
-                .op_at(offset)
-                .outcome()
-                .map(StoredRow::decode)
-                .transpose();
+            let written = self.batch.op_at(offset).outcome();
+            return written.map(StoredRow::decode).transpose();
         }
-        if at
-            .set
-            .filter
-            .contains(&[at.hash])
-            .is_some_and(|maybe| !maybe[0])
-        {
-            return Ok(None);
+        match at.set.filter.contains(&[at.hash]).as_deref() {
+            Some([false]) => Ok(None),
+            _ => schema::read_row(&*self.snapshot, &store_key),
         }
-        self.snapshot
-            .get(&store_key)?
-            .as_deref()
-            .map(StoredRow::decode)
-            .transpose()
     }
 
     fn last_write(&mut self, hash: u64, store_key: &[u8]) -> Option<usize> {
         let batch = &self.batch;
         for &(hash, offset) in &self.written[self.indexed..] {
             let same = |&(h, o): &_| h == hash && batch.op_at(o).key == batch.op_at(offset).key;
-            self.latest
-                .entry(hash, same, |write| write.0)
-                .insert((hash, offset));
+            let latest = self.latest.entry(hash, same, |write| write.0);
+            latest.insert((hash, offset));
         }
         self.indexed = self.written.len();
         let same = |&(h, offset): &_| h == hash && batch.op_at(offset).key == store_key;
@@ -145,12 +131,8 @@ impl<'a> Txn<'a> {
         }
         if let Some((_, Some(unfinished))) = new {
             let value = schema::encode_unfinished(unfinished);
-            self.batch.push(
-                OpKind::Insert,
-                &index_key(unfinished.holder),
-                at.key,
-                &value,
-            );
+            let index_key = index_key(unfinished.holder);
+            self.batch.push(OpKind::Insert, &index_key, at.key, &value);
         }
         let new = new.map(|(row, held)| StoredRow {
             row,
@@ -173,9 +155,8 @@ impl<'a> Txn<'a> {
             }
             (Some(_), Some(_)) => OpKind::Put,
         };
-        let offset = self
-            .batch
-            .push(kind, &Space::Row.prefix(at.set.id), at.key, value);
+        let prefix = Space::Row.prefix(at.set.id);
+        let offset = self.batch.push(kind, &prefix, at.key, value);
         self.written.push((at.hash, offset));
         self.replaced.extend(old.map(|_| (at.hash, offset)));
         self.core.stamps.set(at.hash, self.number);
@@ -220,10 +201,7 @@ impl<'a> Txn<'a> {
 
     #[inline]
     fn changes_of(&mut self, set: &Arc<SetState>) -> &mut SetChanges {
-        let at = self
-            .changes
-            .iter()
-            .rposition(|changes| changes.set.id == set.id);
+        let at = self.changes.iter().rposition(|of| of.set.id == set.id);
         let at = at.unwrap_or_else(|| {
             self.changes.push(SetChanges {
                 set: set.clone(),
@@ -244,35 +222,28 @@ impl<'a> Txn<'a> {
             .put(&Space::Counts.prefix(id), &changes.counts.encode());
         for (&time, &delta) in &changes.expiring_at {
             let key = Space::Expiry.key(id, &[time]);
-            let old = self
-                .snapshot
-                .get(&key)?
-                .map_or(Ok(0), |value| schema::decode_number(&value))?;
+            let old = schema::read_number(&*self.snapshot, &key)?;
             self.write_count(&key, old, delta);
         }
         for (holder, &delta) in &changes.held {
             let old = changes.set.leases.lock().held.get(holder).copied();
-            self.write_count(
-                &Space::HolderCount.key(id, &[holder.to_stored()]),
-                old.unwrap_or(0),
-                delta,
-            );
+            let key = Space::HolderCount.key(id, &[holder.to_stored()]);
+            self.write_count(&key, old, delta);
         }
         Ok(())
     }
 
-    fn write_count(&mut self, key: &[u8], old: u64, delta: i64) {
+    fn write_count(&mut self, key: &[u8], old: Option<u64>, delta: i64) {
+        let old = old.unwrap_or(0);
         match old.saturating_add_signed(delta) {
             new if new == old => {}
             0 => self.batch.delete(key),
-            new => {
-                let kind = if old == 0 {
-                    OpKind::Insert
-                } else {
-                    OpKind::Put
-                };
-                self.batch.push(kind, key, &[], &new.to_le_bytes());
+            new if old == 0 => {
+                _ = self
+                    .batch
+                    .push(OpKind::Insert, key, &[], &new.to_le_bytes())
             }
+            new => self.batch.put(key, &new.to_le_bytes()),
         }
     }
 
@@ -285,12 +256,9 @@ impl<'a> Txn<'a> {
                 let op = self.batch.op_at(offset);
                 let set = schema::set_of(op.key).expect("a key that write_row made");
                 let stored = op.outcome().and_then(&row);
-                let key = CacheKey {
-                    set,
-                    hash,
-                    key: &op.key[PREFIX_LEN..],
-                };
-                cache.put(key, stored.map(|stored| Cached::of(&stored.row)));
+                let cached = stored.map(|stored| Cached::of(&stored.row));
+                let key = &op.key[PREFIX_LEN..];
+                cache.put(CacheKey { set, hash, key }, cached);
             }
         }
     }
@@ -328,11 +296,9 @@ impl SetChanges {
             let opposite = removals.get_mut(hash).filter(|left| **left > 0);
             opposite.map(|left| *left -= 1).is_none()
         });
-        self.removed.extend(
-            removals
-                .into_iter()
-                .flat_map(|(hash, left)| std::iter::repeat_n(hash, left)),
-        );
+        for (hash, left) in removals {
+            self.removed.extend(std::iter::repeat_n(hash, left));
+        }
     }
 
     fn apply(self) {

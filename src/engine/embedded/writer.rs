@@ -28,10 +28,11 @@ const TICK: Duration = Duration::from_millis(200);
 /// Runs once the job's commit has succeeded or failed.
 type Respond = Box<dyn FnOnce(&Result<()>) + Send>;
 
-/// Stages a job's writes. An error beside the reply spoils the whole transaction.
+/// Stages a job's writes. If the job fails after it has written, this also returns its error, and
+/// the whole transaction is aborted.
 type Stage = Box<dyn FnOnce(&mut Txn<'_>) -> (Respond, Option<Error>) + Send>;
 
-/// How a job may be grouped.
+/// Whether a job may share its transaction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Grouping {
     /// With others: it reads rows only through [`Txn::row`].
@@ -88,10 +89,8 @@ impl Writer {
         bytes: usize,
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let room = self
-            .room
-            .clone()
-            .acquire_many_owned((bytes + 512).min(QUEUE_BYTES) as u32);
+        let bytes = (bytes + 512).min(QUEUE_BYTES) as u32;
+        let room = self.room.clone().acquire_many_owned(bytes);
         let Ok(Ok(room)) = tokio::time::timeout(QUEUE_WAIT, room).await else {
             return Err(Error::Unavailable(
                 "writes are arriving faster than the disk takes them: retry shortly".into(),
@@ -124,17 +123,14 @@ impl Writer {
         let stage: Stage = Box::new(move |txn| {
             let ops_before = txn.batch.op_count();
             let answer = job(txn);
-            let spoiled = answer
-                .as_ref()
-                .err()
-                .filter(|_| txn.batch.op_count() > ops_before)
-                .cloned();
+            let has_written = txn.batch.op_count() > ops_before;
+            let abort = answer.as_ref().err().filter(|_| has_written).cloned();
             let reply: Respond = Box::new(move |committed| {
                 drop(room);
                 // The client may be gone; its retry finds the outcome in the store.
                 let _ = reply.send(committed.clone().and(answer));
             });
-            (reply, spoiled)
+            (reply, abort)
         });
         self.status.queued.fetch_add(1, Relaxed);
         // After a stop the job is dropped, which the receiver sees.
@@ -146,11 +142,8 @@ impl Writer {
         if self.thread.lock().is_none() {
             return Err(stopped());
         }
-        let waited = self
-            .status
-            .committing_since
-            .lock()
-            .map(|since| since.elapsed());
+        let since = *self.status.committing_since.lock();
+        let waited = since.map(|since| since.elapsed());
         if let Some(waited) = waited.filter(|&waited| waited > STALL) {
             let seconds = waited.as_secs();
             return Err(Error::Unavailable(format!(
@@ -195,10 +188,8 @@ impl WriterThread {
     fn run(mut self) {
         let (mut held_back, mut last_tick) = (None, Instant::now());
         loop {
-            match held_back
-                .take()
-                .map_or_else(|| self.jobs.recv_timeout(TICK), Ok)
-            {
+            let next = || self.jobs.recv_timeout(TICK);
+            match held_back.take().map_or_else(next, Ok) {
                 Ok(Message::Job(grouping, stage)) => held_back = self.run_group(grouping, stage),
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
@@ -215,17 +206,15 @@ impl WriterThread {
         let core = self.core.clone();
         let mut txn = Txn::begin(&core);
         let (mut replies, mut stage, mut held_back) = (Vec::new(), first, None);
-        let spoiled = loop {
+        let abort = loop {
             self.status.queued.fetch_sub(1, Relaxed);
             // A job never acts at an earlier time than its request has already seen.
             txn.now = core.now();
-            let (reply, spoiled) = stage(&mut txn);
+            let (reply, abort) = stage(&mut txn);
             replies.push(reply);
-            if spoiled.is_some()
-                || grouping == Grouping::Alone
-                || txn.batch.as_bytes().len() > GROUP_BYTES
-            {
-                break spoiled;
+            let is_full = grouping == Grouping::Alone || txn.batch.as_bytes().len() > GROUP_BYTES;
+            if is_full || abort.is_some() {
+                break abort;
             }
             match self.jobs.try_recv().ok() {
                 Some(Message::Job(Grouping::Grouped, next)) => stage = next,
@@ -235,7 +224,7 @@ impl WriterThread {
                 }
             }
         };
-        let outcome = spoiled.map_or_else(|| self.commit(txn), Err);
+        let outcome = abort.map_or_else(|| self.commit(txn), Err);
         replies.into_iter().for_each(|reply| reply(&outcome));
         held_back
     }
@@ -244,7 +233,7 @@ impl WriterThread {
         if txn.is_empty() {
             return txn.commit();
         }
-        // The first write makes the saved filters stale, so it takes their nonce with it.
+        // The first write makes the saved filters stale, so it also deletes their nonce.
         if !self.nonce_erased {
             txn.batch.delete(SAVED_FILTERS_NONCE);
         }
@@ -252,14 +241,10 @@ impl WriterThread {
         *self.status.committing_since.lock() = Some(started);
         let outcome = self.probe().and_then(|()| txn.commit());
         *self.status.committing_since.lock() = None;
-        self.core
-            .options
-            .commit_seconds
-            .observe(started.elapsed().as_secs_f64());
-        self.nonce_erased |= outcome.is_ok();
-        self.status
-            .failed_commits
-            .fetch_add(outcome.is_err().into(), Relaxed);
+        let (seconds, failed) = (started.elapsed().as_secs_f64(), outcome.is_err());
+        self.core.options.commit_seconds.observe(seconds);
+        self.nonce_erased |= !failed;
+        self.status.failed_commits.fetch_add(failed.into(), Relaxed);
         self.note(&outcome);
         outcome
     }
@@ -285,7 +270,7 @@ impl WriterThread {
     }
 
     fn tick(&mut self) {
-        // Tidying syncs too, and commits wait behind it.
+        // The store's maintenance syncs too, and commits wait behind it.
         *self.status.committing_since.lock() = Some(Instant::now());
         self.core.store.maintain();
         // With no traffic, only a write of our own can show that the disk is back.

@@ -10,7 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::{ALL_KEYS, FORMAT, MAX_PARTITIONS, Tag};
 use super::net::ScriptCall;
-use super::store::{Consistency, RedisStore, Script, parse};
+use super::store::{
+    Consistency::{self, Primary, Replicated},
+    RedisStore, Script, parse,
+};
 use super::{RedisOptions, codec};
 use crate::model::set::SetSettings;
 use crate::{Error, Result};
@@ -77,7 +80,7 @@ fn call(store: &RedisStore, op: &str, consistency: Consistency) -> ScriptCall {
 /// has seen them reach the store's replicas.
 pub async fn commit(store: &RedisStore, from: Option<&Catalog>, edits: &[Edit]) -> Result<bool> {
     let revision = from.map_or("", |catalog| &catalog.revision);
-    let mut commit = call(store, "commit", Consistency::Primary).with((revision, store.unique()));
+    let mut commit = call(store, "commit", Primary).with((revision, store.unique()));
     for Edit(hash, field, value) in edits {
         commit = commit.with((*hash as u32, field, value));
     }
@@ -138,7 +141,7 @@ fn lost() -> Error {
 impl Catalog {
     /// The catalog of a store that is in use, as its replicas have it too.
     pub async fn read(store: &RedisStore, known: Option<&Arc<Self>>) -> Result<Arc<Self>> {
-        let mut consistency = Consistency::Primary;
+        let mut consistency = Primary;
         loop {
             let (catalog, confirmed) = Self::fetch(store, known, consistency)
                 .await?
@@ -147,19 +150,19 @@ impl Catalog {
             if confirmed || catalog.replicas == 0 {
                 return Ok(catalog);
             }
-            if consistency == Consistency::Replicated && waited_for >= catalog.replicas {
+            if consistency == Replicated && waited_for >= catalog.replicas {
                 // Spares later readers the wait, so they can start while replicas are short.
-                let confirm = call(store, "confirm", Consistency::Primary).with(&catalog.revision);
+                let confirm = call(store, "confirm", Primary).with(&catalog.revision);
                 store.send(confirm).await?;
                 return Ok(catalog);
             }
-            consistency = Consistency::Replicated;
+            consistency = Replicated;
         }
     }
 
     /// The catalog on the primary's word alone, if there is one. Writes nothing.
     pub async fn peek(store: &RedisStore) -> Result<Option<Arc<Self>>> {
-        let found = Self::fetch(store, None, Consistency::Primary).await?;
+        let found = Self::fetch(store, None, Primary).await?;
         Ok(found.map(|(catalog, _)| catalog))
     }
 

@@ -56,11 +56,11 @@ pub fn read_row(mut bytes: &[u8]) -> Result<Option<Row>> {
     }
 }
 
-pub fn entry(by: Holder, attempts: u32, spelling: Option<&[u8]>, payload: Option<&str>) -> Vec<u8> {
+pub fn entry(by: Holder, attempts: u32, (spelling, payload): (&[u8], &[u8])) -> Vec<u8> {
     let mut bytes = holder(by).into_bytes();
     bytes.put_u32(attempts);
-    put_sized(&mut bytes, spelling.unwrap_or_default());
-    bytes.put_slice(payload.unwrap_or_default().as_bytes());
+    put_sized(&mut bytes, spelling);
+    bytes.put_slice(payload);
     bytes
 }
 
@@ -72,12 +72,8 @@ pub fn read_entry(bytes: &[u8]) -> Result<Option<Unfinished>> {
     let attempts = rest.try_get_u32().map_err(|_| damaged())?;
     let spelling = take_sized(&mut rest)?;
     let payload = str::from_utf8(rest).map_err(|_| damaged())?;
-    Ok(Some(Unfinished {
-        holder: read_holder(holder)?,
-        attempts,
-        spelling: (!spelling.is_empty()).then_some(spelling),
-        payload: (!payload.is_empty()).then(|| payload.into()),
-    }))
+    let holder = read_holder(holder)?;
+    Ok(Some(Unfinished::new(holder, attempts, &spelling, payload)))
 }
 
 pub fn work_bytes(work: &UnfinishedKey) -> usize {

@@ -8,7 +8,7 @@ use super::codec::{self, Described, Receipt};
 use super::leases;
 use super::partitions::Partitions;
 use super::scan::{Form, KeyScan};
-use super::store::Consistency;
+use super::store::Consistency::Replicated;
 use crate::Result;
 use crate::engine::Chunks;
 use crate::model::Record;
@@ -24,14 +24,9 @@ pub fn records(settings: SetSettings, partitions: Arc<Partitions>) -> Chunks<Rec
 }
 
 async fn head(settings: SetSettings, partitions: Arc<Partitions>) -> Result<Vec<Record>> {
-    let live = leases::live_leases(&partitions, Consistency::Replicated).await?;
-    let mut records = vec![Record::Set(settings)];
-    records.extend(
-        live.0
-            .into_iter()
-            .map(|(id, ttl)| Record::Lease { id, ttl }),
-    );
-    Ok(records)
+    let live = leases::live(&partitions, Replicated).await?;
+    let leases = (live.0.into_iter()).map(|(id, ttl)| Record::Lease { id, ttl });
+    Ok([Record::Set(settings)].into_iter().chain(leases).collect())
 }
 
 fn key((key, row, entry): Described) -> Result<Record> {
@@ -48,10 +43,8 @@ type ReceiptCursor = (Arc<Partitions>, String);
 async fn receipts(
     (partitions, mut after): ReceiptCursor,
 ) -> Result<Option<(Vec<Record>, ReceiptCursor)>> {
-    let call = partitions
-        .keyspace
-        .leases_call("receipts", Consistency::Replicated);
-    let page: Vec<(String, Vec<u8>)> = partitions.ask_leases(call.with(&after)).await?;
+    let page = partitions.ask_leases("receipts", &after, Replicated);
+    let page: Vec<(String, Vec<u8>)> = page.await?;
     let mut records = Vec::new();
     for (name, receipt) in page {
         let [lease, _number, retry_id] = name.split(':').collect::<Vec<_>>()[..] else {

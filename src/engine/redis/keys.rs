@@ -7,32 +7,26 @@ use futures_util::future::try_join_all;
 use redis::FromRedisValue;
 
 use super::codec::{self, Described};
+use super::keyspace::{Piece, by_index};
 use super::leases;
 use super::mirror::Effect;
 use super::net::ScriptCall;
 use super::partitions::Partitions;
 use super::scan::{Form, KeyScan};
-use super::store::{CALL_KEYS, Consistency, parse};
+use super::store::{CALL_KEYS, Consistency::Primary, parse};
 use crate::Result;
 use crate::engine::{Claim, Entry};
 use crate::model::Holder;
 use crate::model::key::KeyBatch;
 use crate::util::clock::millis;
 
-/// A partition, and the indexes of the keys that one call takes there.
-type Piece = (usize, Vec<usize>);
-
-fn with_keys(mut call: ScriptCall, keys: &KeyBatch, indexes: &[usize]) -> ScriptCall {
-    for &index in indexes {
-        call.command.arg(keys.key(index));
-    }
-    call
+fn split(partitions: &Partitions, keys: &KeyBatch) -> Vec<Piece> {
+    let hashes = keys.hashes().iter().copied();
+    partitions.keyspace.split(hashes.enumerate())
 }
 
-fn split_batch(partitions: &Partitions, keys: &KeyBatch) -> Vec<Piece> {
-    partitions
-        .keyspace
-        .split(keys.hashes().iter().copied().enumerate())
+fn with_keys(call: ScriptCall, keys: &KeyBatch, indexes: &[usize]) -> ScriptCall {
+    (indexes.iter()).fold(call, |call, &index| call.with(keys.key(index)))
 }
 
 /// The result of an operation that takes only keys, for each piece.
@@ -43,9 +37,7 @@ async fn ask_each<T: FromRedisValue>(
     pieces: &[Piece],
 ) -> Result<Vec<T>> {
     let asking = pieces.iter().map(|(partition, indexes)| {
-        let call = partitions
-            .keyspace
-            .keys_call(*partition, op, Consistency::Replicated);
+        let call = partitions.call(*partition, op);
         partitions.ask(*partition, with_keys(call, keys, indexes))
     });
     try_join_all(asking).await
@@ -59,40 +51,39 @@ pub async fn claim(partitions: &Partitions, keys: &KeyBatch, claim: &Claim) -> R
     let is_unseen = |index: usize| maybe.as_ref().is_some_and(|maybe| !maybe[index]);
     let ttl = claim.ttl.map_or(0, millis);
 
-    let mut pieces = split_batch(partitions, keys);
+    let mut pieces = split(partitions, keys);
     for (_, indexes) in &mut pieces {
         indexes.sort_by_key(|&index| !is_unseen(index));
     }
     let claiming = pieces.iter().map(|(partition, indexes)| {
         let unseen = indexes.partition_point(|&index| is_unseen(index));
-        let call = (partitions
-            .keyspace
-            .keys_call(*partition, "claim", Consistency::Replicated))
-        .with((
-            partitions.keyspace.store.unique(),
-            &codec::retry_id(claim.retry_id)[..],
-        ))
-        .with((ttl, unseen, indexes.len()));
+        let (fence, retry_id) = (
+            partitions.context.store.unique(),
+            codec::retry_id(claim.retry_id),
+        );
+        let terms = (fence, &retry_id[..], ttl, unseen, indexes.len());
+        let call = partitions.call(*partition, "claim").with(terms);
         let mut call = with_keys(call, keys, indexes);
         if let Some(holder) = claim.lease.map(Holder::Lease) {
             for &index in indexes {
                 let payload = claim.payloads.get(index).and_then(Option::as_deref);
-                call = call.with(codec::entry(holder, 1, keys.spelling(index), payload));
+                let spelling = keys.spelling(index).unwrap_or_default();
+                let parts = (spelling, payload.unwrap_or_default().as_bytes());
+                call = call.with(codec::entry(holder, 1, parts));
             }
         }
         let effect = Effect::Claim(indexes.iter().map(|&index| hashes[index]).collect());
         partitions.send(*partition, call, effect)
     });
-    let replies = try_join_all(claiming).await?;
+    let replies = try_join_all(claiming).await?.into_iter();
+    let replies = replies.map(|reply| parse::<Vec<u8>>(reply.value));
 
     let mut new = vec![false; keys.len()];
     let (mut negatives, mut false_positives) = (0, 0);
-    for ((_, indexes), reply) in pieces.iter().zip(replies) {
-        for (&index, answer) in indexes.iter().zip(parse::<Vec<u8>>(reply.value)?) {
-            new[index] = answer != b'd';
-            negatives += usize::from(answer == b'a' && is_unseen(index));
-            false_positives += usize::from(answer == b'a' && !is_unseen(index));
-        }
+    for (index, answer) in by_index(&pieces, replies.collect::<Result<_>>()?) {
+        new[index] = answer != b'd';
+        negatives += usize::from(answer == b'a' && is_unseen(index));
+        false_positives += usize::from(answer == b'a' && !is_unseen(index));
     }
     if maybe.is_some() {
         mirror.counters.filtered(negatives, false_positives);
@@ -105,18 +96,11 @@ pub async fn claim(partitions: &Partitions, keys: &KeyBatch, claim: &Claim) -> R
 /// fences. Only the filter as it stands after those replies may vouch for a key.
 pub async fn check(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<bool>> {
     let (filter, counters) = (&partitions.mirror.filter, &partitions.mirror.counters);
-    let mut present = vec![false; keys.len()];
+    let (mut present, mut pieces) = (vec![false; keys.len()], split(partitions, keys));
     let Some(sent) = filter.contains(keys.hashes()) else {
-        read(
-            partitions,
-            keys,
-            &split_batch(partitions, keys),
-            &mut present,
-        )
-        .await?;
+        read(partitions, keys, &pieces, &mut present).await?;
         return Ok(present);
     };
-    let mut pieces = split_batch(partitions, keys);
     for (_, indexes) in &mut pieces {
         indexes.retain(|&index| sent[index]);
     }
@@ -145,12 +129,9 @@ async fn read(
     present: &mut [bool],
 ) -> Result<()> {
     let replies: Vec<Vec<u8>> = ask_each(partitions, "check", keys, pieces).await?;
-    for ((_, indexes), answers) in pieces.iter().zip(replies) {
-        partitions.mirror.counters.confirmed(0, indexes.len());
-        for (&index, answer) in indexes.iter().zip(answers) {
-            present[index] = answer == b'y';
-        }
-    }
+    let reads = pieces.iter().map(|(_, indexes)| indexes.len()).sum();
+    partitions.mirror.counters.confirmed(0, reads);
+    by_index(pieces, replies).for_each(|(index, answer)| present[index] = answer == b'y');
     Ok(())
 }
 
@@ -159,7 +140,7 @@ pub async fn maybe(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<bool>
     let filter = &partitions.mirror.filter;
     let mut maybe = None;
     if filter.is_complete() {
-        let mut pieces = split_batch(partitions, keys);
+        let mut pieces = split(partitions, keys);
         pieces.iter_mut().for_each(|(_, indexes)| indexes.clear());
         ask_each::<()>(partitions, "check", keys, &pieces).await?;
         maybe = filter.contains(keys.hashes());
@@ -168,41 +149,36 @@ pub async fn maybe(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<bool>
 }
 
 pub async fn lookup(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<Option<Entry>>> {
-    let pieces = split_batch(partitions, keys);
+    let pieces = split(partitions, keys);
     let replies: Vec<Vec<Described>> = ask_each(partitions, "lookup", keys, &pieces).await?;
-    let live = match replies.iter().flatten().any(|found| !found.2.is_empty()) {
-        true => leases::live_leases(partitions, Consistency::Primary).await?,
-        false => Default::default(),
-    };
+    let mut live = leases::LiveLeases::default();
+    if replies.iter().flatten().any(|found| !found.2.is_empty()) {
+        live = leases::live(partitions, Primary).await?;
+    }
     let mut entries = vec![None; keys.len()];
-    for ((_, indexes), reply) in pieces.iter().zip(replies) {
-        for (&index, (_, row, entry)) in indexes.iter().zip(reply) {
-            let unfinished = codec::read_entry(&entry)?;
-            let reclaimable = (unfinished.as_ref()).is_some_and(|u| live.has_lapsed(u.holder));
-            entries[index] = codec::read_row(&row)?.map(|row| Entry {
-                row,
-                unfinished,
-                reclaimable,
-            });
-        }
+    for (index, (_, row, entry)) in by_index(&pieces, replies) {
+        let unfinished = codec::read_entry(&entry)?;
+        let reclaimable = (unfinished.as_ref()).is_some_and(|u| live.has_lapsed(u.holder));
+        entries[index] = codec::read_row(&row)?.map(|row| Entry {
+            row,
+            unfinished,
+            reclaimable,
+        });
     }
     Ok(entries)
 }
 
 pub async fn ack(partitions: &Partitions, keys: &KeyBatch) -> Result<u64> {
-    let acked: Vec<u64> = ask_each(partitions, "ack", keys, &split_batch(partitions, keys)).await?;
+    let acked: Vec<u64> = ask_each(partitions, "ack", keys, &split(partitions, keys)).await?;
     Ok(acked.iter().sum())
 }
 
 pub async fn remove(partitions: &Partitions, keys: &KeyBatch) -> Result<u64> {
-    let removing = split_batch(partitions, keys)
-        .into_iter()
-        .map(|(partition, indexes)| {
-            let call = partitions
-                .keyspace
-                .keys_call(partition, "remove", Consistency::Replicated);
-            partitions.send_removal(partition, with_keys(call, keys, &indexes))
-        });
+    let pieces = split(partitions, keys).into_iter();
+    let removing = pieces.map(|(partition, indexes)| {
+        let call = partitions.call(partition, "remove");
+        partitions.send_removal(partition, with_keys(call, keys, &indexes))
+    });
     Ok(try_join_all(removing).await?.iter().sum())
 }
 
@@ -211,9 +187,7 @@ pub async fn remove_prefix(partitions: &Arc<Partitions>, prefix: Vec<u8>) -> Res
     let mut removed = 0;
     while let Some((partition, page)) = scan.next::<Vec<u8>>().await? {
         for keys in page.chunks(CALL_KEYS) {
-            let call = partitions
-                .keyspace
-                .keys_call(partition, "remove", Consistency::Replicated);
+            let call = partitions.call(partition, "remove");
             removed += partitions.send_removal(partition, call.with(keys)).await?;
         }
     }

@@ -7,12 +7,27 @@ use futures_util::future::try_join_all;
 use super::catalog::{self, Catalog, Edit};
 use super::layout::Tag;
 use super::net::ScriptCall;
-use super::store::{CALL_KEYS, Consistency, RedisStore, Script};
+use super::store::{
+    CALL_KEYS,
+    Consistency::{self, Primary, Replicated},
+    RedisStore, Script,
+};
 use crate::Result;
 
 /// In the order in which keys.lua and leases.lua take them.
 const KEY_STRUCTURES: [&str; 6] = ["state", "rows", "expiry", "unfinished", "held", "holders"];
 const LEASE_STRUCTURES: [&str; 4] = ["state", "leases", "receipts", "receipt-index"];
+
+/// A partition, and the indexes of the keys that one call takes there.
+pub type Piece = (usize, Vec<usize>);
+
+/// Pairs each answer in the replies to some pieces with its key's index.
+pub fn by_index<T>(pieces: &[Piece], replies: Vec<Vec<T>>) -> impl Iterator<Item = (usize, T)> {
+    let indexes = pieces.iter().map(|(_, indexes)| indexes.iter().copied());
+    indexes
+        .zip(replies)
+        .flat_map(|(indexes, reply)| indexes.zip(reply))
+}
 
 pub struct Keyspace {
     pub store: Arc<RedisStore>,
@@ -49,7 +64,7 @@ impl Keyspace {
     }
 
     /// Groups items by the partition of their hash, in order, and in pieces that fit one call.
-    pub fn split(&self, items: impl Iterator<Item = (usize, u64)>) -> Vec<(usize, Vec<usize>)> {
+    pub fn split(&self, items: impl Iterator<Item = (usize, u64)>) -> Vec<Piece> {
         let mut filling = vec![Vec::new(); self.partitions()];
         let mut pieces = Vec::new();
         for (item, hash) in items {
@@ -94,27 +109,25 @@ impl Keyspace {
 
     /// Comes before the set is listed, so a listed set without a fence has lost data.
     pub async fn create(&self) -> Result<()> {
-        let create = |partition| self.call(partition, "create", &[], Consistency::Replicated);
+        let create = |partition| self.call(partition, "create", &[], Replicated);
         (self.everywhere(|partition| create(partition).with(self.store.unique()))).await
     }
 
     /// Whether every partition takes a write and passes it to its replicas.
     pub async fn probe(&self) -> Result<()> {
-        (self.everywhere(|partition| self.call(partition, "probe", &[], Consistency::Replicated)))
-            .await
+        (self.everywhere(|partition| self.call(partition, "probe", &[], Replicated))).await
     }
 
     /// The store frees the memory in the background.
     pub async fn clear(&self) -> Result<()> {
-        (self.everywhere(|partition| self.call(partition, "close", &[], Consistency::Primary)))
-            .await?;
+        (self.everywhere(|partition| self.call(partition, "close", &[], Primary))).await?;
         self.erase_chunks().await?;
         self.everywhere(|partition| {
             let mut keys = self.partitions[partition].keys.to_vec();
             if partition == self.home {
                 keys.extend_from_slice(&self.lease_keys[1..]);
             }
-            self.call(partition, "unlink", &keys, Consistency::Replicated)
+            self.call(partition, "unlink", &keys, Replicated)
         })
         .await
     }
@@ -126,23 +139,23 @@ impl Keyspace {
 
     pub async fn save_chunk(&self, number: u32, bits: &[u8]) -> Result<()> {
         let key = [self.chunk_key(number)];
-        let save = self.call(self.home, "save_chunk", &key, Consistency::Primary);
+        let save = self.call(self.home, "save_chunk", &key, Primary);
         self.store.ask(save.with((number, bits))).await
     }
 
     /// Empty past the last chunk.
     pub async fn load_chunk(&self, number: u32) -> Result<Vec<u8>> {
         let key = [self.chunk_key(number)];
-        let load = self.call(self.home, "load_chunk", &key, Consistency::Primary);
+        let load = self.call(self.home, "load_chunk", &key, Primary);
         self.store.ask(load).await
     }
 
     pub async fn erase_chunks(&self) -> Result<()> {
-        let count = self.call(self.home, "chunks", &[], Consistency::Primary);
+        let count = self.call(self.home, "chunks", &[], Primary);
         let chunks: u32 = self.store.ask(count).await?;
         let keys: Vec<_> = (0..chunks).map(|number| self.chunk_key(number)).collect();
         for keys in keys.chunks(CALL_KEYS) {
-            let unlink = self.call(self.home, "unlink", keys, Consistency::Primary);
+            let unlink = self.call(self.home, "unlink", keys, Primary);
             self.store.send(unlink).await?;
         }
         Ok(())

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::context::Context;
 use super::partitions::Partitions;
 use super::registry::Registry;
-use super::store::Consistency;
+use super::store::Consistency::Primary;
 use super::{keyspace, leases, rebuild, status};
 use crate::Result;
 
@@ -54,8 +54,8 @@ async fn cycle(context: &Context, registry: &Registry) -> Result<bool> {
 }
 
 async fn maintain(partitions: &Arc<Partitions>) -> Result<bool> {
-    let status = status::status_after_sweep(partitions).await?;
+    let status = status::after_sweep(partitions).await?;
     rebuild::rebuild_if_due(partitions, status.rows());
-    leases::live_leases(partitions, Consistency::Primary).await?;
+    leases::live(partitions, Primary).await?;
     Ok(status.has_expired())
 }

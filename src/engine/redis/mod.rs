@@ -100,11 +100,8 @@ impl RedisEngine {
 
     async fn create(&self, view: &CatalogView, settings: SetSettings) -> Result<bool> {
         let Context { store, budget, .. } = &*self.context;
-        drop(LiveFilter::new(
-            settings.filter,
-            settings.rules.seed,
-            budget,
-        )?);
+        // Only to refuse a filter that does not fit.
+        LiveFilter::new(settings.filter, settings.rules.seed, budget)?;
         let id = store.unique();
         let keyspace = Keyspace::new(store, &self.context.tags, id);
         if let Err(why) = keyspace.create().await {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use redis::{FromRedisValue, Value};
+use redis::{FromRedisValue, ToRedisArgs, Value};
 
 use super::catalog::{Catalog, Listed};
 use super::context::Context;
@@ -10,7 +10,10 @@ use super::filter_task::FilterTask;
 use super::keyspace::Keyspace;
 use super::mirror::{Effect, Mirror};
 use super::net::{ScriptCall, ScriptReply};
-use super::store::parse;
+use super::store::{
+    Consistency::{self, Replicated},
+    parse,
+};
 use crate::filter::LiveFilter;
 use crate::{Error, Result};
 
@@ -37,6 +40,11 @@ impl Partitions {
             )),
             filter_task: FilterTask::default(),
         }
+    }
+
+    /// A call of keys.lua whose reply a client may act on.
+    pub fn call(&self, partition: usize, op: &str) -> ScriptCall {
+        self.keyspace.keys_call(partition, op, Replicated)
     }
 
     /// Sends a call from [`Keyspace::keys_call`], shows its reply to the mirror, and returns the
@@ -69,8 +77,14 @@ impl Partitions {
         Ok(live)
     }
 
-    /// Sends a call from [`Keyspace::leases_call`].
-    pub async fn ask_leases<T: FromRedisValue>(&self, call: ScriptCall) -> Result<T> {
+    /// Runs an operation of leases.lua.
+    pub async fn ask_leases<T: FromRedisValue>(
+        &self,
+        op: &str,
+        arguments: impl ToRedisArgs,
+        consistency: Consistency,
+    ) -> Result<T> {
+        let call = self.keyspace.leases_call(op, consistency).with(arguments);
         let reply = self.keyspace.store.send(call).await?;
         self.unless_gone(reply.value).await
     }

@@ -36,7 +36,7 @@ pub fn start_rebuild(partitions: &Arc<Partitions>) {
 /// Completes the filter of an empty set on the spot, and returns whether it is empty. It must
 /// come before the set is served, so that no key is added in between.
 pub async fn complete_if_empty(partitions: &Partitions) -> Result<bool> {
-    let empty = status::set_status(partitions).await?.rows() == 0;
+    let empty = status::read(partitions).await?.rows() == 0;
     if empty && let Some(rebuild) = partitions.mirror.filter.begin_rebuild(0) {
         partitions.mirror.finish(rebuild);
     }
@@ -45,7 +45,7 @@ pub async fn complete_if_empty(partitions: &Partitions) -> Result<bool> {
 
 /// False if it gave way to another writer, or no filter fits.
 async fn scan_into_filter(partitions: &Arc<Partitions>) -> Result<bool> {
-    let rows = status::set_status(partitions).await?.rows();
+    let rows = status::read(partitions).await?.rows();
     let Some(rebuild) = partitions.mirror.filter.begin_rebuild(rows) else {
         return Ok(false);
     };

@@ -11,25 +11,32 @@ use std::ops::Range;
 use futures_util::future::try_join_all;
 
 use super::codec::{self, Candidate, Described, Receipt};
+use super::keyspace::by_index;
 use super::leases;
 use super::partitions::Partitions;
 use super::status;
 use super::status::Holding;
-use super::store::{CALL_KEYS, Consistency};
+use super::store::{
+    CALL_KEYS,
+    Consistency::{Primary, Replicated},
+};
 use crate::engine::MAX_WORK_BYTES;
 use crate::model::key::RetryId;
-use crate::model::{Holder, LeaseId, Unfinished, UnfinishedKey};
+use crate::model::{Holder, LeaseId, Reclaim, UnfinishedKey};
 use crate::{Error, Result};
 
-pub async fn reclaim(
-    partitions: &Partitions,
-    lease: LeaseId,
-    limit: usize,
-    retry_id: Option<RetryId>,
-) -> Result<Vec<UnfinishedKey>> {
-    let unique = || RetryId::of([&partitions.keyspace.store.unique().to_be_bytes()[..]]);
-    let owner = retry_id.unwrap_or_else(unique);
-    let mut stored = leases::swap_receipt(partitions, lease, owner, b"", b"").await?;
+pub async fn reclaim(partitions: &Partitions, terms: Reclaim) -> Result<Vec<UnfinishedKey>> {
+    let Reclaim { lease, limit, .. } = terms;
+    let unique = || RetryId::of([&partitions.context.store.unique().to_be_bytes()[..]]);
+    let owner = terms.retry_id.unwrap_or_else(unique);
+    // Replaces the receipt if it still is `expected`, and returns it as it is then.
+    let swap_receipt = async |expected: &[u8], replacement: &[u8]| {
+        let arguments = (lease.to_string(), owner.0.get(), expected, replacement);
+        let swap = partitions.ask_leases("swap_receipt", arguments, Replicated);
+        let (live, receipt): (bool, Vec<u8>) = swap.await?;
+        live.then_some(receipt).ok_or(Error::LeaseLapsed)
+    };
+    let mut stored = swap_receipt(b"", b"").await?;
     loop {
         let receipt = Receipt::decode(&stored)?;
         let (mut candidates, work) = take(partitions, lease, owner, receipt.candidates).await?;
@@ -37,10 +44,8 @@ pub async fn reclaim(
             return Ok(work);
         }
         let bytes: usize = work.iter().map(codec::work_bytes).sum();
-        let (keys, bytes) = (
-            limit.saturating_sub(work.len()),
-            MAX_WORK_BYTES.saturating_sub(bytes),
-        );
+        let keys = limit.saturating_sub(work.len());
+        let bytes = MAX_WORK_BYTES.saturating_sub(bytes);
         let mut more = find_lapsed(partitions, lease, keys, bytes).await?;
         let taken: HashSet<_> = candidates.iter().map(|taken| &taken.key).collect();
         more.retain(|candidate| !taken.contains(&candidate.key));
@@ -48,10 +53,8 @@ pub async fn reclaim(
         let sealed = more.is_empty();
         candidates.append(&mut more);
         let next = Receipt { sealed, candidates }.encode();
-        stored = match retry_id {
-            Some(retry_id) => {
-                leases::swap_receipt(partitions, lease, retry_id, &stored, &next).await?
-            }
+        stored = match terms.retry_id {
+            Some(_) => swap_receipt(&stored, &next).await?,
             None => next.clone(),
         };
         if sealed && stored == next {
@@ -67,16 +70,17 @@ async fn take(
     owner: RetryId,
     candidates: Vec<Candidate>,
 ) -> Result<(Vec<Candidate>, Vec<UnfinishedKey>)> {
-    let hashes = candidates
-        .iter()
-        .map(|c| partitions.mirror.rules.hash(&c.key));
-    let pieces = partitions.keyspace.split(hashes.enumerate());
+    let hash = |candidate: &Candidate| partitions.mirror.rules.hash(&candidate.key);
+    let pieces = partitions
+        .keyspace
+        .split(candidates.iter().map(hash).enumerate());
+    let (retry_id, max_attempts) = (
+        codec::retry_id(Some(owner)),
+        partitions.context.options.max_attempts,
+    );
     let taking = pieces.iter().map(|(partition, indexes)| {
-        let mut call = (partitions
-            .keyspace
-            .keys_call(*partition, "take", Consistency::Replicated))
-        .with((lease.to_string(), &codec::retry_id(Some(owner))[..]))
-        .with(partitions.context.options.max_attempts);
+        let terms = (lease.to_string(), &retry_id[..], max_attempts);
+        let mut call = partitions.call(*partition, "take").with(terms);
         for Candidate { key, from, .. } in indexes.iter().map(|&index| &candidates[index]) {
             call = call.with((key, from.map_or("-".into(), codec::holder)));
         }
@@ -85,21 +89,14 @@ async fn take(
     let replies = try_join_all(taking).await?;
 
     let mut entries = vec![None; candidates.len()];
-    for ((_, indexes), reply) in pieces.iter().zip(replies) {
-        for (&index, (_, row, entry)) in indexes.iter().zip(reply) {
-            entries[index] = (!row.is_empty()).then_some(entry);
-        }
+    for (index, (_, row, entry)) in by_index(&pieces, replies) {
+        entries[index] = (!row.is_empty()).then_some(entry);
     }
     let (mut owned, mut work) = (Vec::new(), Vec::new());
     for (mut candidate, entry) in candidates.into_iter().zip(entries) {
         let Some(entry) = entry else { continue };
-        // A key that was acknowledged since the first try has no entry any more.
         let unfinished = codec::read_entry(&entry)?;
-        work.push(UnfinishedKey {
-            key: candidate.as_first_sent(),
-            attempts: unfinished.as_ref().map_or(0, |entry| entry.attempts),
-            payload: unfinished.and_then(|entry| entry.payload),
-        });
+        work.push(UnfinishedKey::new(candidate.as_first_sent(), unfinished));
         candidate.from = None;
         owned.push(candidate);
     }
@@ -116,12 +113,12 @@ async fn find_lapsed(
     if keys == 0 || bytes == 0 {
         return Ok(Vec::new());
     }
-    let set_status = status::set_status(partitions).await?;
-    let live = leases::live_leases(partitions, Consistency::Replicated).await?;
+    let status = status::read(partitions).await?;
+    let live = leases::live(partitions, Replicated).await?;
     if live.has_lapsed(Holder::Lease(taker)) {
         return Err(Error::LeaseLapsed);
     }
-    let mut lapsed: Vec<_> = (set_status.holdings())
+    let mut lapsed: Vec<_> = (status.holdings())
         .filter(|holding| live.has_lapsed(holding.holder))
         .collect();
     fastrand::shuffle(&mut lapsed);
@@ -142,7 +139,7 @@ async fn find_lapsed(
             break;
         }
         let entry = codec::read_entry(&entry)?.ok_or_else(codec::damaged)?;
-        size += codec::work_bytes(&work(&key, entry.clone()));
+        size += codec::work_bytes(&entry.clone().with_key(&key));
         found.push(Candidate {
             from: Some(entry.holder),
             key,
@@ -175,7 +172,7 @@ async fn held(
     range: Range<usize>,
     bytes: usize,
 ) -> Result<Vec<Described>> {
-    let call = (partitions.keyspace).keys_call(holding.partition, "held", Consistency::Primary);
+    let call = (partitions.keyspace).keys_call(holding.partition, "held", Primary);
     let call = call.with((
         codec::holder(holding.holder),
         range.start,
@@ -186,10 +183,8 @@ async fn held(
 }
 
 pub async fn set_aside(partitions: &Partitions, limit: usize) -> Result<Vec<UnfinishedKey>> {
-    let set_status = status::status_after_sweep(partitions).await?;
-    let holdings = set_status
-        .holdings()
-        .filter(|h| h.holder == Holder::SetAside);
+    let status = status::after_sweep(partitions).await?;
+    let holdings = status.holdings().filter(|h| h.holder == Holder::SetAside);
     let (mut list, mut size) = (Vec::new(), 0);
     for holding in holdings.collect::<Vec<_>>() {
         let mut read = 0;
@@ -204,19 +199,13 @@ pub async fn set_aside(partitions: &Partitions, limit: usize) -> Result<Vec<Unfi
                 if list.len() == limit || size >= MAX_WORK_BYTES {
                     return Ok(list);
                 }
-                let work = work(key, codec::read_entry(entry)?.ok_or_else(codec::damaged)?);
+                let work = codec::read_entry(entry)?
+                    .ok_or_else(codec::damaged)?
+                    .with_key(key);
                 size += codec::work_bytes(&work);
                 list.push(work);
             }
         }
     }
     Ok(list)
-}
-
-fn work(key: &[u8], entry: Unfinished) -> UnfinishedKey {
-    UnfinishedKey {
-        key: entry.spelling.unwrap_or_else(|| key.to_vec()),
-        payload: entry.payload,
-        attempts: entry.attempts,
-    }
 }

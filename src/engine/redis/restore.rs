@@ -14,9 +14,9 @@ use super::codec::{self, Candidate, Described, Receipt};
 use super::keyspace::{self, Keyspace};
 use super::layout::Tag;
 use super::net::ScriptCall;
-use super::store::{Consistency, RedisStore};
+use super::store::{Consistency::Replicated, RedisStore};
 use crate::engine::Restorer;
-use crate::model::key::{KeyBatch, KeyKind, KeyRules, RetryId};
+use crate::model::key::{KeyRules, RetryId};
 use crate::model::set::SetSettings;
 use crate::model::{LeaseId, Record, Unfinished};
 use crate::util::clock::millis;
@@ -155,7 +155,7 @@ impl RedisRestorer {
         let hashes = keys.iter().map(|(key, ..)| set.rules.hash(key));
         let pieces = set.keyspace.split(hashes.enumerate());
         let writing = pieces.iter().map(|(partition, indexes)| {
-            let call = (set.keyspace).keys_call(*partition, "restore", Consistency::Replicated);
+            let call = (set.keyspace).keys_call(*partition, "restore", Replicated);
             set.send(indexes.iter().fold(call, |call, &i| call.with(&keys[i])))
         });
         try_join_all(writing).await.map(drop)
@@ -171,7 +171,7 @@ impl Restored {
     }
 
     async fn open_lease(&self, id: LeaseId, ttl: Duration) -> Result<()> {
-        let open = self.keyspace.leases_call("open", Consistency::Replicated);
+        let open = self.keyspace.leases_call("open", Replicated);
         self.send(open.with((id.to_string(), millis(ttl)))).await
     }
 
@@ -181,29 +181,21 @@ impl Restored {
         retry_id: RetryId,
         keys: Vec<Vec<u8>>,
     ) -> Result<()> {
-        let candidate = |sent: Vec<u8>| {
-            let batch =
-                (self.rules.kind == KeyKind::Url).then(|| KeyBatch::of(&self.rules, [&sent]));
-            let stored = batch.filter(|batch| !batch.is_empty());
-            Candidate {
-                from: None,
-                key: stored.map_or_else(|| sent.clone(), |batch| batch.key(0).to_vec()),
-                spelling: Some(sent),
-            }
+        let candidate = |sent: Vec<u8>| Candidate {
+            from: None,
+            key: self.rules.stored_form(&sent).into(),
+            spelling: Some(sent),
         };
         let receipt = Receipt {
             sealed: true,
             candidates: keys.into_iter().map(candidate).collect(),
         };
-        let call = (self
-            .keyspace
-            .leases_call("swap_receipt", Consistency::Replicated))
-        .with((lease.to_string(), retry_id.0.get(), "", receipt.encode()));
-        self.send(call).await
+        let swap = self.keyspace.leases_call("swap_receipt", Replicated);
+        let arguments = (lease.to_string(), retry_id.0.get(), "", receipt.encode());
+        self.send(swap.with(arguments)).await
     }
 }
 
-fn entry(entry: Unfinished) -> Vec<u8> {
-    let (spelling, payload) = (entry.spelling.as_deref(), entry.payload.as_deref());
-    codec::entry(entry.holder, entry.attempts, spelling, payload)
+fn entry(key: Unfinished) -> Vec<u8> {
+    codec::entry(key.holder, key.attempts, key.stored_parts())
 }

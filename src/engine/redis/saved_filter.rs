@@ -14,8 +14,7 @@ use crate::{Error, Result};
 const CHUNK_BYTES: usize = 4 << 20;
 
 pub async fn save_filter(partitions: Arc<Partitions>) -> Result<()> {
-    if status::set_status(&partitions).await?.rows() == 0 || !partitions.mirror.filter.is_complete()
-    {
+    if status::read(&partitions).await?.rows() == 0 || !partitions.mirror.filter.is_complete() {
         return Ok(());
     }
     partitions.keyspace.erase_chunks().await?;

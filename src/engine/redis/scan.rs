@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::codec::Described;
 use super::mirror::Effect;
 use super::partitions::Partitions;
-use super::store::{CALL_KEYS, Consistency, parse};
+use super::store::{CALL_KEYS, Consistency::Replicated, parse};
 use crate::{Error, Result};
 
 /// A table that shrinks by a factor of f repeats only keys from about the last f that it gave.
@@ -97,7 +97,7 @@ impl KeyScan {
             Form::Described => ("described", CALL_KEYS / 2),
         };
         let cursor = self.place.cursor.as_ref().unwrap_or(&self.start);
-        let call = keyspace.keys_call(partition, "page", Consistency::Replicated);
+        let call = keyspace.keys_call(partition, "page", Replicated);
         let call = call.with((form, self.ordered, cursor, &self.range, count));
         let reply = self.partitions.send(partition, call, Effect::None).await?;
         let (cursor, rows, mut page): (Vec<u8>, u64, Vec<T>) = parse(reply.value)?;

@@ -11,13 +11,13 @@ use super::catalog::Listed;
 use super::context::Context;
 use super::partitions::Partitions;
 use super::scan::{Form, KeyScan};
-use super::store::Consistency;
+use super::store::Consistency::{Primary, Replicated};
 use super::{keys, leases, rebuild, reclaim, saved_filter, status};
 use crate::Result;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetCounters};
-use crate::model::key::{KeyBatch, KeyRules, RetryId};
+use crate::model::key::{KeyBatch, KeyRules};
 use crate::model::set::SetSettings;
-use crate::model::{LeaseId, UnfinishedKey};
+use crate::model::{LeaseId, Reclaim, UnfinishedKey};
 use crate::util::clock::millis;
 
 pub struct RedisSet {
@@ -69,15 +69,14 @@ impl KeySet for RedisSet {
 
     async fn claim(&self, keys: Arc<KeyBatch>, mut claim: Claim) -> Result<Vec<bool>> {
         claim.ttl = claim.ttl.or(self.settings.read().ttl.map(|span| span.0));
-        self.partitions.keyspace.store.admit()?;
+        let partitions = &self.partitions;
+        partitions.context.store.admit()?;
         // If the lease lapses after this, the keys name a lapsed holder and so are reclaimable.
         if let Some(lease) = claim.lease {
-            leases::lease_ttl(&self.partitions, "ttl", lease, Consistency::Primary).await?;
+            leases::ttl(partitions, "ttl", lease, Primary).await?;
         }
-        self.partitions
-            .context
-            .timed(keys::claim(&self.partitions, &keys, &claim))
-            .await
+        let claiming = keys::claim(partitions, &keys, &claim);
+        partitions.context.timed(claiming).await
     }
 
     async fn check(&self, keys: Arc<KeyBatch>) -> Result<Vec<bool>> {
@@ -93,10 +92,8 @@ impl KeySet for RedisSet {
     }
 
     async fn remove(&self, keys: Arc<KeyBatch>) -> Result<u64> {
-        self.partitions
-            .context
-            .timed(keys::remove(&self.partitions, &keys))
-            .await
+        let commit = keys::remove(&self.partitions, &keys);
+        self.partitions.context.timed(commit).await
     }
 
     async fn remove_prefix(&self, prefix: Vec<u8>) -> Result<u64> {
@@ -105,45 +102,28 @@ impl KeySet for RedisSet {
 
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
         let lease = LeaseId::random()?;
-        let open = self
-            .partitions
-            .keyspace
-            .leases_call("open", Consistency::Replicated);
-        (self
-            .partitions
-            .ask_leases::<()>(open.with((lease.to_string(), millis(ttl)))))
-        .await?;
+        let arguments = (lease.to_string(), millis(ttl));
+        let open = self.partitions.ask_leases("open", arguments, Replicated);
+        let () = open.await?;
         Ok(lease)
     }
 
     async fn renew_lease(&self, lease: LeaseId) -> Result<Duration> {
-        leases::lease_ttl(&self.partitions, "renew", lease, Consistency::Replicated).await
+        leases::ttl(&self.partitions, "renew", lease, Replicated).await
     }
 
     async fn release_lease(&self, lease: LeaseId) -> Result<()> {
-        let release = self
-            .partitions
-            .keyspace
-            .leases_call("release", Consistency::Replicated);
-        self.partitions
-            .ask_leases(release.with(lease.to_string()))
-            .await
+        let id = lease.to_string();
+        self.partitions.ask_leases("release", id, Replicated).await
     }
 
     async fn ack(&self, keys: Arc<KeyBatch>) -> Result<u64> {
-        self.partitions
-            .context
-            .timed(keys::ack(&self.partitions, &keys))
-            .await
+        let commit = keys::ack(&self.partitions, &keys);
+        self.partitions.context.timed(commit).await
     }
 
-    async fn reclaim(
-        &self,
-        lease: LeaseId,
-        limit: usize,
-        retry_id: Option<RetryId>,
-    ) -> Result<Vec<UnfinishedKey>> {
-        reclaim::reclaim(&self.partitions, lease, limit, retry_id).await
+    async fn reclaim(&self, terms: Reclaim) -> Result<Vec<UnfinishedKey>> {
+        reclaim::reclaim(&self.partitions, terms).await
     }
 
     async fn set_aside(&self, limit: usize) -> Result<Vec<UnfinishedKey>> {
@@ -151,19 +131,20 @@ impl KeySet for RedisSet {
     }
 
     async fn params(&self) -> Result<Params> {
-        let set_status = status::status_after_sweep(&self.partitions).await?;
-        let live = leases::live_leases(&self.partitions, Consistency::Primary).await?;
-        let sole_writer = self.partitions.mirror.unseen_write().is_none();
-        let mut filter = self.partitions.mirror.filter.stats(set_status.rows());
+        let status = status::after_sweep(&self.partitions).await?;
+        let live = leases::live(&self.partitions, Primary).await?;
+        let mirror = &self.partitions.mirror;
+        let sole_writer = mirror.unseen_write().is_none();
+        let mut filter = mirror.filter.stats(status.rows());
         // While others write, no rebuild is about to start.
         filter.rebuilding =
             self.partitions.filter_task.is_busy() || (filter.rebuilding && sole_writer);
         Ok(Params {
             keys: self.rules().kind,
-            count: set_status.rows(),
+            count: status.rows(),
             filter,
-            traffic: self.partitions.mirror.counters.traffic(),
-            leases: set_status.lease_stats(&live),
+            traffic: mirror.counters.traffic(),
+            leases: status.lease_stats(&live),
             sole_writer: Some(sole_writer),
         })
     }
@@ -175,10 +156,7 @@ impl KeySet for RedisSet {
     }
 
     async fn export(&self) -> Result<Chunks<Vec<u8>>> {
-        Ok(
-            KeyScan::new(self.partitions.clone(), Form::Live, Vec::new())
-                .chunks()
-                .boxed(),
-        )
+        let scan = KeyScan::new(self.partitions.clone(), Form::Live, Vec::new());
+        Ok(scan.chunks().boxed())
     }
 }

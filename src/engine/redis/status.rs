@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use super::codec;
 use super::leases::LiveLeases;
 use super::partitions::Partitions;
-use super::store::{CALL_KEYS, Consistency};
+use super::store::{CALL_KEYS, Consistency::Primary};
 use crate::Result;
 use crate::engine::LeaseStats;
 use crate::model::Holder;
@@ -67,16 +67,14 @@ impl SetStatus {
 }
 
 /// Writes nothing, and shows every fence to the mirror.
-pub async fn set_status(partitions: &Partitions) -> Result<SetStatus> {
+pub async fn read(partitions: &Partitions) -> Result<SetStatus> {
     let asking = (0..partitions.keyspace.partitions())
         .map(|partition| partition_status(partitions, partition));
     Ok(SetStatus(try_join_all(asking).await?))
 }
 
 async fn partition_status(partitions: &Partitions, partition: usize) -> Result<PartitionStatus> {
-    let call = partitions
-        .keyspace
-        .keys_call(partition, "status", Consistency::Primary);
+    let call = partitions.keyspace.keys_call(partition, "status", Primary);
     let (rows, has_expired, holders): (u64, bool, HashMap<String, u64>) =
         partitions.ask(partition, call).await?;
     let holder = |(text, keys): (String, u64)| Ok((codec::read_holder(text.as_bytes())?, keys));
@@ -88,29 +86,27 @@ async fn partition_status(partitions: &Partitions, partition: usize) -> Result<P
 }
 
 /// A status after a bounded sweep. Figures are still given while the store takes no writes.
-pub async fn status_after_sweep(partitions: &Partitions) -> Result<SetStatus> {
+pub async fn after_sweep(partitions: &Partitions) -> Result<SetStatus> {
     let started = Instant::now();
     loop {
-        let set_status = set_status(partitions).await?;
-        if !set_status.has_expired()
+        let status = read(partitions).await?;
+        if !status.has_expired()
             || started.elapsed() > SWEEP_TIME
-            || sweep(partitions, &set_status).await.is_err()
+            || sweep(partitions, &status).await.is_err()
         {
-            return Ok(set_status);
+            return Ok(status);
         }
     }
 }
 
 /// One step. Partitions go a few at a time, so that claims get through between them.
-async fn sweep(partitions: &Partitions, set_status: &SetStatus) -> Result<()> {
-    let due = (0..set_status.0.len()).filter(|&partition| set_status.0[partition].has_expired);
+async fn sweep(partitions: &Partitions, status: &SetStatus) -> Result<()> {
+    let due = (0..status.0.len()).filter(|&partition| status.0[partition].has_expired);
     let mut due: Vec<usize> = due.collect();
     fastrand::shuffle(&mut due);
     for group in due.chunks(8) {
         let sweeping = group.iter().map(|&partition| {
-            let call = partitions
-                .keyspace
-                .keys_call(partition, "sweep", Consistency::Replicated);
+            let call = partitions.call(partition, "sweep");
             partitions.send_removal(partition, call.with(CALL_KEYS))
         });
         try_join_all(sweeping).await?;

@@ -109,9 +109,9 @@ impl RedisStore {
             Arg::Simple(bytes) => <[u8]>::len(bytes) as u64,
             _ => 0,
         };
-        let _calls = Counted::new(&self.queued_calls, 1);
+        let _calls = GaugeGuard::new(&self.queued_calls, 1);
         let bytes = call.command.args_iter().map(length).sum();
-        let _bytes = Counted::new(&self.queued_bytes, bytes);
+        let _bytes = GaugeGuard::new(&self.queued_bytes, bytes);
         self.router.send(call).await
     }
 
@@ -142,16 +142,16 @@ pub fn parse<T: FromRedisValue>(value: Value) -> Result<T> {
 }
 
 /// Adds to a gauge until it is dropped.
-struct Counted<'a>(&'a AtomicU64, u64);
+struct GaugeGuard<'a>(&'a AtomicU64, u64);
 
-impl<'a> Counted<'a> {
+impl<'a> GaugeGuard<'a> {
     fn new(gauge: &'a AtomicU64, amount: u64) -> Self {
         gauge.fetch_add(amount, Relaxed);
         Self(gauge, amount)
     }
 }
 
-impl Drop for Counted<'_> {
+impl Drop for GaugeGuard<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(self.1, Relaxed);
     }

@@ -45,6 +45,13 @@ impl KeyBatch {
         builder.finish()
     }
 
+    /// A batch of keys that are already in their stored form.
+    pub fn of_stored(rules: &KeyRules, keys: impl Iterator<Item: AsRef<[u8]>>) -> Self {
+        let mut builder = BatchBuilder::new(rules, MAX_KEY_BYTES, keys.size_hint().0, 0);
+        keys.for_each(|key| builder.push_stored(key.as_ref()));
+        builder.finish()
+    }
+
     /// The number of distinct valid keys.
     pub fn len(&self) -> usize {
         self.ends.len()
@@ -193,9 +200,7 @@ impl<'a> BatchBuilder<'a> {
     }
 
     fn push_url(&mut self, sent: &[u8]) {
-        let text = str::from_utf8(sent).ok();
-        let canonical = text.and_then(|text| self.rules.url.canonical(text));
-        let stored = canonical.as_ref().map_or(sent, |url| url.as_bytes());
+        let stored = &*self.rules.stored_form(sent);
         let index = self.batch.len();
         self.push_stored(stored);
         if stored != sent {

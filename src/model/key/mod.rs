@@ -5,6 +5,8 @@ pub mod integer;
 mod retry_id;
 pub mod url;
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -44,6 +46,19 @@ impl KeyRules {
         match (self.kind, integer::from_stored(stored)) {
             (KeyKind::Integer, Some(number)) => integer::mix(number, self.seed),
             _ => xxh3_64_with_seed(stored, self.seed),
+        }
+    }
+
+    /// The stored form of a URL as sent. Any other key, and a URL that does not parse, is unchanged.
+    #[inline]
+    pub fn stored_form<'a>(&self, sent: &'a [u8]) -> Cow<'a, [u8]> {
+        let url = str::from_utf8(sent)
+            .ok()
+            .filter(|_| self.kind == KeyKind::Url);
+        match url.and_then(|text| self.url.canonical(text)) {
+            Some(Cow::Borrowed(url)) => url.as_bytes().into(),
+            Some(Cow::Owned(url)) => url.into_bytes().into(),
+            None => sent.into(),
         }
     }
 

@@ -14,7 +14,7 @@ use crate::model::set::check_name;
 use crate::server::status;
 use crate::util::units::Span;
 use crate::wire::bodies::{
-    CheckQuery, Health, NewLease, Opened, Rebuilding, Reclaim, Renewed, SetAsideQuery, Sets,
+    CheckQuery, Health, NewLease, Opened, Rebuilding, ReclaimBody, Renewed, SetAsideQuery, Sets,
     WorkList, field,
 };
 use crate::wire::json;
@@ -91,7 +91,7 @@ pub async fn release_lease(call: Call<'_>) -> Reply {
 
 pub async fn reclaim(call: Call<'_>) -> Reply {
     let set = call.set().await?;
-    let Reclaim { lease, limit } = json::settings(&call.body)?;
+    let ReclaimBody { lease, limit } = json::settings(&call.body)?;
     let (work, permit) = set
         .reclaim(lease.parse()?, limit, call.idempotency_key()?)
         .await?;

@@ -7,15 +7,25 @@ use super::routes::{PER_SET, ROUTES, Route};
 use crate::engine::Params;
 use crate::model::key::Rejected;
 use crate::wire::bodies::{
-    CheckQuery, EntryView, Health, NewLease, Opened, Rebuilding, Reclaim, Renewed, SetAsideQuery,
-    Sets, WorkList, field,
+    CheckQuery, EntryView, Health, NewLease, Opened, Rebuilding, ReclaimBody, Renewed,
+    SetAsideQuery, Sets, WorkList, field,
 };
 use crate::wire::problem::Problem;
 
 #[derive(OpenApi)]
 #[openapi(components(schemas(
-    EntryView, Health, NewLease, Opened, Params, Problem, Rebuilding, Reclaim, Rejected, Renewed,
-    Sets, WorkList
+    EntryView,
+    Health,
+    NewLease,
+    Opened,
+    Params,
+    Problem,
+    Rebuilding,
+    ReclaimBody,
+    Rejected,
+    Renewed,
+    Sets,
+    WorkList
 )))]
 struct Derived;
 
