@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use firstseen::internals::filter::{LiveFilter, MemoryBudget};
-use firstseen::internals::model::key::{KeyKind, KeyRules, integer};
 use firstseen::internals::model::sizing::Sizing;
 use firstseen::internals::model::sizing::{FilterKind, FilterSpec};
+use firstseen::internals::model::{KeyKind, KeyRules, integer};
 
 const FPR: f64 = 0.01;
 const SEED: u64 = 0x5eed;

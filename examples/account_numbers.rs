@@ -12,7 +12,7 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
-use firstseen::internals::util::units::Count;
+use firstseen::internals::util::Count;
 
 #[derive(Parser)]
 struct Args {

@@ -11,10 +11,9 @@ use std::time::Instant;
 
 use firstseen::internals::engine::embedded::EmbeddedEngine;
 use firstseen::internals::engine::{Claim, Engine, EngineOptions};
-use firstseen::internals::model::key::{BatchBuilder, KeyBatch, KeyKind, KeyRules};
-use firstseen::internals::model::set::SetChange;
 use firstseen::internals::model::sizing::FilterKind;
-use firstseen::internals::util::units::{Count, Rate, Size};
+use firstseen::internals::model::{BatchBuilder, KeyBatch, KeyKind, KeyRules, SetChange};
+use firstseen::internals::util::{Count, Rate, Size};
 
 /// How far the tested numbers are shifted, and so how many of them were never added.
 const ABSENT: u64 = 10_000;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use firstseen::internals::filter::{LiveFilter, MemoryBudget};
-use firstseen::internals::model::key::integer::mix;
+use firstseen::internals::model::integer::mix;
 use firstseen::internals::model::sizing::{FilterKind, FilterSpec};
 use firstseen::internals::model::sizing::{Layout, bloom};
 use plotters::prelude::*;

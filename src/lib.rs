@@ -78,12 +78,12 @@ pub use error::{Error, Result};
 pub use filter::FilterStats;
 pub use library::{Claimed, Counted, Key, Lease, Set, Store, Work};
 /// What makes two keys of a set equal.
-pub use model::key::KeyKind;
-pub use model::key::Rejected;
-pub use model::set::SetChange;
+pub use model::KeyKind;
+pub use model::Rejected;
+pub use model::SetChange;
 /// The kind of filter in front of a set. It affects speed and memory, and never an answer.
 pub use model::sizing::FilterKind;
-pub use util::units::{Count, Rate, Size, Span};
+pub use util::{Count, Rate, Size, Span};
 
 /// For this package's own program, tests, benchmarks and fuzz targets. It may change at any time.
 #[doc(hidden)]

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use firstseen::internals::model::key::UrlRules;
+use firstseen::internals::model::UrlRules;
 use percent_encoding::percent_decode_str;
 use url::{Position, Url};
 

@@ -6,12 +6,12 @@ use std::collections::HashSet;
 use serde::de::IgnoredAny;
 
 use super::codec::Flaw;
-use crate::model::key::{KeyKind, MAX_KEY_BYTES, UrlRules};
-use crate::model::set::{SetChange, SetSettings, check_name};
 use crate::model::sizing::Sizing;
-use crate::model::{LeaseId, Record, Row, Unfinished};
-use crate::util::clock::END_OF_TIME;
-use crate::util::units::Span;
+use crate::model::{
+    KeyKind, LeaseId, MAX_KEY_BYTES, Record, Row, SetChange, SetSettings, Unfinished, UrlRules,
+    check_name,
+};
+use crate::util::{END_OF_TIME, Span};
 
 /// Follows a backup's records in order.
 #[derive(Default)]

@@ -69,9 +69,10 @@ impl<R: Read> BackupReader<R> {
             let records = self.records(&body).map_err(|flaw| damaged(start, flaw))?;
             return Ok(Some(records));
         }
-        match self.up_to(1)?.is_empty() {
-            true => Ok(None),
-            false => Err(damaged(start, Flaw("more bytes after its end"))),
+        if self.up_to(1)?.is_empty() {
+            Ok(None)
+        } else {
+            Err(damaged(start, Flaw("more bytes after its end")))
         }
     }
 

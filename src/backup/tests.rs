@@ -5,9 +5,9 @@ use futures_util::{FutureExt, StreamExt, stream};
 
 use super::write::Framer;
 use super::*;
-use crate::model::key::{MAX_KEY_BYTES, RetryId};
-use crate::model::set::{SetChange, SetSettings};
-use crate::model::{Holder, LeaseId, Record, Row, Unfinished};
+use crate::model::{
+    Holder, LeaseId, MAX_KEY_BYTES, Record, RetryId, Row, SetChange, SetSettings, Unfinished,
+};
 use crate::{Error, Result};
 
 const FIXTURE: &[u8] = include_bytes!("../../tests/fixtures/format-1.backup");

@@ -12,7 +12,7 @@ use super::failure::{Failure, Outcome, runtime};
 use super::input::unreadable;
 use crate::Error;
 use crate::client::{self, Client, DEFAULT_RETRY_FOR};
-use crate::util::units::Span;
+use crate::util::Span;
 use crate::wire::problem::Problem;
 
 pub const WORKER_TOKEN: &str = "FIRSTSEEN_WORKER_TOKEN";

@@ -11,7 +11,7 @@ use super::files::{Format, ListArgs};
 use super::input::unfit_for_a_line;
 use super::{Failure, Outcome};
 use crate::library::Key;
-use crate::model::key::KeyKind;
+use crate::model::KeyKind;
 use crate::wire::json;
 use crate::wire::key::JsonKey;
 

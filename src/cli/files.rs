@@ -14,8 +14,7 @@ use super::console::{Console, ConsoleArgs, counted};
 use super::{Failure, Outcome};
 use crate::Result;
 use crate::cli::input::{CsvOptions, InputOptions, InputReader, Lines, Syntax, unreadable};
-use crate::model::key::KeyKind;
-use crate::model::set::DEFAULT_SET;
+use crate::model::{DEFAULT_SET, KeyKind};
 
 /// The exit code of a run that left out bad lines and did all the rest.
 const SOME_LINES_BAD: u8 = 3;
@@ -100,16 +99,15 @@ pub struct InputFile {
 
 impl InputFile {
     pub fn find(path: &Path) -> Result<Self> {
-        let (name, size) = match is_standard_stream(path) {
-            true => ("standard input".to_owned(), None),
-            false => {
-                let name = path.display().to_string();
-                let about = path.metadata().map_err(|e| unreadable(&name, e))?;
-                if about.is_dir() {
-                    return Err(unreadable(&name, "it is a folder: name the files in it"));
-                }
-                (name, about.is_file().then_some(about.len()))
+        let (name, size) = if is_standard_stream(path) {
+            ("standard input".to_owned(), None)
+        } else {
+            let name = path.display().to_string();
+            let about = path.metadata().map_err(|e| unreadable(&name, e))?;
+            if about.is_dir() {
+                return Err(unreadable(&name, "it is a folder: name the files in it"));
             }
+            (name, about.is_file().then_some(about.len()))
         };
         let path = path.to_owned();
         Ok(Self { path, name, size })

@@ -9,7 +9,7 @@ use super::console::counted;
 use super::{Failure, Outcome};
 use crate::Result;
 use crate::model::sizing::{FilterKind, FilterSpec, Layout, Sizing, bitmap, bloom};
-use crate::util::units::{Count, Rate, Size};
+use crate::util::{Count, Rate, Size};
 
 /// The embedded store's disk for each byte of key, as for 75-byte URLs: about 50 bytes a key.
 const DISK_PER_KEY_BYTE: f64 = 50.0 / 75.0;

@@ -17,11 +17,9 @@ use super::transport::{Request, Transport};
 use crate::engine::Params;
 use crate::library::backend::{Backend, Part, PartAnswer};
 use crate::library::{Key, Work};
-use crate::model::LeaseId;
-use crate::model::key::KeyKind;
-use crate::model::set::{SetChange, SetInfo};
+use crate::model::{KeyKind, LeaseId, SetChange, SetInfo};
 use crate::service::ByPosition;
-use crate::util::units::Span;
+use crate::util::Span;
 use crate::wire::bodies::{
     NewLease, Opened, ReclaimBody, Renewed, WorkList, field, read_keys_answer,
 };

@@ -14,7 +14,7 @@ use http::HeaderValue;
 use url::Url;
 
 use crate::library::set::{Session, Set};
-use crate::model::set::SetChange;
+use crate::model::SetChange;
 use crate::{Error, Result};
 #[cfg(feature = "cli")]
 pub use transport::root_cause;

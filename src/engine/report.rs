@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::filter::FilterStats;
-use crate::model::key::KeyKind;
+use crate::model::KeyKind;
 
 /// The answer to `GET /params`.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use roaring::RoaringBitmap;
 use super::budget::{MemoryBudget, Reservation};
 use super::kind::{Filter, Gauge, Layer, read_word};
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
-use crate::model::key::integer::{mix, unmix};
+use crate::model::integer::{mix, unmix};
 use crate::model::sizing::Layout;
 use crate::model::sizing::bitmap::{CHUNK_BITS, chunk_bytes};
 

@@ -13,7 +13,7 @@ use super::kind::{Filter, Gauge, Layer};
 use super::pages::Pages;
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
 use crate::model::sizing::{Layout, bloom};
-use crate::util::memory::prefetch;
+use crate::util::prefetch;
 
 pub(super) type Bloom = BloomFilter<1>;
 pub(super) type Counting = BloomFilter<4>;

@@ -11,10 +11,10 @@ use super::budget::MemoryBudget;
 use super::kind::{Filter, Gauge, Layer};
 use super::pages::Pages;
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
-use crate::model::key::integer::mix;
+use crate::model::integer::mix;
 use crate::model::sizing::Layout;
 use crate::model::sizing::cuckoo::{self, BUCKET_SLOTS};
-use crate::util::memory::prefetch;
+use crate::util::prefetch;
 
 /// How many fingerprints an insert moves before it gives up.
 const MAX_MOVES: u32 = 1000;

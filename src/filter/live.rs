@@ -17,7 +17,7 @@ use super::saved::{self, Header, Identity, NO_ROOM, unusable};
 use super::state::{FilterState, Overflow};
 use super::stats::FilterStats;
 use crate::model::sizing::{FilterKind, FilterSpec, Layout, Sizing};
-use crate::util::units::Size;
+use crate::util::Size;
 use crate::{Error, Result};
 
 pub struct LiveFilter {

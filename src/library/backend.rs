@@ -12,9 +12,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::keys::{Key, Work};
 use crate::engine::Params;
-use crate::model::LeaseId;
-use crate::model::key::Rejected;
-use crate::model::set::{SetChange, SetInfo};
+use crate::model::{LeaseId, Rejected, SetChange, SetInfo};
 use crate::service::ByPosition;
 use crate::{Error, Result};
 

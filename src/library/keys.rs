@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::de::DeserializeOwned;
 
-use crate::model::key::Rejected;
+use crate::model::Rejected;
 use crate::{Error, Result};
 
 /// The answer to one key of a claim.

@@ -14,10 +14,9 @@ use super::backend::{Backend, KeyList, Part, PartAnswer};
 use super::keys::{Claimed, Counted, Key, Work};
 use super::unanswered::Unanswered;
 use crate::engine::Params;
-use crate::model::key::{KeyKind, Rejected};
-use crate::model::set::{SetChange, SetInfo, check_name};
+use crate::model::{KeyKind, Rejected, SetChange, SetInfo, check_name};
 use crate::service::ByPosition;
-use crate::util::units::Span;
+use crate::util::Span;
 use crate::{Error, Result};
 
 /// A part ends at either size.

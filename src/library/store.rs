@@ -15,13 +15,11 @@ use super::keys::{Key, Work};
 use super::set::{Session, Set};
 use crate::engine::embedded::EmbeddedEngine;
 use crate::engine::{EngineOptions, Params};
-use crate::model::key::{KeyKind, integer};
-use crate::model::set::{SetChange, SetInfo};
-use crate::model::{LeaseId, UnfinishedKey};
+use crate::model::{KeyKind, LeaseId, SetChange, SetInfo, UnfinishedKey, integer};
 use crate::service::{
     Answer, ByPosition, KeySource, KeysRequest, Limits, Reading, Role, Service, SetService,
 };
-use crate::util::threads::blocking;
+use crate::util::blocking;
 use crate::{Error, Result};
 
 /// A data folder, open in this process. Clones are cheap.

@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use super::block::{BlockReader, BlockWriter, Malformed};
-use crate::util::memory::prefetch;
+use crate::util::prefetch;
 
 const FILTER_BITS_PER_KEY: u64 = 10;
 const GROUP_BLOCKS: usize = 16;

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::merge::Cursor;
 use super::{Op, OpKind, WriteBatch};
 use crate::Result;
-use crate::util::memory::{prefetch, zeroed};
+use crate::util::{prefetch, zeroed};
 
 /// Before each operation: the offset of the record that it supersedes (`u32`, zero for none), and
 /// whether the key is known to be absent from everything older than this table.

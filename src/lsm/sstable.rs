@@ -17,7 +17,7 @@ use super::folder::{Folder, TABLE, cannot_read, damaged};
 use super::index::{self, Blocks, Groups};
 use super::manifest::TableMeta;
 use super::merge::Cursor;
-use crate::util::memory::zeroed;
+use crate::util::zeroed;
 use crate::{Error, Result};
 
 /// A scan's reads double up to this size.

@@ -12,7 +12,7 @@ use super::index::{self, IndexWriter};
 use super::manifest::TableMeta;
 use super::sstable::{SsTable, TableContext, TableFile};
 use crate::Result;
-use crate::util::memory::zeroed;
+use crate::util::zeroed;
 
 /// A lookup reads and walks one block. Halving this would double the index in memory.
 const BLOCK_BYTES: usize = 1536;

@@ -52,10 +52,10 @@ impl State {
     }
 
     pub fn check_open(&self) -> Result<()> {
-        match self.closing.load(Ordering::Relaxed) {
-            true => Err(closed()),
-            false => Ok(()),
+        if self.closing.load(Ordering::Relaxed) {
+            return Err(closed());
         }
+        Ok(())
     }
 }
 

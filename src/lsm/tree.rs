@@ -18,7 +18,7 @@ use super::state::{State, closed};
 use super::wal::Wal;
 use super::{DiskUse, OrderedMap, Snapshot, WriteBatch, compaction, policy};
 use crate::Result;
-use crate::util::threads;
+use crate::util::spawn;
 
 /// The sizes that a memtable may have.
 pub const WRITE_BUFFER: RangeInclusive<u64> = 4 << 10..=1 << 30;
@@ -63,7 +63,7 @@ impl LsmTree {
         let compact = compaction::compact_until_closed;
         for (name, work) in [("flush", flush), ("compact", compact), ("compact", compact)] {
             let state = tree.state.clone();
-            let worker = threads::spawn(name, move || work(&state))?;
+            let worker = spawn(name, move || work(&state))?;
             tree.workers.lock().push(worker);
         }
         Ok(tree)

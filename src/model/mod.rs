@@ -1,10 +1,12 @@
 //! The values that every layer speaks of. Nothing here does I/O.
 
-pub mod key;
+mod key;
 mod lease;
 mod record;
-pub mod set;
+mod set;
 pub mod sizing;
 
-pub use lease::{Holder, LeaseId, Reclaim, Unfinished, UnfinishedKey};
-pub use record::{Record, Row};
+pub use key::*;
+pub use lease::*;
+pub use record::*;
+pub use set::*;

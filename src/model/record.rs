@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use super::{LeaseId, Unfinished};
-use crate::model::key::RetryId;
-use crate::model::set::SetSettings;
-use crate::util::clock::Millis;
+use crate::model::{RetryId, SetSettings};
+use crate::util::Millis;
 
 /// What is stored with every key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

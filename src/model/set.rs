@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::model::key::{KeyKind, KeyRules, UrlRules};
 use crate::model::sizing::{FilterKind, FilterSpec, Sizing};
-use crate::util::units::{Count, Rate, Size, Span};
+use crate::model::{KeyKind, KeyRules, UrlRules};
+use crate::util::{Count, Rate, Size, Span};
 use crate::{Error, Result};
 
 pub const DEFAULT_SET: &str = "default";

@@ -142,9 +142,10 @@ impl ClientConnection {
 
     fn header_timeout(&self) -> Duration {
         let configured = self.gate.app.options.header_timeout;
-        match self.surplus {
-            true => configured.min(SURPLUS_HEADER_TIMEOUT),
-            false => configured,
+        if self.surplus {
+            configured.min(SURPLUS_HEADER_TIMEOUT)
+        } else {
+            configured
         }
     }
 

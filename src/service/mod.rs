@@ -22,7 +22,7 @@ pub use roles::{Operation, Role};
 pub use set::SetService;
 
 use crate::engine::{Engine, EngineStats, Params, Put};
-use crate::model::set::{SetChange, SetInfo, check_name};
+use crate::model::{SetChange, SetInfo, check_name};
 use crate::{Error, Result, backup};
 use admission::{Budget, hold};
 

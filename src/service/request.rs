@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::admission::Permit;
 use crate::Error;
-use crate::model::key::{BatchBuilder, KeyBatch, KeyKind, KeyRules};
+use crate::model::{BatchBuilder, KeyBatch, KeyKind, KeyRules};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {

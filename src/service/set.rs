@@ -9,11 +9,8 @@ use super::payloads;
 use super::request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading};
 use super::roles::{Operation, Role};
 use crate::engine::{Chunks, Claim, Entry, KeySet, MAX_WORK_BYTES, Params};
-use crate::model::key::{KeyBatch, KeyKind, RetryId};
-use crate::model::set::SetInfo;
-use crate::model::{LeaseId, Reclaim, UnfinishedKey};
-use crate::util::clock::millis;
-use crate::util::threads::blocking;
+use crate::model::{KeyBatch, KeyKind, LeaseId, Reclaim, RetryId, SetInfo, UnfinishedKey};
+use crate::util::{blocking, millis};
 use crate::{Error, Result};
 
 const DEFAULT_LEASE_TTL: Duration = Duration::from_secs(30);

@@ -1,9 +1,14 @@
 //! Plumbing that knows nothing of keys or sets.
 
-pub mod clock;
-pub mod memory;
-pub mod threads;
-pub mod units;
+mod clock;
+mod memory;
+mod threads;
+mod units;
+
+pub use clock::*;
+pub use memory::*;
+pub use threads::*;
+pub use units::*;
 
 use crate::{Error, Result};
 

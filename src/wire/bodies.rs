@@ -13,11 +13,8 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::key::JsonKey;
 use crate::engine::Entry;
-use crate::model::key::{KeyKind, Rejected};
-use crate::model::set::SetInfo;
-use crate::model::{Holder, UnfinishedKey};
-use crate::util::clock::{END_OF_TIME, Millis};
-use crate::util::units::Span;
+use crate::model::{Holder, KeyKind, Rejected, SetInfo, UnfinishedKey};
+use crate::util::{END_OF_TIME, Millis, Span};
 
 /// The name of the field that holds the answer to a request with keys.
 pub mod field {

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::value::RawValue;
 
-use crate::model::key::{KeyKind, integer};
+use crate::model::{KeyKind, integer};
 
 /// A line of this length has room for the longest key with every byte escaped.
 pub const MAX_LINE_BYTES: usize = 1 << 20;

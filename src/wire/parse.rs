@@ -17,9 +17,9 @@ use serde_json::value::RawValue;
 use super::json::{bad_json, object_text};
 use super::key::{JsonKey, from_hex};
 use super::problem::{Code, Problem};
-use crate::model::key::{BatchBuilder, KeyKind};
+use crate::model::{BatchBuilder, KeyKind};
 use crate::service::{KeySource, KeysRequest, Reading};
-use crate::util::units::Span;
+use crate::util::Span;
 
 /// Which fields a body may have beside its keys.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -5,8 +5,7 @@ use std::net::TcpListener;
 use serde_json::{Value, json};
 
 use crate::run::{Folder, finish, send, server_with_urls, urls};
-use crate::support::proxy;
-use crate::support::{Server, wait_for};
+use crate::support::{Server, proxy, wait_for};
 
 fn count(server: &Server) -> Value {
     server.get("/params").ok()["count"].clone()

@@ -7,8 +7,7 @@ use std::time::Duration;
 use firstseen::Error;
 use firstseen::internals::engine::embedded::{EmbeddedEngine, restore_into};
 use firstseen::internals::engine::{Claim, Engine, EngineOptions, KeySet};
-use firstseen::internals::model::Record;
-use firstseen::internals::model::key::RetryId;
+use firstseen::internals::model::{Record, RetryId};
 
 use crate::support::rig::{
     ManualClock, Rig, START, batch, collect, eventually, reclaim, settled, with_retry_id,

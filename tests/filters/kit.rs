@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use firstseen::internals::filter::{LiveFilter, MemoryBudget};
-use firstseen::internals::model::key::integer::mix;
+use firstseen::internals::model::integer::mix;
 use firstseen::internals::model::sizing::{FilterKind, FilterSpec};
 
 pub const SEED: u64 = 0x5eed_0123_4567_89ab;

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use firstseen::internals::model::key::{KeyKind, KeyRules, UrlRules};
+use firstseen::internals::model::{KeyKind, KeyRules, UrlRules};
 
 fn key(rules: &UrlRules, url: &str) -> String {
     rules.canonical(url).unwrap_or(url.into()).into_owned()

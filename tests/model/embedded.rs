@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use firstseen::internals::engine::Engine;
-use firstseen::internals::util::clock::{Clock, Millis};
+use firstseen::internals::util::{Clock, Millis};
 
 use crate::run::{Subject, run, seed};
 use crate::support::fake_store::FakeDisk;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use firstseen::internals::engine::redis::{RedisEngine, RedisOptions};
 use firstseen::internals::engine::{Engine, EngineOptions};
-use firstseen::internals::util::clock::{Clock, Millis, SteadyClock, millis};
+use firstseen::internals::util::{Clock, Millis, SteadyClock, millis};
 
 use crate::run::{Subject, run};
 use crate::support::rig::MAX_ATTEMPTS;

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use firstseen::internals::engine::{Claim, Engine, Entry, KeySet};
-use firstseen::internals::model::key::{KeyKind, RetryId, integer};
-use firstseen::internals::model::{Holder, LeaseId, Record, Row};
-use firstseen::internals::util::clock::{Millis, millis};
+use firstseen::internals::model::{Holder, KeyKind, LeaseId, Record, RetryId, Row, integer};
+use firstseen::internals::util::{Millis, millis};
 use firstseen::{Error, Result};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 

@@ -5,9 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use firstseen::internals::backup::{BackupReader, encode};
-use firstseen::internals::model::Record;
-use firstseen::internals::model::key::KeyKind;
-use firstseen::internals::model::set::SetChange;
+use firstseen::internals::model::{KeyKind, Record, SetChange};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use serde_json::json;
 

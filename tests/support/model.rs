@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use firstseen::internals::engine::{Claim, Entry, LeaseStats};
-use firstseen::internals::model::key::RetryId;
-use firstseen::internals::model::{Holder, LeaseId, Row, Unfinished};
-use firstseen::internals::util::clock::{Millis, millis};
+use firstseen::internals::model::{Holder, LeaseId, RetryId, Row, Unfinished};
+use firstseen::internals::util::{Millis, millis};
 
 #[derive(Clone, Default)]
 pub struct SetModel {

@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 
 use firstseen::internals::engine::embedded::EmbeddedEngine;
 use firstseen::internals::engine::{Chunks, Claim, Engine, EngineOptions, KeySet, Params};
-use firstseen::internals::model::key::{KeyBatch, RetryId};
-use firstseen::internals::model::{LeaseId, Reclaim};
-use firstseen::internals::util::clock::{Clock, Millis, millis};
+use firstseen::internals::model::{KeyBatch, LeaseId, Reclaim, RetryId};
+use firstseen::internals::util::{Clock, Millis, millis};
 use futures_util::TryStreamExt;
 use tempfile::TempDir;
 

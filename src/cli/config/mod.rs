@@ -17,8 +17,7 @@ use crate::Result;
 use crate::engine::EngineOptions;
 use crate::engine::redis::RedisOptions;
 use crate::lsm::WRITE_BUFFER;
-use crate::model::key::MAX_KEY_BYTES;
-use crate::model::set::{DEFAULT_SET, SetChange};
+use crate::model::{DEFAULT_SET, MAX_KEY_BYTES, SetChange};
 use crate::server::{Credentials, ServerOptions};
 use crate::service::Limits;
 

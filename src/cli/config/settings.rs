@@ -10,7 +10,7 @@ use crate::Result;
 use crate::engine::DEFAULT_MAX_ATTEMPTS;
 use crate::engine::redis::DEFAULT_STORE_TIMEOUT;
 use crate::service::Limits;
-use crate::util::units::{Count, Rate, Size, Span};
+use crate::util::{Count, Rate, Size, Span};
 
 macro_rules! settings {
     (

@@ -11,7 +11,7 @@ use std::str::FromStr;
 use encoding_rs_io::DecodeReaderBytes;
 use toml::{Table, Value};
 
-use crate::model::set::SetChange;
+use crate::model::SetChange;
 use crate::{Error, Result};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;

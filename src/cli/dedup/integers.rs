@@ -11,8 +11,8 @@ use memmap2::MmapMut;
 
 use super::InMemory;
 use crate::cli::Outcome;
-use crate::model::key::integer::mix;
-use crate::util::memory::{prefetch, zeroed};
+use crate::model::integer::mix;
+use crate::util::{prefetch, zeroed};
 
 /// A page covers 2^24 numbers in 2 MiB, the size of a huge page.
 const PAGE_SHIFT: u32 = 24;
@@ -141,9 +141,10 @@ impl Integers {
         let long_input = LONG_INPUT.min(self.budget_words / 16);
         let (pages, left) = pages_and_left(PROMISING);
         // A crowded stretch always fits: its page replaces as much of the table.
-        let (least, (pages, left)) = match self.len >= long_input && fits(pages, left) {
-            true => (PROMISING, (pages, left)),
-            false => (CROWDED, pages_and_left(CROWDED)),
+        let (least, (pages, left)) = if self.len >= long_input && fits(pages, left) {
+            (PROMISING, (pages, left))
+        } else {
+            (CROWDED, pages_and_left(CROWDED))
         };
         stretches(least).try_for_each(|stretch| self.add_page(stretch[0] >> PAGE_SHIFT))?;
 

@@ -49,9 +49,10 @@ impl Output {
             return self.hand_over().map_err(Failure::stdout);
         }
         self.print()?;
-        match kind.is_file() {
-            true => self.file.sync_data().map_err(Failure::stdout),
-            false => Ok(()),
+        if kind.is_file() {
+            self.file.sync_data().map_err(Failure::stdout)
+        } else {
+            Ok(())
         }
     }
 

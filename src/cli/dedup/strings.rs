@@ -3,7 +3,7 @@
 use hashbrown::HashTable;
 
 use super::InMemory;
-use crate::model::key::MAX_KEY_BYTES;
+use crate::model::MAX_KEY_BYTES;
 
 const _: () = assert!(MAX_KEY_BYTES <= u16::MAX as usize);
 

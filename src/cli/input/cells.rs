@@ -4,7 +4,7 @@
 use csv_core::{ReadFieldResult, ReaderBuilder};
 
 use super::lines::trim;
-use crate::model::key::MAX_KEY_BYTES;
+use crate::model::MAX_KEY_BYTES;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Quoting {

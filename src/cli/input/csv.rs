@@ -5,7 +5,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Splitter;
 use super::cells::{Cell, Cells, Quoting, runs};
 use super::lines::{Collector, too_long, trim, without_marks};
-use crate::model::key::{KeyKind, MAX_KEY_BYTES};
+use crate::model::{KeyKind, MAX_KEY_BYTES};
 
 /// How many rows may hold a title or notes above the header.
 const MAX_TITLE_ROWS: u64 = 10;
@@ -253,12 +253,13 @@ impl CsvSplitter {
     fn repeats_header(&self, row: &CsvRow, line: u64) -> Result<bool, String> {
         match &self.model {
             Some(header) if self.has_header() && header.digest == row.digest => {
-                match header.key_text() == row.key_text() {
-                    true => Ok(true),
-                    false => Err(format!(
+                if header.key_text() == row.key_text() {
+                    Ok(true)
+                } else {
+                    Err(format!(
                         "line {line} repeats the header with its columns in another order: give \
                          the files one by one, not joined"
-                    )),
+                    ))
                 }
             }
             _ => Ok(false),

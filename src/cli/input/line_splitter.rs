@@ -4,7 +4,7 @@ use memchr::{memchr, memchr_iter, memchr2};
 
 use super::lines::{Collector, trim};
 use super::{Splitter, open};
-use crate::model::key::KeyKind;
+use crate::model::KeyKind;
 use crate::wire::key::MAX_LINE_BYTES;
 
 pub(super) struct LineSplitter<F> {

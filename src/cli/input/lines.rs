@@ -6,7 +6,7 @@ use std::sync::Arc;
 use encoding_rs::{Encoding, UTF_8};
 
 use super::InputOptions;
-use crate::model::key::{KeyKind, MAX_KEY_BYTES};
+use crate::model::{KeyKind, MAX_KEY_BYTES};
 use crate::wire::key::read_key;
 
 /// A line that gave no key. The reason never quotes it.
@@ -75,9 +75,10 @@ impl Collector {
     /// Takes a key as typed, and skips an empty one.
     #[inline]
     pub fn text(&mut self, line: u64, text: &[u8]) {
-        let key = match self.trims {
-            true => trim(text),
-            false => without_marks(text),
+        let key = if self.trims {
+            trim(text)
+        } else {
+            without_marks(text)
         };
         if self.expects_text && memchr::memchr2(0, b'\r', key).is_some() {
             return self.not_text(line, key);
@@ -111,9 +112,10 @@ impl Collector {
 
     #[cold]
     fn not_text(&mut self, line: u64, key: &[u8]) {
-        let why = match key.contains(&0) {
-            true => "the line holds a NUL byte: unpack an archive, or give UTF-16 its --encoding",
-            false => r"the line holds a CR: if lines end with CR alone, use tr '\r' '\n'",
+        let why = if key.contains(&0) {
+            "the line holds a NUL byte: unpack an archive, or give UTF-16 its --encoding"
+        } else {
+            r"the line holds a CR: if lines end with CR alone, use tr '\r' '\n'"
         };
         self.bad(line, why);
     }

@@ -21,7 +21,7 @@ pub use csv::CsvOptions;
 pub use line_splitter::unfit_for_a_line;
 pub use lines::Lines;
 
-use crate::model::key::KeyKind;
+use crate::model::KeyKind;
 use crate::{Error, Result};
 use lines::Collector;
 

@@ -32,9 +32,10 @@ pub fn text<'a>(
     let head = read_magic(&mut file, &[GZIP])?;
     let packed = head == GZIP;
     let file = Cursor::new(head).chain(file);
-    let mut bytes: Box<dyn Read> = match packed {
-        true => Box::new(Gunzip(MultiGzDecoder::new(file))),
-        false => Box::new(file),
+    let mut bytes: Box<dyn Read> = if packed {
+        Box::new(Gunzip(MultiGzDecoder::new(file)))
+    } else {
+        Box::new(file)
     };
 
     let mut head = read_magic(&mut bytes, &BYTE_ORDER_MARKS)?;

@@ -8,9 +8,8 @@ use memmap2::MmapMut;
 
 use super::schema::{LAST_TIME, SetId};
 use crate::Result;
-use crate::model::key::RetryId;
-use crate::util::clock::Millis;
-use crate::util::memory::{prefetch, zeroed};
+use crate::model::RetryId;
+use crate::util::{Millis, prefetch, zeroed};
 
 /// Slots that share one cache line. A slot is a 16-bit tag above a 48-bit position; zero is empty.
 type Bucket = [u64; 8];
@@ -273,7 +272,7 @@ mod tests {
         };
         cache.put(hot, Some(cached));
         for number in 0..100_000u64 {
-            let (key, hash) = (&[7; 70], crate::model::key::integer::mix(number, 1));
+            let (key, hash) = (&[7; 70], crate::model::integer::mix(number, 1));
             cache.put(
                 CacheKey {
                     set: number as u32,

@@ -10,9 +10,8 @@ use super::txn::{RowKey, Txn};
 use super::writer::Grouping;
 use crate::Result;
 use crate::engine::Claim;
-use crate::model::key::{KeyBatch, RetryId};
-use crate::model::{Holder, Row, Unfinished};
-use crate::util::clock::millis;
+use crate::model::{Holder, KeyBatch, RetryId, Row, Unfinished};
+use crate::util::millis;
 
 pub async fn claim(handle: &EmbeddedSet, keys: Arc<KeyBatch>, claim: Claim) -> Result<Vec<bool>> {
     if let Some(lease) = claim.lease {

@@ -12,7 +12,7 @@ use super::state::{SetState, read_counts};
 use super::txn::Txn;
 use crate::Result;
 use crate::lsm::Snapshot;
-use crate::util::clock::Millis;
+use crate::util::Millis;
 
 /// The most counts that one commit folds.
 const FOLD_STEP: usize = 50_000;

@@ -8,8 +8,8 @@ use super::state::{Core, SetState};
 use super::txn::Txn;
 use super::writer::{Grouping, Writer};
 use crate::Result;
-use crate::model::key::KeyBatch;
-use crate::util::threads::blocking;
+use crate::model::KeyBatch;
+use crate::util::blocking;
 
 /// Work up to these sizes takes less time than a hop to another thread and back.
 const INLINE_KEYS: usize = 4096;

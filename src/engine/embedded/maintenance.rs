@@ -18,8 +18,7 @@ use super::writer::{Grouping, Writer, stopped};
 use super::{expiry, leases};
 use crate::filter::Rebuild;
 use crate::lsm::Slice;
-use crate::util::clock::Millis;
-use crate::util::threads::spawn;
+use crate::util::{Millis, spawn};
 use crate::{Error, Result};
 
 const PAUSE: Duration = Duration::from_millis(250);

@@ -13,10 +13,8 @@ use super::state::{Leases, decode_settings};
 use crate::Result;
 use crate::engine::{Chunks, Entry, MAX_WORK_BYTES};
 use crate::lsm::{Slice, Snapshot};
-use crate::model::key::RetryId;
-use crate::model::{Holder, LeaseId, Record, Unfinished, UnfinishedKey};
-use crate::util::clock::Millis;
-use crate::util::threads::blocking;
+use crate::model::{Holder, LeaseId, Record, RetryId, Unfinished, UnfinishedKey};
+use crate::util::{Millis, blocking};
 
 type Items<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
 

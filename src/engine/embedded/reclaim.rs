@@ -16,8 +16,7 @@ use super::writer::Grouping;
 use crate::Result;
 use crate::engine::MAX_WORK_BYTES;
 use crate::lsm::{OpKind, Slice};
-use crate::model::key::KeyBatch;
-use crate::model::{Holder, LeaseId, Reclaim, UnfinishedKey};
+use crate::model::{Holder, KeyBatch, LeaseId, Reclaim, UnfinishedKey};
 
 /// An idle worker polls for as long as its lease lives, so only its latest reclaims can be retried.
 const RECEIPTS_PER_LEASE: usize = 1000;

@@ -9,7 +9,7 @@ use super::state::SetState;
 use super::txn::{RowKey, Txn};
 use super::writer::Grouping;
 use crate::Result;
-use crate::model::key::{BatchBuilder, KeyBatch, MAX_KEY_BYTES};
+use crate::model::{BatchBuilder, KeyBatch, MAX_KEY_BYTES};
 
 const STEP_KEYS: usize = 2000;
 const STEP_BYTES: usize = 1 << 20;

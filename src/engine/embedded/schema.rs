@@ -4,9 +4,8 @@
 //! sort; numbers in values are little-endian.
 
 use crate::lsm::Snapshot;
-use crate::model::key::RetryId;
-use crate::model::{Holder, Row, Unfinished};
-use crate::util::clock::Millis;
+use crate::model::{Holder, RetryId, Row, Unfinished};
+use crate::util::Millis;
 use crate::{Error, Result};
 
 /// Never reused, so nothing that a deleted set leaves behind can belong to a later one.

@@ -5,8 +5,8 @@ use super::cache::{CacheKey, Cached};
 use super::schema::{PREFIX_LEN, Space, StoredRow, read_row};
 use super::state::{Core, SetState};
 use crate::Result;
-use crate::model::key::{KeyBatch, RetryId};
-use crate::util::clock::Millis;
+use crate::model::{KeyBatch, RetryId};
+use crate::util::Millis;
 
 /// How much the caller needs to know of a stored key.
 #[derive(Clone, Copy, PartialEq, Eq)]

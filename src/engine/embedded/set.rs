@@ -13,9 +13,7 @@ use super::writer::Grouping;
 use super::{claim, expiry, leases};
 use crate::Result;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetCounters};
-use crate::model::key::{KeyBatch, KeyRules};
-use crate::model::set::SetSettings;
-use crate::model::{LeaseId, Reclaim, UnfinishedKey};
+use crate::model::{KeyBatch, KeyRules, LeaseId, Reclaim, SetSettings, UnfinishedKey};
 
 #[async_trait]
 impl KeySet for EmbeddedSet {

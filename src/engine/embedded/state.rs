@@ -14,12 +14,8 @@ use super::schema::{self, Counts, SetId, Space};
 use crate::engine::{EngineOptions, LeaseStats, SetCounters};
 use crate::filter::{LiveFilter, MemoryBudget};
 use crate::lsm::{OrderedMap, Slice, Snapshot};
-use crate::model::key::KeyRules;
-use crate::model::set::SetSettings;
-use crate::model::{Holder, LeaseId};
-use crate::util::clock::{Millis, millis};
-use crate::util::memory::prefetch;
-use crate::util::units::Size;
+use crate::model::{Holder, KeyRules, LeaseId, SetSettings};
+use crate::util::{Millis, Size, millis, prefetch};
 use crate::{Error, Result};
 
 pub struct Core {
@@ -179,10 +175,10 @@ impl SetState {
 
     /// A read calls this last, since a deleted set's rows vanish in the background.
     pub fn check_exists(&self) -> Result<()> {
-        match self.deleted.load(Ordering::SeqCst) {
-            true => Err(Error::UnknownSet(self.settings().name)),
-            false => Ok(()),
+        if self.deleted.load(Ordering::SeqCst) {
+            return Err(Error::UnknownSet(self.settings().name));
         }
+        Ok(())
     }
 
     pub fn check_lease(&self, id: LeaseId, now: Millis) -> Result<()> {

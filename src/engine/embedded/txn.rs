@@ -12,9 +12,8 @@ use super::screen::Screen;
 use super::state::{Core, SetState};
 use crate::Result;
 use crate::lsm::{OpKind, Snapshot, WriteBatch};
-use crate::model::key::KeyBatch;
-use crate::model::{Holder, Row, Unfinished};
-use crate::util::clock::Millis;
+use crate::model::{Holder, KeyBatch, Row, Unfinished};
+use crate::util::Millis;
 
 /// Only one exists at a time.
 pub struct Txn<'a> {

@@ -76,9 +76,7 @@ impl Writer {
             queue,
             room: Arc::new(Semaphore::new(QUEUE_BYTES)),
             status,
-            thread: Mutex::new(Some(crate::util::threads::spawn("writer", || {
-                thread.run()
-            })?)),
+            thread: Mutex::new(Some(crate::util::spawn("writer", || thread.run())?)),
         })
     }
 

@@ -15,7 +15,7 @@ use super::store::{
     RedisStore, Script, parse,
 };
 use super::{RedisOptions, codec};
-use crate::model::set::SetSettings;
+use crate::model::SetSettings;
 use crate::{Error, Result};
 
 #[derive(Debug)]

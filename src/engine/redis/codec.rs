@@ -8,8 +8,7 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::model::key::RetryId;
-use crate::model::{Holder, Row, Unfinished, UnfinishedKey};
+use crate::model::{Holder, RetryId, Row, Unfinished, UnfinishedKey};
 use crate::{Error, Result};
 
 /// A key, its row and its entry, as the scripts give them. Empty stands for none.

@@ -11,9 +11,7 @@ use super::scan::{Form, KeyScan};
 use super::store::Consistency::Replicated;
 use crate::Result;
 use crate::engine::Chunks;
-use crate::model::Record;
-use crate::model::key::RetryId;
-use crate::model::set::SetSettings;
+use crate::model::{Record, RetryId, SetSettings};
 
 pub fn records(settings: SetSettings, partitions: Arc<Partitions>) -> Chunks<Record> {
     let head = stream::once(head(settings, partitions.clone()));

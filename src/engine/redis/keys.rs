@@ -16,9 +16,8 @@ use super::scan::{Form, KeyScan};
 use super::store::{CALL_KEYS, Consistency::Primary, parse};
 use crate::Result;
 use crate::engine::{Claim, Entry};
-use crate::model::Holder;
-use crate::model::key::KeyBatch;
-use crate::util::clock::millis;
+use crate::model::{Holder, KeyBatch};
+use crate::util::millis;
 
 fn split(partitions: &Partitions, keys: &KeyBatch) -> Vec<Piece> {
     let hashes = keys.hashes().iter().copied();

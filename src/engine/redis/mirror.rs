@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::engine::SetCounters;
 use crate::filter::{LiveFilter, Rebuild};
-use crate::model::key::KeyRules;
+use crate::model::KeyRules;
 
 pub struct Mirror {
     pub filter: LiveFilter,

@@ -53,8 +53,7 @@ use self::registry::{CatalogView, Registry, VIEW_LIFE};
 use self::store::RedisStore;
 use super::{Chunks, Engine, EngineOptions, EngineStats, KeySet, Put};
 use crate::filter::{LiveFilter, MemoryBudget};
-use crate::model::Record;
-use crate::model::set::{SetChange, SetSettings};
+use crate::model::{Record, SetChange, SetSettings};
 use crate::{Error, Result};
 
 pub struct RedisEngine {
@@ -169,9 +168,10 @@ impl Engine for RedisEngine {
             let view = self.registry.current().await?;
             let (Some(listed), Some(set)) = (view.catalog.sets.get(name), view.sets.get(name))
             else {
-                match self.create(&view, change.create(name)?).await? {
-                    true => return Ok(Put::Created),
-                    false => continue,
+                if self.create(&view, change.create(name)?).await? {
+                    return Ok(Put::Created);
+                } else {
+                    continue;
                 }
             };
             let (id, settings) = (listed.id, change.apply(&listed.settings)?);

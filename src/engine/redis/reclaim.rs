@@ -12,17 +12,15 @@ use futures_util::future::try_join_all;
 
 use super::codec::{self, Candidate, Described, Receipt};
 use super::keyspace::by_index;
-use super::leases;
 use super::partitions::Partitions;
-use super::status;
 use super::status::Holding;
 use super::store::{
     CALL_KEYS,
     Consistency::{Primary, Replicated},
 };
+use super::{leases, status};
 use crate::engine::MAX_WORK_BYTES;
-use crate::model::key::RetryId;
-use crate::model::{Holder, LeaseId, Reclaim, UnfinishedKey};
+use crate::model::{Holder, LeaseId, Reclaim, RetryId, UnfinishedKey};
 use crate::{Error, Result};
 
 pub async fn reclaim(partitions: &Partitions, terms: Reclaim) -> Result<Vec<UnfinishedKey>> {

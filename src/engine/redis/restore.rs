@@ -16,10 +16,8 @@ use super::layout::Tag;
 use super::net::ScriptCall;
 use super::store::{Consistency::Replicated, RedisStore};
 use crate::engine::Restorer;
-use crate::model::key::{KeyRules, RetryId};
-use crate::model::set::SetSettings;
-use crate::model::{LeaseId, Record, Unfinished};
-use crate::util::clock::millis;
+use crate::model::{KeyRules, LeaseId, Record, RetryId, SetSettings, Unfinished};
+use crate::util::millis;
 use crate::{Error, Result};
 
 /// Keeps leases alive until the restore ends and gives them their own time.

@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 
 use super::partitions::Partitions;
 use super::status;
-use crate::util::threads::blocking;
+use crate::util::blocking;
 use crate::{Error, Result};
 
 const CHUNK_BYTES: usize = 4 << 20;

@@ -70,9 +70,10 @@ impl KeyScan {
     /// Over the keys that begin with `prefix`, which may be empty.
     pub fn new(partitions: Arc<Partitions>, form: Form, prefix: Vec<u8>) -> Self {
         let ordered = partitions.keyspace.store.router.is_ordered();
-        let (start, range) = match ordered {
-            true => ([b"[", &prefix[..]].concat(), upper_bound(prefix)),
-            false => (b"0".to_vec(), glob(&prefix)),
+        let (start, range) = if ordered {
+            ([b"[", &prefix[..]].concat(), upper_bound(prefix))
+        } else {
+            (b"0".to_vec(), glob(&prefix))
         };
         Self {
             partitions,
@@ -132,18 +133,19 @@ impl KeyScan {
 
 impl ScanPosition {
     fn check_connection(&mut self, connection: u64) -> Result<()> {
-        match *self.connection.get_or_insert(connection) == connection {
-            true => Ok(()),
-            false => Err(interrupted("a node of the store failed or a slot moved")),
+        if *self.connection.get_or_insert(connection) == connection {
+            Ok(())
+        } else {
+            Err(interrupted("a node of the store failed or a slot moved"))
         }
     }
 
     fn check_shrinkage(&mut self, rows: u64) -> Result<()> {
         self.most_rows = self.most_rows.max(rows);
-        match rows > 0 && rows < self.most_rows / MAX_SHRINKAGE && !self.older.is_empty() {
-            true => Err(interrupted("nearly all of the set was removed")),
-            false => Ok(()),
+        if rows > 0 && rows < self.most_rows / MAX_SHRINKAGE && !self.older.is_empty() {
+            return Err(interrupted("nearly all of the set was removed"));
         }
+        Ok(())
     }
 
     fn is_first_sight(&mut self, key: &[u8]) -> bool {

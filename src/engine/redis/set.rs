@@ -15,10 +15,8 @@ use super::store::Consistency::{Primary, Replicated};
 use super::{keys, leases, rebuild, reclaim, saved_filter, status};
 use crate::Result;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetCounters};
-use crate::model::key::{KeyBatch, KeyRules};
-use crate::model::set::SetSettings;
-use crate::model::{LeaseId, Reclaim, UnfinishedKey};
-use crate::util::clock::millis;
+use crate::model::{KeyBatch, KeyRules, LeaseId, Reclaim, SetSettings, UnfinishedKey};
+use crate::util::millis;
 
 pub struct RedisSet {
     pub partitions: Arc<Partitions>,

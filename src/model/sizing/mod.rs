@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub use layout::{Layout, MAX_SHARDS};
 
-use crate::util::units::Size;
+use crate::util::Size;
 use crate::{Error, Result};
 
 pub const DEFAULT_CAPACITY: u64 = 10_000_000;

@@ -9,10 +9,9 @@ use super::call::Call;
 use super::respond;
 use crate::Error;
 use crate::engine::Put;
-use crate::model::LeaseId;
-use crate::model::set::check_name;
+use crate::model::{LeaseId, check_name};
 use crate::server::status;
-use crate::util::units::Span;
+use crate::util::Span;
 use crate::wire::bodies::{
     CheckQuery, Health, NewLease, Opened, Rebuilding, ReclaimBody, Renewed, SetAsideQuery, Sets,
     WorkList, field,

@@ -5,7 +5,7 @@ use utoipa::{IntoParams, OpenApi};
 
 use super::routes::{PER_SET, ROUTES, Route};
 use crate::engine::Params;
-use crate::model::key::Rejected;
+use crate::model::Rejected;
 use crate::wire::bodies::{
     CheckQuery, EntryView, Health, NewLease, Opened, Rebuilding, ReclaimBody, Renewed,
     SetAsideQuery, Sets, WorkList, field,

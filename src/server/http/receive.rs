@@ -60,9 +60,10 @@ pub async fn receive(app: &App, mut body: Incoming) -> Result<Bytes, Problem> {
         }
         buffer.extend_from_slice(&piece);
     }
-    Ok(match buffer.is_empty() {
-        true => Bytes::new(),
-        false => charged(buffer, charge),
+    Ok(if buffer.is_empty() {
+        Bytes::new()
+    } else {
+        charged(buffer, charge)
     })
 }
 

@@ -5,7 +5,7 @@ use futures_util::future::BoxFuture;
 
 use super::call::Call;
 use super::handlers::{self, Reply};
-use crate::model::set::DEFAULT_SET;
+use crate::model::DEFAULT_SET;
 use crate::service::Operation::{self, *};
 
 /// The path acts on the set `default`, and on another set under `/sets/{name}`.

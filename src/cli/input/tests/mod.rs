@@ -6,7 +6,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use super::*;
-use crate::model::key::MAX_KEY_BYTES;
+use crate::model::MAX_KEY_BYTES;
 use crate::wire::json;
 use crate::wire::key::{JsonKey, MAX_LINE_BYTES};
 

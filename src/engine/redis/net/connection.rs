@@ -128,13 +128,14 @@ impl Connection {
             if let Some(observer) = &job.call.observer {
                 observer(&value, confirmed);
             }
-            match confirmed {
-                true => Ok(ScriptReply { value, connection }),
-                false => Err(Fault::Failed(format!(
+            if confirmed {
+                Ok(ScriptReply { value, connection })
+            } else {
+                Err(Fault::Failed(format!(
                     "only {reached} of the {wanted} required replicas of the store at {} \
                      confirmed a write: bring them back, or lower --store-replicas",
                     self.address
-                ))),
+                )))
             }
         };
         Ok(round.iter().zip(values).map(settle).collect())
@@ -153,7 +154,7 @@ impl Connection {
         }
         if replicas > 0 {
             // Zero would wait for ever.
-            let patience = crate::util::clock::millis(self.dialer.timeout / 5).max(1);
+            let patience = crate::util::millis(self.dialer.timeout / 5).max(1);
             commands.cmd("WAIT").arg(replicas).arg(patience);
         }
         commands
@@ -198,9 +199,10 @@ impl Connection {
         ];
         let turned_away = TURNED_AWAY.contains(&error.code());
         let why = node::explain(&self.address, &error.into());
-        match turned_away {
-            true => Fault::NotRun(why),
-            false => Fault::Failed(why),
+        if turned_away {
+            Fault::NotRun(why)
+        } else {
+            Fault::Failed(why)
         }
     }
 }

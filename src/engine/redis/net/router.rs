@@ -198,9 +198,10 @@ impl Router {
             ));
         }
         let shards = node.slots().await?;
-        match shards.is_empty() {
-            true => Err(format!("the cluster at {address} has no slots assigned")),
-            false => Ok(shards),
+        if shards.is_empty() {
+            Err(format!("the cluster at {address} has no slots assigned"))
+        } else {
+            Ok(shards)
         }
     }
 
