@@ -149,8 +149,8 @@ impl Subject {
         self.take(start..start + count);
     }
 
-    /// The filter stays exactly full: its oldest keys make way, or, as a Bloom filter cannot forget,
-    /// it takes keys again whose bits it has, which is the same work.
+    /// The filter stays exactly full: its oldest keys make way, or, as a Bloom filter cannot
+    /// forget, it takes keys again whose bits it has, which is the same work.
     fn time_insert(&mut self, count: u64) -> Duration {
         if self.kind == FilterKind::Bloom {
             self.take_random(count, 0);

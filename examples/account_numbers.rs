@@ -32,7 +32,8 @@ enum Job {
     Check,
 }
 
-/// For each number, how many distinct ones came before its first occurrence, and whether this is it.
+/// For each number, how many distinct ones came before its first occurrence, and whether this is
+/// it.
 fn ranks(count: u64, below: u64) -> impl Iterator<Item = (u64, bool)> {
     let (mut rng, mut distinct) = (fastrand::Rng::with_seed(1), 0);
     (0..count).map(move |_| {

@@ -1,5 +1,5 @@
-//! A published experiment with Guava's Bloom filter: add the integers 0..99,999,999 at 3%, then test
-//! 10,000..100,009,999. Guava reports 99,990,291 present where the truth is 99,990,000.
+//! A published experiment with Guava's Bloom filter: add the integers 0..99,999,999 at 3%, then
+//! test 10,000..100,009,999. Guava reports 99,990,291 present where the truth is 99,990,000.
 //!
 //! `cargo run --release --example guava [KEYS]` repeats it on a real store in a temporary folder,
 //! once with the filter alone and once confirmed by the store.

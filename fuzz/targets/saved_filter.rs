@@ -1,7 +1,7 @@
 //! A saved filter is refused, or gives a filter that works and keeps to its memory.
 //!
-//! The input alters a real saved filter: one byte picks the kind of filter, two change the length, and
-//! the rest are XORed onto what follows the identity. The checksums are then made good.
+//! The input alters a real saved filter: one byte picks the kind of filter, two change the length,
+//! and the rest are XORed onto what follows the identity. The checksums are then made good.
 
 #![no_main]
 

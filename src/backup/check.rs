@@ -39,23 +39,16 @@ impl Checker {
                 require(self.names.insert(settings.name.clone()), "a set twice")
             }
             (_, None) => Err(Flaw("a record before any set")),
-            (Record::Lease { id, ttl }, Some(set)) => {
+            (Record::Lease(id, ttl), Some(set)) => {
                 require(!set.past_leases, "a lease after its set's keys")?;
                 require(set.leases.insert(*id), "a lease twice")?;
                 require(Span::RANGE.contains(ttl), "a lease with an impossible time")
             }
-            (Record::Receipt { keys, .. }, Some(set)) => {
+            (Record::Receipt(_, _, keys), Some(set)) => {
                 set.past_leases = true;
                 keys.iter().try_for_each(|key| check_length(key))
             }
-            (
-                Record::Key {
-                    key,
-                    row,
-                    unfinished,
-                },
-                Some(set),
-            ) => {
+            (Record::Key(key, row, unfinished), Some(set)) => {
                 set.past_leases = true;
                 check_key(set.kind, key, row)?;
                 unfinished.as_ref().map_or(Ok(()), check_unfinished)

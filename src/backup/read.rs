@@ -1,4 +1,4 @@
-//! Reads a backup from bytes that nobody vouches for.
+//! Reads a backup from untrusted bytes.
 
 use std::io::Read;
 

@@ -28,10 +28,7 @@ fn set(name: &str, json: &str) -> Record {
 }
 
 fn lease(number: u64, seconds: u64) -> Record {
-    Record::Lease {
-        id: LeaseId(id(number)),
-        ttl: Duration::from_secs(seconds),
-    }
+    Record::Lease(LeaseId(id(number)), Duration::from_secs(seconds))
 }
 
 fn key_with(key: &[u8], expires_at: Option<u64>, unfinished: Option<Unfinished>) -> Record {
@@ -40,11 +37,7 @@ fn key_with(key: &[u8], expires_at: Option<u64>, unfinished: Option<Unfinished>)
         expires_at,
         retry_id: unfinished.as_ref().map(|_| RetryId(id(99))),
     };
-    Record::Key {
-        key: key.into(),
-        row,
-        unfinished,
-    }
+    Record::Key(key.into(), row, unfinished)
 }
 
 fn key(key: &[u8]) -> Record {
@@ -75,11 +68,11 @@ fn sample() -> Vec<Record> {
         set("empty", r#"{"filter":"cuckoo","capacity":1000}"#),
         set("pages", urls),
         lease(0xa1, 3600),
-        Record::Receipt {
-            lease: LeaseId(id(0xa1)),
-            retry_id: RetryId(id(99)),
-            keys: vec![b"https://a.example/held".into()],
-        },
+        Record::Receipt(
+            LeaseId(id(0xa1)),
+            RetryId(id(99)),
+            vec![b"https://a.example/held".into()],
+        ),
         key(b"https://a.example/done?a=1&b=2"),
         unfinished("https://a.example/held", 0xa1, None, Some("[1]")),
         unfinished(

@@ -133,7 +133,7 @@ impl Contents {
     pub fn count(&mut self, records: &[Record]) {
         for record in records {
             self.sets += u64::from(matches!(record, Record::Set(_)));
-            self.keys += u64::from(matches!(record, Record::Key { .. }));
+            self.keys += u64::from(matches!(record, Record::Key(..)));
         }
     }
 }

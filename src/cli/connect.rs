@@ -53,7 +53,8 @@ pub struct Remote {
 }
 
 impl ServerArgs {
-    /// `token_variable` names the token that the command needs. The other one is tried if it is unset.
+    /// `token_variable` names the token that the command needs. The other one is tried if it is
+    /// unset.
     pub fn connect(self, token_variable: &'static str, console: &Console) -> Outcome<Remote> {
         let url = self.server.or_else(|| variable("FIRSTSEEN_SERVER"));
         let url = url.unwrap_or_else(|| format!("http://{DEFAULT_ADDRESS}"));

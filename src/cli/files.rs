@@ -1,4 +1,4 @@
-//! The input of `dedup` and `import`: its flags, the thread that reads it, and its tally.
+//! The input of `dedup` and `import`: its flags, the thread that reads it, and its totals.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
@@ -21,9 +21,9 @@ const SOME_LINES_BAD: u8 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
-    /// One key a line
+    /// One key per line
     Lines,
-    /// One JSON value a line, which can carry any key
+    /// One JSON value per line, which can carry any key
     Jsonl,
 }
 
@@ -41,7 +41,7 @@ pub struct ListArgs {
 
 #[derive(clap::Args)]
 pub struct FileArgs {
-    /// Files with one key a line, gzipped or not; none, or `-`, is standard input
+    /// Files with one key per line, gzipped or not; none, or `-`, is standard input
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
 

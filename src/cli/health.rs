@@ -35,10 +35,8 @@ pub fn run(args: HealthArgs) -> Outcome {
         listen: args.listen,
         ..ServerFlags::default()
     };
-    let mut address = Config::load(flags, StoreFlags::default(), args.config)?
-        .server
-        .listen
-        .0;
+    let config = Config::load(flags, StoreFlags::default(), args.config)?;
+    let mut address = config.server.listen.0;
     if address.ip().is_unspecified() {
         address.set_ip(match address {
             SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::model::sizing::{FilterKind, FilterSpec, Layout, Sizing, bitmap, bloom};
 use crate::util::{Count, Rate, Size};
 
-/// The embedded store's disk for each byte of key, as for 75-byte URLs: about 50 bytes a key.
+/// The embedded store's disk for each byte of key, as for 75-byte URLs: about 50 bytes per key.
 const DISK_PER_KEY_BYTE: f64 = 50.0 / 75.0;
 
 /// What a hash set in memory spends on a key beside its bytes: a pointer, a length, the allocator's

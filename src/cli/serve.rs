@@ -63,14 +63,10 @@ async fn serve(config: Config, credentials: Credentials) -> Outcome {
     // All that can be refused without the store comes first, so that a mistake leaves no folder.
     let address = config.server.listen.0;
     let cannot_listen = |error| format!("cannot listen on {address} (`listen`): {error}");
-    let pair = config
-        .server
-        .tls_cert
-        .as_ref()
-        .zip(config.server.tls_key.as_ref());
-    let tls = pair
-        .map(|(cert, key)| server::tls::acceptor(cert, key))
-        .transpose()?;
+    let tls = match (&config.server.tls_cert, &config.server.tls_key) {
+        (Some(cert), Some(key)) => Some(server::tls::acceptor(cert, key)?),
+        _ => None,
+    };
     let listener = Listener::bind(address, tls).map_err(cannot_listen)?;
     let url = listener.url().map_err(cannot_listen)?;
 
@@ -109,14 +105,10 @@ async fn open(settings: &StoreSettings, options: EngineOptions) -> Outcome<Arc<d
 
 async fn put_sets(service: &Service, config: &Config) -> Outcome<()> {
     for (set, change) in &config.sets {
-        match service
-            .put_set(Role::Admin, set, change.clone())
-            .await
-            .map(|(put, _)| put)
-        {
-            Ok(Put::Created) => tracing::info!(set, "created a set"),
-            Ok(Put::Changed) => tracing::info!(set, "changed a set's settings"),
-            Ok(Put::Unchanged | Put::Refused) => {}
+        match service.put_set(Role::Admin, set, change.clone()).await {
+            Ok((Put::Created, _)) => tracing::info!(set, "created a set"),
+            Ok((Put::Changed, _)) => tracing::info!(set, "changed a set's settings"),
+            Ok(_) => {}
             Err(error) => return Err(Failure::new(format!("the set {set:?}: {error}"))),
         }
     }

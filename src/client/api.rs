@@ -1,5 +1,6 @@
 //! Each of a set's calls as an HTTP request.
 
+use std::collections::HashMap;
 use std::io;
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -8,8 +9,9 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use http::Method;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio_util::io::StreamReader;
 
@@ -17,12 +19,10 @@ use super::transport::{Request, Transport};
 use crate::engine::Params;
 use crate::library::backend::{Backend, Part, PartAnswer};
 use crate::library::{Key, Work};
-use crate::model::{KeyKind, LeaseId, SetChange, SetInfo};
+use crate::model::{KeyKind, LeaseId, Rejected, SetChange, SetInfo};
 use crate::service::ByPosition;
 use crate::util::Span;
-use crate::wire::bodies::{
-    NewLease, Opened, ReclaimBody, Renewed, WorkList, field, read_keys_answer,
-};
+use crate::wire::bodies::{NewLease, Opened, ReclaimBody, Renewed, WorkList, field};
 use crate::wire::json;
 use crate::wire::key::{JsonKey, MAX_LINE_BYTES, read_key};
 use crate::wire::parse::KeysToSend;
@@ -222,4 +222,20 @@ async fn next_key(lines: impl AsyncBufRead + Unpin, line: &mut Vec<u8>) -> io::R
     let value = line.strip_suffix(b"\n").ok_or("its last line has no end");
     let key = value.and_then(read_key).map_err(io::Error::other)?;
     Ok(Some(Key(key.into_owned())))
+}
+
+/// The value of a field, and the keys that were rejected.
+fn read_keys_answer<T: DeserializeOwned>(
+    field: &'static str,
+    body: &[u8],
+) -> serde_json::Result<(T, Vec<Rejected>)> {
+    let fields: HashMap<&str, &RawValue> = serde_json::from_slice(body)?;
+    let value = fields
+        .get(field)
+        .ok_or_else(|| serde_json::Error::missing_field(field))?;
+    let rejected = fields.get(field::REJECTED).map_or("[]", |list| list.get());
+    Ok((
+        serde_json::from_str(value.get())?,
+        serde_json::from_str(rejected)?,
+    ))
 }

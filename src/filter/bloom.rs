@@ -124,8 +124,8 @@ impl<const BITS: u64> BloomFilter<BITS> {
         (bytes[index].load(Relaxed) >> shift) & Self::STUCK != 0
     }
 
-    /// Probes in rounds, one cell of each key a round, and drops a key at its first empty cell. The
-    /// cache misses of a round overlap, and an absent key costs about two of them instead of k.
+    /// Probes in rounds, one cell of each key per round, and drops a key at its first empty cell.
+    /// The cache misses of a round overlap, and an absent key costs about two of them instead of k.
     fn contains_group(&self, hashes: &[u64], present: &mut [bool]) {
         let (grid, bytes) = (self.grid, &*self.bytes);
         let mut candidates = Vec::with_capacity(hashes.len());
@@ -253,7 +253,7 @@ impl<const BITS: u64> Filter for BloomFilter<BITS> {
                 from.read_exact(&mut buffer[..piece.len()])?;
                 let _guard = stripe.0.write();
                 let mut gained = 0;
-                // Skipping zeros leaves a sparse table's pages untouched.
+                // Skipping zeros leaves a sparse filter's pages untouched.
                 for (ours, &theirs) in piece.iter().zip(&buffer).filter(|pair| *pair.1 != 0) {
                     let (sum, cells) = Self::add_bytes(ours.load(Relaxed), theirs);
                     ours.store(sum, Relaxed);

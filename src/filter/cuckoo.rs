@@ -247,7 +247,7 @@ impl Filter for Cuckoo {
             let (shard, _guard) = (self.shard(index), stripe.0.write());
             let newer: Vec<_> = shard.entries().collect();
             for (word, bytes) in shard.words.iter().zip(&saved) {
-                // Writing only what differs leaves a sparse table's pages untouched.
+                // Writing only what differs leaves a sparse filter's pages untouched.
                 if word.load(Relaxed) != u64::from_le_bytes(*bytes) {
                     word.store(u64::from_le_bytes(*bytes), Relaxed);
                 }

@@ -21,7 +21,7 @@ pub(super) struct Generation {
 }
 
 impl Generation {
-    /// An empty table with these layers, or `None` if there is no memory for it.
+    /// An empty filter with these layers, or `None` if there is no memory for it.
     pub fn new(
         sizing: Sizing,
         layers: &[Layer],

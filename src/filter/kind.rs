@@ -11,7 +11,7 @@ pub(super) struct Layer {
     pub keys: u64,
 }
 
-/// A table's present state, from counters that are kept as it changes.
+/// A filter's present state, from counters that are kept as it changes.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Gauge {
     /// The newest layer's, with the capacity and bytes of all layers.
@@ -48,8 +48,8 @@ pub(super) trait Filter: Send + Sync {
     /// Each hash must have been inserted more often than it was removed.
     fn remove(&self, hashes: &[u64]);
 
-    /// Whether a key has been dropped for lack of room. This turns true before `contains` can miss the
-    /// key, so ask after marking; it never turns false again.
+    /// Whether a key has been dropped for lack of room. This turns true before `contains` can miss
+    /// the key, so ask after marking; it never turns false again.
     fn has_overflowed(&self) -> bool {
         false
     }
@@ -64,7 +64,7 @@ pub(super) trait Filter: Send + Sync {
     /// Writes the contents of `layers`, an earlier answer of [`Filter::layers`].
     fn save(&self, layers: &[Layer], to: &mut dyn Write) -> io::Result<()>;
 
-    /// Adds what `save` wrote to a table that was built with the same `layers`, keeping the keys
+    /// Adds what `save` wrote to a filter that was built with the same `layers`, keeping the keys
     /// that have been inserted since.
     fn merge(&self, layers: &[Layer], from: &mut dyn Read) -> io::Result<()>;
 }

@@ -114,7 +114,7 @@ impl LiveFilter {
         self.state.write().requested = true;
     }
 
-    /// Whether to begin a rebuild now; `rows` are the physical rows stored. Cheap.
+    /// Whether to begin a rebuild now. `rows` counts expired rows too. Cheap.
     pub fn wants_rebuild(&self, rows: u64) -> bool {
         self.state.read().wants_rebuild(rows)
     }
@@ -186,8 +186,8 @@ impl LiveFilter {
         }
     }
 
-    /// Streams a checksummed saved filter that is tied to `nonce`. Writes nothing and returns false if
-    /// the filter is incomplete. A key inserted after this call begins may be missing from it.
+    /// Streams a checksummed saved filter that is tied to `nonce`. Writes nothing and returns false
+    /// if the filter is incomplete. A key inserted after this call begins may be missing from it.
     pub fn save(&self, nonce: u64, to: &mut dyn Write) -> io::Result<bool> {
         let Some(current) = self.state.read().complete().cloned() else {
             return Ok(false);
@@ -196,8 +196,8 @@ impl LiveFilter {
         Ok(true)
     }
 
-    /// Reads a saved filter's header and makes its layout the next filter, which `insert` feeds from
-    /// now on. [`Rebuild::load`] and [`Self::finish_rebuild`] do the rest.
+    /// Reads a saved filter's header and makes its layout the next filter, which `insert` feeds
+    /// from now on. [`Rebuild::load`] and [`Self::finish_rebuild`] do the rest.
     pub fn begin_load(&self, nonce: u64, from: &mut dyn Read) -> Result<Rebuild> {
         let sizing = self.state.read().sizing;
         let header =

@@ -1,4 +1,4 @@
-//! A table's zeroed memory, straight from the system, so that untouched pages cost nothing.
+//! A filter's zeroed memory, straight from the system, so that untouched pages cost nothing.
 
 use std::marker::PhantomData;
 use std::ops::Deref;
@@ -11,10 +11,11 @@ use super::budget::{MemoryBudget, Reservation};
 
 const SMALL_PAGE: u64 = 4096;
 
-/// Nobody asks for a table this large without meaning to fill it.
+/// A filter of this size is expected to fill, so it gets huge pages at once.
 const HUGE_FROM_THE_START: u64 = 32 << 20;
 
-/// An atomic integer: any bytes are a valid value, and it can be written through a shared reference.
+/// An atomic integer: any bytes are a valid value, and it can be written through a shared
+/// reference.
 pub(super) trait Atomic {}
 impl Atomic for AtomicU8 {}
 impl Atomic for AtomicU64 {}
@@ -41,7 +42,7 @@ impl<T: Atomic> Pages<T> {
         Some(pages)
     }
 
-    /// Huge pages make probes cheaper, but a few keys would make a whole table resident. So they
+    /// Huge pages make probes cheaper, but a few keys would make a whole filter resident. So they
     /// wait until the scattered `writes`, past and coming, touch most small pages anyway.
     pub fn expect_writes(&self, writes: u64) {
         if !self.huge.load(Relaxed) && writes >= self.map.len() as u64 / SMALL_PAGE {

@@ -4,7 +4,7 @@ use parking_lot::RwLock;
 
 use crate::model::sizing::MAX_SHARDS;
 
-/// How many keys ahead of the one in hand a batch prefetches.
+/// How many keys ahead of the current one a batch prefetches.
 const LOOKAHEAD: usize = 12;
 
 /// A shard's lock, alone on its cache line.
@@ -23,7 +23,7 @@ pub(super) fn scale(hash: u64, range: u64) -> u64 {
 }
 
 /// The next of a key's hashes: a step of Knuth's 64-bit linear congruential generator. Unlike
-/// double hashing, it keeps to the formula in small tables and at low rates.
+/// double hashing, it keeps to the formula in small filters and at low rates.
 #[inline(always)]
 pub(super) fn rehash(hash: u64) -> u64 {
     (hash.wrapping_mul(6_364_136_223_846_793_005)).wrapping_add(1_442_695_040_888_963_407)

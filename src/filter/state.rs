@@ -68,8 +68,8 @@ impl FilterState {
         (self.sizing).refit(rows, outgrown || self.overflow.is_some(), self.room())
     }
 
-    /// Notes that no filter could be built, and returns the current one if it has to go with it: one
-    /// from earlier settings may be past the present limit.
+    /// Records that no filter could be built. If the current one is from earlier settings, it may
+    /// be past the present limit, so it is taken out and returned.
     pub fn give_up(&mut self, gauge: Gauge) -> Option<Arc<Generation>> {
         let in_rebuild = true;
         self.overflow = Some(Overflow { gauge, in_rebuild });

@@ -65,8 +65,8 @@ impl Store {
         self.0.delete_set(name).await
     }
 
-    /// Saves the filters, which makes the next start quicker, and unlocks the folder. Later calls on
-    /// its sets fail. Without this, the folder is unlocked when the last of its sets is dropped.
+    /// Saves the filters, which makes the next start quicker, and unlocks the folder. Later calls
+    /// on its sets fail. Without this, the folder is unlocked when the last of its sets is dropped.
     pub async fn close(self) -> Result<()> {
         self.0.backend.closed.store(true, Ordering::SeqCst);
         self.0.backend.service.close().await

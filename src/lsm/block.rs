@@ -125,11 +125,8 @@ impl BlockReader {
 pub fn shared_len(a: &[u8], b: &[u8]) -> usize {
     let words = a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0);
     let len = 8 * words.take_while(|(a, b)| a == b).count();
-    len + a[len..]
-        .iter()
-        .zip(&b[len..])
-        .take_while(|(a, b)| a == b)
-        .count()
+    let bytes = a[len..].iter().zip(&b[len..]);
+    len + bytes.take_while(|(a, b)| a == b).count()
 }
 
 /// Seven bits a byte, lowest first; the top bit says that more follow.

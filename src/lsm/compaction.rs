@@ -110,7 +110,7 @@ fn flush(state: &State, memtable: Arc<Memtable>) -> Result<()> {
     let (records, _) = memtable.records_and_deletes();
     let table = write_table(state, &mut *entries, records, oldest, 0)?;
     install(state, table, &[], Some(&memtable))?;
-    // If it stays, the next start deletes it.
+    // If this fails, the next start deletes the log.
     let _ = folder::remove(&state.tables.folder.numbered(memtable.first_commit, LOG));
     Ok(())
 }

@@ -88,11 +88,8 @@ impl Folder {
         let staged = self.manifest().with_extension("new");
         let mut files = vec![self.manifest(), staged, self.mark()];
         for extension in [LOG, TABLE] {
-            files.extend(
-                self.list(extension)?
-                    .iter()
-                    .map(|&n| self.numbered(n, extension)),
-            );
+            let numbers = self.list(extension)?.into_iter();
+            files.extend(numbers.map(|number| self.numbered(number, extension)));
         }
         Ok(files)
     }

@@ -123,10 +123,8 @@ impl Groups {
         if blocks.at < index.len() {
             (1..5).for_each(|line| prefetch(index, blocks.at + 64 * line));
             let passed = |len: Option<&[u8]>| blocks.offset += block_len(len);
-            blocks.found = blocks
-                .reader
-                .seek(group_at(index, blocks.at)?, key, passed)?
-                .is_some();
+            let group = group_at(index, blocks.at)?;
+            blocks.found = blocks.reader.seek(group, key, passed)?.is_some();
         }
         Ok(blocks)
     }
@@ -190,11 +188,8 @@ fn group_at(index: &[u8], at: usize) -> Result<&[u8], Malformed> {
 
 #[inline]
 fn block_len(value: Option<&[u8]>) -> u64 {
-    value
-        .unwrap_or_default()
-        .iter()
-        .take(4)
-        .rfold(0, |len, &byte| len << 8 | u64::from(byte))
+    let bytes = value.unwrap_or_default().iter().take(4);
+    bytes.rfold(0, |len, &byte| len << 8 | u64::from(byte))
 }
 
 #[cfg(test)]

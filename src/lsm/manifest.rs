@@ -65,7 +65,7 @@ impl Manifest {
         manifest.ok_or_else(|| damaged(&path, "its checksum does not match"))
     }
 
-    /// Writes it beside the present one, which stays in force.
+    /// Writes it to a temporary file. The present manifest still applies.
     pub fn stage(&self, folder: &Folder) -> Result<()> {
         let path = folder.manifest().with_extension("new");
         let written = File::create(&path).and_then(|mut file| {
@@ -76,7 +76,7 @@ impl Manifest {
         folder.sync()
     }
 
-    /// Puts the staged one in force, durably once the folder is synced.
+    /// Renames the staged manifest into place. That is durable once the folder is synced.
     pub fn switch(folder: &Folder) -> Result<()> {
         let path = folder.manifest();
         fs::rename(path.with_extension("new"), &path).map_err(cannot("replace", &path))

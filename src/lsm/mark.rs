@@ -2,7 +2,8 @@
 //!
 //! A log that ends early looks just like one whose last write was torn; the mark tells them apart.
 //! It is written after each sync of the log and before the reply, so it is exact after a crash of
-//! the process. It is synced a few times a second, so after a power cut it may lag, but never lead.
+//! the process. It is synced a few times per second, so after a power cut it may lag, but never
+//! lead.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

@@ -130,7 +130,7 @@ impl Memtable {
             .store(self.written.load(Ordering::Relaxed), Ordering::Release);
     }
 
-    /// Stands for the present instant in `get` and `scan`.
+    /// The present instant, as `get` and `scan` take it: where the last whole batch ends.
     pub fn committed(&self) -> usize {
         self.committed.load(Ordering::Acquire)
     }

@@ -1,8 +1,8 @@
-//! Merges sorted sources into one, in which the newest source's entry stands for each key.
+//! Merges sorted sources into one, keeping the newest source's entry for each key.
 
 use crate::Result;
 
-/// Walks entries in ascending order of key, lending each. It starts before the first.
+/// Walks entries in ascending order of key, without copying them. It starts before the first.
 pub trait Cursor: Send {
     /// False at the end. After that, or after an error, nothing more may be asked.
     fn advance(&mut self) -> Result<bool>;
@@ -16,7 +16,7 @@ pub trait Cursor: Send {
 pub struct MergingCursor {
     /// Newest first.
     sources: Vec<Box<dyn Cursor>>,
-    /// The places of the sources that stand on an entry: each on another key, the lowest last.
+    /// The sources that are not exhausted, by descending current key. No two are on the same key.
     order: Vec<usize>,
     started: bool,
 }
@@ -30,15 +30,13 @@ impl MergingCursor {
         }
     }
 
-    /// Moves a source on and files it. If it meets another on the same key, the older one moves on.
-    fn refile(&mut self, mut place: usize) -> Result<()> {
+    /// Advances a source and inserts it in `order`. Of two on one key, the older advances again.
+    fn advance_source(&mut self, mut place: usize) -> Result<()> {
         while self.sources[place].advance()? {
             let key = self.sources[place].key();
             // Keys come in stretches from one source, so the front is the likeliest spot.
-            let ahead = self
-                .order
-                .iter()
-                .rposition(|&other| self.sources[other].key() >= key);
+            let is_ahead = |&other: &usize| self.sources[other].key() >= key;
+            let ahead = self.order.iter().rposition(is_ahead);
             match ahead {
                 Some(at) if self.sources[self.order[at]].key() == key => {
                     let other = self.order[at];
@@ -61,9 +59,9 @@ impl MergingCursor {
 impl Cursor for MergingCursor {
     fn advance(&mut self) -> Result<bool> {
         if !std::mem::replace(&mut self.started, true) {
-            (0..self.sources.len()).try_for_each(|place| self.refile(place))?;
+            (0..self.sources.len()).try_for_each(|place| self.advance_source(place))?;
         } else if let Some(front) = self.order.pop() {
-            self.refile(front)?;
+            self.advance_source(front)?;
         }
         Ok(!self.order.is_empty())
     }

@@ -1,4 +1,5 @@
-//! A durable, ordered map from bytes to bytes. It knows nothing of sets, filters or leases.
+//! A durable, ordered map from bytes to bytes. It knows nothing of sets or leases, though `Folder`
+//! also names the engine's other files.
 //!
 //! On disk it is a log-structured merge tree. A commit is one synced append to a log, mirrored in a
 //! memtable; a full memtable is sorted into a table file, and tables are merged in the background.
@@ -43,10 +44,10 @@ pub trait OrderedMap: Send + Sync {
     /// once a later commit has succeeded.
     fn commit(&self, batch: &WriteBatch) -> Result<()>;
 
-    /// Called between commits a few times a second, for work that no commit would start.
+    /// Called between commits a few times per second, for work that no commit would start.
     fn maintain(&self);
 
-    /// A standing fault, if there is one.
+    /// Fails while damage or a failed flush keeps the store from committing.
     fn health(&self) -> Result<()>;
 
     fn disk_use(&self) -> DiskUse;

@@ -21,11 +21,11 @@ pub fn is_wasteful((entries, deletions): (u64, u64)) -> bool {
     deletions > 0 && deletions * 5 >= entries
 }
 
-/// Picks neighbours to merge, from sizes listed newest first; `None` is a table that is not free.
+/// Picks neighbours to merge, from sizes listed newest first; `None` is a table in a compaction.
 /// Together they are no larger than `room`.
 ///
-/// A table joins the newer ones once they together are about its size. So a key is rewritten once for
-/// each doubling of the store, at most, and the number of tables grows as slowly.
+/// A table joins the newer ones once they together are about its size. So a key is rewritten once
+/// for each doubling of the store, at most, and the number of tables grows as slowly.
 pub fn choose_compaction(sizes: &[Option<u64>], room: u64) -> Option<Range<usize>> {
     (0..sizes.len()).find_map(|start| {
         let mut total = sizes[start]?;

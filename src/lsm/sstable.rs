@@ -54,7 +54,7 @@ pub struct TableFile {
 impl Drop for TableFile {
     fn drop(&mut self) {
         if !*self.listed.get_mut() {
-            // If it stays, the next start deletes it.
+            // If this fails, the next start deletes the file.
             let _ = std::fs::remove_file(&self.path);
         }
     }

@@ -17,7 +17,7 @@ use crate::util::zeroed;
 /// A lookup reads and walks one block. Halving this would double the index in memory.
 const BLOCK_BYTES: usize = 1536;
 
-/// Syncing as we go keeps a commit's sync from queueing behind gigabytes of ours.
+/// A table is synced in steps, so that a commit's sync never queues behind gigabytes of it.
 const SYNC_BYTES: u64 = 8 << 20;
 
 pub struct SsTableWriter {

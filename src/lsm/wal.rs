@@ -1,4 +1,4 @@
-//! The append log: one frame for each commit, in a file named after its first.
+//! The write-ahead log: one frame for each commit, in a file named after its first.
 
 use std::fs::File;
 use std::io;
@@ -26,7 +26,7 @@ pub fn encode_frame(out: &mut Vec<u8>, salt: u64, commit: u64, batch: &[u8]) {
     out.extend_from_slice(batch);
 }
 
-/// Takes the frame of this commit off the front of `bytes`, if that is what stands there, whole.
+/// Takes this commit's frame off the front of `bytes`, if it is there and whole.
 pub fn decode_frame(bytes: &mut &[u8], salt: u64, commit: u64) -> Option<WriteBatch> {
     let (len, rest) = bytes.split_first_chunk()?;
     let (checksum, rest) = rest.split_first_chunk()?;
@@ -48,8 +48,8 @@ pub(super) struct Wal {
 }
 
 impl Wal {
-    /// Opens or makes a log to append to, and cuts off whatever follows `end`. What stays is synced,
-    /// since a crash may have left its last frame in the page cache only.
+    /// Opens or makes a log to append to, and cuts off whatever follows `end`. What stays is
+    /// synced, since a crash may have left its last frame in the page cache only.
     pub fn open(
         folder: &Folder,
         first_commit: u64,

@@ -26,20 +26,10 @@ impl Row {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Record {
     Set(SetSettings),
-    /// A lease that had not lapsed. It gets its whole time again when restored.
-    Lease {
-        id: LeaseId,
-        ttl: Duration,
-    },
+    /// A lease that had not lapsed, and its `ttl`. It gets its whole time again when restored.
+    Lease(LeaseId, Duration),
     /// The keys, as first sent, that a reclaim with this retry id took for this lease.
-    Receipt {
-        lease: LeaseId,
-        retry_id: RetryId,
-        keys: Vec<Vec<u8>>,
-    },
-    Key {
-        key: Vec<u8>,
-        row: Row,
-        unfinished: Option<Unfinished>,
-    },
+    Receipt(LeaseId, RetryId, Vec<Vec<u8>>),
+    /// A key in its stored form.
+    Key(Vec<u8>, Row, Option<Unfinished>),
 }

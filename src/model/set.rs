@@ -41,6 +41,7 @@ impl From<SetSettings> for SetInfo {
     /// Leaves out the hash seed, which is a secret.
     fn from(set: SetSettings) -> Self {
         let sizing = Sizing::of(set.filter).ok();
+        let default_capacity = sizing.map(|sizing| sizing.layout.capacity);
         // A bitmap's rate of 0 is not a value that a `PUT` takes.
         let target_fpr = sizing
             .map(|sizing| sizing.target_fpr)
@@ -49,10 +50,7 @@ impl From<SetSettings> for SetInfo {
             name: set.name,
             keys: set.rules.kind,
             filter: set.filter.kind,
-            capacity: set
-                .filter
-                .capacity
-                .or(sizing.map(|sizing| sizing.layout.capacity)),
+            capacity: set.filter.capacity.or(default_capacity),
             fpr: set.filter.fpr.or(target_fpr),
             memory: set.filter.memory,
             ttl: set.ttl,
@@ -192,12 +190,8 @@ impl SetChange {
                 "`keep_fragment`, `sort_query` and `drop_params` need `keys` to be \"url\"".into(),
             ));
         }
-        if rules.drop_params.len() > 256
-            || rules
-                .drop_params
-                .iter()
-                .any(|p| !(1..=256).contains(&p.len()))
-        {
+        let is_bad = |name: &String| !(1..=256).contains(&name.len());
+        if rules.drop_params.len() > 256 || rules.drop_params.iter().any(is_bad) {
             return Err(Error::Invalid(
                 "`drop_params` takes up to 256 names of 1 to 256 bytes, such as \"utm_*\"".into(),
             ));

@@ -73,8 +73,8 @@ impl Service {
         let may_change = role.authorise(Operation::ChangeSet);
         let put = self
             .engine
-            .put_set(name, change.clone(), may_change.is_ok())
-            .await?;
+            .put_set(name, change.clone(), may_change.is_ok());
+        let put = put.await?;
         let settings = self.engine.set(name).await?.settings();
         // A worker that only spells out a default asks for no change.
         if put == Put::Refused && SetInfo::from(change.apply(&settings)?) != settings.clone().into()

@@ -47,28 +47,26 @@ pub type Refusal = (usize, String);
 pub struct Reading<'a> {
     pub rules: &'a KeyRules,
     pub limits: &'a Limits,
-    pub(super) bytes: usize,
-    pub(super) keys: usize,
+    pub(super) size: (usize, usize),
     /// By ascending position.
     pub refusals: &'a [Refusal],
 }
 
 impl<'a> Reading<'a> {
     pub fn builder(self) -> BatchBuilder<'a> {
-        let bytes = match self.rules.kind {
-            KeyKind::Integer => 8 * self.keys,
-            _ => self.bytes,
-        };
-        BatchBuilder::new(self.rules, self.limits.max_key_bytes, self.keys, bytes)
+        let (bytes, keys) = self.size;
+        let is_integer = self.rules.kind == KeyKind::Integer;
+        let room = if is_integer { 8 * keys } else { bytes };
+        BatchBuilder::new(self.rules, self.limits.max_key_bytes, keys, room)
     }
 
     /// Rejects the builder's next position if it is among the refusals, and says whether it did.
     pub fn refuses_next(self, builder: &mut BatchBuilder<'_>) -> bool {
         let found = (self.refusals).binary_search_by_key(&builder.positions(), |refusal| refusal.0);
-        found.is_ok_and(|at| {
+        if let Ok(at) = found {
             builder.reject(self.refusals[at].1.clone());
-            true
-        })
+        }
+        found.is_ok()
     }
 }
 

@@ -9,7 +9,9 @@ use super::payloads;
 use super::request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading};
 use super::roles::{Operation, Role};
 use crate::engine::{Chunks, Claim, Entry, KeySet, MAX_WORK_BYTES, Params};
-use crate::model::{KeyBatch, KeyKind, LeaseId, Reclaim, RetryId, SetInfo, UnfinishedKey};
+use crate::model::{
+    KeyBatch, KeyKind, KeyRules, LeaseId, Reclaim, RetryId, SetInfo, UnfinishedKey,
+};
 use crate::util::{blocking, millis};
 use crate::{Error, Result};
 
@@ -42,10 +44,7 @@ impl SetService<'_> {
         let (answer, new) = self
             .claim_as(b"check-and-add", source, idempotency_key)
             .await?;
-        let by_position = answer
-            .keys
-            .new_at_first_position(|index| new[index])
-            .collect();
+        let by_position = Vec::from_iter(answer.keys.new_at_first_position(|index| new[index]));
         Ok(answer.with(by_position))
     }
 
@@ -233,7 +232,7 @@ impl SetService<'_> {
         self.set.rebuild().await
     }
 
-    // Whoever could find the set may read it.
+    /// Like `info`, it needs no more than finding the set did.
     pub async fn params(&self) -> Result<Params> {
         self.set.params().await
     }
@@ -270,19 +269,7 @@ impl SetService<'_> {
         let permit = self.budget.reserve(cost).await?;
 
         let (set, limits) = (self.set.clone(), *self.limits);
-        let read = move || {
-            let (rules, limits, refusals) = (set.rules(), &limits, &[]);
-            read(
-                &source,
-                Reading {
-                    rules,
-                    limits,
-                    bytes,
-                    keys,
-                    refusals,
-                },
-            )
-        };
+        let read = move || read(&source, set.rules(), &limits, (bytes, keys));
         let mut request = if bytes <= LARGE_BODY {
             read()?
         } else {
@@ -308,16 +295,25 @@ impl SetService<'_> {
     }
 }
 
-fn read<S: KeySource>(source: &S, reading: Reading<'_>) -> Result<KeysRequest, S::Error> {
+fn read<S: KeySource>(
+    source: &S,
+    rules: &KeyRules,
+    limits: &Limits,
+    size: (usize, usize),
+) -> Result<KeysRequest, S::Error> {
+    let mut reading = Reading {
+        rules,
+        limits,
+        size,
+        refusals: &[],
+    };
     let mut request = source.read(reading)?;
     // A bad payload rejects its key. Payloads may follow the keys, so that takes a second reading.
-    let refusals = &payloads::refusals(&request, reading.limits.max_payload_bytes)?;
+    let refusals = payloads::refusals(&request, limits.max_payload_bytes)?;
     if !refusals.is_empty() {
         drop(request);
-        request = source.read(Reading {
-            refusals,
-            ..reading
-        })?;
+        reading.refusals = &refusals;
+        request = source.read(reading)?;
     }
     match request.keys.rejected() {
         [rejected] if request.single => Err(Error::Invalid(rejected.detail.to_string()).into()),

@@ -1,11 +1,9 @@
 //! The bodies and queries of requests, and the answers. Their doc comments appear in the OpenAPI
 //! document.
 
-use std::collections::HashMap;
 use std::num::NonZeroU64;
 use std::time::{Duration, SystemTime};
 
-use serde::de::{DeserializeOwned, Error as _};
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
@@ -28,38 +26,19 @@ pub mod field {
     pub const REJECTED: &str = "rejected";
 }
 
-/// `{field: value}`, with `rejected` beside it if any key was.
-pub struct KeysAnswer<'a, T> {
-    pub field: &'static str,
-    pub value: T,
-    pub rejected: &'a [Rejected],
-}
+/// A field and its value, with `rejected` beside it if any key was.
+pub struct KeysAnswer<'a, T>(pub &'static str, pub T, pub &'a [Rejected]);
 
 impl<T: Serialize> Serialize for KeysAnswer<'_, T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self(name, value, rejected) = self;
         let mut object = serializer.serialize_map(None)?;
-        object.serialize_entry(self.field, &self.value)?;
-        if !self.rejected.is_empty() {
-            object.serialize_entry(field::REJECTED, self.rejected)?;
+        object.serialize_entry(name, value)?;
+        if !rejected.is_empty() {
+            object.serialize_entry(field::REJECTED, rejected)?;
         }
         object.end()
     }
-}
-
-/// Reads what a [`KeysAnswer`] wrote.
-pub fn read_keys_answer<T: DeserializeOwned>(
-    field: &'static str,
-    body: &[u8],
-) -> serde_json::Result<(T, Vec<Rejected>)> {
-    let fields: HashMap<&str, &RawValue> = serde_json::from_slice(body)?;
-    let value = fields
-        .get(field)
-        .ok_or_else(|| serde_json::Error::missing_field(field))?;
-    let rejected = fields.get(field::REJECTED).map_or("[]", |list| list.get());
-    Ok((
-        serde_json::from_str(value.get())?,
-        serde_json::from_str(rejected)?,
-    ))
 }
 
 #[derive(Default, Deserialize, IntoParams)]
@@ -127,11 +106,9 @@ pub struct WorkList<'a> {
 
 impl<'a> WorkList<'a> {
     pub fn new(kind: KeyKind, work: &'a [UnfinishedKey], with_attempts: bool) -> Self {
+        let key = |one: &'a UnfinishedKey| JsonKey(kind, (&one.key).into());
         Self {
-            keys: work
-                .iter()
-                .map(|one| JsonKey(kind, (&one.key).into()))
-                .collect(),
+            keys: work.iter().map(key).collect(),
             payloads: work.iter().map(|one| payload(&one.payload)).collect(),
             attempts: with_attempts.then(|| work.iter().map(|one| one.attempts).collect()),
         }
@@ -139,7 +116,7 @@ impl<'a> WorkList<'a> {
 }
 
 /// A stored payload, to be written out as it was sent.
-pub fn payload(text: &Option<Box<str>>) -> Option<&RawValue> {
+fn payload(text: &Option<Box<str>>) -> Option<&RawValue> {
     serde_json::from_str(text.as_deref()?).ok()
 }
 

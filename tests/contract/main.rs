@@ -1,7 +1,8 @@
 //! The contract that every engine keeps, checked through the real binary.
 //!
 //! A case is a function of a set that does not exist yet. It becomes one test for each deployment,
-//! such as `embedded::claims::a_key_is_new_once`. The shared stores need the feature `system-tests`.
+//! such as `embedded::claims::a_key_is_new_once`. The shared stores need the feature
+//! `system-tests`.
 
 #[path = "../support/mod.rs"]
 pub mod support;

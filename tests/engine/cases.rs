@@ -205,7 +205,7 @@ async fn an_idle_workers_receipts_do_not_pile_up() {
     }
     let records = collect(rig.engine().dump().await.unwrap()).await;
     let retry_ids = records.iter().filter_map(|record| match record {
-        Record::Receipt { retry_id, .. } => Some(retry_id.0.get()),
+        Record::Receipt(_, retry_id, _) => Some(retry_id.0.get()),
         _ => None,
     });
     assert!(retry_ids.eq(11..=1010));

@@ -32,7 +32,8 @@ fn a_torn_tail_of_the_log_is_dropped_and_written_over() {
     }
 }
 
-/// A frame is a `u32` length, 8 bytes of checksum and that many bytes, of which the last may be zeros.
+/// A frame is a `u32` length, 8 bytes of checksum and that many bytes, of which the last may be
+/// zeros.
 fn end_of_frames(log: &[u8]) -> usize {
     let (mut end, used) = (0, used(log));
     while end < used {

@@ -343,12 +343,7 @@ impl<S: Subject> Run<S> {
 
         let mut dumped = BTreeMap::new();
         for record in collect(self.subject.engine().dump().await.unwrap()).await {
-            if let Record::Key {
-                key,
-                row,
-                unfinished,
-            } = record
-            {
+            if let Record::Key(key, row, unfinished) = record {
                 let stored = (self.in_ticks(row), unfinished);
                 assert_eq!(dumped.insert(number(kind, &key), stored), None);
             }

@@ -29,10 +29,9 @@ fn server_in(dir: &std::path::Path) -> Server {
         let mut settings = change.create(name).unwrap();
         settings.rules.seed = 0x0123_4567_89ab_cdef;
         records.push(Record::Set(settings));
-        records.extend([LEASE, TAKER].map(|id| Record::Lease {
-            id: id.parse().unwrap(),
-            ttl: Duration::from_secs(3600),
-        }));
+        records.extend(
+            [LEASE, TAKER].map(|id| Record::Lease(id.parse().unwrap(), Duration::from_secs(3600))),
+        );
     }
     let pieces = encode(stream::iter([Ok(records)]).boxed()).try_collect::<Vec<_>>();
     let (backup, data) = (dir.join("backup"), dir.join("data"));
@@ -82,7 +81,7 @@ fn a_request_has_the_same_retry_id_in_every_release() {
         .unwrap()
         .flat_map(Result::unwrap)
     {
-        if let Record::Key { key, row, .. } = record {
+        if let Record::Key(key, row, _) = record {
             let id = format!("{:016x}", row.retry_id.unwrap().0);
             ids.insert(String::from_utf8(key).unwrap(), id);
         }

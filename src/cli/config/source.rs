@@ -96,13 +96,10 @@ fn as_text(value: &Value) -> Option<String> {
         Value::Integer(number) => Some(number.to_string()),
         Value::Float(number) => Some(number.to_string()),
         Value::Boolean(switch) => Some(switch.to_string()),
-        Value::Array(items) => Some(
-            items
-                .iter()
-                .map(as_text)
-                .collect::<Option<Vec<_>>>()?
-                .join(","),
-        ),
+        Value::Array(items) => {
+            let texts: Option<Vec<_>> = items.iter().map(as_text).collect();
+            texts.map(|texts| texts.join(","))
+        }
         Value::Datetime(_) | Value::Table(_) => None,
     }
 }

@@ -47,7 +47,7 @@ struct CsvRow {
     named_twice: bool,
     /// The delimiter that its first cell names, if that reads like Excel's `sep=;`.
     declares: Option<u8>,
-    /// Whether a cell up to the key's looks as if another delimiter parted it.
+    /// Whether a cell up to the key's seems to hold another delimiter.
     other_delimiter: bool,
     /// Whether a stray quote has run on to a quote on a later line.
     runaway: bool,
@@ -249,7 +249,7 @@ impl CsvSplitter {
         Err(why.into())
     }
 
-    /// As it does in files that were joined.
+    /// Whether a row is the header again, as in files that were joined.
     fn repeats_header(&self, row: &CsvRow, line: u64) -> Result<bool, String> {
         match &self.model {
             Some(header) if self.has_header() && header.digest == row.digest => {

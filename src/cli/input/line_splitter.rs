@@ -1,4 +1,4 @@
-//! One key a line, ended by LF or CRLF.
+//! One key per line, ended by LF or CRLF.
 
 use memchr::{memchr, memchr_iter, memchr2};
 

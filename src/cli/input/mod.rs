@@ -1,8 +1,8 @@
 //! Reads keys from files as people save them, in bounded memory.
 //!
-//! A file is unpacked and decoded (`open`), cut into lines or rows (`lines`, `cells`, `table`),
-//! and each key is checked into a [`Lines`]. One read makes one batch, so input that trickles in is
-//! passed on at once.
+//! A file is unpacked and decoded (`open`), cut into lines or rows (`line_splitter`, `cells`,
+//! `csv`), and each key is checked and added to a [`Lines`] batch. One read makes one batch, so
+//! input that trickles in is passed on at once.
 
 mod cells;
 mod csv;
@@ -29,10 +29,10 @@ const READ_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Clone, Default)]
 pub enum Syntax {
-    /// One key a line.
+    /// One key per line.
     #[default]
     Lines,
-    /// One JSON value a line.
+    /// One JSON value per line.
     Jsonl,
     Csv(CsvOptions),
 }
@@ -48,7 +48,7 @@ pub struct InputOptions {
 }
 
 impl InputOptions {
-    /// Otherwise any bytes make a key.
+    /// Whether keys must be text. Otherwise any bytes make a key.
     fn expects_text(&self) -> bool {
         self.utf8_only || self.kind != KeyKind::Bytes
     }

@@ -2,7 +2,7 @@
 //!
 //! Entries are appended to a ring, which overwrites the oldest. A hit on an entry that is about to
 //! be overwritten appends it again, so keys in use outlast any stream of keys seen once. The index
-//! holds each entry's position in the endless stream that the ring is a window on.
+//! counts positions in bytes ever appended, so it can tell that an entry has been overwritten.
 
 use memmap2::MmapMut;
 
@@ -87,10 +87,9 @@ impl HotCache {
         key: impl Fn(usize) -> &'a [u8],
         mut found: impl FnMut(usize, Hit),
     ) {
-        hashes
-            .iter()
-            .take(2 * AHEAD)
-            .for_each(|&hash| self.prefetch(hash));
+        for &hash in hashes.iter().take(2 * AHEAD) {
+            self.prefetch(hash);
+        }
         for (at, &hash) in hashes.iter().enumerate() {
             if let Some(&later) = hashes.get(at + 2 * AHEAD) {
                 self.prefetch(later);
@@ -273,14 +272,8 @@ mod tests {
         cache.put(hot, Some(cached));
         for number in 0..100_000u64 {
             let (key, hash) = (&[7; 70], crate::model::integer::mix(number, 1));
-            cache.put(
-                CacheKey {
-                    set: number as u32,
-                    hash,
-                    key,
-                },
-                Some(cached),
-            );
+            let set = number as u32;
+            cache.put(CacheKey { set, hash, key }, Some(cached));
             if number % 4 == 0 && get(&cache, hot).unwrap().fading {
                 cache.put(hot, Some(cached));
             }

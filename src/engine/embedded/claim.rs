@@ -1,4 +1,5 @@
-//! Claims. The screen answers for live keys, so a batch of duplicates never reaches the writer.
+//! Claims. The screen finds the keys that are already stored, so a batch of duplicates never
+//! reaches the writer.
 
 use std::sync::Arc;
 

@@ -1,8 +1,8 @@
 //! Keeps `count` exact while expired rows wait for a sweep, without an index of keys by time.
 //!
 //! The store counts the rows that expire at each millisecond. Once a millisecond has passed, its
-//! count is *folded*: added to the set's total of expired rows, and deleted. So the live keys are the
-//! rows, less that total, less the counts that are due but not yet folded.
+//! count is *folded*: added to the set's total of expired rows, and deleted. So the live keys are
+//! the rows, less that total, less the counts that are due but not yet folded.
 
 use std::sync::Arc;
 

@@ -93,26 +93,20 @@ impl SetReader {
 
     fn records(self, settings: &[u8]) -> Result<Items<Record>> {
         let leases = Leases::read(&*self.snapshot, self.set, self.now)?.open;
-        let leases = (leases.into_iter()).map(|(id, lease)| Record::Lease { id, ttl: lease.ttl });
+        let leases = (leases.into_iter()).map(|(id, lease)| Record::Lease(id, lease.ttl));
         let head = once(Record::Set(decode_settings(settings)?)).chain(leases);
         let receipts = self.snapshot.scan(&Space::Receipt.prefix(self.set));
         let receipts = receipts.map(|pair| {
             let (key, value) = pair?;
             let id =
                 |at| NonZeroU64::new(schema::number_in(&key, at)?).ok_or_else(schema::malformed);
-            Ok(Record::Receipt {
-                lease: LeaseId(id(0)?),
-                retry_id: RetryId(id(1)?),
-                keys: schema::decode_receipt(&value)?,
-            })
+            let keys = schema::decode_receipt(&value)?;
+            Ok(Record::Receipt(LeaseId(id(0)?), RetryId(id(1)?), keys))
         });
         let keys = self.live_rows().map(move |row| {
             let (key, stored) = row?;
-            Ok(Record::Key {
-                unfinished: self.unfinished(&key, stored)?,
-                row: stored.row,
-                key,
-            })
+            let unfinished = self.unfinished(&key, stored)?;
+            Ok(Record::Key(key, stored.row, unfinished))
         });
         Ok(Box::new(head.map(Ok).chain(receipts).chain(keys)))
     }
@@ -152,18 +146,16 @@ pub fn dump(snapshot: Arc<dyn Snapshot>, now: Millis) -> Chunks<Record> {
         records.unwrap_or_else(|error| Box::new(once(Err(error))))
     });
     in_chunks(records, |record| match record {
-        Record::Key {
-            key, unfinished, ..
-        } => {
+        Record::Key(key, _, unfinished) => {
             let extra = |u: &Unfinished| u.payload.as_deref().map_or(0, str::len) + key.len();
             key.len() + unfinished.as_ref().map_or(0, extra)
         }
-        Record::Receipt { keys, .. } => keys.iter().map(Vec::len).sum(),
-        Record::Set(_) | Record::Lease { .. } => 0,
+        Record::Receipt(_, _, keys) => keys.iter().map(Vec::len).sum(),
+        Record::Set(_) | Record::Lease(..) => 0,
     })
 }
 
-/// Reads `items` off the runtime, one chunk each time that the consumer asks.
+/// Reads `items` on a blocking thread, one chunk each time that the consumer asks.
 fn in_chunks<T: Send + 'static>(
     items: impl Iterator<Item = Result<T>> + Send + 'static,
     size: fn(&T) -> usize,

@@ -1,5 +1,5 @@
 //! Hands the unfinished keys of ended leases to a live one. A set has one reclaim at a time: it
-//! reads its candidates off the writer, which then checks that each is still held as it was.
+//! reads its candidates on another thread, and the writer then checks that each is unchanged.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};

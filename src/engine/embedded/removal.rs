@@ -33,8 +33,8 @@ pub async fn remove(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
         .await
 }
 
-/// Removes rows under a prefix, and returns how many of them were live. `check_running` is asked now and
-/// then, and its error ends the scan.
+/// Removes rows under a prefix, and returns how many of them were live. `check_running` is asked
+/// now and then, and its error ends the scan.
 pub fn remove_scanned(
     handle: &EmbeddedSet,
     prefix: &[u8],

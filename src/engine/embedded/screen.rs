@@ -24,7 +24,7 @@ pub enum Owner {
 }
 
 pub struct Screen {
-    /// Every transaction up to this one is reflected.
+    /// The screen has seen every transaction up to this number.
     pub settled: u64,
     pub now: Millis,
     /// For each key of the batch.
@@ -34,7 +34,7 @@ pub struct Screen {
     rows: Vec<(u32, StoredRow)>,
     /// The keys that only the store can answer for.
     unread: Vec<u32>,
-    /// How many keys the filter turned away, if it was complete.
+    /// How many keys the filter ruled out, if it was complete.
     negatives: Option<usize>,
 }
 

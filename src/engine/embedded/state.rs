@@ -94,7 +94,7 @@ pub fn read_counts(snapshot: &dyn Snapshot, set: SetId) -> Result<Counts> {
 /// Tells whether a row may have changed since it was read, without reading it again.
 ///
 /// Transactions are numbered. Each stamps the slot of every key that it writes before the write is
-/// visible, and is counted as settled after the cache reflects it. So a row read after `settled`
+/// visible, and is *settled* once the cache has it too. So a row read after `settled`
 /// returned `n` is current for as long as its stamp is at most `n`.
 pub struct Stamps {
     slots: Box<[AtomicU64]>,

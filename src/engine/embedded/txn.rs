@@ -1,5 +1,5 @@
-//! One commit in the making. Every change to a row goes through [`Txn::write_row`], which keeps the
-//! counts, the lease index, the filter and the cache in step with it.
+//! A transaction: the writes of one commit. Every change to a row goes through [`Txn::write_row`],
+//! which keeps the counts, the lease index, the filter and the cache in step with it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -80,7 +80,7 @@ impl<'a> Txn<'a> {
         }
     }
 
-    /// A key's row as of this transaction. What the screen saw stands unless a write raced it.
+    /// A key's row as of this transaction. It reuses the screen's read unless a write raced that.
     pub fn row(
         &mut self,
         at: RowKey<'_>,
@@ -142,7 +142,7 @@ impl<'a> Txn<'a> {
         let changes = self.changes_of(at.set);
         old.inspect(|old| changes.count(old, -1));
         new.inspect(|new| changes.count(new, 1));
-        // Filters mirror physical rows, so an overwrite leaves them alone.
+        // A filter holds every stored row, expired or not, so an overwrite leaves them alone.
         let kind = match (old, new) {
             (_, None) => {
                 changes.removed.extend(old.map(|_| at.hash));

@@ -1,5 +1,6 @@
 //! The one thread that writes. It takes whatever is queued, with no timer, so that small requests
-//! share a sync, and replies after the commit. A queued job runs whether or not anybody still waits.
+//! share a sync, and replies after the commit. A queued job runs whether or not anybody still
+//! waits.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

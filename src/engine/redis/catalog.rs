@@ -87,7 +87,7 @@ pub async fn commit(store: &RedisStore, from: Option<&Catalog>, edits: &[Edit]) 
     store.ask(commit).await
 }
 
-/// The edits that make an empty store ours.
+/// The edits that initialise an empty store.
 pub async fn first_edits(store: &RedisStore, options: &RedisOptions) -> Result<Vec<Edit>> {
     // The catalog is written before any other key, so a racing first start is not taken for a loss.
     if let Some(node) = store.router.holder_of(ALL_KEYS).await?
@@ -160,7 +160,7 @@ impl Catalog {
         }
     }
 
-    /// The catalog on the primary's word alone, if there is one. Writes nothing.
+    /// The primary's catalog, if it has one, without waiting for its replicas. Writes nothing.
     pub async fn peek(store: &RedisStore) -> Result<Option<Arc<Self>>> {
         let found = Self::fetch(store, None, Primary).await?;
         Ok(found.map(|(catalog, _)| catalog))

@@ -23,16 +23,13 @@ pub fn records(settings: SetSettings, partitions: Arc<Partitions>) -> Chunks<Rec
 
 async fn head(settings: SetSettings, partitions: Arc<Partitions>) -> Result<Vec<Record>> {
     let live = leases::live(&partitions, Replicated).await?;
-    let leases = (live.0.into_iter()).map(|(id, ttl)| Record::Lease { id, ttl });
+    let leases = (live.0.into_iter()).map(|(id, ttl)| Record::Lease(id, ttl));
     Ok([Record::Set(settings)].into_iter().chain(leases).collect())
 }
 
 fn key((key, row, entry): Described) -> Result<Record> {
-    Ok(Record::Key {
-        key,
-        row: codec::read_row(&row)?.ok_or_else(codec::damaged)?,
-        unfinished: codec::read_entry(&entry)?,
-    })
+    let row = codec::read_row(&row)?.ok_or_else(codec::damaged)?;
+    Ok(Record::Key(key, row, codec::read_entry(&entry)?))
 }
 
 /// The set, and the name of the last receipt given.
@@ -49,11 +46,11 @@ async fn receipts(
             return Err(codec::damaged());
         };
         let candidates = Receipt::decode(&receipt)?.candidates;
-        records.push(Record::Receipt {
-            lease: lease.parse().map_err(|_| codec::damaged())?,
-            retry_id: RetryId(retry_id.parse().map_err(|_| codec::damaged())?),
-            keys: candidates.iter().map(|c| c.as_first_sent()).collect(),
-        });
+        records.push(Record::Receipt(
+            lease.parse().map_err(|_| codec::damaged())?,
+            RetryId(retry_id.parse().map_err(|_| codec::damaged())?),
+            candidates.iter().map(|c| c.as_first_sent()).collect(),
+        ));
         after = name;
     }
     Ok((!records.is_empty()).then_some((records, (partitions, after))))

@@ -92,7 +92,7 @@ pub async fn claim(partitions: &Partitions, keys: &KeyBatch, claim: &Claim) -> R
 }
 
 /// Keys that the filter rules out are not sent, but their partitions are still called, for their
-/// fences. Only the filter as it stands after those replies may vouch for a key.
+/// fences. A "no" counts only if the filter still gives it after those replies.
 pub async fn check(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<bool>> {
     let (filter, counters) = (&partitions.mirror.filter, &partitions.mirror.counters);
     let (mut present, mut pieces) = (vec![false; keys.len()], split(partitions, keys));

@@ -14,7 +14,7 @@ use crate::Result;
 
 const SHORTEST_CYCLE: Duration = Duration::from_millis(500);
 
-/// Keeps the load of an idle replica to 500 calls a second, however many sets there are.
+/// Keeps the load of an idle replica to 500 calls per second, however many sets there are.
 const PAUSE_PER_PARTITION: Duration = Duration::from_millis(2);
 
 pub async fn run(context: Arc<Context>, registry: Arc<Registry>) {

@@ -38,7 +38,7 @@ pub enum Effect {
     None,
     /// The hashes of the keys claimed, in the order sent.
     Claim(Vec<u64>),
-    /// [`Mirror::swaps`] when the call was made.
+    /// How often the filter had been replaced when the call was made.
     Removal(u64),
 }
 
@@ -114,7 +114,7 @@ impl Mirror {
         self.unseen_write().is_none_or(|at| at.elapsed() >= period)
     }
 
-    /// Stands for the rows that were added up to now.
+    /// A hash of the fences, which changes whenever a row is added.
     pub fn nonce(&self) -> u64 {
         let state = self.state.lock();
         let fences = state.fences.iter().flatten();

@@ -1,13 +1,12 @@
 //! The engine on Redis, Valkey or Kvrocks, which any number of replicas can share.
 //!
-//! ```text
-//! request -> set -> one script call a partition -> router -> one connection a primary -> store
-//!             ^                                                    |
-//!             +--------- mirror: fences keep the filter honest <---+
-//! ```
+//! `set` maps the contract to `keys`, `leases`, `reclaim` and `status`. Those send one script call
+//! for each partition through `partitions`, and `net` carries it to the primary that owns the slot.
+//! `mirror` sees each reply, and drops the set's filter if it has missed a write.
 //!
-//! A replica holds nothing that matters. Each script decides atomically for its partition, by the
-//! store's clock, and its reply counts only once the primary's replicas have what it rests on.
+//! A replica of firstseen holds no durable state. Each script decides atomically for its partition,
+//! by the store's clock, and its reply counts only once the primary's replicas have what it rests
+//! on.
 
 mod catalog;
 mod codec;
@@ -66,13 +65,10 @@ pub struct RedisEngine {
 
 impl RedisEngine {
     /// Fails on a store that is unsafe, in a newer format, or not wholly restored.
-    pub async fn connect(url: &str, shared: RedisOptions, options: EngineOptions) -> Result<Self> {
-        let store = Arc::new(RedisStore::connect(url, &shared).await?);
-        let Catalog {
-            partitions,
-            replicas,
-            ..
-        } = *adopt(&store, &shared).await?;
+    pub async fn connect(url: &str, redis: RedisOptions, options: EngineOptions) -> Result<Self> {
+        let store = Arc::new(RedisStore::connect(url, &redis).await?);
+        let catalog = adopt(&store, &redis).await?;
+        let (partitions, replicas) = (catalog.partitions, catalog.replicas);
         let context = Arc::new(Context {
             store,
             tags: Tag::of_partitions(partitions),
@@ -170,9 +166,8 @@ impl Engine for RedisEngine {
             else {
                 if self.create(&view, change.create(name)?).await? {
                     return Ok(Put::Created);
-                } else {
-                    continue;
                 }
+                continue;
             };
             let (id, settings) = (listed.id, change.apply(&listed.settings)?);
             if settings == listed.settings {

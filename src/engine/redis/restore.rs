@@ -84,23 +84,17 @@ impl Restorer for RedisRestorer {
                     self.write_keys(std::mem::take(&mut keys)).await?;
                     self.add_set(settings).await?;
                 }
-                Record::Lease { id, ttl } => {
+                Record::Lease(id, ttl) => {
                     let set = self.last_set()?;
                     set.leases.push((id, ttl));
                     set.open_lease(id, WHILE_RESTORING).await?;
                 }
-                Record::Receipt {
-                    lease,
-                    retry_id,
-                    keys,
-                } => {
+                Record::Receipt(lease, retry_id, keys) => {
                     self.last_set()?.add_receipt(lease, retry_id, keys).await?;
                 }
-                Record::Key {
-                    key,
-                    row,
-                    unfinished,
-                } => keys.push((key, codec::row(&row), unfinished.map_or(vec![], entry))),
+                Record::Key(key, row, unfinished) => {
+                    keys.push((key, codec::row(&row), unfinished.map_or(vec![], entry)))
+                }
             }
         }
         self.write_keys(keys).await

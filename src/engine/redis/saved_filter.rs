@@ -1,5 +1,5 @@
-//! A set's filter, saved in the store as a row of bitmaps. It is tied to the fences as they stood,
-//! so it is refused once anybody has added a key.
+//! A set's filter, saved in the store as a series of chunks. It is tied to the fences as they
+//! stood, so it is refused once anybody has added a key.
 
 use std::io::{self, Cursor, Read, Write};
 use std::sync::Arc;
@@ -18,12 +18,10 @@ pub async fn save_filter(partitions: Arc<Partitions>) -> Result<()> {
         return Ok(());
     }
     partitions.keyspace.erase_chunks().await?;
-    let mut chunks = Bitmaps::of(partitions.clone());
+    let mut chunks = ChunkStream::of(partitions.clone());
     blocking(move || {
-        let saved = partitions
-            .mirror
-            .filter
-            .save(partitions.mirror.nonce(), &mut chunks);
+        let mirror = &partitions.mirror;
+        let saved = mirror.filter.save(mirror.nonce(), &mut chunks);
         (saved.and_then(|_| chunks.flush())).map_err(|e| Error::Unavailable(e.to_string()))
     })
     .await
@@ -32,7 +30,10 @@ pub async fn save_filter(partitions: Arc<Partitions>) -> Result<()> {
 /// Goes on in the background if there is a saved filter that fits the fences. It must come after
 /// a status and before the set is served, so that no key is added in between.
 pub async fn start_loading_filter(partitions: Arc<Partitions>) -> Result<()> {
-    let (mirror, mut chunks) = (partitions.mirror.clone(), Bitmaps::of(partitions.clone()));
+    let (mirror, mut chunks) = (
+        partitions.mirror.clone(),
+        ChunkStream::of(partitions.clone()),
+    );
     let (mut rebuild, mut chunks) = blocking(move || {
         let rebuild = mirror.filter.begin_load(mirror.nonce(), &mut chunks)?;
         Ok((rebuild, chunks))
@@ -51,14 +52,14 @@ pub async fn start_loading_filter(partitions: Arc<Partitions>) -> Result<()> {
 }
 
 /// The saved filter as a stream, for a blocking thread.
-struct Bitmaps {
+struct ChunkStream {
     partitions: Arc<Partitions>,
     runtime: Handle,
     next: u32,
     chunk: Cursor<Vec<u8>>,
 }
 
-impl Bitmaps {
+impl ChunkStream {
     fn of(partitions: Arc<Partitions>) -> Self {
         Self {
             partitions,
@@ -69,7 +70,7 @@ impl Bitmaps {
     }
 }
 
-impl Read for Bitmaps {
+impl Read for ChunkStream {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         if self.chunk.position() == self.chunk.get_ref().len() as u64 {
             if self.partitions.filter_task.is_stopped() {
@@ -85,7 +86,7 @@ impl Read for Bitmaps {
     }
 }
 
-impl Write for Bitmaps {
+impl Write for ChunkStream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.chunk.get_ref().len() == CHUNK_BYTES {
             self.flush()?;

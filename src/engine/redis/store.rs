@@ -41,20 +41,20 @@ const SOURCES: [&str; 4] = with_prelude!(
 static DIGESTS: LazyLock<[String; 4]> =
     LazyLock::new(|| SOURCES.map(|source| redis::Script::new(source).get_hash().to_owned()));
 
-/// What a call's reply must rest on.
+/// Whether a call waits for the store's replicas.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Consistency {
     /// State that the store's replicas have too. Anything that a client acts on needs this.
     Replicated,
-    /// The primary's word: for figures, and for hints that a later call confirms.
+    /// The primary's state alone: for statistics, and for hints that a later call confirms.
     Primary,
 }
 
 pub struct RedisStore {
     pub router: Router,
-    /// The id of the first catalog that this process read. Under another, its keys are gone.
+    /// The id of the first catalog that this process read. Another id means that data was lost.
     pub id: OnceLock<String>,
-    /// The number recorded in the store.
+    /// How many replicas a write waits for, as recorded in the catalog.
     pub replicas: AtomicU32,
     pub queued_calls: AtomicU64,
     pub queued_bytes: AtomicU64,

@@ -49,7 +49,8 @@ impl KeyRules {
         }
     }
 
-    /// The stored form of a URL as sent. Any other key, and a URL that does not parse, is unchanged.
+    /// The stored form of a URL as sent. Any other key, and a URL that does not parse, is
+    /// unchanged.
     #[inline]
     pub fn stored_form<'a>(&self, sent: &'a [u8]) -> Cow<'a, [u8]> {
         let url = str::from_utf8(sent)

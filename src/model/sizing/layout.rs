@@ -1,11 +1,11 @@
-//! The shape of one allocated table.
+//! The shape of one allocated filter.
 
 use super::{FilterKind, MAX_CAPACITY, MAX_MEMORY, MIN_MEMORY, bloom, cuckoo};
 
 pub const MAX_SHARDS: u32 = 64;
 
-/// Keys fall on shards unevenly, which raises the rate. With this many keys a shard the rise is
-/// about a two-hundredth of a 1% rate, so a small filter has fewer shards.
+/// Keys fall on shards unevenly, which raises the rate. With this many keys per shard, a rate of
+/// 1% rises by about 0.005 points, so a small filter has fewer shards.
 const MIN_SHARD_KEYS: u64 = 2048;
 
 /// Sizes that bear on every probe. A bitmap has no fixed table, so its `bytes` and `k` are zero.

@@ -18,15 +18,19 @@ pub struct Call<'a> {
     pub role: Role,
     pub head: &'a Parts,
     pub body: Bytes,
-    /// The `{name}` in the path, or `default`.
-    pub set_name: &'a str,
-    /// The `{id}` in the path, if it has one.
+    pub path: PathParams<'a>,
+}
+
+/// The variable parts of a path.
+#[derive(Clone, Copy)]
+pub struct PathParams<'a> {
+    pub set: &'a str,
     pub lease: &'a str,
 }
 
 impl<'a> Call<'a> {
     pub async fn set(&self) -> crate::Result<SetService<'a>> {
-        self.app.service.set(self.role, self.set_name).await
+        self.app.service.set(self.role, self.path.set).await
     }
 
     /// Takes the body, so that its memory is freed as soon as its keys have been read.
@@ -35,12 +39,8 @@ impl<'a> Call<'a> {
     }
 
     pub fn idempotency_key(&self) -> Result<Option<&'a [u8]>, Problem> {
-        match self
-            .head
-            .headers
-            .get(IDEMPOTENCY_KEY)
-            .map(|key| key.as_bytes())
-        {
+        let header = self.head.headers.get(IDEMPOTENCY_KEY);
+        match header.map(|key| key.as_bytes()) {
             // Every client with an unset variable would pass for the same request.
             Some(b"" | b"\"\"") => Err(Code::Malformed.because(
                 "`Idempotency-Key` is empty: send fresh random text, or leave the header out",

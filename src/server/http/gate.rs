@@ -1,4 +1,5 @@
-//! The steps that every request takes: its route, access, its body, its handler, metrics and the log.
+//! The steps that every request takes: its route, access, its body, its handler, metrics and the
+//! log.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,6 @@ use prometheus_client::metrics::histogram::Histogram;
 use super::access::Access;
 use super::app::{App, ServerOptions};
 use super::call::Call;
-use super::handlers::Reply;
 use super::metrics::Metrics;
 use super::openapi;
 use super::receive::receive;
@@ -73,10 +73,7 @@ impl Gate {
         let has_body = !body.is_end_stream();
         let route = found.map(|found| found.route);
         let mut response = match self.read(route, &head, body, surplus).await {
-            Ok((role, body)) => self
-                .dispatch(found, role, &head, body)
-                .await
-                .into_response(),
+            Ok((role, body)) => self.dispatch(found, role, &head, body).await,
             // The rest of the body is unread, so the connection cannot carry another request.
             Err(problem) if has_body => ([(header::CONNECTION, "close")], problem).into_response(),
             Err(problem) => problem.into_response(),
@@ -123,33 +120,26 @@ impl Gate {
         role: Role,
         head: &Parts,
         body: Bytes,
-    ) -> Reply {
-        let Some(Match {
-            route,
-            set_name,
-            lease,
-            ..
-        }) = found
-        else {
-            return Err(Code::NotFound.because("there is no such path: /openapi.json lists them"));
+    ) -> Response {
+        let Some(Match { route, params, .. }) = found else {
+            let detail = "there is no such path: /openapi.json lists them";
+            return Code::NotFound.because(detail).into_response();
         };
         if !route.takes(&head.method) {
-            return Ok(wrong_method(head.uri.path()));
+            return wrong_method(head.uri.path());
         }
         // The service refuses too. Asking first puts that refusal before any other fault.
-        if let Some(operation) = route.operation {
-            role.authorise(operation)?;
+        if let Some(Err(refusal)) = route.operation.map(|operation| role.authorise(operation)) {
+            return Problem::from(refusal).into_response();
         }
-        let app = &self.app;
-        (route.handler)(Call {
-            app,
+        let call = Call {
+            app: &self.app,
             role,
             head,
             body,
-            set_name,
-            lease,
-        })
-        .await
+            path: params,
+        };
+        (route.handler)(call).await.into_response()
     }
 
     fn record(&self, found: Option<Match>, id: &HeaderValue, response: &Response, took: Duration) {

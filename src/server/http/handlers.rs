@@ -73,7 +73,7 @@ pub async fn renew_lease(call: Call<'_>) -> Reply {
         Error::LeaseLapsed => Problem::from(error).with_status(StatusCode::NOT_FOUND),
         _ => error.into(),
     };
-    let lease: LeaseId = call.lease.parse().map_err(gone)?;
+    let lease: LeaseId = call.path.lease.parse().map_err(gone)?;
     let ttl = Span(set.renew_lease(lease).await.map_err(gone)?);
     let lease = lease.to_string();
     Ok(Json(Renewed { lease, ttl }).into_response())
@@ -82,7 +82,7 @@ pub async fn renew_lease(call: Call<'_>) -> Reply {
 pub async fn release_lease(call: Call<'_>) -> Reply {
     let set = call.set().await?;
     call.no_fields("it gives up all of the lease's unfinished keys")?;
-    if let Ok(lease) = call.lease.parse() {
+    if let Ok(lease) = call.path.lease.parse() {
         set.release_lease(lease).await?;
     }
     Ok(StatusCode::NO_CONTENT.into_response())
@@ -149,10 +149,10 @@ pub async fn get_set(call: Call<'_>) -> Reply {
 }
 
 pub async fn put_set(call: Call<'_>) -> Reply {
-    check_name(call.set_name)?;
+    check_name(call.path.set)?;
     let (service, change) = (&call.app.service, json::settings(&call.body)?);
     Ok(
-        match service.put_set(call.role, call.set_name, change).await? {
+        match service.put_set(call.role, call.path.set, change).await? {
             (Put::Created, set) => (StatusCode::CREATED, Json(set)).into_response(),
             (_, set) => Json(set).into_response(),
         },
@@ -161,10 +161,8 @@ pub async fn put_set(call: Call<'_>) -> Reply {
 
 pub async fn delete_set(call: Call<'_>) -> Reply {
     call.no_fields("it deletes the whole set; to forget some keys, POST them to its /remove")?;
-    call.app
-        .service
-        .delete_set(call.role, call.set_name)
-        .await?;
+    let service = &call.app.service;
+    service.delete_set(call.role, call.path.set).await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
@@ -178,11 +176,8 @@ pub async fn readyz(call: Call<'_>) -> Reply {
 }
 
 pub async fn metrics(call: Call<'_>) -> Reply {
-    let text = call
-        .app
-        .metrics
-        .scrape(&call.app.service, call.role)
-        .await?;
+    let app = call.app;
+    let text = app.metrics.scrape(&app.service, call.role).await?;
     let kind = "text/plain; version=0.0.4; charset=utf-8";
     Ok(([(header::CONTENT_TYPE, kind)], text).into_response())
 }

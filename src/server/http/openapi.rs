@@ -13,19 +13,10 @@ use crate::wire::bodies::{
 use crate::wire::problem::Problem;
 
 #[derive(OpenApi)]
+#[rustfmt::skip]
 #[openapi(components(schemas(
-    EntryView,
-    Health,
-    NewLease,
-    Opened,
-    Params,
-    Problem,
-    Rebuilding,
-    ReclaimBody,
-    Rejected,
-    Renewed,
-    Sets,
-    WorkList
+    EntryView, Health, NewLease, Opened, Params, Problem, Rebuilding, ReclaimBody, Rejected,
+    Renewed, Sets, WorkList
 )))]
 struct Derived;
 

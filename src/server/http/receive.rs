@@ -20,7 +20,7 @@ const TICK: Duration = Duration::from_millis(100);
 const SLOW_TICKS: u32 = 10;
 
 pub async fn receive(app: &App, mut body: Incoming) -> Result<Bytes, Problem> {
-    let limit = app.options.max_body_bytes;
+    let (budget, limit) = (&app.service.budget, app.options.max_body_bytes);
     let declared = body.size_hint().exact();
     if declared.is_some_and(|length| length > limit) {
         return Err(too_large(app));
@@ -31,7 +31,7 @@ pub async fn receive(app: &App, mut body: Incoming) -> Result<Bytes, Problem> {
     let mut pace = Pace::new(app.options.body_timeout);
     let (mut buffer, mut charge) = (Vec::new(), BodyCharge::default());
     while !body.is_end_stream() {
-        let holds = (!buffer.is_empty()).then(|| app.service.budget.body_pool(bound));
+        let holds = (!buffer.is_empty()).then(|| budget.body_pool(bound));
         let Some(piece) = pace.next(&mut body, holds).await? else {
             break;
         };
@@ -44,17 +44,13 @@ pub async fn receive(app: &App, mut body: Incoming) -> Result<Bytes, Problem> {
         }
         if length > buffer.capacity() {
             let asked = Instant::now();
-            // What it took as a small body stays paid until the large pool has room for it all.
+            // It stays charged to the small pool until the large one has room for all of it.
             let _outgrown = (length > bound).then(|| {
                 bound = most;
                 std::mem::take(&mut charge)
             });
             let room = bound.min(length.saturating_mul(4));
-            app.service
-                .budget
-                .body_pool(bound)
-                .grow(&mut charge, room)
-                .await?;
+            budget.body_pool(bound).grow(&mut charge, room).await?;
             pace.excuse(asked.elapsed());
             buffer.reserve_exact(room - buffer.len());
         }

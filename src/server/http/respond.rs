@@ -19,40 +19,18 @@ pub const CONNECTION_BUFFER: usize = 32 << 10;
 /// A list with one value for each key, or the value alone for a single key.
 pub fn per_key<T: Serialize>(field: &'static str, answer: Answer<ByPosition<T>>) -> Response {
     let (value, rejected) = (&answer.value, answer.keys.rejected());
-    if let ([value], true) = (&value[..], answer.single) {
-        return with_permit(
-            &KeysAnswer {
-                field,
-                value,
-                rejected,
-            },
-            0,
-            answer.permit,
-        );
+    match &value[..] {
+        [one] if answer.single => with_permit(&KeysAnswer(field, one, rejected), 0, answer.permit),
+        all => {
+            let room = "false,".len() * all.len();
+            with_permit(&KeysAnswer(field, all, rejected), room, answer.permit)
+        }
     }
-    let room = "false,".len() * value.len();
-    with_permit(
-        &KeysAnswer {
-            field,
-            value,
-            rejected,
-        },
-        room,
-        answer.permit,
-    )
 }
 
 pub fn count(field: &'static str, answer: Answer<u64>) -> Response {
-    let (value, rejected) = (answer.value, answer.keys.rejected());
-    with_permit(
-        &KeysAnswer {
-            field,
-            value,
-            rejected,
-        },
-        0,
-        answer.permit,
-    )
+    let body = KeysAnswer(field, answer.value, answer.keys.rejected());
+    with_permit(&body, 0, answer.permit)
 }
 
 /// JSON of about `room` bytes. A long answer stays charged to the permit until it has been sent.

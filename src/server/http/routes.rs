@@ -3,7 +3,7 @@
 use axum::http::Method;
 use futures_util::future::BoxFuture;
 
-use super::call::Call;
+use super::call::{Call, PathParams};
 use super::handlers::{self, Reply};
 use crate::model::DEFAULT_SET;
 use crate::service::Operation::{self, *};
@@ -76,40 +76,31 @@ pub static ROUTES: &[Route] = routes! {
 pub struct Match<'a> {
     pub row: usize,
     pub route: &'static Route,
-    pub set_name: &'a str,
-    pub lease: &'a str,
+    pub params: PathParams<'a>,
 }
 
 pub fn matches(path: &str) -> impl Iterator<Item = Match<'_>> {
     let named = path.strip_prefix("/sets/");
     let under_a_set = named.and_then(|named| Some(named.split_at(named.find('/')?)));
     ROUTES.iter().enumerate().filter_map(move |(row, route)| {
-        let (mut set_name, path) = match under_a_set {
-            Some(split) if route.has(PER_SET) => split,
-            _ => (DEFAULT_SET, path),
-        };
-        let mut lease = "";
-        if let Some((before, parameter)) = route.path.split_once('{') {
-            let (name, after) = parameter.split_once('}')?;
-            let value = path.strip_prefix(before)?.strip_suffix(after)?;
-            if value.contains('/') || value.is_empty() && after.is_empty() {
-                return None;
-            }
-            *(if name == "id" {
-                &mut lease
-            } else {
-                &mut set_name
-            }) = value;
-        } else if path != route.path {
-            return None;
+        let (set, path) = under_a_set
+            .filter(|_| route.has(PER_SET))
+            .unwrap_or((DEFAULT_SET, path));
+        let mut params = PathParams { set, lease: "" };
+        match route.path.split_once('{') {
+            Some((before, "name}")) => params.set = segment(path, before, "")?,
+            Some((before, id)) => params.lease = segment(path, before, id.strip_prefix("id}")?)?,
+            None if path == route.path => {}
+            None => return None,
         }
-        Some(Match {
-            row,
-            route,
-            set_name,
-            lease,
-        })
+        Some(Match { row, route, params })
     })
+}
+
+/// The one segment that a path has between `before` and `after`. The last one cannot be empty.
+fn segment<'a>(path: &'a str, before: &str, after: &str) -> Option<&'a str> {
+    let segment = path.strip_prefix(before)?.strip_suffix(after)?;
+    (!segment.contains('/') && !path.ends_with('/')).then_some(segment)
 }
 
 impl Route {

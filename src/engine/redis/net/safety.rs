@@ -69,8 +69,9 @@ pub async fn check(node: &mut Node, info: &Info, dialer: &Dialer) -> Result<(), 
     Ok(())
 }
 
-/// After `CONFIG SET appendonly yes` nothing is durable until a rewrite has ended. `INFO` shows that
-/// just like a routine rewrite, which is safe; only a trial write of `scratch_key` tells them apart.
+/// After `CONFIG SET appendonly yes` nothing is durable until a rewrite has ended. `INFO` shows
+/// that just like a routine rewrite, which is safe; only a trial write of `scratch_key` tells them
+/// apart.
 pub async fn check_log(node: &mut Node, info: &Info, scratch_key: &[u8]) -> Result<(), String> {
     let rewriting = [
         ("aof_rewrite_in_progress", "1"),
@@ -90,7 +91,8 @@ pub async fn check_log(node: &mut Node, info: &Info, scratch_key: &[u8]) -> Resu
     trial.cmd("WAITAOF").arg((1, 0, 100));
     let durable = match &node.exchange(&trial).await?[..] {
         [.., Value::Array(_), Value::Array(synced)] => synced.first() == Some(&Value::Int(1)),
-        // Where the trial cannot run, as before Redis 7.2, a store's first rewrite counts as unsafe.
+        // Where the trial cannot run, as before Redis 7.2, a store's first rewrite counts as
+        // unsafe.
         _ => !shows(("aof_base_size", "0")),
     };
     durable.then_some(()).ok_or_else(|| {
@@ -103,8 +105,8 @@ pub async fn check_log(node: &mut Node, info: &Info, scratch_key: &[u8]) -> Resu
 }
 
 /// Kvrocks's default way of moving a slot reads through whatever `MULTI` is open at that moment,
-/// and then crashes or leaves keys behind. It is our transactions that make it unsafe, and the other
-/// way is only slower, so the setting is changed for the operator.
+/// and then crashes or leaves keys behind. It is our transactions that make it unsafe, and the
+/// other way is only slower, so the setting is changed for the operator.
 async fn migrate_by_commands(node: &mut Node, dialer: &Dialer) -> Result<(), String> {
     const SETTING: &str = "migrate-type";
     const WANTED: &str = "redis-command";

@@ -87,7 +87,7 @@ impl UrlRules {
         Ok(stored.to_owned())
     }
 
-    /// A prefix that stops before the path stands for that whole host and no longer one.
+    /// A prefix that stops before the path means exactly that host, and none with a longer name.
     fn host_prefix(&self, prefix: &str) -> Result<String> {
         let Ok(url) = Url::parse(prefix) else {
             return Ok(prefix.to_owned());
