@@ -3,7 +3,7 @@
 #![no_main]
 
 use firstseen::internals::backup::{BackupReader, encode};
-use firstseen::internals::model::{Record};
+use firstseen::internals::model::Record;
 use futures_util::{FutureExt, StreamExt, stream};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 

@@ -3,8 +3,8 @@
 
 #![no_main]
 
-use firstseen::internals::model::{Holder};
-use firstseen::internals::engine::embedded::schema::{self, StoredRow, Counts};
+use firstseen::internals::engine::embedded::schema::{self, Counts, StoredRow};
+use firstseen::internals::model::Holder;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(row) = StoredRow::decode(input) {
