@@ -85,6 +85,10 @@ pub use model::SetChange;
 pub use model::sizing::FilterKind;
 pub use util::{Count, Rate, Size, Span};
 
+#[cfg(all(doctest, feature = "client"))]
+#[doc = include_str!("../docs/rust.md")]
+mod manual {}
+
 /// For this package's own program, tests, benchmarks and fuzz targets. It may change at any time.
 #[doc(hidden)]
 pub mod internals {
