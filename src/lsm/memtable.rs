@@ -31,13 +31,13 @@ pub struct Memtable {
     /// Open addressing. A slot is 32 bits of the key's hash above its newest record's offset.
     slots: MmapRaw,
     seed: u64,
-    contents: Mutex<Contents>,
+    summary: Mutex<Summary>,
     /// The first commit, which names the log.
     pub first_commit: u64,
 }
 
 #[derive(Clone, Default)]
-struct Contents {
+struct Summary {
     commits: u64,
     records: usize,
     deletes: usize,
@@ -69,30 +69,30 @@ impl Memtable {
             committed: FIRST_OFFSET.into(),
             slots: zeroed(slots * 8)?.into(),
             seed,
-            contents: Mutex::new(Contents {
+            summary: Mutex::new(Summary {
                 by_space: vec![Vec::new(); 256],
-                ..Contents::default()
+                ..Summary::default()
             }),
             first_commit,
         })
     }
 
     pub fn has_room(&self, batch: &WriteBatch) -> bool {
-        self.fits(&self.contents.lock(), batch)
+        self.fits(&self.summary.lock(), batch)
     }
 
-    fn fits(&self, contents: &Contents, batch: &WriteBatch) -> bool {
+    fn fits(&self, summary: &Summary, batch: &WriteBatch) -> bool {
         let end = self.written.load(Ordering::Relaxed) + arena_bytes(batch);
         end <= self.arena.len().min(u32::MAX as usize)
-            && contents.records + batch.op_count() <= self.slots().len() / 4 * 3
+            && summary.records + batch.op_count() <= self.slots().len() / 4 * 3
     }
 
     /// # Panics
     /// Unless it has room.
     pub fn apply(&self, batch: &WriteBatch) {
-        let mut contents = self.contents.lock();
+        let mut summary = self.summary.lock();
         assert!(
-            self.fits(&contents, batch),
+            self.fits(&summary, batch),
             "a batch was applied without room for it"
         );
         let hashes: Vec<u64> = batch.ops().map(|op| self.hash(op.key)).collect();
@@ -109,7 +109,7 @@ impl Memtable {
             let offset = self.written.load(Ordering::Relaxed);
             let (bytes, rest) = encoded.split_at(op.encoded_len());
             // SAFETY: `fits` showed that the batch ends inside the arena. Nobody reads past
-            // `written`, and holding `contents` makes this the only thread that writes.
+            // `written`, and holding `summary` makes this the only thread that writes.
             let free = unsafe {
                 std::slice::from_raw_parts_mut(
                     self.arena.as_mut_ptr().add(offset),
@@ -120,12 +120,12 @@ impl Memtable {
             free[LINK..].copy_from_slice(bytes);
             self.written.store(offset + free.len(), Ordering::Release);
             self.slots()[slot].store(hashes[at] >> 32 << 32 | offset as u64, Ordering::Release);
-            contents.by_space[usize::from(op.key[0])].push(offset as u32);
-            contents.deletes += usize::from(op.kind == OpKind::Delete);
+            summary.by_space[usize::from(op.key[0])].push(offset as u32);
+            summary.deletes += usize::from(op.kind == OpKind::Delete);
             encoded = rest;
         }
-        contents.records += batch.op_count();
-        contents.commits += 1;
+        summary.records += batch.op_count();
+        summary.commits += 1;
         self.committed
             .store(self.written.load(Ordering::Relaxed), Ordering::Release);
     }
@@ -136,13 +136,13 @@ impl Memtable {
     }
 
     pub fn next_commit(&self) -> u64 {
-        self.first_commit + self.contents.lock().commits
+        self.first_commit + self.summary.lock().commits
     }
 
     /// How many records it has, and how many of them are deletions.
     pub fn records_and_deletes(&self) -> (u64, u64) {
-        let contents = self.contents.lock();
-        (contents.records as u64, contents.deletes as u64)
+        let summary = self.summary.lock();
+        (summary.records as u64, summary.deletes as u64)
     }
 
     /// `Some(None)` if the key was deleted here.
@@ -157,8 +157,8 @@ impl Memtable {
     /// Each key's newest record, in order of key. An empty prefix takes all.
     pub fn scan(self: Arc<Self>, prefix: &[u8], from: &[u8], instant: usize) -> Box<dyn Cursor> {
         let mut offsets = match prefix.first() {
-            Some(&space) => self.contents.lock().by_space[usize::from(space)].clone(),
-            None => self.contents.lock().by_space.concat(),
+            Some(&space) => self.summary.lock().by_space[usize::from(space)].clone(),
+            None => self.summary.lock().by_space.concat(),
         };
         offsets.retain(|&offset| {
             let key = self.key(offset);

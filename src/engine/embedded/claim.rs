@@ -30,7 +30,8 @@ pub async fn claim(handle: &EmbeddedSet, keys: Arc<KeyBatch>, claim: Claim) -> R
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
         take_free_keys(txn, set, &keys, &screen, claim, &mut new).map(|()| new)
     };
-    handle.write(Grouping::Grouped, bytes, job).await
+    // Boxed, so that a batch of duplicates does not allocate and copy this large future.
+    Box::pin(handle.write(Grouping::Grouped, bytes, job)).await
 }
 
 fn take_free_keys(
