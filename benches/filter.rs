@@ -85,7 +85,7 @@ impl Subject {
             }
         };
         println!(
-            "\n{name}: {:.2} bits a key, measured rate {:.3}%, estimated {:.3}%",
+            "\n{name}: {:.2} bits per key, measured rate {:.3}%, estimated {:.3}%",
             bits as f64 / keys as f64,
             rate * 100.0,
             estimate * 100.0

@@ -65,8 +65,8 @@ fn by_memory() -> Result<Plot> {
         })
     };
     Ok(Plot {
-        title: "Memory: 4.8 more bits a key cut a Bloom filter's rate tenfold",
-        x_title: "bits a key (m / n), with the best k",
+        title: "Memory: 4.8 more bits per key cut a Bloom filter's rate tenfold",
+        x_title: "bits per key (m / n), with the best k",
         x: 0.0..41.0,
         rates: 3e-5..1.0,
         legend: SeriesLabelPosition::LowerRight,
@@ -101,7 +101,7 @@ fn by_k() -> Result<Plot> {
             Ok((k.into(), measured_rate(&filter)?))
         };
         Ok(Series {
-            name: format!("{bits} bits a key"),
+            name: format!("{bits} bits per key"),
             formula: Vec::from_iter((1..=16).map(|k| (k.into(), bloom::rate(m, k, KEYS)))),
             measured: (1..=16).map(measure).collect::<Result<_>>()?,
         })

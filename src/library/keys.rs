@@ -65,7 +65,8 @@ impl fmt::Debug for Key {
     }
 }
 
-/// An unfinished key, with the payload that it was claimed with.
+/// An unfinished key, with the payload that it was claimed with. A repeated reclaim also lists
+/// those of its keys that have been finished since, and they have no payload.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Work {
     /// Spelled as it was first sent.

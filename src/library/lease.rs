@@ -104,7 +104,7 @@ async fn renew(session: Weak<Session>, set: Arc<str>, lease: LeaseId, period: Du
         let Some(session) = session.upgrade() else {
             return;
         };
-        // One dead connection must not use up the lease.
+        // With a timeout, so that a hung connection leaves time for another try.
         let renewed = timeout(period, session.backend.renew_lease(&set, lease)).await;
         if let Ok(Err(Error::LeaseLapsed | Error::UnknownSet(_))) = renewed {
             return;

@@ -74,9 +74,9 @@ impl<B: Backend + 'static> Session<B> {
 /// # Failures
 ///
 /// A claim that returns an error, or whose future is dropped, may have stored some of its keys.
-/// Make the same call again, with the same keys in the same order: it hears "new" for every key
-/// that the first call took. This holds within one `Store` or `Client` and its clones, for the last
-/// 10,000 such calls. To outlive the process, claim under a [`Lease`](crate::Lease).
+/// Repeat each such call, with the same keys in the same order: the repeats hear "new" for every
+/// key that those calls took. This holds within one `Store` or `Client` and its clones, for the
+/// last 10,000 such calls. To outlive the process, claim under a [`Lease`](crate::Lease).
 #[derive(Clone)]
 pub struct Set {
     pub(super) session: Arc<Session>,
@@ -195,8 +195,8 @@ impl Set {
         self.session.unanswered.run(digest, send).await
     }
 
-    /// Sends a list in order, halving any part that is past a limit. The same list always gives the
-    /// same parts, so that each part of a repeated call is a retry.
+    /// Sends a list in order, halving any part that is past a limit. Under the same limits a list
+    /// always gives the same parts, so that each part of a repeated call is a retry.
     async fn send<T>(
         &self,
         list: Arc<KeyList>,

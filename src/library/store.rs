@@ -88,9 +88,7 @@ struct Local {
 impl Local {
     fn service(&self) -> Result<&Service> {
         if self.closed.load(Ordering::SeqCst) {
-            return Err(Error::Unavailable(
-                "the store is closed: open it again".into(),
-            ));
+            return Err(Error::Invalid("the store has been closed".into()));
         }
         Ok(&self.service)
     }

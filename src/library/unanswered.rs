@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 
-use crate::Result;
 use crate::util::random;
+use crate::{Error, Result};
 
 /// The oldest are forgotten past this many.
 const REMEMBERED_CALLS: usize = 10_000;
@@ -19,7 +19,8 @@ const REMEMBERED_CALLS: usize = 10_000;
 pub struct Unanswered(Mutex<VecDeque<(u128, String)>>);
 
 impl Unanswered {
-    /// Runs `send` with an idempotency key. `digest` identifies the call, and is seldom needed.
+    /// Runs `send` with an idempotency key. `digest` identifies the call, and is computed only
+    /// while some call is unanswered.
     pub async fn run<T, F: Future<Output = Result<T>>>(
         &self,
         digest: impl Fn() -> u128,
@@ -34,9 +35,12 @@ impl Unanswered {
             digest,
             key: Some(key.clone()),
         };
-        let answer = send(key).await?;
-        pending.key = None;
-        Ok(answer)
+        let answer = send(key).await;
+        // No repeat can succeed under a lapsed lease, and its keys go to a reclaim.
+        if matches!(answer, Ok(_) | Err(Error::LeaseLapsed)) {
+            pending.key = None;
+        }
+        answer
     }
 
     fn take(&self, digest: impl Fn() -> u128) -> Option<String> {

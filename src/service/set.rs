@@ -58,7 +58,8 @@ impl SetService<'_> {
         Ok(answer.with(count(&new) as u64))
     }
 
-    /// Returns whether each distinct key is new. `name` goes into the retry id, which is stored.
+    /// Returns the admitted keys, and whether each distinct one is new. `name` goes into the retry
+    /// id, which is stored.
     async fn claim_as<S: KeySource>(
         &self,
         name: &[u8],
@@ -190,7 +191,7 @@ impl SetService<'_> {
         self.set.release_lease(lease).await
     }
 
-    /// Moves keys of lapsed leases to this one. The permit pays for the list.
+    /// Moves keys of lapsed leases to this one. Keep the permit until the list has been sent.
     pub async fn reclaim(
         &self,
         lease: LeaseId,
@@ -232,7 +233,7 @@ impl SetService<'_> {
         self.set.rebuild().await
     }
 
-    /// Like `info`, it needs no more than finding the set did.
+    /// Like `info`, it needs only `ReadSet`, which `Service::set` has checked.
     pub async fn params(&self) -> Result<Params> {
         self.set.params().await
     }
@@ -255,8 +256,8 @@ impl SetService<'_> {
         self.role.authorise(operation)?;
         let (bytes, keys) = source.size();
         let keys = keys.min(self.limits.max_keys);
-        // The source, the batch and the store's copy. A URL's escapes can triple it, and its
-        // spelling is kept too.
+        // Each byte is in the source, the batch and the write to the store. Escaping can triple a
+        // URL, and its spelling is kept too.
         let copies = if self.key_kind() == KeyKind::Url {
             6
         } else {

@@ -41,7 +41,7 @@ impl<T: Serialize> Serialize for KeysAnswer<'_, T> {
     }
 }
 
-#[derive(Default, Deserialize, IntoParams)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct CheckQuery {
@@ -50,7 +50,7 @@ pub struct CheckQuery {
     pub confirm: Option<bool>,
 }
 
-#[derive(Default, Deserialize, IntoParams)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct SetAsideQuery {

@@ -19,7 +19,7 @@ async fn a_folder_has_one_user_at_a_time_and_a_server_can_be_the_next() {
     ));
 
     store.close().await.unwrap();
-    assert!(matches!(set.claim(["a"]).await, Err(Error::Unavailable(_))));
+    assert!(matches!(set.claim(["a"]).await, Err(Error::Invalid(_))));
     let server = Server::builder().data_dir(dir.path()).start();
     let set = Client::new(server.url())
         .unwrap()

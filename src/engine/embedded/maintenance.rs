@@ -25,7 +25,7 @@ const PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
 const STEP_KEYS: usize = 4096;
 
-/// With few expired rows, a set waits a millisecond between sweeps for each this many rows. That
+/// With few expired rows, the wait between a set's sweeps is its number of rows at this rate. That
 /// keeps sweeping near 1% of a core.
 const SWEPT_ROWS_PER_MILLISECOND: u64 = 20;
 

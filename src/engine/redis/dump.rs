@@ -32,7 +32,7 @@ fn key((key, row, entry): Described) -> Result<Record> {
     Ok(Record::Key(key, row, codec::read_entry(&entry)?))
 }
 
-/// The set, and the name of the last receipt given.
+/// The set's partitions, and the name of the last receipt given.
 type ReceiptCursor = (Arc<Partitions>, String);
 
 async fn receipts(

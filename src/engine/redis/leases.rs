@@ -20,7 +20,7 @@ impl LiveLeases {
     }
 }
 
-/// Runs an operation of leases.lua that returns a live lease's whole time.
+/// Runs an operation of leases.lua that returns a live lease's full `ttl`.
 pub async fn ttl(
     partitions: &Partitions,
     op: &str,

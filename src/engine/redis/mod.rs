@@ -5,8 +5,8 @@
 //! `mirror` sees each reply, and drops the set's filter if it has missed a write.
 //!
 //! A replica of firstseen holds no durable state. Each script decides atomically for its partition,
-//! by the store's clock, and its reply counts only once the primary's replicas have what it rests
-//! on.
+//! by the store's clock, and its reply counts only once the primary's replicas have every write
+//! that it depends on.
 
 mod catalog;
 mod codec;

@@ -18,7 +18,7 @@ use crate::filter::LiveFilter;
 use crate::{Error, Result};
 
 pub struct Partitions {
-    /// The set's.
+    /// The set's name.
     pub name: String,
     pub context: Arc<Context>,
     pub keyspace: Keyspace,

@@ -27,8 +27,8 @@ pub async fn save_filter(partitions: Arc<Partitions>) -> Result<()> {
     .await
 }
 
-/// Goes on in the background if there is a saved filter that fits the fences. It must come after
-/// a status and before the set is served, so that no key is added in between.
+/// Loads in the background, if a saved filter fits the fences. Call it after `status::read` has
+/// recorded them and before the set is served, so that no key is added in between.
 pub async fn start_loading_filter(partitions: Arc<Partitions>) -> Result<()> {
     let (mirror, mut chunks) = (
         partitions.mirror.clone(),

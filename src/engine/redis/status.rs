@@ -85,7 +85,7 @@ async fn partition_status(partitions: &Partitions, partition: usize) -> Result<P
     })
 }
 
-/// A status after a bounded sweep. Figures are still given while the store takes no writes.
+/// Sweeps for up to `SWEEP_TIME`, then returns the status, even if the store refuses writes.
 pub async fn after_sweep(partitions: &Partitions) -> Result<SetStatus> {
     let started = Instant::now();
     loop {

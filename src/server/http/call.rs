@@ -49,10 +49,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    pub fn query<T: DeserializeOwned + Default>(&self) -> Result<T, Problem> {
-        if self.head.uri.query().is_none() {
-            return Ok(T::default());
-        }
+    pub fn query<T: DeserializeOwned>(&self) -> Result<T, Problem> {
         match Query::try_from_uri(&self.head.uri) {
             Ok(Query(query)) => Ok(query),
             Err(error) => Err(Code::Malformed.because(error.body_text())),
