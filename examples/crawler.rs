@@ -1,12 +1,14 @@
 //! Crawls the pages under a URL and prints each one's address and depth. Stop it in any way and run
-//! it again: it goes on where it was, and loses no page.
+//! it again: it goes on where it was. A page that five tries did not finish is set aside, and the
+//! crawl then ends with an error.
 //!
 //! ```sh
 //! cargo run --example crawler -- https://shop.example/docs/ crawl-data             # embedded
 //! cargo run --example crawler -- https://shop.example/docs/ http://127.0.0.1:7331  # on a server
 //! ```
 //!
-//! It reads no robots.txt, so point it at a site of your own.
+//! It reads no robots.txt, so point it at a site of your own. Beside firstseen and tokio, a copy of
+//! it needs the crates html5gum, reqwest and url.
 
 use std::error::Error;
 use std::time::Duration;
@@ -49,29 +51,34 @@ async fn main() -> Result<()> {
 /// The same code runs on a folder and on a server.
 async fn crawl(pages: &Set, start: &Url) -> Result<()> {
     let (http, site) = (http_client()?, start.join("./")?);
-    let lease = pages.lease(LEASE_TTL).await?;
-    let mut todo = claim(&lease, vec![(start.to_string(), 0)]).await?;
+    // Each round has its own lease, whose release hands the pages that failed to the next round.
     loop {
+        let lease = pages.lease(LEASE_TTL).await?;
+        let mut todo = claim(&lease, vec![(start.to_string(), 0)]).await?;
+        for work in lease.reclaim(10_000).await? {
+            todo.push((work.key.to_string(), work.payload()?));
+        }
         while let Some((url, depth)) = todo.pop() {
-            let links = fetch_links(&http, &url).await?.into_iter();
+            let links = match fetch_links(&http, &url).await {
+                Ok(links) => links.into_iter(),
+                Err(error) => {
+                    eprintln!("{url} is left for later: {error}");
+                    continue;
+                }
+            };
             let inside = links.filter(|link| link.starts_with(site.as_str()));
             todo.extend(claim(&lease, inside.map(|link| (link, depth + 1)).collect()).await?);
             println!("{url} {depth}");
             // Only now is the page done: its links are claimed, and its result is out.
             pages.ack([url]).await?;
         }
-        for work in lease.reclaim(100).await? {
-            todo.push((work.key.to_string(), work.payload()?));
+        lease.release().await?;
+        // An unfinished page has failed, or belongs to another crawler, which may yet die.
+        if pages.params().await?.leases.unfinished == 0 {
+            break;
         }
-        if todo.is_empty() {
-            // Unfinished pages belong to another crawler, which may yet die.
-            if pages.params().await?.leases.unfinished == 0 {
-                break;
-            }
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
-    lease.release().await?;
     match pages.params().await?.leases.set_aside {
         0 => Ok(()),
         count => Err(format!("{count} pages were set aside: Set::set_aside lists them").into()),
@@ -94,7 +101,7 @@ async fn claim(lease: &Lease, pages: Vec<Page>) -> Result<Vec<Page>> {
     Ok(new)
 }
 
-/// A missing page has no links. Any other failure stops the crawl, with the page unfinished.
+/// A missing page has no links.
 async fn fetch_links(http: &reqwest::Client, url: &str) -> Result<Vec<String>> {
     let response = http.get(url).send().await?;
     if matches!(response.status().as_u16(), 404 | 410) {
@@ -113,7 +120,8 @@ async fn fetch_links(http: &reqwest::Client, url: &str) -> Result<Vec<String>> {
 }
 
 fn http_client() -> Result<reqwest::Client> {
-    // With reqwest's default features, which this package leaves out, this line is not needed.
+    // Delete this statement in a copy: reqwest's default features, which this package leaves out,
+    // bring a TLS provider.
     #[expect(deprecated)]
     let _ = rustls::crypto::ring::default_provider().install_default();
     Ok(reqwest::Client::builder()

@@ -13,7 +13,8 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
 
-    /// A prefix would match keys that it does not spell; nothing was changed.
+    /// A prefix would match keys that it does not spell. The library reports it as `Invalid`.
+    #[doc(hidden)]
     #[error(
         "`prefix` has a fragment or a query parameter that this set drops or reorders, so it would \
          match other keys too: spell it as an export does, or send `keys`"

@@ -15,6 +15,7 @@ use url::Url;
 
 use crate::library::set::{Session, Set};
 use crate::model::SetChange;
+use crate::util::Span;
 use crate::{Error, Result};
 #[cfg(feature = "cli")]
 pub use transport::root_cause;
@@ -72,8 +73,8 @@ impl Client {
         self.0.set(name).await
     }
 
-    /// Creates a set, or changes its settings, which needs the admin token. Repeating the call
-    /// changes nothing.
+    /// Creates a set, or changes its settings. Only a change needs the admin token. Repeating the
+    /// call changes nothing.
     pub async fn put_set(&self, name: &str, change: SetChange) -> Result<Set> {
         self.0.put_set(name, change).await
     }
@@ -120,7 +121,8 @@ impl ClientBuilder {
 
     /// How long the server may be silent before a try counts as failed; 30 seconds by default.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        // A longer one would overflow the clock.
+        self.timeout = timeout.min(*Span::RANGE.end());
         self
     }
 

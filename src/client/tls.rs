@@ -18,7 +18,7 @@ pub fn config(ca_pem: Option<&[u8]>) -> Result<ClientConfig> {
     }
     if roots.is_empty() {
         return Err(Error::Invalid(
-            "the CA file holds no certificate in PEM form".into(),
+            "the CA's PEM text holds no certificate".into(),
         ));
     }
     let builder =

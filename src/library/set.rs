@@ -48,6 +48,10 @@ impl<B: Backend + 'static> Session<B> {
         if let Some(Some(Span(ttl))) = change.ttl {
             check_ttl(ttl)?;
         }
+        // JSON would carry such a number as `null`, which leaves the rate as it is.
+        if change.fpr.is_some_and(|rate| !rate.0.is_finite()) {
+            return Err(Error::Invalid("`fpr` is not a finite number".into()));
+        }
         Ok(self.handle(name, self.backend.put_set(name, change).await?))
     }
 
@@ -76,7 +80,8 @@ impl<B: Backend + 'static> Session<B> {
 /// A claim that returns an error, or whose future is dropped, may have stored some of its keys.
 /// Repeat each such call, with the same keys in the same order: the repeats hear "new" for every
 /// key that those calls took. This holds within one `Store` or `Client` and its clones, for the
-/// last 10,000 such calls. To outlive the process, claim under a [`Lease`](crate::Lease).
+/// last 10,000 such calls. To outlive the process, claim under a [`Lease`](crate::Lease). The keys
+/// of a call that is not repeated then stay with that lease until it ends.
 #[derive(Clone)]
 pub struct Set {
     pub(super) session: Arc<Session>,

@@ -30,7 +30,8 @@ use crate::{Error, Result};
 pub struct Store(Arc<Session<Local>>);
 
 impl Store {
-    /// Opens a data folder, or makes one with no sets.
+    /// Opens a data folder, or makes one with no sets. The leases of its last user lapse, so their
+    /// unfinished keys can be reclaimed at once.
     pub async fn open(dir: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(dir, EngineOptions::default()).await
     }
@@ -39,6 +40,8 @@ impl Store {
     pub async fn open_with(dir: impl AsRef<Path>, options: EngineOptions) -> Result<Self> {
         let dir = dir.as_ref().to_owned();
         let engine = blocking(move || EmbeddedEngine::open(&dir, options)).await?;
+        // No holder of an earlier lease can reach the folder while this process has it.
+        engine.lapse_leases();
         // The program's own calls wait their turn instead of being refused.
         let limits = Limits {
             overload_timeout: Duration::MAX,
@@ -150,7 +153,12 @@ impl Backend for Local {
     }
 
     async fn remove_prefix(&self, set: &str, prefix: &str) -> Result<u64> {
-        self.find(set).await?.remove_prefix(prefix).await
+        let removed = self.find(set).await?.remove_prefix(prefix).await;
+        // As a client hears it.
+        removed.map_err(|error| match error {
+            Error::AmbiguousPrefix => Error::Invalid(error.to_string()),
+            _ => error,
+        })
     }
 
     async fn open_lease(&self, set: &str, ttl: Duration) -> Result<LeaseId> {

@@ -32,6 +32,18 @@ async fn default_set(url: &str) -> Set {
 }
 
 #[tokio::test]
+async fn extreme_numbers_neither_panic_nor_vanish() {
+    let server = Server::start();
+    let builder = Client::builder(server.url()).timeout(Duration::MAX);
+    let client = builder.retry_for(Duration::MAX).build().unwrap();
+    let mut change = bytes();
+    client.put_set("pages", change.clone()).await.unwrap();
+    change.fpr = Some(firstseen::Rate(f64::NAN));
+    let refused = client.put_set("pages", change).await;
+    assert!(matches!(refused, Err(Error::Invalid(_))), "{refused:?}");
+}
+
+#[tokio::test]
 async fn a_lost_answer_is_given_again() {
     let server = Server::start();
     let (url, losses) = losing(&server, r#"":["#);

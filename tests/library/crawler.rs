@@ -11,10 +11,12 @@ use crate::support::Server;
 const PAGES: usize = 300;
 
 /// Page n links to its two children in a tree, to the start in two spellings, and outside the site.
+/// The first request for the last page fails.
 fn serve_site() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let site = format!("http://{}/site/", listener.local_addr().unwrap());
     std::thread::spawn(move || {
+        let mut failing = Some(PAGES - 1);
         for mut stream in listener.incoming().flatten() {
             let lines = BufReader::new(&stream).lines().map_while(Result::ok);
             let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
@@ -22,6 +24,10 @@ fn serve_site() -> String {
             let Some(page) = head.first().and_then(page) else {
                 continue;
             };
+            if failing.take_if(|failing| *failing == page).is_some() {
+                let _ = write!(stream, "HTTP/1.1 503 Busy\r\nconnection: close\r\n\r\n");
+                continue;
+            }
             let children = [2 * page + 1, 2 * page + 2]
                 .into_iter()
                 .filter(|&n| n < PAGES);

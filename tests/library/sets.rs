@@ -48,7 +48,7 @@ on_both! {
     work_moves_between_leases_and_is_set_aside: Url,
     a_lease_lasts_while_it_is_held: Bytes,
     a_ttl_expires_keys: Bytes,
-    senseless_values_are_refused: Bytes,
+    senseless_values_are_refused: Url,
 }
 
 async fn exported(set: &Set) -> Vec<Vec<u8>> {
@@ -234,6 +234,7 @@ async fn senseless_values_are_refused(set: Set) {
         set.lease(Duration::ZERO).await.err(),
         set.with_ttl(Duration::MAX).claim(["a"]).await.err(),
         set.remove_prefix("").await.err(),
+        set.remove_prefix("http://a.example/#x").await.err(),
         set.set_aside(0).await.err(),
         lease.reclaim(0).await.err(),
         lease.claim_with_payloads([("a", unwritable)]).await.err(),

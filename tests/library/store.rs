@@ -41,6 +41,18 @@ async fn dropping_everything_unlocks_the_folder_and_loses_nothing() {
 }
 
 #[tokio::test]
+async fn the_last_user_s_unfinished_keys_can_be_reclaimed_at_once() {
+    let dir = tempfile::tempdir().unwrap();
+    for left_behind in [0, 1] {
+        let store = Store::open(dir.path()).await.unwrap();
+        let set = store.put_set("pages", bytes()).await.unwrap();
+        let lease = set.lease(Duration::from_secs(3600)).await.unwrap();
+        assert_eq!(lease.reclaim(10).await.unwrap().len(), left_behind);
+        lease.claim(["a"]).await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn a_set_must_exist_and_keeps_its_kind() {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::open(dir.path()).await.unwrap();

@@ -207,7 +207,7 @@ pub struct Leases {
 
 pub struct OpenLease {
     pub ttl: Duration,
-    /// Kept in memory only, so a renewal writes nothing and a restart gives the whole time again.
+    /// Kept in memory only, so a renewal writes nothing and a restart gives the full `ttl` again.
     pub deadline: Millis,
 }
 
