@@ -105,7 +105,7 @@ fn claim_tables(state: &State, work: &mut Background) -> Option<(Vec<Arc<SsTable
 }
 
 fn flush(state: &State, memtable: Arc<Memtable>) -> Result<()> {
-    let mut entries = memtable.clone().scan(&[], &[], usize::MAX);
+    let mut entries = memtable.scan_all();
     let oldest = state.runs().tables.is_empty();
     let (records, _) = memtable.records_and_deletes();
     let table = write_table(state, &mut *entries, records, oldest, 0)?;

@@ -65,7 +65,7 @@ impl Snapshot for TreeSnapshot {
     }
 
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan {
-        let memtables = (self.memtables()).map(|(run, at)| run.clone().scan(prefix, from, at));
+        let memtables = self.memtables().flat_map(|(run, at)| run.scan(from, at));
         let tables = self.runs.tables.iter().map(|run| run.clone().scan(from));
         let mut merge = Some(MergingCursor::new(memtables.chain(tables).collect()));
         let prefix = prefix.to_vec();

@@ -3,6 +3,8 @@
 //! One thread appends while any number read, with no lock between them. A record never changes, and
 //! links to the one that it supersedes, so a length is all that a reader needs to see one instant.
 
+mod scan;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
@@ -10,7 +12,6 @@ use memmap2::MmapRaw;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::merge::Cursor;
 use super::{Op, OpKind, WriteBatch};
 use crate::Result;
 use crate::util::{prefetch, zeroed};
@@ -32,6 +33,8 @@ pub struct Memtable {
     slots: MmapRaw,
     seed: u64,
     summary: Mutex<Summary>,
+    /// For each space, the records that scans have sorted so far: in runs, oldest first.
+    sorted: Vec<Mutex<Vec<Arc<[u32]>>>>,
     /// The first commit, which names the log.
     pub first_commit: u64,
 }
@@ -73,6 +76,7 @@ impl Memtable {
                 by_space: vec![Vec::new(); 256],
                 ..Summary::default()
             }),
+            sorted: (0..256).map(|_| Mutex::default()).collect(),
             first_commit,
         })
     }
@@ -154,31 +158,6 @@ impl Memtable {
         (offset > 0).then(|| self.record(offset).op.outcome())
     }
 
-    /// Each key's newest record, in order of key. An empty prefix takes all.
-    pub fn scan(self: Arc<Self>, prefix: &[u8], from: &[u8], instant: usize) -> Box<dyn Cursor> {
-        let mut offsets = match prefix.first() {
-            Some(&space) => self.summary.lock().by_space[usize::from(space)].clone(),
-            None => self.summary.lock().by_space.concat(),
-        };
-        offsets.retain(|&offset| {
-            let key = self.key(offset);
-            (offset as usize) < instant && key.starts_with(prefix) && key >= from
-        });
-        // A reader of a range often wants only its first few keys.
-        let step = if prefix.is_empty() {
-            offsets.len()
-        } else {
-            512
-        };
-        Box::new(MemtableScan {
-            table: self,
-            offsets,
-            sorted: 0,
-            next: 0,
-            step,
-        })
-    }
-
     /// The key's slot, or the free one that it would take, and its newest record's offset.
     #[inline]
     fn find(&self, key: &[u8], hash: u64) -> (usize, Option<usize>) {
@@ -235,101 +214,8 @@ impl Memtable {
         // `self`, and it is only ever reached as these atomics.
         unsafe { std::slice::from_raw_parts(self.slots.as_mut_ptr().cast(), self.slots.len() / 8) }
     }
-
-    /// Sorts by key, and a key's records newest first.
-    ///
-    /// Keys share long prefixes and lie all over the arena, so comparing them whole is slow. This
-    /// sorts by seven bytes at a time, each read once, and goes deeper only among equals.
-    fn sort(&self, offsets: &mut [u32]) {
-        let mut entries: Vec<(u64, u32)> = offsets.iter().map(|&offset| (0, offset)).collect();
-        let mut groups = vec![(0, entries.len(), 0)];
-        while let Some((mut start, end, depth)) = groups.pop() {
-            let group = &mut entries[start..end];
-            for at in 0..group.len() {
-                if let Some(&(_, later)) = group.get(at + 12) {
-                    prefetch(self.records(), later as usize);
-                    prefetch(self.records(), later as usize + depth + 20);
-                }
-                let rest = &self.key(group[at].1)[depth..];
-                let mut digit = [0; 8];
-                digit[..rest.len().min(7)].copy_from_slice(&rest[..rest.len().min(7)]);
-                digit[7] = rest.len().min(8) as u8;
-                group[at].0 = u64::from_be_bytes(digit);
-            }
-            group.sort_unstable_by_key(|entry| entry.0);
-            for equal in group.chunk_by_mut(|a, b| a.0 == b.0) {
-                if equal.len() > 1 && equal[0].0 as u8 == 8 {
-                    groups.push((start, start + equal.len(), depth + 7));
-                } else {
-                    equal.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.1));
-                }
-                start += equal.len();
-            }
-        }
-        offsets
-            .iter_mut()
-            .zip(entries)
-            .for_each(|(offset, entry)| *offset = entry.1);
-    }
 }
 
 fn arena_bytes(batch: &WriteBatch) -> usize {
     batch.as_bytes().len() + LINK * batch.op_count()
-}
-
-/// Sorts in growing steps as it is read.
-struct MemtableScan {
-    table: Arc<Memtable>,
-    offsets: Vec<u32>,
-    sorted: usize,
-    next: usize,
-    step: usize,
-}
-
-impl MemtableScan {
-    fn present(&self) -> ArenaRecord<'_> {
-        self.table.record(self.offsets[self.next - 1] as usize)
-    }
-
-    fn sort_more(&mut self) {
-        let (table, rest) = (&self.table, &mut self.offsets[self.sorted..]);
-        let step = self.step.min(rest.len());
-        if step < rest.len() {
-            rest.select_nth_unstable_by_key(step, |&at| (table.key(at), std::cmp::Reverse(at)));
-        }
-        table.sort(&mut rest[..step]);
-        self.sorted += step;
-        self.step *= 64;
-    }
-}
-
-impl Cursor for MemtableScan {
-    fn advance(&mut self) -> Result<bool> {
-        while self.next < self.offsets.len() {
-            if self.next == self.sorted {
-                self.sort_more();
-            }
-            let (table, at) = (&self.table, self.next);
-            self.next += 1;
-            if let Some(&later) = self.offsets.get(at + 8) {
-                prefetch(table.records(), later as usize);
-                prefetch(table.records(), later as usize + 64);
-            }
-            let ArenaRecord { fresh, op, .. } = self.present();
-            let superseded = at > 0 && table.key(self.offsets[at - 1]) == op.key;
-            // A deletion with nothing older to hide need not outlive this table.
-            if !(superseded || fresh && op.kind == OpKind::Delete) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    fn key(&self) -> &[u8] {
-        self.present().op.key
-    }
-
-    fn value(&self) -> Option<&[u8]> {
-        self.present().op.outcome()
-    }
 }
