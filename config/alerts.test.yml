@@ -27,6 +27,7 @@ tests:
       - {series: 'firstseen_filter_estimated_fpr{set="bitmap"}', values: 0+0x70}
       - {series: 'firstseen_filter_target_fpr{set="bitmap"}', values: 0+0x70}
       - {series: 'firstseen_reclaimable_keys{set="growing"}', values: 9x30 0+0x5 9x35}
+      - {series: 'firstseen_reclaimable_keys{set="draining"}', values: 900-1x70}
       - {series: 'firstseen_set_aside_keys{set="growing"}', values: 0+0x70}
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
@@ -75,4 +76,4 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, set: pages}
             exp_annotations:
-              summary: Keys of pages had all their attempts. GET /set-aside lists them.
+              summary: Keys of pages failed for good. GET /set-aside says why, and POST /requeue retries them.

@@ -74,7 +74,8 @@ groups:
           summary: The filter of {{ $labels.set }} is overfull. Answers stay exact but slow down.
 
       - alert: FirstseenPagesStranded
-        expr: firstseen_reclaimable_keys > 0
+        # A long queue is normal for as long as it shrinks now and then.
+        expr: firstseen_reclaimable_keys > 0 and resets(firstseen_reclaimable_keys[5m]) == 0
         for: 1h
         labels: {severity: warning}
         annotations:
@@ -84,4 +85,4 @@ groups:
         expr: firstseen_set_aside_keys > 0
         labels: {severity: warning}
         annotations:
-          summary: Keys of {{ $labels.set }} had all their attempts. GET /set-aside lists them.
+          summary: Keys of {{ $labels.set }} failed for good. GET /set-aside says why, and POST /requeue retries them.

@@ -1,6 +1,6 @@
 //! Crawls the pages under a URL and prints each one's address and depth. Stop it in any way and run
-//! it again: it goes on where it was. A page that five tries did not finish is set aside, and the
-//! crawl then ends with an error.
+//! it again: it goes on where it was. On a server, any number of them share the work.
+//! A page that fails five times is set aside, and the crawl then ends with an error.
 //!
 //! ```sh
 //! cargo run --example crawler -- https://shop.example/docs/ crawl-data             # embedded
@@ -13,17 +13,11 @@
 use std::error::Error;
 use std::time::Duration;
 
-use firstseen::{Claimed, Client, KeyKind, Lease, Set, SetChange, Store};
+use firstseen::{Client, Failure, KeyKind, Set, SetChange, Store, Work, WorkOptions};
 use html5gum::{Token, Tokenizer};
 use url::Url;
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-/// A URL, and how many links away from the start it is.
-type Page = (String, u32);
-
-/// How long a dead crawler's pages wait before they can be taken over.
-const LEASE_TTL: Duration = Duration::from_secs(5);
+type Result<T, E = Box<dyn Error>> = std::result::Result<T, E>;
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -51,58 +45,34 @@ async fn main() -> Result<()> {
 /// The same code runs on a folder and on a server.
 async fn crawl(pages: &Set, start: &Url) -> Result<()> {
     let (http, site) = (http_client()?, start.join("./")?);
-    // Each round has its own lease, whose release hands the pages that failed to the next round.
-    loop {
-        let lease = pages.lease(LEASE_TTL).await?;
-        let mut todo = claim(&lease, vec![(start.to_string(), 0)]).await?;
-        for work in lease.reclaim(10_000).await? {
-            todo.push((work.key.to_string(), work.payload()?));
+    let options = WorkOptions {
+        concurrency: 4,
+        lease_ttl: Duration::from_secs(5),
+        retry_after: Duration::from_secs(2),
+    };
+    // A page's payload is how many links away from the start it is.
+    pages
+        .queue([Work::new(start.as_str()).with_payload(0)?])
+        .await?;
+    let visit = async |page: Work| {
+        let (url, depth) = (page.key.to_string(), page.payload::<u32>()?);
+        let mut links = Vec::new();
+        for link in fetch_links(&http, &url).await? {
+            if link.starts_with(site.as_str()) {
+                links.push(Work::new(link).with_payload(depth + 1)?);
+            }
         }
-        while let Some((url, depth)) = todo.pop() {
-            let links = match fetch_links(&http, &url).await {
-                Ok(links) => links.into_iter(),
-                Err(error) => {
-                    eprintln!("{url} is left for later: {error}");
-                    continue;
-                }
-            };
-            let inside = links.filter(|link| link.starts_with(site.as_str()));
-            todo.extend(claim(&lease, inside.map(|link| (link, depth + 1)).collect()).await?);
-            println!("{url} {depth}");
-            // Only now is the page done: its links are claimed, and its result is out.
-            pages.ack([url]).await?;
-        }
-        lease.release().await?;
-        // An unfinished page has failed, or belongs to another crawler, which may yet die.
-        if pages.params().await?.leases.unfinished == 0 {
-            break;
-        }
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
-    match pages.params().await?.leases.set_aside {
+        println!("{url} {depth}");
+        Ok(links)
+    };
+    match pages.work(options, visit).await?.set_aside {
         0 => Ok(()),
         count => Err(format!("{count} pages were set aside: Set::set_aside lists them").into()),
     }
 }
 
-/// The pages that are new. Each one's depth is its payload.
-async fn claim(lease: &Lease, pages: Vec<Page>) -> Result<Vec<Page>> {
-    let answers = lease
-        .claim_with_payloads(pages.iter().map(|(url, depth)| (url, depth)))
-        .await?;
-    let mut new = Vec::new();
-    for (page, answer) in pages.into_iter().zip(answers) {
-        match answer {
-            Claimed::New => new.push(page),
-            Claimed::Duplicate => {}
-            Claimed::Rejected(link) => eprintln!("skipping a link: {}", link.detail),
-        }
-    }
-    Ok(new)
-}
-
 /// A missing page has no links.
-async fn fetch_links(http: &reqwest::Client, url: &str) -> Result<Vec<String>> {
+async fn fetch_links(http: &reqwest::Client, url: &str) -> Result<Vec<String>, Failure> {
     let response = http.get(url).send().await?;
     if matches!(response.status().as_u16(), 404 | 410) {
         return Ok(Vec::new());

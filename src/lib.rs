@@ -24,13 +24,14 @@
 //! # }
 //! ```
 //!
-//! One call owns each key until the key expires or is removed. Only that call, or its retry, hears
-//! "new": across tasks, processes and crashes.
+//! One call owns each key until the key expires, changes or is removed. Only that call, or its
+//! retry, hears "new": across tasks, processes and crashes.
 //!
 //! - A [`Store`] keeps sets in a folder, inside your process. A `Client` reaches the sets of a
 //!   server, which many processes share.
 //! - Both give a [`Set`], which claims, checks and removes keys.
-//! - A [`Lease`] hands a dead worker's unfinished keys to another.
+//! - [`Set::work`] runs a worker that loses no key to a failure or a crash. It is built on
+//!   [`Set::queue`] and a [`Lease`].
 //!
 //! Calls need a Tokio runtime, with its timer and, for a `Client`, its I/O enabled.
 //!
@@ -76,7 +77,9 @@ pub use engine::LeaseStats;
 pub use engine::{EngineOptions, Params, Traffic};
 pub use error::{Error, Result};
 pub use filter::FilterStats;
-pub use library::{Claimed, Counted, Key, Lease, Set, Store, Work};
+pub use library::{
+    AsWork, Claimed, Counted, Failure, Key, Lease, Set, SetAside, Store, Work, WorkOptions, Worked,
+};
 /// What makes two keys of a set equal.
 pub use model::KeyKind;
 pub use model::Rejected;

@@ -8,8 +8,8 @@ use serde::de::IgnoredAny;
 use super::codec::Flaw;
 use crate::model::sizing::Sizing;
 use crate::model::{
-    KeyKind, LeaseId, MAX_KEY_BYTES, Record, Row, SetChange, SetSettings, Unfinished, UrlRules,
-    check_name,
+    Holder, KeyKind, LeaseId, MAX_KEY_BYTES, MAX_REASON_BYTES, MAX_VERSION_BYTES, Record, Row,
+    SetChange, SetSettings, Unfinished, UrlRules, check_name,
 };
 use crate::util::{END_OF_TIME, Span};
 
@@ -42,6 +42,11 @@ impl Checker {
             (Record::Lease(id, ttl), Some(set)) => {
                 require(!set.past_leases, "a lease after its set's keys")?;
                 require(set.leases.insert(*id), "a lease twice")?;
+                let holder = Holder::from_stored(id.0.get());
+                require(
+                    holder == Holder::Lease(*id),
+                    "a lease with an impossible id",
+                )?;
                 require(Span::RANGE.contains(ttl), "a lease with an impossible time")
             }
             (Record::Receipt(_, _, keys), Some(set)) => {
@@ -73,12 +78,30 @@ fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Flaw> {
         kind != KeyKind::Integer || key.len() == size_of::<u64>(),
         "a key that is no integer in an integer set",
     )?;
-    let latest = row.first_seen.max(row.expires_at.unwrap_or(0));
+    let has_sound_version = match &row.version {
+        Some(version) => version.len() <= MAX_VERSION_BYTES,
+        None => row.changed_at.is_none(),
+    };
+    require(has_sound_version, "a key with an impossible version")?;
+    let latest = row
+        .first_seen
+        .max(row.expires_at.max(row.changed_at).unwrap_or(0));
     require(latest <= END_OF_TIME, "a key with an impossible time")
 }
 
 fn check_unfinished(work: &Unfinished) -> Result<(), Flaw> {
     work.spelling.as_deref().map_or(Ok(()), check_length)?;
+    let is_in_place = match work.holder {
+        Holder::Queue(lapses) => lapses == work.lapses && work.turn <= END_OF_TIME,
+        Holder::Delayed => work.turn <= END_OF_TIME,
+        Holder::Lease(_) | Holder::SetAside => work.turn == 0,
+    };
+    require(is_in_place, "a key with an impossible place in the queue")?;
+    let reason = work.reason.as_deref().unwrap_or_default();
+    require(
+        reason.len() <= MAX_REASON_BYTES,
+        "a reason that is too long",
+    )?;
     let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();
     require(
         work.payload.as_deref().is_none_or(is_json),

@@ -16,7 +16,7 @@ pub use read::BackupReader;
 pub use write::encode;
 
 /// The format that this release writes, and the newest that it reads.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 const MAGIC: &[u8; 16] = b"firstseen backup";
 

@@ -36,6 +36,7 @@ fn key_with(key: &[u8], expires_at: Option<u64>, unfinished: Option<Unfinished>)
         first_seen: 1_700_000_000_000,
         expires_at,
         retry_id: unfinished.as_ref().map(|_| RetryId(id(99))),
+        ..Row::default()
     };
     Record::Key(key.into(), row, unfinished)
 }
@@ -45,17 +46,32 @@ fn key(key: &[u8]) -> Record {
 }
 
 fn unfinished(key: &str, holder: u64, spelling: Option<&str>, payload: Option<&str>) -> Record {
-    let work = Unfinished {
-        holder: Holder::from_stored(holder),
-        attempts: 2,
-        spelling: spelling.map(Into::into),
-        payload: payload.map(Into::into),
-    };
+    let (spelling, payload) = (spelling.unwrap_or(""), payload.unwrap_or(""));
+    let mut work = Unfinished::new(Holder::from_stored(holder), spelling.as_bytes(), payload);
+    work.attempts = 2;
     key_with(key.as_bytes(), None, Some(work))
 }
 
-/// What the fixture holds.
+/// A key that has changed, failed and waits for its retry, after `alter` has had it.
+fn waiting(alter: fn(&mut Row, &mut Unfinished)) -> Record {
+    let mut row = Row {
+        version: Some("W/\"2\"".into()),
+        changed_at: Some(5),
+        ..Row::default()
+    };
+    let mut work = Unfinished::new(Holder::Delayed, b"", "[1]");
+    work.turn = 7;
+    work.set_history(0, 0xa1, "http_503");
+    alter(&mut row, &mut work);
+    Record::Key(b"https://a.example/waiting".into(), row, Some(work))
+}
+
 fn sample() -> Vec<Record> {
+    [sample_of_format_1(), vec![waiting(|_, _| {})]].concat()
+}
+
+/// What the fixture holds.
+fn sample_of_format_1() -> Vec<Record> {
     let urls = r#"{"keys":"url","sort_query":true,"drop_params":["utm_*"],"capacity":1000}"#;
     vec![
         set("accounts", r#"{"keys":"integer"}"#),
@@ -125,7 +141,7 @@ fn records_come_back_as_written() {
 
 #[test]
 fn the_fixture_of_format_1_reads() {
-    assert_eq!(read(FIXTURE).unwrap(), sample());
+    assert_eq!(read(FIXTURE).unwrap(), sample_of_format_1());
 }
 
 #[test]
@@ -179,7 +195,7 @@ fn a_lost_frame_and_bytes_after_the_end_are_caught() {
 
 #[test]
 fn a_newer_format_is_refused_by_name() {
-    assert!(refusal(&framed(2, b"anything")).contains("has format 2"));
+    assert!(refusal(&framed(3, b"anything")).contains("has format 3"));
     assert!(refusal(b"https://a.example/\n").contains("not a firstseen backup"));
 }
 
@@ -204,6 +220,22 @@ fn records_that_no_server_writes_are_refused() {
         (in_set(&[key(b"")]), "empty or too long"),
         (in_set(&[key(&[1; MAX_KEY_BYTES + 1])]), "too long"),
         (in_set(&[unfinished("k", 1, None, Some("{"))]), "not JSON"),
+        (in_set(&[lease(0x100, 1)]), "impossible id"),
+        (in_set(&[waiting(|row, _| row.version = None)]), "version"),
+        (
+            in_set(&[waiting(|row, _| row.version = Some("v".repeat(257).into()))]),
+            "version",
+        ),
+        (
+            in_set(&[waiting(|_, work| {
+                work.reason = Some("r".repeat(257).into())
+            })]),
+            "reason",
+        ),
+        (
+            in_set(&[waiting(|_, work| work.holder = Holder::Queue(3))]),
+            "place",
+        ),
         (vec![sample()[0].clone(), key(b"12")], "no integer"),
     ];
     for (records, expected) in cases {

@@ -16,16 +16,17 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio_util::io::StreamReader;
 
 use super::transport::{Request, Transport};
-use crate::engine::Params;
-use crate::library::backend::{Backend, Part, PartAnswer};
-use crate::library::{Key, Work};
+use crate::engine::{Params, Verdict};
+use crate::library::backend::{Backend, Page, Part, PartAnswer};
+use crate::library::{Key, SetAside, Work};
 use crate::model::{KeyKind, LeaseId, Rejected, SetChange, SetInfo};
-use crate::service::ByPosition;
+use crate::service::{ByPosition, Selection};
 use crate::util::Span;
-use crate::wire::bodies::{NewLease, Opened, ReclaimBody, Renewed, WorkList, field};
+use crate::wire::bodies::{
+    Cursor, Failures, KeysToSend, NewLease, Opened, ReclaimBody, Renewed, WorkList, field,
+};
 use crate::wire::json;
 use crate::wire::key::{JsonKey, MAX_LINE_BYTES, read_key};
-use crate::wire::parse::KeysToSend;
 use crate::{Error, Result};
 
 #[async_trait]
@@ -58,9 +59,24 @@ impl Backend for Transport {
         Ok(keys.boxed())
     }
 
-    async fn claim(&self, set: &str, part: Part) -> PartAnswer<ByPosition<bool>> {
-        self.post_keys(set, "/check-and-add", part, field::NEW)
-            .await
+    async fn claim(&self, set: &str, part: Part) -> PartAnswer<ByPosition<Verdict>> {
+        let answer = self.send_keys(set, "/check-and-add", &part).await?;
+        let (new, rejected): (ByPosition<bool>, _) =
+            self.expected(read_keys_answer(field::NEW, &answer))?;
+        let mut changed = ByPosition::new();
+        if part.versions().is_some() {
+            changed = self.expected(read_keys_answer(field::CHANGED, &answer))?.0;
+        }
+        let verdict = |at: usize, is_new: bool| match changed.get(at) {
+            _ if !is_new => Verdict::Duplicate,
+            Some(Some(true)) => Verdict::Changed,
+            _ => Verdict::New,
+        };
+        let verdicts = new.into_iter().enumerate();
+        Ok((
+            verdicts.map(|(at, new)| Some(verdict(at, new?))).collect(),
+            rejected,
+        ))
     }
 
     async fn add(&self, set: &str, part: Part) -> PartAnswer<u64> {
@@ -77,6 +93,28 @@ impl Backend for Transport {
 
     async fn ack(&self, set: &str, part: Part) -> PartAnswer<u64> {
         self.post_keys(set, "/ack", part, field::ACKED).await
+    }
+
+    async fn fail(&self, set: &str, part: Part) -> PartAnswer<u64> {
+        self.post_keys(set, "/fail", part, field::FAILED).await
+    }
+
+    async fn requeue(&self, set: &str, part: Part) -> PartAnswer<u64> {
+        self.post_keys(set, "/requeue", part, field::REQUEUED).await
+    }
+
+    async fn requeue_selected(&self, set: &str, selection: &Selection) -> Result<u64> {
+        let mut body = KeysToSend::default();
+        match selection {
+            Selection::All => body.all = Some(true),
+            Selection::Reasons(all) => {
+                body.reasons = Some(all.iter().map(Option::as_deref).collect())
+            }
+        }
+        let answer = self
+            .send(with_body(Method::POST, set, "/requeue", &body))
+            .await?;
+        Ok(self.expected(read_keys_answer(field::REQUEUED, &answer))?.0)
     }
 
     async fn remove_prefix(&self, set: &str, prefix: &str) -> Result<u64> {
@@ -127,9 +165,25 @@ impl Backend for Transport {
         self.read_work(&self.send(request).await?)
     }
 
-    async fn set_aside(&self, set: &str, limit: NonZeroU64) -> Result<Vec<Work>> {
-        let path = format!("/set-aside?limit={limit}");
-        self.read_work(&self.send(request(Method::GET, set, &path)).await?)
+    async fn set_aside(&self, set: &str, from: Vec<u8>, limit: NonZeroU64) -> Result<Page> {
+        let path = format!("/set-aside?limit={limit}&cursor={}", Cursor(from));
+        let answer = self.send(request(Method::GET, set, &path)).await?;
+        let (
+            work,
+            Failures {
+                attempts,
+                reasons,
+                cursor,
+            },
+        ) = (self.read_work(&answer)?, self.read(&answer)?);
+        self.check_lengths([work.len(), attempts.len(), reasons.len()])?;
+        let keys = work.into_iter().zip(attempts).zip(reasons);
+        let keys = keys.map(|((work, attempts), reason)| SetAside {
+            work,
+            attempts,
+            reason: reason.map(String::from),
+        });
+        Ok((keys.collect(), cursor.map(|cursor| cursor.0)))
     }
 }
 
@@ -141,7 +195,18 @@ impl Transport {
         part: Part,
         field: &'static str,
     ) -> PartAnswer<T> {
-        let raw = |json: Option<_>| serde_json::from_str(json?).ok();
+        self.expected(read_keys_answer(
+            field,
+            &self.send_keys(set, path, &part).await?,
+        ))
+    }
+
+    async fn send_keys(&self, set: &str, path: &str, part: &Part) -> Result<Bytes> {
+        fn raw(json: &Option<Box<str>>) -> Option<&RawValue> {
+            serde_json::from_str(json.as_deref()?).ok()
+        }
+        let failure = part.list.failure.as_ref();
+        let delay = failure.and_then(|failure| failure.retry_after);
         let body = KeysToSend {
             keys: Some(
                 part.keys()
@@ -150,14 +215,19 @@ impl Transport {
             ),
             ttl: part.list.ttl.map(Span),
             lease: part.list.lease.map(|id| id.to_string()),
-            payloads: part.payloads().map(|all| all.map(raw).collect()),
-            prefix: None,
+            payloads: part.payloads().map(|all| all.iter().map(raw).collect()),
+            versions: part.versions().map(Vec::from_iter),
+            queue: part.list.queue.then_some(true),
+            reason: failure.and_then(|failure| failure.reason.as_deref()),
+            retry: failure.map(|_| delay.is_some()),
+            retry_after: delay.filter(|delay| Span::RANGE.contains(delay)).map(Span),
+            ..KeysToSend::default()
         };
         let request = Request {
             idempotency_key: part.idempotency_key.as_deref(),
             ..with_body(Method::POST, set, path, &body)
         };
-        self.expected(read_keys_answer(field, &self.send(request).await?))
+        self.send(request).await
     }
 
     async fn delete(&self, set: &str, path: &str) -> Result<()> {
@@ -170,13 +240,23 @@ impl Transport {
     }
 
     fn read_work(&self, answer: &[u8]) -> Result<Vec<Work>> {
-        let WorkList { keys, payloads, .. } = self.read(answer)?;
-        self.expected((keys.len() == payloads.len()).then_some(()).ok_or(()))?;
-        let work = keys.into_iter().zip(payloads).map(|(key, payload)| Work {
+        let WorkList {
+            keys,
+            payloads,
+            versions,
+        } = self.read(answer)?;
+        self.check_lengths([keys.len(), payloads.len(), versions.len()])?;
+        let work = keys.into_iter().zip(payloads).zip(versions);
+        let work = work.map(|((key, payload), version)| Work {
             key: Key(key.1.into_owned()),
+            version: version.map(String::from),
             payload: payload.map(|json| json.get().into()),
         });
         Ok(work.collect())
+    }
+
+    fn check_lengths(&self, [a, b, c]: [usize; 3]) -> Result<()> {
+        self.expected((a == b && b == c).then_some(()).ok_or(()))
     }
 
     /// A parser's own message could quote a key.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::filter::FilterStats;
-use crate::model::KeyKind;
+use crate::model::{Holder, KeyKind, LeaseId};
 
 /// The answer to `GET /params`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -44,12 +44,25 @@ pub struct Traffic {
 pub struct LeaseStats {
     /// Leases that have not lapsed.
     pub leases: u64,
-    /// Keys not yet acknowledged: those held, and the reclaimable ones, but not those set aside.
+    /// Keys not yet acknowledged: held, waiting for a retry or reclaimable, but not set aside.
     pub unfinished: u64,
-    /// Unfinished keys of lapsed leases.
+    /// Unfinished keys that a reclaim could take now.
     pub reclaimable: u64,
-    /// Keys that had all their attempts.
+    /// Keys that failed for good.
     pub set_aside: u64,
+}
+
+impl LeaseStats {
+    /// Counts a holder's keys. `is_live` is asked if the holder is a lease.
+    pub(super) fn count(&mut self, holder: Holder, keys: u64, is_live: impl Fn(LeaseId) -> bool) {
+        match holder {
+            Holder::SetAside => return self.set_aside += keys,
+            Holder::Lease(id) if is_live(id) => {}
+            Holder::Delayed => {}
+            Holder::Lease(_) | Holder::Queue(_) => self.reclaimable += keys,
+        }
+        self.unfinished += keys;
+    }
 }
 
 /// Server-wide gauges. One that a store does not have is zero.

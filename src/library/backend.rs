@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
-use serde::Serialize;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::keys::{Key, Work};
-use crate::engine::Params;
-use crate::model::{LeaseId, Rejected, SetChange, SetInfo};
-use crate::service::ByPosition;
-use crate::{Error, Result};
+use super::keys::Key;
+use super::work::{AsWork, SetAside, Work};
+use crate::Result;
+use crate::engine::{Params, Verdict};
+use crate::model::{Failure, LeaseId, Rejected, SetChange, SetInfo, Versions};
+use crate::service::{ByPosition, Selection};
 
 #[async_trait]
 pub trait Backend: Send + Sync {
@@ -24,11 +24,14 @@ pub trait Backend: Send + Sync {
     async fn params(&self, set: &str) -> Result<Params>;
     async fn export(&self, set: &str) -> Result<BoxStream<'static, Result<Key>>>;
 
-    async fn claim(&self, set: &str, part: Part) -> PartAnswer<ByPosition<bool>>;
+    async fn claim(&self, set: &str, part: Part) -> PartAnswer<ByPosition<Verdict>>;
     async fn add(&self, set: &str, part: Part) -> PartAnswer<u64>;
     async fn check(&self, set: &str, part: Part) -> PartAnswer<ByPosition<bool>>;
     async fn remove(&self, set: &str, part: Part) -> PartAnswer<u64>;
     async fn ack(&self, set: &str, part: Part) -> PartAnswer<u64>;
+    async fn fail(&self, set: &str, part: Part) -> PartAnswer<u64>;
+    async fn requeue(&self, set: &str, part: Part) -> PartAnswer<u64>;
+    async fn requeue_selected(&self, set: &str, selection: &Selection) -> Result<u64>;
     async fn remove_prefix(&self, set: &str, prefix: &str) -> Result<u64>;
 
     async fn open_lease(&self, set: &str, ttl: Duration) -> Result<LeaseId>;
@@ -41,49 +44,71 @@ pub trait Backend: Send + Sync {
         limit: NonZeroU64,
         idempotency_key: &str,
     ) -> Result<Vec<Work>>;
-    async fn set_aside(&self, set: &str, limit: NonZeroU64) -> Result<Vec<Work>>;
+    async fn set_aside(&self, set: &str, from: Vec<u8>, limit: NonZeroU64) -> Result<Page>;
 }
+
+/// Keys that are set aside, and where the next page starts.
+pub type Page = (Vec<SetAside>, Option<Vec<u8>>);
 
 /// Positions count from the start of the part.
 pub type PartAnswer<T> = Result<(T, Vec<Rejected>)>;
 
-/// The keys of one call, and the terms on which they are claimed.
+/// The keys of one call, and the terms on which they are sent.
 #[derive(Default)]
 pub struct KeyList {
     bytes: Vec<u8>,
     ends: Vec<usize>,
-    /// JSON text for each key, or empty.
-    payloads: Vec<Box<str>>,
+    /// JSON text for each key, or empty if none has any.
+    payloads: Vec<Option<Box<str>>>,
+    versions: Option<Versions>,
     pub ttl: Option<Duration>,
     pub lease: Option<LeaseId>,
+    pub queue: bool,
+    pub failure: Option<Failure>,
 }
 
 impl KeyList {
     pub fn of(keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+        Self::to_report(keys)
+    }
+
+    /// With the keys' payloads and versions.
+    pub fn to_claim(keys: impl IntoIterator<Item: AsWork>) -> Self {
         let mut list = Self::default();
-        keys.into_iter().for_each(|key| list.push(key.as_ref()));
+        for key in keys {
+            let (key, work) = key.parts();
+            if let Some(payload) = work.and_then(|work| work.payload.clone()) {
+                list.payloads.resize(list.count(), None);
+                list.payloads.push(Some(payload));
+            }
+            list.push(key, work);
+        }
+        if !list.payloads.is_empty() {
+            list.payloads.resize(list.count(), None);
+        }
+        list.versions
+            .take_if(|all| (0..all.positions()).all(|at| all.get(at).is_none()));
         list
     }
 
-    pub fn with_payloads(
-        pairs: impl IntoIterator<Item = (impl AsRef<[u8]>, impl Serialize)>,
-    ) -> Result<Self> {
+    /// With the versions that an acknowledgement or a failure is about.
+    pub fn to_report(keys: impl IntoIterator<Item: AsWork>) -> Self {
         let mut list = Self::default();
-        for (index, (key, payload)) in pairs.into_iter().enumerate() {
-            let json = serde_json::to_string(&payload).map_err(|why| {
-                Error::Invalid(format!(
-                    "the payload at {index} cannot be written as JSON: {why}"
-                ))
-            })?;
-            list.push(key.as_ref());
-            list.payloads.push(json.into());
+        for key in keys {
+            let (key, work) = key.parts();
+            list.push(key, work);
         }
-        Ok(list)
+        list
     }
 
-    fn push(&mut self, key: &[u8]) {
+    fn push(&mut self, key: &[u8], work: Option<&Work>) {
         self.bytes.extend_from_slice(key);
         self.ends.push(self.bytes.len());
+        if let Some(work) = work {
+            self.versions
+                .get_or_insert_default()
+                .push(work.version.as_deref());
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -95,22 +120,19 @@ impl KeyList {
         &self.bytes[start..self.ends[index]]
     }
 
-    /// The bytes of a key and its payload.
+    /// The bytes of a key, its payload and its version.
     pub fn size_of(&self, index: usize) -> usize {
-        self.key(index).len() + self.payloads.get(index).map_or(0, |json| json.len())
+        let payload = self.payloads.get(index).and_then(Option::as_deref);
+        let version = self.versions.as_ref().and_then(|all| all.get(index));
+        self.key(index).len() + payload.map_or(0, str::len) + version.map_or(0, str::len)
     }
 
-    /// Equal for lists that make the same requests.
+    /// Equal for lists that make the same claims.
     pub fn digest(&self) -> u128 {
         let mut hasher = Xxh3Default::new();
-        let Self {
-            bytes,
-            ends,
-            payloads,
-            ttl,
-            lease,
-        } = self;
-        std::hash::Hash::hash(&(bytes, ends, payloads, ttl, lease), &mut hasher);
+        let versions = self.versions.as_ref().map(Versions::digest);
+        let keys = (&self.bytes, &self.ends, &self.payloads, versions);
+        std::hash::Hash::hash(&(keys, self.ttl, self.lease, self.queue), &mut hasher);
         hasher.digest128()
     }
 }
@@ -128,12 +150,13 @@ impl Part {
         self.range.clone().map(|index| self.list.key(index))
     }
 
-    /// JSON text for each key, with `None` for `null`.
-    pub fn payloads(&self) -> Option<impl Iterator<Item = Option<&str>>> {
-        let payloads = self.list.payloads.get(self.range.clone())?;
-        let unless_null = payloads
-            .iter()
-            .map(|json| Some(&**json).filter(|json| *json != "null"));
-        (!payloads.is_empty()).then_some(unless_null)
+    /// JSON text for each key.
+    pub fn payloads(&self) -> Option<&[Option<Box<str>>]> {
+        self.list.payloads.get(self.range.clone())
+    }
+
+    pub fn versions(&self) -> Option<impl Iterator<Item = Option<&str>>> {
+        let versions = self.list.versions.as_ref()?;
+        Some(self.range.clone().map(|index| versions.get(index)))
     }
 }

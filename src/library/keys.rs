@@ -2,26 +2,25 @@
 
 use std::fmt;
 
-use serde::de::DeserializeOwned;
-
 use crate::model::Rejected;
-use crate::{Error, Result};
 
 /// The answer to one key of a claim.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Claimed {
     /// This call owns the key, and nobody else will hear that it is new.
     New,
+    /// The key was stored with another version, or with none. This call owns it now.
+    Changed,
     /// The key was claimed before, or earlier in this call.
     Duplicate,
-    /// The key or its payload cannot be stored. The other keys are not affected.
+    /// The key, its payload or its version cannot be stored. The other keys are not affected.
     Rejected(Rejected),
 }
 
 impl Claimed {
-    /// Whether this is [`Claimed::New`].
+    /// Whether this call owns the key: it is new, or has changed.
     pub fn is_new(&self) -> bool {
-        *self == Self::New
+        matches!(self, Self::New | Self::Changed)
     }
 }
 
@@ -62,25 +61,5 @@ impl fmt::Display for Key {
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "\"{}\"", self.0.escape_ascii())
-    }
-}
-
-/// An unfinished key, with the payload that it was claimed with. A repeated reclaim also lists
-/// those of its keys that have been finished since, and they have no payload.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Work {
-    /// Spelled as it was first sent.
-    pub key: Key,
-    pub(crate) payload: Option<Box<str>>,
-}
-
-impl Work {
-    /// Reads the payload. A key that has none has `null`, which reads as `None` in an `Option`.
-    pub fn payload<T: DeserializeOwned>(&self) -> Result<T> {
-        // The parser's own message would quote the payload, which may hold secrets.
-        serde_json::from_str(self.payload.as_deref().unwrap_or("null")).map_err(|_| {
-            let wanted = std::any::type_name::<T>();
-            Error::Invalid(format!("the payload cannot be read as {wanted}"))
-        })
     }
 }

@@ -4,17 +4,17 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use serde::Serialize;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::backend::KeyList;
-use super::keys::{Claimed, Work};
+use super::keys::{Claimed, Counted};
 use super::set::{Session, Set, check_limit, check_ttl};
-use crate::model::LeaseId;
+use super::work::{AsWork, Failure, Work};
+use crate::model::{self, LeaseId};
 use crate::{Error, Result};
 
-/// Lets work outlive its worker.
+/// Lets work outlive its worker. [`Set::work`] manages one for you.
 ///
 /// A key that is claimed under a lease is a duplicate to everybody, and stays *unfinished* until
 /// [`Set::ack`] finishes it. If the lease lapses first, because its worker died, another lease can
@@ -47,21 +47,14 @@ impl Set {
 }
 
 impl Lease {
-    /// Like [`Set::claim`], but the new keys are unfinished.
-    pub async fn claim(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Vec<Claimed>> {
-        self.claim_list(KeyList::of(keys)).await
+    /// Like [`Set::claim`], but the new keys are unfinished, and keep their payloads.
+    pub async fn claim(&self, keys: impl IntoIterator<Item: AsWork>) -> Result<Vec<Claimed>> {
+        let mut list = KeyList::to_claim(keys);
+        list.lease = Some(self.id);
+        self.set.claim_list(list).await
     }
 
-    /// Claims pairs of a key and its payload. The payload is kept as JSON while the key is
-    /// unfinished, and goes to whoever reclaims it.
-    pub async fn claim_with_payloads(
-        &self,
-        pairs: impl IntoIterator<Item = (impl AsRef<[u8]>, impl Serialize)>,
-    ) -> Result<Vec<Claimed>> {
-        self.claim_list(KeyList::with_payloads(pairs)?).await
-    }
-
-    /// Takes over up to `limit` unfinished keys of lapsed leases. Each goes to exactly one caller.
+    /// Takes up to `limit` reclaimable keys. Each goes to exactly one caller.
     /// Like a claim, a call that failed or was cancelled is safe to repeat.
     pub async fn reclaim(&self, limit: usize) -> Result<Vec<Work>> {
         let (Set { session, name, .. }, limit) = (&self.set, check_limit(limit)?);
@@ -71,15 +64,37 @@ impl Lease {
         session.unanswered.run(digest, send).await
     }
 
-    /// Ends the lease now, so that its unfinished keys can be reclaimed at once.
+    /// Counts a failed attempt at those of the keys that this lease holds, and counts those keys.
+    /// They are reclaimable again at once, unless the failure says otherwise or they have had all
+    /// their attempts. A [`Work`] counts only if its key still has its version.
+    pub async fn fail(
+        &self,
+        keys: impl IntoIterator<Item: AsWork>,
+        failure: Failure,
+    ) -> Result<Counted> {
+        self.fail_list(KeyList::to_report(keys), failure.terms(Duration::ZERO))
+            .await
+    }
+
+    /// Ends the lease now. Its unfinished keys can be reclaimed at once, and lose no attempt.
     pub async fn release(self) -> Result<()> {
+        self.end().await
+    }
+
+    pub(super) async fn end(&self) -> Result<()> {
         let Set { session, name, .. } = &self.set;
         session.backend.release_lease(name, self.id).await
     }
 
-    async fn claim_list(&self, mut list: KeyList) -> Result<Vec<Claimed>> {
-        list.lease = Some(self.id);
-        self.set.claim_list(list).await
+    pub(super) async fn fail_list(
+        &self,
+        mut list: KeyList,
+        failure: model::Failure,
+    ) -> Result<Counted> {
+        (list.lease, list.failure) = (Some(self.id), Some(failure));
+        self.set
+            .count(list, |backend, set, part| backend.fail(set, part))
+            .await
     }
 }
 

@@ -6,8 +6,12 @@ mod lease;
 pub mod set;
 mod store;
 mod unanswered;
+mod work;
+mod worker;
 
-pub use keys::{Claimed, Counted, Key, Work};
+pub use keys::{Claimed, Counted, Key};
 pub use lease::Lease;
 pub use set::Set;
 pub use store::Store;
+pub use work::{AsWork, Failure, SetAside, Work};
+pub use worker::{WorkOptions, Worked};

@@ -11,11 +11,12 @@ use futures_util::stream::BoxStream;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::backend::{Backend, KeyList, Part, PartAnswer};
-use super::keys::{Claimed, Counted, Key, Work};
+use super::keys::{Claimed, Counted, Key};
 use super::unanswered::Unanswered;
-use crate::engine::Params;
+use super::work::{AsWork, SetAside};
+use crate::engine::{Params, Verdict};
 use crate::model::{KeyKind, Rejected, SetChange, SetInfo, check_name};
-use crate::service::ByPosition;
+use crate::service::{ByPosition, Selection};
 use crate::util::Span;
 use crate::{Error, Result};
 
@@ -73,7 +74,8 @@ impl<B: Backend + 'static> Session<B> {
 /// A named set of keys, in a [`Store`](crate::Store) or on a server.
 ///
 /// Clones are cheap, and any number of tasks may use a set at once. A key is anything that gives
-/// bytes, such as `&str` or `String`; in an integer set, it is the number's decimal digits.
+/// bytes, such as `&str` or `String`; in an integer set, it is the number's decimal digits. Pass a
+/// [`Work`](crate::Work) to send a version or a payload with it.
 ///
 /// # Failures
 ///
@@ -95,15 +97,22 @@ type SendPart<T> = for<'a> fn(&'a dyn Backend, &'a str, Part) -> BoxFuture<'a, P
 impl Set {
     /// Claims keys, and gives one answer for each key sent, in order. A key that is repeated in the
     /// list is new at its first position only.
-    pub async fn claim(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Vec<Claimed>> {
-        self.claim_list(KeyList::of(keys)).await
+    pub async fn claim(&self, keys: impl IntoIterator<Item: AsWork>) -> Result<Vec<Claimed>> {
+        self.claim_list(KeyList::to_claim(keys)).await
+    }
+
+    /// Like [`claim`](Self::claim), but the new keys wait, with their payloads, for whichever
+    /// worker reclaims them.
+    pub async fn queue(&self, keys: impl IntoIterator<Item: AsWork>) -> Result<Vec<Claimed>> {
+        self.queue_list(KeyList::to_claim(keys)).await
     }
 
     /// Claims keys, and counts the new ones.
-    pub async fn add(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
+    pub async fn add(&self, keys: impl IntoIterator<Item: AsWork>) -> Result<Counted> {
         let request: SendPart<_> = |backend, set, part| backend.add(set, part);
         Ok(counted(
-            self.send_claim("add", KeyList::of(keys), request).await?,
+            self.send_claim("add", KeyList::to_claim(keys), request)
+                .await?,
         ))
     }
 
@@ -118,10 +127,10 @@ impl Set {
 
     /// Forgets keys, so that they are new again, and counts those that were stored.
     pub async fn remove(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        let request: SendPart<_> = |backend, set, part| backend.remove(set, part);
-        Ok(counted(
-            self.send(KeyList::of(keys).into(), None, request).await?,
-        ))
+        self.count(KeyList::of(keys), |backend, set, part| {
+            backend.remove(set, part)
+        })
+        .await
     }
 
     /// Forgets every key under a prefix, and counts them. A server wants its admin token for this.
@@ -129,21 +138,61 @@ impl Set {
         self.session.backend.remove_prefix(&self.name, prefix).await
     }
 
-    /// Finishes keys that were claimed under a lease, whoever holds them now, and counts those that
-    /// were unfinished.
-    pub async fn ack(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        let request: SendPart<_> = |backend, set, part| backend.ack(set, part);
-        Ok(counted(
-            self.send(KeyList::of(keys).into(), None, request).await?,
-        ))
+    /// Finishes keys, whoever holds them now, and counts those that were unfinished. A
+    /// [`Work`](crate::Work) counts only if its key still has its version.
+    pub async fn ack(&self, keys: impl IntoIterator<Item: AsWork>) -> Result<Counted> {
+        self.count(KeyList::to_report(keys), |backend, set, part| {
+            backend.ack(set, part)
+        })
+        .await
     }
 
-    /// Lists up to `limit` keys that were set aside, because too many leases held them and none
-    /// finished them. A server wants its admin token for this.
-    pub async fn set_aside(&self, limit: usize) -> Result<Vec<Work>> {
+    /// Lists up to `limit` keys that are set aside; `usize::MAX` lists all. A server wants its
+    /// admin token for this.
+    pub async fn set_aside(&self, limit: usize) -> Result<Vec<SetAside>> {
+        check_limit(limit)?;
+        let (mut all, mut from) = (Vec::new(), Some(Vec::new()));
+        while let Some(position) = from.take().filter(|_| all.len() < limit) {
+            let wanted = check_limit(PART_KEYS.min(limit - all.len()))?;
+            let (page, next) = self
+                .session
+                .backend
+                .set_aside(&self.name, position, wanted)
+                .await?;
+            all.extend(page);
+            from = next;
+        }
+        Ok(all)
+    }
+
+    /// Makes those of the keys that are set aside reclaimable again, with their payloads and with
+    /// no attempts, and counts them.
+    pub async fn requeue(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
+        self.count(KeyList::of(keys), |backend, set, part| {
+            backend.requeue(set, part)
+        })
+        .await
+    }
+
+    /// Requeues the keys that were set aside for any of these reasons, and counts them.
+    pub async fn requeue_reasons(
+        &self,
+        reasons: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<u64> {
+        let reason = |text: &str| (!text.is_empty()).then(|| text.into());
+        let reasons = reasons.into_iter().map(|text| reason(text.as_ref()));
+        let selection = Selection::Reasons(reasons.collect());
         self.session
             .backend
-            .set_aside(&self.name, check_limit(limit)?)
+            .requeue_selected(&self.name, &selection)
+            .await
+    }
+
+    /// Requeues every key that is set aside, and counts them.
+    pub async fn requeue_all(&self) -> Result<u64> {
+        self.session
+            .backend
+            .requeue_selected(&self.name, &Selection::All)
             .await
     }
 
@@ -175,11 +224,21 @@ impl Set {
         let request: SendPart<_> = |backend, set, part| backend.claim(set, part);
         let answers = by_position(self.send_claim("claim", list, request).await?)?;
         let claimed = answers.into_iter().map(|answer| match answer {
-            Ok(true) => Claimed::New,
-            Ok(false) => Claimed::Duplicate,
+            Ok(Verdict::New) => Claimed::New,
+            Ok(Verdict::Changed) => Claimed::Changed,
+            Ok(Verdict::Duplicate) => Claimed::Duplicate,
             Err(rejected) => Claimed::Rejected(rejected),
         });
         Ok(claimed.collect())
+    }
+
+    pub(super) async fn queue_list(&self, mut list: KeyList) -> Result<Vec<Claimed>> {
+        list.queue = true;
+        self.claim_list(list).await
+    }
+
+    pub(super) async fn count(&self, list: KeyList, request: SendPart<u64>) -> Result<Counted> {
+        Ok(counted(self.send(list.into(), None, request).await?))
     }
 
     /// Identifies a call on this set, to [`Unanswered`].
@@ -280,7 +339,7 @@ fn counted(Sent { parts, rejected }: Sent<u64>) -> Counted {
 }
 
 /// A wrong "duplicate" loses a page, so an answer that does not line up is an error.
-fn by_position(sent: Sent<ByPosition<bool>>) -> Result<Vec<Result<bool, Rejected>>> {
+fn by_position<T>(sent: Sent<ByPosition<T>>) -> Result<Vec<Result<T, Rejected>>> {
     let (mut answers, mut rejected) = (Vec::new(), sent.rejected.into_iter());
     for (length, flags) in sent.parts {
         let flags = flags.unwrap_or_else(|| vec![None]);

@@ -10,14 +10,16 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
-use super::backend::{Backend, Part, PartAnswer};
-use super::keys::{Key, Work};
+use super::backend::{Backend, Page, Part, PartAnswer};
+use super::keys::Key;
 use super::set::{Session, Set};
+use super::work::{SetAside, Work};
 use crate::engine::embedded::EmbeddedEngine;
-use crate::engine::{EngineOptions, Params};
-use crate::model::{KeyKind, LeaseId, SetChange, SetInfo, UnfinishedKey, integer};
+use crate::engine::{EngineOptions, Params, Verdict};
+use crate::model::{Ending, KeyKind, LeaseId, SetChange, SetInfo, UnfinishedKey, integer};
 use crate::service::{
-    Answer, ByPosition, KeySource, KeysRequest, Limits, Reading, Role, Service, SetService,
+    Answer, ByPosition, KeySource, KeysRequest, Limits, Reading, Role, Selection, Service,
+    SetService,
 };
 use crate::util::blocking;
 use crate::{Error, Result};
@@ -126,7 +128,7 @@ impl Backend for Local {
         Ok(set.export().await?.map_ok(each).try_flatten().boxed())
     }
 
-    async fn claim(&self, set: &str, mut part: Part) -> PartAnswer<ByPosition<bool>> {
+    async fn claim(&self, set: &str, mut part: Part) -> PartAnswer<ByPosition<Verdict>> {
         let (set, key) = (self.find(set).await?, part.idempotency_key.take());
         set.claim(part, key.as_deref().map(str::as_bytes))
             .await
@@ -152,6 +154,18 @@ impl Backend for Local {
         self.find(set).await?.ack(part).await.map(unpack)
     }
 
+    async fn fail(&self, set: &str, part: Part) -> PartAnswer<u64> {
+        self.find(set).await?.fail(part).await.map(unpack)
+    }
+
+    async fn requeue(&self, set: &str, part: Part) -> PartAnswer<u64> {
+        self.find(set).await?.requeue(part).await.map(unpack)
+    }
+
+    async fn requeue_selected(&self, set: &str, selection: &Selection) -> Result<u64> {
+        self.find(set).await?.requeue_selected(selection).await
+    }
+
     async fn remove_prefix(&self, set: &str, prefix: &str) -> Result<u64> {
         let removed = self.find(set).await?.remove_prefix(prefix).await;
         // As a client hears it.
@@ -170,7 +184,10 @@ impl Backend for Local {
     }
 
     async fn release_lease(&self, set: &str, lease: LeaseId) -> Result<()> {
-        self.find(set).await?.release_lease(lease).await
+        self.find(set)
+            .await?
+            .end_lease(lease, Ending::Released)
+            .await
     }
 
     async fn reclaim(
@@ -182,13 +199,21 @@ impl Backend for Local {
     ) -> Result<Vec<Work>> {
         let (set, key) = (self.find(set).await?, idempotency_key.as_bytes());
         let (keys, _permit) = set.reclaim(lease, Some(limit), Some(key)).await?;
-        Ok(work(set.key_kind(), keys))
+        Ok(keys
+            .into_iter()
+            .map(|key| work(set.key_kind(), key))
+            .collect())
     }
 
-    async fn set_aside(&self, set: &str, limit: NonZeroU64) -> Result<Vec<Work>> {
+    async fn set_aside(&self, set: &str, from: Vec<u8>, limit: NonZeroU64) -> Result<Page> {
         let set = self.find(set).await?;
-        let (keys, _permit) = set.set_aside(Some(limit)).await?;
-        Ok(work(set.key_kind(), keys))
+        let (page, _permit) = set.set_aside(from, Some(limit)).await?;
+        let keys = page.keys.into_iter().map(|mut key| SetAside {
+            attempts: key.attempts,
+            reason: key.reason.take().map(String::from),
+            work: work(set.key_kind(), key),
+        });
+        Ok((keys.collect(), page.next))
     }
 }
 
@@ -207,11 +232,19 @@ impl KeySource for Part {
                 builder.push(key);
             }
         }
+        let failure = self.list.failure.as_ref();
         Ok(KeysRequest {
             keys: builder.finish(),
             ttl: self.list.ttl,
             lease: self.list.lease.map(|id| id.to_string()),
-            payloads: (self.payloads()).map(|all| all.map(|json| json.map(Box::from)).collect()),
+            queue: self.list.queue,
+            payloads: self.payloads().map(Vec::from),
+            versions: self.versions().map(FromIterator::from_iter),
+            reason: failure.and_then(|failure| failure.reason.clone()),
+            retry_after: failure
+                .and_then(|failure| failure.retry_after)
+                .unwrap_or_default(),
+            no_retry: failure.is_some_and(|failure| failure.retry_after.is_none()),
             ..KeysRequest::default()
         })
     }
@@ -228,10 +261,10 @@ fn as_sent(kind: KeyKind, stored: Vec<u8>) -> Key {
     }
 }
 
-fn work(kind: KeyKind, keys: Vec<UnfinishedKey>) -> Vec<Work> {
-    let work = keys.into_iter().map(|unfinished| Work {
+fn work(kind: KeyKind, unfinished: UnfinishedKey) -> Work {
+    Work {
         key: as_sent(kind, unfinished.key),
+        version: unfinished.version.map(String::from),
         payload: unfinished.payload,
-    });
-    work.collect()
+    }
 }

@@ -167,6 +167,7 @@ fn install(
     let start = tables.iter().position(is_merged).unwrap_or(0);
     tables.splice(start..start + merged.len(), new.clone());
     let next = Manifest {
+        format: manifest.format,
         salt: manifest.salt,
         flushed: flushed.map_or(manifest.flushed, |memtable| memtable.next_commit() - 1),
         tables: tables.iter().map(|table| table.entry).collect(),

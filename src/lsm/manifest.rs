@@ -11,10 +11,13 @@ use super::folder::{Folder, cannot, cannot_read, damaged};
 use crate::{Error, Result};
 
 pub const HEADER: &str = "firstseen data format ";
-const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
+    /// The version of the files and of what the engine keeps in them. It is in the first line.
+    #[serde(skip)]
+    pub format: u32,
     /// Random. It seeds every hash and checksum, so that no key can pass for a frame and no other
     /// folder's file for one of ours.
     pub salt: u64,
@@ -61,6 +64,8 @@ impl Manifest {
             )));
         }
         let manifest = line().and_then(|json| serde_json::from_str::<Self>(json).ok());
+        let manifest = manifest.zip(format.filter(|&format| format > 0));
+        let manifest = manifest.map(|(manifest, format)| Self { format, ..manifest });
         let manifest = manifest.filter(|manifest| manifest.encode().as_bytes() == bytes);
         manifest.ok_or_else(|| damaged(&path, "its checksum does not match"))
     }
@@ -85,7 +90,8 @@ impl Manifest {
     fn encode(&self) -> String {
         let json = serde_json::to_string(self).expect("a manifest is plain data");
         format!(
-            "{HEADER}{FORMAT}\n{json}\n{:016x}\n",
+            "{HEADER}{}\n{json}\n{:016x}\n",
+            self.format,
             xxh3_64(json.as_bytes())
         )
     }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::sync::Arc;
 
 use super::folder::{self, Folder, LOG, TABLE, cannot, cannot_read, damaged};
-use super::manifest::Manifest;
+use super::manifest::{FORMAT, Manifest};
 use super::mark::Mark;
 use super::memtable::Memtable;
 use super::runs::Runs;
@@ -17,7 +17,7 @@ pub fn recover(folder: Folder, write_buffer: usize) -> Result<(State, Wal, Mark)
     if !folder.has_store()? {
         create(&folder)?;
     }
-    let manifest = Manifest::read(&folder)?;
+    let mut manifest = Manifest::read(&folder)?;
     let tables = Arc::new(TableContext {
         folder,
         salt: manifest.salt,
@@ -43,6 +43,13 @@ pub fn recover(folder: Folder, write_buffer: usize) -> Result<(State, Wal, Mark)
     }
     if active.next_commit() <= marked {
         return Err(ends_early(folder, &active, marked));
+    }
+
+    // Before any commit, so that an earlier release refuses what it would misread.
+    if manifest.format < FORMAT {
+        manifest.format = FORMAT;
+        manifest.stage(folder)?;
+        Manifest::switch(folder)?;
     }
 
     // This also syncs the folder, so the manifest that we read outlasts the files deleted below.
@@ -80,6 +87,7 @@ fn create(folder: &Folder) -> Result<()> {
     File::create(&wal).map_err(cannot("create", &wal))?;
     Mark::create(folder, salt)?;
     Manifest {
+        format: FORMAT,
         salt,
         flushed: 0,
         tables: Vec::new(),

@@ -5,8 +5,10 @@ mod lease;
 mod record;
 mod set;
 pub mod sizing;
+mod unfinished;
 
 pub use key::*;
 pub use lease::*;
 pub use record::*;
 pub use set::*;
+pub use unfinished::*;

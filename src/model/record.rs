@@ -7,22 +7,20 @@ use crate::model::{RetryId, SetSettings};
 use crate::util::Millis;
 
 /// What is stored with every key.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Row {
     pub first_seen: Millis,
+    /// It has no effect while the key is unfinished, unless the key is set aside.
     pub expires_at: Option<Millis>,
-    /// The request that owns the key: its claim, or the last reclaim.
+    /// The request that owns the key: its last claim or reclaim.
     pub retry_id: Option<RetryId>,
-}
-
-impl Row {
-    pub fn is_live(&self, now: Millis) -> bool {
-        self.expires_at.is_none_or(|end| now < end)
-    }
+    pub version: Option<Box<str>>,
+    /// When a claim last replaced its version.
+    pub changed_at: Option<Millis>,
 }
 
 /// A `Set` comes first, and the records up to the next one belong to it: its leases, then the rest
-/// in any order. A key appears once. A holder with no `Lease` record has lapsed.
+/// in any order. A key appears once. A lease that has keys but no record counts as released.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Record {
     Set(SetSettings),

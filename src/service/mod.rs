@@ -4,10 +4,11 @@
 //! and answers by position. Operations on one set's keys and leases are in [`SetService`].
 
 pub mod admission;
-mod payloads;
+mod columns;
 mod request;
 mod roles;
 mod set;
+mod work;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +18,7 @@ use futures_util::future::join_all;
 use futures_util::stream::BoxStream;
 use tokio::time::timeout;
 
-pub use request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading};
+pub use request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading, Selection};
 pub use roles::{Operation, Role};
 pub use set::SetService;
 

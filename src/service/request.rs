@@ -1,11 +1,12 @@
 //! A request that carries keys: the limits on it, and the way in which the service reads it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::admission::Permit;
 use crate::Error;
-use crate::model::{BatchBuilder, KeyBatch, KeyKind, KeyRules};
+use crate::model::{BatchBuilder, KeyBatch, KeyKind, KeyRules, Versions};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
@@ -79,8 +80,26 @@ pub struct KeysRequest {
     pub lease: Option<String>,
     /// JSON text, by position.
     pub payloads: Option<Vec<Option<Box<str>>>>,
+    /// By position. The service moves them into `keys`.
+    pub versions: Option<Versions>,
+    /// The positions whose version is not text.
+    pub bad_versions: Vec<usize>,
+    pub queue: bool,
+    pub reason: Option<Box<str>>,
+    pub retry_after: Duration,
+    pub no_retry: bool,
     /// In a removal, in place of keys.
     pub prefix: Option<String>,
+    /// In a requeue, in place of keys.
+    pub selection: Option<Selection>,
+}
+
+/// Which of the keys that are set aside to requeue.
+#[derive(Clone)]
+pub enum Selection {
+    All,
+    /// `None` stands for no reason.
+    Reasons(HashSet<Option<Box<str>>>),
 }
 
 /// The answer to a request with keys.

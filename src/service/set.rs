@@ -1,24 +1,15 @@
-//! The operations on one set.
+//! The operations on one set, except those on leases and unfinished keys.
 
-use std::num::NonZeroU64;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::admission::{Budget, LARGE_BODY, Permit, hold};
-use super::payloads;
+use super::admission::{Budget, LARGE_BODY, hold};
+use super::columns;
 use super::request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading};
 use super::roles::{Operation, Role};
-use crate::engine::{Chunks, Claim, Entry, KeySet, MAX_WORK_BYTES, Params};
-use crate::model::{
-    KeyBatch, KeyKind, KeyRules, LeaseId, Reclaim, RetryId, SetInfo, UnfinishedKey,
-};
+use crate::engine::{Chunks, Claim, Entry, KeySet, MAX_WORK_BYTES, Params, Verdict};
+use crate::model::{Holder, KeyBatch, KeyKind, KeyRules, LeaseId, RetryId, SetInfo};
 use crate::util::{blocking, millis};
 use crate::{Error, Result};
-
-const DEFAULT_LEASE_TTL: Duration = Duration::from_secs(30);
-
-/// How many unfinished keys a list has at most, unless its caller says.
-const DEFAULT_LIMIT: u64 = 100;
 
 /// What a key costs beside its bytes: its slots in the batch and the engine, and its answer, which
 /// at worst is a rejection.
@@ -35,16 +26,24 @@ pub struct SetService<'a> {
 }
 
 impl SetService<'_> {
-    /// Whether each key is new. A retry under the same `idempotency_key` gets the same answer.
+    /// What each key is to this claim. A retry under the same `idempotency_key` gets the same
+    /// answer. A repeated key is new at its first position only.
     pub async fn claim<S: KeySource>(
         &self,
         source: S,
         idempotency_key: Option<&[u8]>,
-    ) -> Result<Answer<ByPosition<bool>>, S::Error> {
-        let (answer, new) = self
+    ) -> Result<Answer<ByPosition<Verdict>>, S::Error> {
+        let (answer, verdicts) = self
             .claim_as(b"check-and-add", source, idempotency_key)
             .await?;
-        let by_position = Vec::from_iter(answer.keys.new_at_first_position(|index| new[index]));
+        let verdict = |(index, first)| {
+            if first {
+                verdicts[index]
+            } else {
+                Verdict::Duplicate
+            }
+        };
+        let by_position = Vec::from_iter(answer.keys.places().map(|place| place.map(verdict)));
         Ok(answer.with(by_position))
     }
 
@@ -65,9 +64,12 @@ impl SetService<'_> {
         name: &[u8],
         source: S,
         idempotency_key: Option<&[u8]>,
-    ) -> Result<(Answer<()>, Vec<bool>), S::Error> {
+    ) -> Result<(Answer<()>, Vec<Verdict>), S::Error> {
         let (answer, request) = self.admit(Operation::Claim, source).await?;
         let keys = &answer.keys;
+        if request.queue && request.lease.is_some() {
+            Err(Error::Invalid("send `lease` or `queue`, not both: queued keys wait for whichever lease reclaims them".into()))?;
+        }
         let lease: Option<LeaseId> = request.lease.as_deref().map(str::parse).transpose()?;
         let payloads = request.payloads.unwrap_or_default();
 
@@ -78,7 +80,17 @@ impl SetService<'_> {
             let payloads =
                 (payloads.iter()).map(|json| json.as_deref().unwrap_or("null").as_bytes());
             let parts = [idempotency_key, name, &digest, &lease, &ttl];
-            RetryId::of(parts.into_iter().chain(payloads))
+            let versions = keys.versions().map(|all| all.digest().to_le_bytes());
+            let options = [
+                request.queue.then_some(&b"queue"[..]),
+                versions.as_ref().map(|digest| &digest[..]),
+            ];
+            RetryId::of(
+                parts
+                    .into_iter()
+                    .chain(payloads)
+                    .chain(options.into_iter().flatten()),
+            )
         });
         // A repeated key keeps the payload of its first position.
         let payloads = (payloads.into_iter().zip(keys.places()))
@@ -86,7 +98,9 @@ impl SetService<'_> {
         let claim = Claim {
             retry_id,
             ttl: request.ttl,
-            lease,
+            holder: lease
+                .map(Holder::Lease)
+                .or(request.queue.then_some(Holder::Queue(0))),
             payloads: payloads.collect(),
         };
 
@@ -138,14 +152,21 @@ impl SetService<'_> {
                 if let Some(unfinished) = entry.as_mut().and_then(|entry| entry.unfinished.as_mut())
                 {
                     unfinished.spelling = None;
-                    let length = unfinished.payload.as_deref().map_or(0, str::len);
-                    payload_bytes += length * repeats[entries.len()];
+                    let texts = [&unfinished.payload, &unfinished.reason]
+                        .into_iter()
+                        .flatten();
+                    payload_bytes +=
+                        texts.map(|text| text.len()).sum::<usize>() * repeats[entries.len()];
                 }
+                let version = entry
+                    .as_ref()
+                    .and_then(|entry| entry.row.version.as_deref());
+                payload_bytes += version.map_or(0, str::len) * repeats[entries.len()];
                 entries.push(entry.map(Arc::new));
             }
             if payload_bytes > MAX_WORK_BYTES {
                 Err(Error::TooLarge(format!(
-                    "these keys' payloads come to more than {MAX_WORK_BYTES} bytes: look up fewer at once"
+                    "these keys' payloads, versions and reasons come to more than {MAX_WORK_BYTES} bytes: look up fewer at once"
                 )))?;
             }
         }
@@ -167,58 +188,6 @@ impl SetService<'_> {
         self.set
             .remove_prefix(self.set.rules().prefix(prefix)?)
             .await
-    }
-
-    /// Finishes keys, and counts those that were unfinished.
-    pub async fn ack<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
-        let (answer, _) = self.admit(Operation::UseLease, source).await?;
-        let acked = self.set.ack(answer.keys.clone()).await?;
-        Ok(answer.with(acked))
-    }
-
-    pub async fn open_lease(&self, ttl: Option<Duration>) -> Result<LeaseId> {
-        self.role.authorise(Operation::UseLease)?;
-        self.set.open_lease(ttl.unwrap_or(DEFAULT_LEASE_TTL)).await
-    }
-
-    pub async fn renew_lease(&self, lease: LeaseId) -> Result<Duration> {
-        self.role.authorise(Operation::UseLease)?;
-        self.set.renew_lease(lease).await
-    }
-
-    pub async fn release_lease(&self, lease: LeaseId) -> Result<()> {
-        self.role.authorise(Operation::UseLease)?;
-        self.set.release_lease(lease).await
-    }
-
-    /// Moves keys of lapsed leases to this one. Keep the permit until the list has been sent.
-    pub async fn reclaim(
-        &self,
-        lease: LeaseId,
-        limit: Option<NonZeroU64>,
-        idempotency_key: Option<&[u8]>,
-    ) -> Result<(Vec<UnfinishedKey>, Permit)> {
-        let asked = limit.map_or(DEFAULT_LIMIT, NonZeroU64::get);
-        let (limit, permit) = self.admit_list(Operation::UseLease, asked).await?;
-        let retry_id = idempotency_key.map(|idempotency_key| {
-            let (lease, limit) = (lease.0.get().to_le_bytes(), asked.to_le_bytes());
-            RetryId::of([idempotency_key, b"reclaim", &lease, &limit])
-        });
-        let terms = Reclaim {
-            lease,
-            limit,
-            retry_id,
-        };
-        Ok((self.set.reclaim(terms).await?, permit))
-    }
-
-    pub async fn set_aside(
-        &self,
-        limit: Option<NonZeroU64>,
-    ) -> Result<(Vec<UnfinishedKey>, Permit)> {
-        let asked = limit.map_or(DEFAULT_LIMIT, NonZeroU64::get);
-        let (limit, permit) = self.admit_list(Operation::ListSetAside, asked).await?;
-        Ok((self.set.set_aside(limit).await?, permit))
     }
 
     /// Every live key, in its stored form.
@@ -248,7 +217,7 @@ impl SetService<'_> {
 
     /// Authorises the caller, reserves the memory that the request will expand to, and reads it.
     /// The keys come back in an answer that has no value yet, beside the rest of the request.
-    async fn admit<S: KeySource>(
+    pub(super) async fn admit<S: KeySource>(
         &self,
         operation: Operation,
         source: S,
@@ -264,9 +233,12 @@ impl SetService<'_> {
             3
         };
         let mut cost = copies * bytes + BYTES_PER_KEY * keys;
-        if operation == Operation::Lookup {
-            cost += (keys * self.limits.max_payload_bytes).min(MAX_WORK_BYTES);
-        }
+        cost += match operation {
+            Operation::Lookup => (keys * self.limits.max_payload_bytes).min(MAX_WORK_BYTES),
+            // It may read a page of the list, whatever its own size.
+            Operation::Requeue => MAX_WORK_BYTES,
+            _ => 0,
+        };
         let permit = self.budget.reserve(cost).await?;
 
         let (set, limits) = (self.set.clone(), *self.limits);
@@ -285,15 +257,6 @@ impl SetService<'_> {
         };
         Ok((answer, request))
     }
-
-    /// Caps a list of unfinished keys at what one request may acknowledge, and reserves its memory.
-    async fn admit_list(&self, operation: Operation, asked: u64) -> Result<(usize, Permit)> {
-        self.role.authorise(operation)?;
-        let limit = asked.min(self.limits.max_keys as u64) as usize;
-        let each = self.limits.max_key_bytes + self.limits.max_payload_bytes;
-        let bytes = limit.saturating_mul(each).min(MAX_WORK_BYTES);
-        Ok((limit, self.budget.reserve(bytes).await?))
-    }
 }
 
 fn read<S: KeySource>(
@@ -309,12 +272,16 @@ fn read<S: KeySource>(
         refusals: &[],
     };
     let mut request = source.read(reading)?;
-    // A bad payload rejects its key. Payloads may follow the keys, so that takes a second reading.
-    let refusals = payloads::refusals(&request, limits.max_payload_bytes)?;
+    // A bad payload or version rejects its key. It may follow the keys, so that takes a second
+    // reading.
+    let refusals = columns::refusals(&request, limits.max_payload_bytes)?;
     if !refusals.is_empty() {
         drop(request);
         reading.refusals = &refusals;
         request = source.read(reading)?;
+    }
+    if let Some(versions) = request.versions.take() {
+        request.keys.set_versions(versions);
     }
     match request.keys.rejected() {
         [rejected] if request.single => Err(Error::Invalid(rejected.detail.to_string()).into()),
@@ -322,6 +289,6 @@ fn read<S: KeySource>(
     }
 }
 
-fn count(flags: &[bool]) -> usize {
-    flags.iter().filter(|&&flag| flag).count()
+fn count(verdicts: &[Verdict]) -> usize {
+    verdicts.iter().filter(|verdict| verdict.is_new()).count()
 }

@@ -1,39 +1,75 @@
 //! The bodies and queries of requests, and the answers. Their doc comments appear in the OpenAPI
 //! document.
 
+use std::borrow::Cow;
 use std::num::NonZeroU64;
 use std::time::{Duration, SystemTime};
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use serde::ser::SerializeMap;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::value::RawValue;
 use utoipa::{IntoParams, ToSchema};
 
 use super::key::JsonKey;
-use crate::engine::Entry;
+use crate::engine::{Entry, SetAsidePage};
 use crate::model::{Holder, KeyKind, Rejected, SetInfo, UnfinishedKey};
 use crate::util::{END_OF_TIME, Millis, Span};
 
 /// The name of the field that holds the answer to a request with keys.
 pub mod field {
     pub const NEW: &str = "new";
+    pub const CHANGED: &str = "changed";
     pub const ADDED: &str = "added";
     pub const PRESENT: &str = "present";
     pub const MAYBE: &str = "maybe";
     pub const ENTRIES: &str = "entries";
     pub const REMOVED: &str = "removed";
     pub const ACKED: &str = "acked";
+    pub const FAILED: &str = "failed";
+    pub const REQUEUED: &str = "requeued";
     pub const REJECTED: &str = "rejected";
 }
 
-/// A field and its value, with `rejected` beside it if any key was.
-pub struct KeysAnswer<'a, T>(pub &'static str, pub T, pub &'a [Rejected]);
+/// A body of keys, as a client writes it.
+#[derive(Default, Serialize)]
+pub struct KeysToSend<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keys: Option<Vec<JsonKey<'a>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefix: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasons: Option<Vec<Option<&'a str>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub all: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl: Option<Span>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lease: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub payloads: Option<Vec<Option<&'a RawValue>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub versions: Option<Vec<Option<&'a str>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_after: Option<Span>,
+}
+
+/// Fields and their values, with `rejected` beside them if any key was.
+pub struct KeysAnswer<'a, T>(pub &'a [(&'static str, T)], pub &'a [Rejected]);
 
 impl<T: Serialize> Serialize for KeysAnswer<'_, T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self(name, value, rejected) = self;
+        let Self(fields, rejected) = self;
         let mut object = serializer.serialize_map(None)?;
-        object.serialize_entry(name, value)?;
+        for (name, value) in *fields {
+            object.serialize_entry(name, value)?;
+        }
         if !rejected.is_empty() {
             object.serialize_entry(field::REJECTED, rejected)?;
         }
@@ -57,6 +93,42 @@ pub struct SetAsideQuery {
     /// The most keys to list; 100 if absent.
     #[param(value_type = Option<u64>, format = "uint64", minimum = 1, nullable = false)]
     pub limit: Option<NonZeroU64>,
+    /// The last page's `cursor`.
+    #[param(value_type = Option<String>, nullable = false)]
+    pub cursor: Option<Cursor>,
+}
+
+/// Where the next page of a list starts. It needs no escaping in a URL.
+pub struct Cursor(pub Vec<u8>);
+
+impl std::fmt::Display for Cursor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&BASE64_URL_SAFE_NO_PAD.encode(&self.0))
+    }
+}
+
+impl Serialize for Cursor {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Cursor {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(String::deserialize(deserializer)?);
+        bytes
+            .map(Self)
+            .map_err(|_| de::Error::custom("it is not one that a page of this list gave"))
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct ReleaseQuery {
+    /// `true` says that the worker has crashed, so the lease ends as if it had lapsed.
+    #[param(nullable = false)]
+    pub lapse: Option<bool>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -99,19 +171,57 @@ pub struct WorkList<'a> {
     /// `null` for a key that has none.
     #[schema(value_type = Vec<Value>)]
     pub payloads: Vec<Option<&'a RawValue>>,
-    /// Only in the list of keys that were set aside.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub attempts: Option<Vec<u32>>,
+    /// `null` for a key that has none.
+    #[schema(value_type = Vec<Option<String>>)]
+    pub versions: Vec<Option<Cow<'a, str>>>,
 }
 
 impl<'a> WorkList<'a> {
-    pub fn new(kind: KeyKind, work: &'a [UnfinishedKey], with_attempts: bool) -> Self {
+    pub fn new(kind: KeyKind, work: &'a [UnfinishedKey]) -> Self {
         let key = |one: &'a UnfinishedKey| JsonKey(kind, (&one.key).into());
         Self {
             keys: work.iter().map(key).collect(),
             payloads: work.iter().map(|one| payload(&one.payload)).collect(),
-            attempts: with_attempts.then(|| work.iter().map(|one| one.attempts).collect()),
+            versions: work
+                .iter()
+                .map(|one| one.version.as_deref().map(Cow::from))
+                .collect(),
         }
+    }
+}
+
+/// What a page of set-aside keys has beside a `WorkList`.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Failures<'a> {
+    pub attempts: Vec<u32>,
+    /// `null` for a key that has none.
+    #[schema(value_type = Vec<Option<String>>)]
+    pub reasons: Vec<Option<Cow<'a, str>>>,
+    /// Pass it back for the next page; `null` on the last.
+    #[schema(value_type = Option<String>, required)]
+    pub cursor: Option<Cursor>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct SetAsideList<'a> {
+    #[serde(flatten)]
+    work: WorkList<'a>,
+    #[serde(flatten)]
+    failures: Failures<'a>,
+}
+
+impl<'a> SetAsideList<'a> {
+    pub fn new(kind: KeyKind, page: &'a SetAsidePage) -> Self {
+        let keys = || page.keys.iter();
+        let failures = Failures {
+            attempts: keys().map(|key| key.attempts).collect(),
+            reasons: keys()
+                .map(|key| key.reason.as_deref().map(Cow::from))
+                .collect(),
+            cursor: page.next.clone().map(Cursor),
+        };
+        let work = WorkList::new(kind, &page.keys);
+        Self { work, failures }
     }
 }
 
@@ -128,13 +238,26 @@ pub struct EntryView<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(format = DateTime)]
     expires_at: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    version: Option<&'a str>,
+    /// When a claim last replaced its version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(format = DateTime)]
+    changed_at: Option<String>,
     /// The lease that holds or last held an unfinished key.
     #[serde(skip_serializing_if = "Option::is_none")]
     lease: Option<String>,
-    /// `unfinished`, `reclaimable` or `set_aside`; absent once the key is finished.
+    /// `unfinished`, `waiting`, `reclaimable` or `set_aside`; absent once the key is finished.
     #[serde(skip_serializing_if = "Option::is_none")]
     state: Option<&'static str>,
-    /// How many leases have held it.
+    /// When a waiting key becomes reclaimable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(format = DateTime)]
+    reclaimable_at: Option<String>,
+    /// Why its last attempt failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<&'a str>,
+    /// The attempts that failed, and the one under way.
     #[serde(skip_serializing_if = "Option::is_none")]
     attempts: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -145,17 +268,23 @@ pub struct EntryView<'a> {
 impl<'a> From<&'a Entry> for EntryView<'a> {
     fn from(entry: &'a Entry) -> Self {
         let unfinished = entry.unfinished.as_ref();
-        let (lease, state) = match unfinished.map(|key| key.holder) {
-            None => (None, None),
-            Some(Holder::SetAside) => (None, Some("set_aside")),
-            Some(Holder::Lease(id)) if entry.reclaimable => (Some(id), Some("reclaimable")),
-            Some(Holder::Lease(id)) => (Some(id), Some("unfinished")),
-        };
+        let state = unfinished.map(|key| match key.holder {
+            _ if entry.reclaimable => "reclaimable",
+            Holder::SetAside => "set_aside",
+            Holder::Delayed => "waiting",
+            Holder::Lease(_) | Holder::Queue(_) => "unfinished",
+        });
+        let lease = unfinished.and_then(|key| key.holder.lease().or(key.last_lease));
+        let waiting = unfinished.filter(|key| key.holder == Holder::Delayed && !entry.reclaimable);
         Self {
             first_seen: rfc3339(entry.row.first_seen),
             expires_at: entry.row.expires_at.map(rfc3339),
             lease: lease.map(|id| id.to_string()),
+            version: entry.row.version.as_deref(),
+            changed_at: entry.row.changed_at.map(rfc3339),
             state,
+            reclaimable_at: waiting.map(|key| rfc3339(key.turn)),
+            reason: unfinished.and_then(|key| key.reason.as_deref()),
             attempts: unfinished.map(|key| key.attempts),
             payload: unfinished.and_then(|key| payload(&key.payload)),
         }

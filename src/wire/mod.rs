@@ -5,6 +5,7 @@ pub mod json;
 pub mod key;
 pub mod parse;
 pub mod problem;
+mod values;
 
 /// The header that makes a request's retries one request.
 pub const IDEMPOTENCY_KEY: http::HeaderName = http::HeaderName::from_static("idempotency-key");

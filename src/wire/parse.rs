@@ -7,18 +7,20 @@
 //! The visitors keep serde from quoting a long value in an error, which would take several times
 //! the body's size.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use bytes::Bytes;
+use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Unexpected, Visitor};
-use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::json::{bad_json, object_text};
-use super::key::{JsonKey, from_hex};
+use super::key::from_hex;
 use super::problem::{Code, Problem};
-use crate::model::{BatchBuilder, KeyKind};
-use crate::service::{KeySource, KeysRequest, Reading};
+use super::values::{MAX_WORD_BYTES, Text, delay, string_or_null, text, word};
+use crate::model::{BatchBuilder, KeyKind, MAX_REASON_BYTES, MAX_VERSION_BYTES, Versions};
+use crate::service::{KeySource, KeysRequest, Reading, Selection};
 use crate::util::Span;
 
 /// Which fields a body may have beside its keys.
@@ -27,21 +29,46 @@ pub enum Shape {
     Keys,
     Claim,
     Removal,
+    Ack,
+    Failure,
+    Requeue,
 }
 
-/// A body of keys, as a client writes it.
-#[derive(Default, Serialize)]
-pub struct KeysToSend<'a> {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub keys: Option<Vec<JsonKey<'a>>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub prefix: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub ttl: Option<Span>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub lease: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub payloads: Option<Vec<Option<&'a RawValue>>>,
+impl Shape {
+    /// Its fields, how many of the first ones say what to act on, and what those are called.
+    fn fields(self) -> (&'static [&'static str], usize, &'static str) {
+        macro_rules! keys_and {
+            ($($field:literal),*) => { &["keys", "key", "urls", "url", $($field),*] };
+        }
+        let keys = "`keys` or `key`";
+        match self {
+            Self::Keys => (keys_and![], 4, keys),
+            Self::Claim => (
+                keys_and!["ttl", "lease", "queue", "payloads", "versions", "version"],
+                4,
+                keys,
+            ),
+            Self::Removal => (keys_and!["prefix"], 5, "`keys`, `key` or `prefix`"),
+            Self::Ack => (keys_and!["versions", "version"], 4, keys),
+            Self::Failure => (
+                keys_and![
+                    "lease",
+                    "reason",
+                    "retry_after",
+                    "retry",
+                    "versions",
+                    "version"
+                ],
+                4,
+                keys,
+            ),
+            Self::Requeue => (
+                keys_and!["reasons", "all"],
+                6,
+                "`keys`, `key`, `reasons` or `all`",
+            ),
+        }
+    }
 }
 
 /// A body as the server received it.
@@ -64,6 +91,7 @@ impl KeySource for KeysBody {
             careful,
             field: None,
             too_many: false,
+            version: None,
             request: KeysRequest::default(),
         };
         let careful = !reading.refusals.is_empty();
@@ -83,6 +111,8 @@ struct Pass<'a> {
     /// The field being read, for an error's message.
     field: Option<&'static str>,
     too_many: bool,
+    /// The one version for all keys, which may itself be none.
+    version: Option<Option<String>>,
     request: KeysRequest,
 }
 
@@ -91,10 +121,16 @@ impl Pass<'_> {
         let mut reader = serde_json::Deserializer::from_str(text);
         let read = reader.deserialize_map(Fields(&mut self));
         match read.and_then(|()| reader.end()) {
-            Ok(()) => Ok(KeysRequest {
-                keys: self.builder.finish(),
-                ..self.request
-            }),
+            Ok(()) => {
+                let keys = self.builder.finish();
+                let repeat =
+                    |one: Option<String>| Versions::repeat(one.as_deref(), keys.positions());
+                Ok(KeysRequest {
+                    versions: self.request.versions.or_else(|| self.version.map(repeat)),
+                    keys,
+                    ..self.request
+                })
+            }
             Err(_) if self.too_many => Err(Code::TooLarge.because(format!(
                 "the request has more than the limit of {} keys: send smaller batches, or raise \
                  `max_keys`",
@@ -110,6 +146,74 @@ impl Pass<'_> {
             return Err(E::custom("too many"));
         }
         Ok(())
+    }
+
+    /// Reads the value of a field that does not hold keys.
+    fn read_option<'de, A: MapAccess<'de>>(
+        &mut self,
+        field: &str,
+        map: &mut A,
+    ) -> Result<(), A::Error> {
+        let request = &mut self.request;
+        match field {
+            "ttl" => request.ttl = word::<Option<Span>, _>(map.next_value()?)?.map(|ttl| ttl.0),
+            "lease" => request.lease = word(map.next_value()?)?,
+            "queue" => request.queue = word::<Option<bool>, _>(map.next_value()?)? == Some(true),
+            "retry" => {
+                request.no_retry = word::<Option<bool>, _>(map.next_value()?)? == Some(false)
+            }
+            "retry_after" => request.retry_after = delay(map.next_value()?)?,
+            "reason" => request.reason = text(map.next_value()?, MAX_REASON_BYTES)?.map(Box::from),
+            "version" => self.version = Some(text(map.next_value()?, MAX_VERSION_BYTES)?),
+            "prefix" => request.prefix = Some(map.next_value()?),
+            "all" if word(map.next_value()?)? => request.selection = Some(Selection::All),
+            "all" => {
+                return Err(de::Error::custom(
+                    "send true, or `keys` or `reasons` in its place",
+                ));
+            }
+            "reasons" => {
+                let mut reasons = HashSet::new();
+                let is_list = self.read_list(map, |json| {
+                    let reason = text(json, MAX_REASON_BYTES)?.filter(|text| !text.is_empty());
+                    reasons.insert(reason.map(Box::from));
+                    Ok(())
+                })?;
+                if !is_list {
+                    return Err(de::Error::custom("send a list"));
+                }
+                self.request.selection = Some(Selection::Reasons(reasons));
+            }
+            "versions" => {
+                let (mut versions, mut bad) = (Versions::default(), Vec::new());
+                let is_list = self.read_list(map, |json| {
+                    let version = string_or_null(json);
+                    bad.extend(version.is_none().then_some(versions.positions()));
+                    versions.push(version.flatten().as_deref());
+                    Ok(())
+                })?;
+                (self.request.versions, self.request.bad_versions) =
+                    (is_list.then_some(versions), bad);
+            }
+            _ => {
+                let mut payloads = Vec::new();
+                let is_list = self.read_list(map, |json| {
+                    payloads.push((json.get() != "null").then(|| json.get().into()));
+                    Ok(())
+                })?;
+                self.request.payloads = is_list.then_some(payloads);
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes each element of the next value to `each`. Returns false if the value is `null`.
+    fn read_list<'de, A: MapAccess<'de>>(
+        &mut self,
+        map: &mut A,
+        each: impl FnMut(&'de RawValue) -> serde_json::Result<()>,
+    ) -> Result<bool, A::Error> {
+        map.next_value_seed(List(self, each))
     }
 
     fn push_carefully(&mut self, json: &str) {
@@ -132,13 +236,6 @@ impl Pass<'_> {
     }
 }
 
-/// More than any field's name, `ttl` or `lease` needs.
-const MAX_WORD_BYTES: usize = 200;
-
-/// A field's name, which is borrowed unless it has escapes.
-#[derive(Deserialize)]
-struct Name<'a>(#[serde(borrow)] std::borrow::Cow<'a, str>);
-
 struct Fields<'p, 'a>(&'p mut Pass<'a>);
 
 impl<'de> Visitor<'de> for Fields<'_, '_> {
@@ -150,20 +247,10 @@ impl<'de> Visitor<'de> for Fields<'_, '_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         let pass = self.0;
-        let (known, subjects): (&[&str], _) = match pass.shape {
-            Shape::Keys => (&["keys", "key", "urls", "url"], "`keys` or `key`"),
-            Shape::Claim => (
-                &["keys", "key", "urls", "url", "ttl", "lease", "payloads"],
-                "`keys` or `key`",
-            ),
-            Shape::Removal => (
-                &["keys", "key", "urls", "url", "prefix"],
-                "`keys`, `key` or `prefix`",
-            ),
-        };
-        let one_subject = || de::Error::custom(format_args!("send exactly one of {subjects}"));
-        let (mut seen, mut has_subject) = (0u8, false);
-        while let Some(Name(name)) = map.next_key()? {
+        let (known, subjects, subject_names) = pass.shape.fields();
+        let one_subject = || de::Error::custom(format_args!("send exactly one of {subject_names}"));
+        let (mut seen, mut has_subject) = (0u16, false);
+        while let Some(Text(name)) = map.next_key()? {
             let Some(at) = known.iter().position(|known| *known == name) else {
                 let name = &name[..name.floor_char_boundary(MAX_WORD_BYTES)];
                 return Err(de::Error::unknown_field(name, known));
@@ -173,8 +260,7 @@ impl<'de> Visitor<'de> for Fields<'_, '_> {
                 return Err(de::Error::duplicate_field(field));
             }
             seen |= 1 << at;
-            let is_subject = !matches!(field, "ttl" | "lease" | "payloads");
-            if is_subject && std::mem::replace(&mut has_subject, true) {
+            if at < subjects && std::mem::replace(&mut has_subject, true) {
                 return Err(one_subject());
             }
             pass.field = Some(field);
@@ -184,14 +270,12 @@ impl<'de> Visitor<'de> for Fields<'_, '_> {
                     pass.request.single = true;
                     map.next_value_seed(OneKey(pass))?;
                 }
-                "ttl" => {
-                    pass.request.ttl = word::<Option<Span>, _>(map.next_value()?)?.map(|ttl| ttl.0)
-                }
-                "lease" => pass.request.lease = word(map.next_value()?)?,
-                "payloads" => pass.request.payloads = map.next_value_seed(Payloads(pass))?,
-                _ => pass.request.prefix = Some(map.next_value()?),
+                _ => pass.read_option(field, &mut map)?,
             }
             pass.field = None;
+        }
+        if matches!(pass.version, Some(Some(_))) && pass.request.versions.is_some() {
+            return Err(de::Error::custom("send `versions` or `version`, not both"));
         }
         if has_subject {
             Ok(())
@@ -199,15 +283,6 @@ impl<'de> Visitor<'de> for Fields<'_, '_> {
             Err(one_subject())
         }
     }
-}
-
-/// A short value. The outer error has the position, so the inner one's is left out.
-fn word<'de, T: Deserialize<'de>, E: de::Error>(json: &'de RawValue) -> Result<T, E> {
-    if json.get().len() > MAX_WORD_BYTES {
-        return Err(E::custom("the value is too long"));
-    }
-    let value: serde_json::Value = serde_json::from_str(json.get()).map_err(E::custom)?;
-    T::deserialize(value).map_err(E::custom)
 }
 
 struct Keys<'p, 'a>(&'p mut Pass<'a>);
@@ -276,37 +351,41 @@ impl Visitor<'_> for OneKey<'_, '_> {
     }
 }
 
-struct Payloads<'p, 'a>(&'p mut Pass<'a>);
+/// A list of at most `max_keys` values, or `null`.
+struct List<'p, 'a, F>(&'p mut Pass<'a>, F);
 
-impl<'de> DeserializeSeed<'de> for Payloads<'_, '_> {
-    type Value = Option<Vec<Option<Box<str>>>>;
+impl<'de, F: FnMut(&'de RawValue) -> serde_json::Result<()>> DeserializeSeed<'de>
+    for List<'_, '_, F>
+{
+    type Value = bool;
 
-    fn deserialize<D: Deserializer<'de>>(self, reader: D) -> Result<Self::Value, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, reader: D) -> Result<bool, D::Error> {
         reader.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for Payloads<'_, '_> {
-    type Value = Option<Vec<Option<Box<str>>>>;
+impl<'de, F: FnMut(&'de RawValue) -> serde_json::Result<()>> Visitor<'de> for List<'_, '_, F> {
+    type Value = bool;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list with one JSON value for each key")
+        f.write_str("a list")
     }
 
-    fn visit_str<E: de::Error>(self, _: &str) -> Result<Self::Value, E> {
+    fn visit_str<E: de::Error>(self, _: &str) -> Result<bool, E> {
         Err(E::invalid_type(Unexpected::Other("string"), &self))
     }
 
-    fn visit_unit<E>(self) -> Result<Self::Value, E> {
-        Ok(None)
+    fn visit_unit<E>(self) -> Result<bool, E> {
+        Ok(false)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-        let mut payloads = Vec::new();
-        while let Some(payload) = list.next_element::<Option<&RawValue>>()? {
-            payloads.push(payload.map(|json| json.get().into()));
-            self.0.check_count(payloads.len())?;
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<bool, A::Error> {
+        let mut count = 0;
+        while let Some(json) = list.next_element()? {
+            self.1(json).map_err(de::Error::custom)?;
+            count += 1;
+            self.0.check_count(count)?;
         }
-        Ok(Some(payloads))
+        Ok(true)
     }
 }

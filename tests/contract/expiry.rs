@@ -60,13 +60,28 @@ pub fn a_key_claimed_again_outlives_its_old_expiry(set: &Set) {
     assert_eq!(set.export(), sorted(["expired", "removed"]));
 }
 
-pub fn an_expired_key_is_no_longer_work(set: &Set) {
-    set.create(json!({})).abandon(json!({"keys": ["kept"]}));
-    set.abandon(json!({"keys": ["a", "b", "c"], "ttl": "1ms"}));
-    std::thread::sleep(std::time::Duration::from_millis(5));
-    assert_eq!(set.ack(["a"]), 0);
-    assert_eq!(set.claim(["b"]), [true]);
-    assert_eq!(set.entry("b")["state"], json!(null));
-    assert_eq!(set.reclaim(&set.lease("1h"), 9), ["kept"]);
-    set.wait_for_params(json!({"count": 2, "unfinished": 1, "reclaimable": 0}));
+pub fn an_unfinished_key_does_not_expire(set: &Set) {
+    let all = ["acked", "set aside", "waiting", "released"];
+    let lease = set.create(json!({"ttl": "1ms"})).lease("1h");
+    set.claim_under(&lease, all);
+    set.queue(["queued"]);
+    set.claim(keys("finished", 20));
+    set.wait_for_params(json!({"count": 5}));
+    assert_eq!(set.claim(all), [false; 4]);
+    assert_eq!(set.export().len(), 5);
+
+    assert_eq!(set.ack(["acked"]), 1);
+    assert_eq!(
+        set.fail(&lease, json!({"key": "set aside", "retry": false})),
+        1
+    );
+    assert_eq!(
+        set.fail(&lease, json!({"key": "waiting", "retry_after": "1h"})),
+        1
+    );
+    set.release(&lease);
+    assert_eq!(set.check(all), [false, false, true, true]);
+    assert_eq!(set.requeue(json!({"all": true})), 0);
+    assert_eq!(set.reclaim(&set.lease("1h"), 9), ["queued", "released"]);
+    set.wait_for_params(json!({"count": 3, "unfinished": 3, "set_aside": 0}));
 }

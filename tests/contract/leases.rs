@@ -1,6 +1,5 @@
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::deployment::MAX_ATTEMPTS;
 use crate::support::set::{Set, keys, keys_of, race, sorted};
 use crate::support::wait_for;
 
@@ -101,7 +100,7 @@ pub fn a_reclaim_takes_the_key_from_its_claim(set: &Set) {
     assert_ne!(set.post_as("r", "/check-and-add", claim).status, 200);
     assert_eq!(set.claim(["a"]), [false]);
     let mut expected = before;
-    (expected["lease"], expected["attempts"]) = (json!(taker), json!(2));
+    expected["lease"] = json!(taker);
     assert_eq!(set.entry("a"), expected);
 }
 
@@ -114,7 +113,6 @@ pub fn a_reclaims_retry_gets_what_it_still_owns(set: &Set) {
     assert_eq!(set.work_counts(), [10, 6, 0]);
 
     let got = keys_of(&first);
-    assert_eq!(set.entry(&got[3])["attempts"], 2);
     set.remove(&got[..2]);
     set.abandon(json!({"keys": [got[1]]}));
     set.ack([&got[2]]);
@@ -125,7 +123,7 @@ pub fn a_reclaims_retry_gets_what_it_still_owns(set: &Set) {
 
 pub fn an_empty_reclaims_retry_stays_empty(set: &Set) {
     let lease = set.create(json!({})).lease("1h");
-    let nothing = json!({"keys": [], "payloads": []});
+    let nothing = json!({"keys": [], "payloads": [], "versions": []});
     assert_eq!(set.reclaim_as("r", &lease, 9), nothing);
     set.abandon(json!({"keys": ["a"]}));
     assert_eq!(set.reclaim_as("r", &lease, 9), nothing);
@@ -176,33 +174,39 @@ pub fn a_claim_that_races_a_lapse_is_not_lost(set: &Set) {
         }
     }
     assert_eq!(set.export(), sorted(&claimed));
-    assert_eq!(set.reclaim(&set.lease("1h"), 999), sorted(&claimed));
+    let (lease, mut taken) = (set.lease("1h"), Vec::new());
+    wait_for("every claimed key", || {
+        taken.extend(set.reclaim(&lease, 999));
+        (taken.len() >= claimed.len()).then_some(())
+    });
+    assert_eq!(sorted(taken), sorted(&claimed));
 }
 
-pub fn a_key_that_kills_its_workers_is_set_aside(set: &Set) {
-    let poison = ["a", "b", "c"];
-    set.create(json!({}));
-    set.abandon(json!({"keys": poison, "payloads": ["p", "p", "p"]}));
-    for _ in 1..MAX_ATTEMPTS {
+pub fn queued_keys_wait_for_any_worker(set: &Set) {
+    set.create(json!({})).claim(["old"]);
+    let claim = json!({"keys": ["a", "b", "old"], "queue": true, "payloads": [1, null, 3]});
+    for _ in 0..2 {
+        assert_eq!(set.claim_as("r", claim.clone()), [true, true, false]);
+    }
+    assert_eq!(set.queue(["a"]), [false]);
+    assert_eq!(set.work_counts(), [2, 2, 0]);
+    let shown = ["state", "lease", "attempts", "payload"];
+    assert_eq!(set.fields("a", &shown), json!(["reclaimable", null, 0, 1]));
+
+    let taken = [0, 1].map(|_| set.reclaim(&set.lease("1h"), 1));
+    assert_eq!(sorted(taken.concat()), ["a", "b"]);
+    assert_eq!(set.work_counts(), [2, 0, 0]);
+}
+
+pub fn a_release_costs_no_attempt(set: &Set) {
+    set.create(json!({})).queue(keys("k", 2500));
+    for round in 1..=5 {
         let lease = set.lease("1h");
-        assert_eq!(set.reclaim(&lease, 9), poison);
+        let taken = set.reclaim(&lease, 2500);
+        assert_eq!(taken.len(), 2600 - 100 * round);
+        assert_eq!(set.entry(&taken[100])["attempts"], 1);
+        set.ack(&taken[..100]);
         set.release(&lease);
     }
-    set.abandon(json!({"keys": ["harmless"]}));
-    let lease = set.lease("1h");
-    assert_eq!(set.reclaim(&lease, 1), ["harmless"]);
-    assert_eq!(set.reclaim(&lease, 9), [""; 0]);
-    assert_eq!(set.work_counts(), [1, 0, 3]);
-    assert_eq!(set.claim(["a"]), [false]);
-    assert_eq!(set.entry("a")["state"], "set_aside");
-
-    let listed: Value = set.get("/set-aside").ok();
-    assert_eq!(keys_of(&listed), poison);
-    assert_eq!(listed["payloads"], json!(["p", "p", "p"]));
-    assert_eq!(listed["attempts"], json!(vec![MAX_ATTEMPTS; 3]));
-    assert_eq!(keys_of(&set.get("/set-aside?limit=2").ok()).len(), 2);
-
-    assert_eq!((set.ack(["a"]), set.remove(["b"])), (json!(1), json!(1)));
-    assert_eq!(keys_of(&set.get("/set-aside").ok()), ["c"]);
-    assert_eq!(set.work_counts(), [1, 0, 1]);
+    assert_eq!(set.work_counts(), [2000, 2000, 0]);
 }

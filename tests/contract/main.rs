@@ -10,10 +10,12 @@ pub mod support;
 mod claims;
 mod deployment;
 mod expiry;
+mod failures;
 mod filters;
 mod leases;
 mod removal;
 mod sets;
+mod versions;
 
 macro_rules! tests {
     ($file:ident: $($case:ident,)*) => {
@@ -54,7 +56,7 @@ macro_rules! replicas {
                 a_claims_ttl_overrides_the_sets,
                 a_duplicate_does_not_extend_a_key,
                 a_key_claimed_again_outlives_its_old_expiry,
-                an_expired_key_is_no_longer_work,
+                an_unfinished_key_does_not_expire,
             );
             tests!(leases:
                 keys_are_unfinished_until_acknowledged,
@@ -67,7 +69,22 @@ macro_rules! replicas {
                 a_reclaim_fills_its_limit,
                 racing_reclaims_share_no_key,
                 a_claim_that_races_a_lapse_is_not_lost,
-                a_key_that_kills_its_workers_is_set_aside,
+                queued_keys_wait_for_any_worker,
+                a_release_costs_no_attempt,
+            );
+            tests!(failures:
+                each_failure_costs_one_attempt,
+                a_failed_key_waits_for_its_retry,
+                set_aside_keys_are_listed_in_pages_and_requeued,
+                only_the_keys_that_kill_their_workers_are_set_aside,
+                lapses_shrink_the_groups_but_blame_nobody,
+                a_lapse_is_noticed_with_no_request,
+            );
+            tests!(versions:
+                a_key_is_new_again_when_its_version_changes,
+                one_of_racing_requests_wins_each_change,
+                a_change_takes_its_requests_terms,
+                older_work_cannot_finish_newer_work,
             );
             tests!(removal:
                 a_removed_key_is_new_again,

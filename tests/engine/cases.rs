@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use firstseen::Error;
 use firstseen::internals::engine::embedded::{EmbeddedEngine, restore_into};
-use firstseen::internals::engine::{Claim, Engine, EngineOptions, KeySet};
-use firstseen::internals::model::{Record, RetryId};
+use firstseen::internals::engine::{Claim, Engine, EngineOptions, KeySet, Verdict};
+use firstseen::internals::model::{Ending, Holder, Record, RetryId};
 
 use crate::support::rig::{
     ManualClock, Rig, START, batch, collect, eventually, reclaim, settled, with_retry_id,
@@ -25,7 +25,7 @@ async fn add(set: &dyn KeySet, keys: std::ops::Range<u64>) {
             !set.claim(keys, Claim::default())
                 .await
                 .unwrap()
-                .contains(&false)
+                .contains(&Verdict::Duplicate)
         );
     }
 }
@@ -118,7 +118,7 @@ async fn readiness_fails_with_the_disk_and_returns_without_traffic() {
         rig.engine().ready().await.is_ok()
     })
     .await;
-    assert_eq!(claim().await, Ok(vec![true]));
+    assert_eq!(claim().await, Ok(vec![Verdict::New]));
 }
 
 #[tokio::test]
@@ -132,12 +132,12 @@ async fn a_restored_folder_holds_the_same_and_serves_only_once_whole() {
     );
     let urls = batch(&*set, ["HTTP://A.example#1", "http://b.example/"]);
     let claim = Claim {
-        lease: Some(dead),
+        holder: Some(Holder::Lease(dead)),
         payloads: vec![Some("{}".into()), None],
         ..with_retry_id(1)
     };
     set.claim(urls, claim).await.unwrap();
-    set.release_lease(dead).await.unwrap();
+    set.end_lease(dead, Ending::Released).await.unwrap();
     let work = set
         .reclaim(reclaim(alive, 1, RetryId::from_stored(2)))
         .await

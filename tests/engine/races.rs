@@ -5,11 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use firstseen::Error;
-use firstseen::internals::engine::{Claim, KeySet};
+use firstseen::internals::engine::{Claim, KeySet, Verdict};
+use firstseen::internals::model::{Ending, Failure, Holder};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
-use crate::support::rig::{Rig, batch, eventually, reclaim, settled, with_retry_id};
+use crate::support::rig::{
+    Rig, batch, batch_with_versions, eventually, reclaim, settled, with_retry_id,
+};
 
 const CLIENTS: u64 = 6;
 const FILTERS: [&str; 4] = ["bloom", "counting", "cuckoo", "bitmap"];
@@ -23,10 +26,10 @@ fn some_keys(rng: &mut fastrand::Rng, below: u64) -> Vec<u64> {
     keys.into_iter().collect()
 }
 
-fn chosen(keys: &[u64], answers: &[bool]) -> Vec<u64> {
+fn chosen(keys: &[u64], answers: &[Verdict]) -> Vec<u64> {
     keys.iter()
         .zip(answers)
-        .filter_map(|(&key, &yes)| yes.then_some(key))
+        .filter_map(|(&key, verdict)| verdict.is_new().then_some(key))
         .collect()
 }
 
@@ -161,11 +164,11 @@ async fn each_abandoned_key_goes_to_one_of_many_reclaimers() {
     let rig = Rig::on_real_disk();
     let set = rig.put("set", "{}").await;
     let minute = Duration::from_secs(60);
-    let lease = Some(set.open_lease(minute).await.unwrap());
+    let holder = Some(Holder::Lease(set.open_lease(minute).await.unwrap()));
     set.claim(
         batch(&*set, 0..3000),
         Claim {
-            lease,
+            holder,
             ..Claim::default()
         },
     )
@@ -193,6 +196,48 @@ async fn each_abandoned_key_goes_to_one_of_many_reclaimers() {
     assert_eq!((leases.unfinished, leases.reclaimable), (3000, 0));
 }
 
+/// Each payload repeats its version, so a reclaim or a failure that wrote a stale entry would show.
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn keys_that_change_while_workers_pass_them_around_keep_their_own_payloads() {
+    let rig = Rig::on_real_disk();
+    let set = rig.put("set", "{}").await;
+    let client = |number: u64| {
+        let set = set.clone();
+        async move {
+            let mut rng = fastrand::Rng::with_seed(number);
+            for round in 0..60 {
+                let (keys, version) = (some_keys(&mut rng, 40), format!("{number}.{round}"));
+                let versions = Some(vec![Some(version.clone()); keys.len()]);
+                let claim = Claim {
+                    holder: Some(Holder::Queue(0)),
+                    payloads: vec![Some(version.into()); keys.len()],
+                    ..Claim::default()
+                };
+                let sent = batch_with_versions(&*set, &keys, &versions);
+                let verdicts = set.claim(sent, claim).await.unwrap();
+                assert!(!verdicts.contains(&Verdict::Duplicate));
+
+                let lease = set.open_lease(Duration::from_secs(60)).await.unwrap();
+                for work in set.reclaim(reclaim(lease, 10, None)).await.unwrap() {
+                    assert_eq!(work.payload, work.version);
+                }
+                let failure = Failure {
+                    reason: None,
+                    retry_after: Some(Duration::ZERO),
+                };
+                set.fail(batch(&*set, 0..10), lease, failure).await.unwrap();
+                set.end_lease(lease, Ending::Released).await.unwrap();
+            }
+        }
+    };
+    at_once(client).await;
+    set.requeue(batch(&*set, 0..40)).await.unwrap();
+    let lease = set.open_lease(Duration::from_secs(60)).await.unwrap();
+    let work = set.reclaim(reclaim(lease, 99, None)).await.unwrap();
+    assert_eq!(work.len(), 40);
+    assert!(work.iter().all(|work| work.payload == work.version));
+}
+
 #[tokio::test]
 async fn nobody_hears_of_a_key_before_it_is_synced() {
     let rig = Rig::on_fake_disk(1);
@@ -215,7 +260,7 @@ async fn nobody_hears_of_a_key_before_it_is_synced() {
     assert_eq!(early, (None, None, Ok(vec![false])));
     assert_eq!(
         (first.await, second.await),
-        (Ok(vec![true]), Ok(vec![false]))
+        (Ok(vec![Verdict::New]), Ok(vec![Verdict::Duplicate]))
     );
 }
 
@@ -247,7 +292,7 @@ async fn a_key_deleted_and_claimed_in_one_commit_stays_in_the_filter() {
         let mut claim = set.claim(key.clone(), Claim::default());
         let early = (&mut claim).now_or_never();
         rig.fake().stall(false);
-        assert_eq!((early, claim.await), (None, Ok(vec![true])));
+        assert_eq!((early, claim.await), (None, Ok(vec![Verdict::New])));
         assert_eq!(set.maybe(key).await, Ok(vec![true]), "{filter}");
     }
 }

@@ -7,6 +7,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::folder::{Folder, Stop};
+use crate::support::format_1;
 use crate::support::script::{ABANDONED, History, keys, server_on};
 
 fn tar(flags: &str, archive: &Path, folder: &Path) {
@@ -44,4 +45,23 @@ fn a_copy_of_a_stopped_folder_opens_whole() {
 fn a_folder_of_format_1_opens_whole() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     assert_opens_whole(&root.join("tests/fixtures/format-1.tar.gz"));
+}
+
+#[test]
+fn the_unfinished_keys_of_format_1_outlive_their_expiry() {
+    let (root, data) = (
+        Path::new(env!("CARGO_MANIFEST_DIR")),
+        TempDir::new().unwrap(),
+    );
+    tar(
+        "-xzf",
+        &root.join("tests/fixtures/format-1-work.tar.gz"),
+        data.path(),
+    );
+    let mut server = server_on(data.path()).start();
+    // A second start must not upgrade the counts again.
+    server.restart();
+    format_1::verify(&server);
+    let manifest = std::fs::read_to_string(data.path().join("manifest")).unwrap();
+    assert!(manifest.starts_with("firstseen data format 2\n"));
 }

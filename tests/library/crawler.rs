@@ -1,9 +1,9 @@
-//! The example crawler, killed in the middle of a site and run again.
+//! The example crawlers, killed in the middle of a site and run again.
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use crate::support::Server;
@@ -43,15 +43,14 @@ fn serve_site() -> String {
 }
 
 /// A whole `cargo test` builds the examples beside the program.
-fn crawler() -> PathBuf {
+fn crawler() -> Command {
     let path = Path::new(env!("CARGO_BIN_EXE_firstseen")).with_file_name("examples/crawler");
     assert!(path.exists(), "run `cargo build --example crawler` first");
-    path
+    Command::new(path)
 }
 
-fn loses_no_page(place: &str) {
+fn loses_no_page(mut command: Command, place: &str) {
     let site = serve_site();
-    let mut command = Command::new(crawler());
     command
         .args([&format!("{site}0"), place])
         .env("no_proxy", "127.0.0.1");
@@ -67,18 +66,29 @@ fn loses_no_page(place: &str) {
     let second = command.output().unwrap();
     assert!(second.status.success(), "{second:?}");
     printed.extend(second.stdout.lines().map(Result::unwrap));
-    // Only the page in hand at the kill may be printed twice.
-    assert!(printed.len() <= PAGES + 1, "{}", printed.len());
+    // Only the four pages in hand at the kill may be printed twice.
+    assert!(printed.len() <= PAGES + 4, "{}", printed.len());
     let expected = (0..PAGES).map(|n| format!("{site}{n} {}", (n + 1).ilog2()));
     assert_eq!(BTreeSet::from_iter(printed), expected.collect());
 }
 
 #[test]
 fn in_a_folder() {
-    loses_no_page(tempfile::tempdir().unwrap().path().to_str().unwrap());
+    loses_no_page(
+        crawler(),
+        tempfile::tempdir().unwrap().path().to_str().unwrap(),
+    );
 }
 
 #[test]
 fn on_a_server() {
-    loses_no_page(Server::start().url());
+    loses_no_page(crawler(), Server::start().url());
+}
+
+#[cfg(feature = "system-tests")]
+#[test]
+fn in_node() {
+    let mut node = Command::new("node");
+    node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/worker.mjs"));
+    loses_no_page(node, Server::start().url());
 }

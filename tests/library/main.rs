@@ -22,10 +22,11 @@ fn bytes() -> SetChange {
     of_kind(KeyKind::Bytes)
 }
 
-/// `n`, `d` or `r` for each answer.
+/// `n`, `c`, `d` or `r` for each answer.
 fn letters(answers: firstseen::Result<Vec<Claimed>>) -> String {
     let letter = |answer: &Claimed| match answer {
         Claimed::New => 'n',
+        Claimed::Changed => 'c',
         Claimed::Duplicate => 'd',
         Claimed::Rejected(_) => 'r',
     };

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use firstseen::{Claimed, Client, EngineOptions, Error, Key, KeyKind, Set, Store};
+use firstseen::{
+    Claimed, Client, EngineOptions, Error, Failure, Key, KeyKind, Set, SetAside, Store, Work,
+    WorkOptions, Worked,
+};
 use futures_util::future::join_all;
 use futures_util::{FutureExt, TryStreamExt};
 use serde_json::{Value, json};
@@ -46,6 +49,9 @@ on_both! {
     a_cancelled_claim_is_safe_to_repeat: Bytes,
     a_cancelled_reclaim_is_safe_to_repeat: Bytes,
     work_moves_between_leases_and_is_set_aside: Url,
+    every_set_aside_key_is_listed_and_requeued: Bytes,
+    versions_travel_with_their_work: Bytes,
+    workers_share_a_crawl_and_set_only_the_bad_page_aside: Bytes,
     a_lease_lasts_while_it_is_held: Bytes,
     a_ttl_expires_keys: Bytes,
     senseless_values_are_refused: Url,
@@ -181,8 +187,9 @@ async fn work_moves_between_leases_and_is_set_aside(set: Set) {
         ("http://c.example/", Value::Null),
     ];
     let first = set.lease(HOUR).await.unwrap();
+    let with_payload = |(key, payload): &_| Work::new(key).with_payload(payload).unwrap();
     assert_eq!(
-        letters(first.claim_with_payloads(pairs.clone()).await),
+        letters(first.claim(pairs.iter().map(with_payload)).await),
         "ndrn"
     );
     first.release().await.unwrap();
@@ -196,10 +203,82 @@ async fn work_moves_between_leases_and_is_set_aside(set: Set) {
     assert!(got.eq([pairs[0].clone(), pairs[3].clone()]));
     assert!(matches!(work[0].payload::<u32>(), Err(Error::Invalid(_))));
     assert_eq!(set.ack([&work[1].key]).await.unwrap().count, 1);
-    second.release().await.unwrap();
 
-    assert_eq!(set.lease(HOUR).await.unwrap().reclaim(9).await, Ok(vec![]));
-    assert_eq!(set.set_aside(9).await.unwrap(), work[..1]);
+    let later = Failure::new("busy").retry_after(Duration::from_millis(1));
+    assert_eq!(second.fail(&work, later).await.unwrap().count, 1);
+    eventually("its retry", async || {
+        second.reclaim(9).await.unwrap() == work[..1]
+    })
+    .await;
+    second
+        .fail(&work, Failure::new("é".repeat(200)))
+        .await
+        .unwrap();
+    let listed = SetAside {
+        work: work[0].clone(),
+        attempts: 2,
+        reason: Some("é".repeat(128)),
+    };
+    assert_eq!(set.set_aside(9).await.unwrap(), [listed]);
+    assert_eq!(set.requeue([&work[0].key]).await.unwrap().count, 1);
+}
+
+async fn every_set_aside_key_is_listed_and_requeued(set: Set) {
+    let (all, lease) = (keys("k", 12_000), set.lease(HOUR).await.unwrap());
+    lease.claim(&all).await.unwrap();
+    for (keys, reason) in [(&all[..10], "few"), (&all[10..], "many")] {
+        lease
+            .fail(keys, Failure::new(reason).permanent())
+            .await
+            .unwrap();
+    }
+    assert_eq!(set.set_aside(usize::MAX).await.unwrap().len(), 12_000);
+    assert_eq!(set.requeue_reasons(["few"]).await, Ok(10));
+    assert_eq!(set.requeue_all().await, Ok(11_990));
+}
+
+async fn versions_travel_with_their_work(set: Set) {
+    let page = |version| [Work::new("a").with_version(version), Work::new("b")];
+    assert_eq!(letters(set.queue(page("1")).await), "nn");
+    let old = set.lease(HOUR).await.unwrap().reclaim(9).await.unwrap();
+    assert_eq!(old, page("1"));
+    assert_eq!(letters(set.queue(page("2")).await), "cd");
+    assert_eq!(letters(set.claim(page("2")).await), "dd");
+    assert_eq!(set.ack(&old).await.unwrap().count, 1);
+    assert_eq!(set.ack(["a"]).await.unwrap().count, 1);
+}
+
+async fn workers_share_a_crawl_and_set_only_the_bad_page_aside(set: Set) {
+    set.queue(["0"]).await.unwrap();
+    let worker = |concurrency| {
+        let options = WorkOptions {
+            concurrency,
+            retry_after: Duration::from_millis(1),
+            ..WorkOptions::default()
+        };
+        let set = set.clone();
+        let handle = async |work: Work| {
+            let page: u32 = work.key.to_string().parse()?;
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            let children = [2 * page + 1, 2 * page + 2]
+                .into_iter()
+                .filter(|&n| n < 100);
+            let others = ["0", "not a number", if page == 7 { "" } else { "1" }].map(String::from);
+            Ok(children.map(|n| n.to_string()).chain(others))
+        };
+        tokio::spawn(async move { set.work(options, handle).await.unwrap() })
+    };
+    let worked = join_all([1, 3].map(worker)).await.into_iter();
+    let worked = Vec::from_iter(worked.map(Result::unwrap));
+    let sum = |of: fn(&Worked) -> u64| worked.iter().map(of).sum::<u64>();
+    assert_eq!(
+        [sum(|w| w.finished), sum(|w| w.failed), sum(|w| w.rejected)],
+        [100, 2, 1]
+    );
+    assert!(worked.iter().all(|worked| worked.set_aside == 1));
+    let bad = set.set_aside(9).await.unwrap().remove(0);
+    assert_eq!(bad.reason.unwrap(), "invalid digit found in string");
+    assert_eq!(set.params().await.unwrap().leases.leases, 0);
 }
 
 async fn a_lease_lasts_while_it_is_held(set: Set) {
@@ -237,7 +316,7 @@ async fn senseless_values_are_refused(set: Set) {
         set.remove_prefix("http://a.example/#x").await.err(),
         set.set_aside(0).await.err(),
         lease.reclaim(0).await.err(),
-        lease.claim_with_payloads([("a", unwritable)]).await.err(),
+        Work::new("a").with_payload(unwritable).err(),
     ];
     for error in errors {
         assert!(matches!(error, Some(Error::Invalid(_))), "{error:?}");

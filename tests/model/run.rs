@@ -6,14 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use firstseen::internals::engine::{Claim, Engine, Entry, KeySet};
-use firstseen::internals::model::{Holder, KeyKind, LeaseId, Record, RetryId, Row, integer};
+use firstseen::internals::model::{
+    Ending, Failure, Holder, KeyKind, LeaseId, Record, RetryId, Row, Unfinished, integer,
+};
 use firstseen::internals::util::{Millis, millis};
 use firstseen::{Error, Result};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::support::fake_store::FakeDisk;
-use crate::support::model::SetModel;
-use crate::support::rig::{MAX_ATTEMPTS, batch, collect, eventually, reclaim, settled};
+use crate::support::model::{SetModel, Versions};
+use crate::support::rig::{batch, batch_with_versions, collect, eventually, reclaim, settled};
 use crate::support::setting;
 
 const KEYS: u64 = 1500;
@@ -58,6 +60,7 @@ pub async fn run(subject: impl Subject, keys: &str, filter: &str) {
         leases: Vec::new(),
     };
     run.put(&run.settings).await;
+    run.model.pass_time(run.started);
     for step in 1..=steps {
         run.step().await;
         if step % 300 == 0 || step == steps {
@@ -73,7 +76,7 @@ struct Run<S> {
     started: Millis,
     settings: String,
     /// Earlier claims, for retries.
-    claims: Vec<(Vec<u64>, Claim)>,
+    claims: Vec<(Vec<u64>, Versions, Claim)>,
     leases: Vec<LeaseId>,
 }
 
@@ -85,34 +88,35 @@ impl<S: Subject> Run<S> {
         let keys = Vec::from_iter(keys);
         let sent = batch(&*set, &keys);
         match self.rng.u32(..1000) {
-            0..330 => {
-                let claim = self.new_claim(&keys);
-                self.claims.push((keys.clone(), claim.clone()));
-                self.claim(keys, claim).await;
+            0..250 => {
+                let (claim, versions) = (self.new_claim(&keys), self.versions(&keys));
+                self.claims
+                    .push((keys.clone(), versions.clone(), claim.clone()));
+                self.claim(keys, versions, claim).await;
             }
-            330..400 if !self.claims.is_empty() => {
+            250..310 if !self.claims.is_empty() => {
                 let back = self.rng.usize(..self.claims.len().min(20));
-                let (keys, claim) = self.claims[self.claims.len() - 1 - back].clone();
-                self.claim(keys, claim).await;
+                let (keys, versions, claim) = self.claims[self.claims.len() - 1 - back].clone();
+                self.claim(keys, versions, claim).await;
             }
-            400..550 => self.compare(&keys).await,
-            550..640 => {
+            310..420 => self.compare(&keys).await,
+            420..490 => {
                 let (removed, sure) = self
                     .insist(async |set| set.remove(sent.clone()).await)
                     .await;
                 let expected = self.model.remove(|key| keys.contains(&key));
                 assert!(removed.unwrap() == expected || !sure);
             }
-            640..655 if set.rules().kind == KeyKind::Bytes => self.remove_prefix().await,
-            655..700 => {
-                let (acked, sure) = self.insist(async |set| set.ack(sent.clone()).await).await;
-                assert!(acked.unwrap() == self.model.ack(&keys) || !sure);
-            }
-            700..800 => {
+            490..505 if set.rules().kind == KeyKind::Bytes => self.remove_prefix().await,
+            505..640 => self.report(&*set, keys).await,
+            640..720 => {
                 self.subject.advance(TICK * self.rng.u32(1..3));
                 self.model.pass_time(self.subject.now());
+                // Releasing a lease does at once what maintenance would soon do.
+                let lease = set.open_lease(LEASE_TTL).await.unwrap();
+                set.end_lease(lease, Ending::Released).await.unwrap();
             }
-            800..940 => self.lease_step(&*set).await,
+            720..940 => self.lease_step(&*set).await,
             940..960 => set.rebuild().await.unwrap(),
             960..968 => self.put(&self.settings).await,
             968..975 => {
@@ -128,6 +132,7 @@ impl<S: Subject> Run<S> {
                 self.put(&self.settings).await;
                 assert!(matches!(set.check(sent).await, Err(Error::UnknownSet(_))));
                 self.model = SetModel::default();
+                self.model.pass_time(self.subject.now());
             }
             _ => {}
         }
@@ -143,32 +148,86 @@ impl<S: Subject> Run<S> {
     }
 
     fn recent_lease(&mut self) -> Option<LeaseId> {
-        let recent = &self.leases[self.leases.len().saturating_sub(3)..];
+        let recent = &self.leases[self.leases.len().saturating_sub(2)..];
         self.rng.choice(recent).copied()
     }
 
     fn new_claim(&mut self, keys: &[u64]) -> Claim {
-        let lease = self.recent_lease().filter(|_| self.rng.u8(..3) == 0);
+        let holder = match self.rng.u8(..6) {
+            0 => Some(Holder::Queue(0)),
+            1 | 2 => self.recent_lease().map(Holder::Lease),
+            _ => None,
+        };
         let payload = |key: &u64| key.is_multiple_of(2).then(|| format!("[{key}]").into());
         Claim {
             retry_id: RetryId::from_stored(self.rng.u64(..)).filter(|_| self.rng.u8(..4) > 0),
             ttl: self.rng.bool().then(|| TICK * self.rng.u32(1..40)),
-            payloads: lease.map_or(vec![], |_| keys.iter().map(payload).collect()),
-            lease,
+            payloads: holder.map_or(vec![], |_| keys.iter().map(payload).collect()),
+            holder,
         }
     }
 
-    async fn claim(&mut self, keys: Vec<u64>, claim: Claim) {
-        let send = async |set: Arc<dyn KeySet>| set.claim(batch(&*set, &keys), claim.clone()).await;
+    fn versions(&mut self, keys: &[u64]) -> Versions {
+        let choices = [None, Some(""), Some("+"), Some("é")];
+        let has_versions = self.rng.bool();
+        let version = |_| self.rng.choice(choices).unwrap().map(String::from);
+        has_versions.then(|| keys.iter().map(version).collect())
+    }
+
+    async fn claim(&mut self, keys: Vec<u64>, versions: Versions, claim: Claim) {
+        let sent = batch_with_versions(&*self.set().await, &keys, &versions);
+        let send = async |set: Arc<dyn KeySet>| set.claim(sent.clone(), claim.clone()).await;
         let (new, sure) = self.insist(send).await;
-        if (claim.lease).is_some_and(|lease| !self.model.leases.contains_key(&lease)) {
+        if claim
+            .lease()
+            .is_some_and(|lease| !self.model.leases.contains_key(&lease))
+        {
             return assert_eq!(new, Err(Error::LeaseLapsed));
         }
-        let expected = self.model.claim(&keys, &claim, self.subject.now());
+        let expected = self.model.claim(&keys, &versions, &claim);
         // Without a retry id, a client cannot tell that a failed try was the one that got the keys.
         if sure || claim.retry_id.is_some() {
             assert_eq!(new, Ok(expected));
         }
+    }
+
+    /// Acknowledges, fails or requeues some keys, beside some that are sure to be unfinished.
+    async fn report(&mut self, set: &dyn KeySet, mut keys: Vec<u64>) {
+        let lease = self.recent_lease().unwrap_or("1".parse().unwrap());
+        let likely =
+            (self.model).held_by(|by| by == Holder::Lease(lease) || by == Holder::SetAside);
+        // Leaving one key lets a lapse blame it.
+        let count = self
+            .rng
+            .choice([5, likely.len().saturating_sub(1)])
+            .unwrap();
+        keys.extend(self.rng.choose_multiple(likely, count));
+        let keys = Vec::from_iter(BTreeSet::from_iter(keys));
+        let operation = self.rng.u8(..6);
+        let versions = self.versions(&keys).filter(|_| operation > 0);
+        let sent = batch_with_versions(set, &keys, &versions);
+        let delays = [
+            None,
+            Some(Duration::ZERO),
+            Some(Duration::ZERO),
+            Some(TICK * 2),
+        ];
+        let failure = Failure {
+            reason: self.rng.bool().then(|| "why".into()),
+            retry_after: self.rng.choice(delays).unwrap(),
+        };
+        let send = async |set: Arc<dyn KeySet>| match operation {
+            0 => set.requeue(sent.clone()).await,
+            1 | 2 => set.ack(sent.clone()).await,
+            _ => set.fail(sent.clone(), lease, failure.clone()).await,
+        };
+        let (count, sure) = self.insist(send).await;
+        let expected = match operation {
+            0 => self.model.requeue(&keys),
+            1 | 2 => self.model.ack(&keys, &versions),
+            _ => self.model.fail(&keys, &versions, lease, &failure),
+        };
+        assert!(count.unwrap() == expected || !sure);
     }
 
     async fn remove_prefix(&mut self) {
@@ -190,8 +249,11 @@ impl<S: Subject> Run<S> {
         let live = self.model.leases.contains_key(&lease);
         match self.rng.u8(..5) {
             0 => {
-                set.release_lease(lease).await.unwrap();
-                self.model.leases.remove(&lease);
+                let ending = self
+                    .rng
+                    .choice([Ending::Released, Ending::Lapsed, Ending::Lapsed]);
+                set.end_lease(lease, ending.unwrap()).await.unwrap();
+                self.model.end_lease(lease, ending == Some(Ending::Lapsed));
             }
             1 => {
                 assert_eq!(set.renew_lease(lease).await.ok(), live.then_some(LEASE_TTL));
@@ -224,16 +286,13 @@ impl<S: Subject> Run<S> {
             }
             for work in work {
                 let key = number(kind, &work.key);
-                let held = self.model.hand_over(key, Holder::Lease(lease), retry_id);
+                let (row, held) = self.model.reclaim(key, lease, retry_id);
                 assert_eq!((work.payload, work.attempts), (held.payload, held.attempts));
-                assert!(held.attempts <= MAX_ATTEMPTS);
+                assert_eq!(work.version, row.version);
             }
         }
-        for key in self.model.reclaimable() {
-            // No request can use this retry id, as its lease has lapsed. Only one engine clears it.
-            let retry_id = self.model.keys[&key].0.retry_id.filter(|_| S::IS_SHARED);
-            let held = self.model.hand_over(key, Holder::SetAside, retry_id);
-            assert_eq!(held.attempts, MAX_ATTEMPTS, "key {key} was not handed out");
+        if !self.model.holds_an_isolated_key(lease) {
+            assert_eq!(self.model.available_to(lease), [0; 0], "not handed out");
         }
     }
 
@@ -280,13 +339,23 @@ impl<S: Subject> Run<S> {
         }
     }
 
-    fn in_ticks(&self, row: Row) -> Row {
+    /// A key as the model has it.
+    fn in_ticks(&self, row: Row, mut work: Option<Unfinished>) -> (Row, Option<Unfinished>) {
         let round_down = |time: Millis| time - (time - self.started) % millis(TICK);
-        Row {
+        if let Some(work) = &mut work {
+            work.turn = if work.holder == Holder::Delayed {
+                round_down(work.turn)
+            } else {
+                0
+            };
+        }
+        let row = Row {
             first_seen: round_down(row.first_seen),
             expires_at: row.expires_at.map(round_down),
+            changed_at: row.changed_at.map(round_down),
             ..row
-        }
+        };
+        (row, work)
     }
 
     async fn compare(&self, keys: &[u64]) {
@@ -295,9 +364,13 @@ impl<S: Subject> Run<S> {
         let expected: Vec<_> = keys.iter().map(|&key| self.model.entry(key)).collect();
         let entries = set.lookup(sent.clone()).await.unwrap();
         for (index, key) in keys.iter().enumerate() {
-            let entry = entries[index].clone().map(|entry| Entry {
-                row: self.in_ticks(entry.row),
-                ..entry
+            let entry = entries[index].clone().map(|entry| {
+                let (row, unfinished) = self.in_ticks(entry.row, entry.unfinished);
+                Entry {
+                    row,
+                    unfinished,
+                    ..entry
+                }
             });
             assert_eq!(entry, expected[index], "key {key}");
         }
@@ -313,13 +386,13 @@ impl<S: Subject> Run<S> {
             eventually("expired keys are swept", is_swept).await;
         }
         let (params, expected) = (set.params().await.unwrap(), self.model.lease_stats());
-        assert_eq!(
-            (params.count, params.leases.leases),
-            (count, expected.leases)
-        );
-        // The embedded engine counts an expired key as unfinished until its sweep.
-        assert!(params.leases.unfinished >= expected.unfinished);
-        assert!(!S::IS_SHARED || params.leases == expected);
+        assert_eq!(params.count, count);
+        // The embedded engine counts an expired key as set aside until its sweep.
+        let mut leases = params.leases;
+        if !S::IS_SHARED {
+            leases.set_aside = leases.set_aside.min(expected.set_aside);
+        }
+        assert_eq!(leases, expected);
     }
 
     async fn compare_everything(&self) {
@@ -337,14 +410,21 @@ impl<S: Subject> Run<S> {
         };
         let exported = sorted(collect(set.export().await.unwrap()).await);
         assert!(exported.iter().eq(self.model.keys.keys()));
-        let set_aside = set.set_aside(usize::MAX).await.unwrap().into_iter();
-        let set_aside = sorted(set_aside.map(|work| work.key).collect());
-        assert_eq!(set_aside, self.model.set_aside());
+        let (mut listed, mut from) = (Vec::new(), Some(Vec::new()));
+        while let Some(position) = from {
+            let page = set.set_aside(position, 7).await.unwrap();
+            listed.extend(page.keys.into_iter().map(|work| work.key));
+            from = page.next;
+        }
+        assert_eq!(
+            sorted(listed),
+            self.model.held_by(|by| by == Holder::SetAside)
+        );
 
         let mut dumped = BTreeMap::new();
         for record in collect(self.subject.engine().dump().await.unwrap()).await {
             if let Record::Key(key, row, unfinished) = record {
-                let stored = (self.in_ticks(row), unfinished);
+                let stored = self.in_ticks(row, unfinished);
                 assert_eq!(dumped.insert(number(kind, &key), stored), None);
             }
         }

@@ -7,3 +7,4 @@ mod backup;
 mod failover;
 mod replicas;
 mod safety;
+mod upgrade;

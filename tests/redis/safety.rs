@@ -91,7 +91,7 @@ fn a_newer_format_is_refused_untouched() {
         replica_of(&store).args(["--store-partitions", "8"]),
         "fixed at first start",
     );
-    store.nodes[0].run("HSET firstseen:{catalog}:meta format 2");
+    store.nodes[0].run("HSET firstseen:{catalog}:meta format 3");
     let changes = || {
         let info: String = store.nodes[0].ask(&["INFO", "persistence"]);
         let line = info.lines().find(|line| line.starts_with("rdb_changes"));
@@ -99,7 +99,7 @@ fn a_newer_format_is_refused_untouched() {
     };
     let before = changes();
     let raising = replica_of(&store).args(["--store-replicas", "1"]);
-    assert_refused(raising, "format 2");
+    assert_refused(raising, "format 3");
     assert_eq!(changes(), before);
 }
 

@@ -10,7 +10,7 @@ fn open(server: &Server, set: &str) -> String {
 
 #[test]
 fn unfinished_keys_pass_to_another_lease_as_first_sent() {
-    let server = Server::builder().args(["--max-attempts", "2"]).start();
+    let server = Server::builder().args(["--max-attempts", "1"]).start();
     server.put("/sets/p", json!({"keys": "url"})).ok();
     let post = |path: &str, body: Value| server.post(&format!("/sets/p/{path}"), body).ok();
     let release = |id: &str| assert_eq!(server.delete(&format!("/sets/p/leases/{id}")).status, 204);
@@ -45,20 +45,29 @@ fn unfinished_keys_pass_to_another_lease_as_first_sent() {
         let work = retrying
             .post("/sets/p/reclaim", json!({"lease": second}))
             .ok();
-        assert_eq!(work, json!({"keys": [left], "payloads": [{"depth": 2}]}));
+        assert_eq!(
+            work,
+            json!({"keys": [left], "payloads": [{"depth": 2}], "versions": [null]})
+        );
     }
-    release(&second);
+    let failure = json!({"key": left, "lease": second, "reason": format!("no {left}")});
+    assert_eq!(post("fail", failure), json!({"failed": 1}));
     let work = post(
         "reclaim",
         json!({"lease": open(&server, "p"), "limit": u64::MAX}),
     );
-    assert_eq!(work, json!({"keys": [], "payloads": []}));
+    assert_eq!(work, json!({"keys": [], "payloads": [], "versions": []}));
     assert_eq!(state()["state"], "set_aside");
     let list = server.get("/sets/p/set-aside?limit=5").ok();
     assert_eq!(
         list,
-        json!({"keys": [left], "payloads": [{"depth": 2}], "attempts": [2]})
+        json!({"keys": [left], "payloads": [{"depth": 2}], "versions": [null], "attempts": [1],
+               "reasons": [format!("no {left}")], "cursor": null})
     );
+    let log = wait_for("the log's line", || {
+        Some(server.logs()).filter(|log| log.contains("set aside"))
+    });
+    assert!(!log.to_lowercase().contains("a.example"), "{log}");
 }
 
 #[test]
@@ -128,7 +137,7 @@ fn a_bad_payload_rejects_only_its_key_and_a_good_one_is_kept_to_the_letter() {
     let work = server.post("/sets/n/reclaim", json!({"lease": open(&server, "n")}));
     assert_eq!(
         work.text(),
-        format!(r#"{{"keys":[7],"payloads":[{exact}]}}"#)
+        format!(r#"{{"keys":[7],"payloads":[{exact}],"versions":[null]}}"#)
     );
 }
 
@@ -140,4 +149,112 @@ fn a_lookup_cannot_multiply_a_payload_without_bound() {
     server.post("/add", claim).ok();
     let reply = server.post("/lookup", json!({"keys": vec!["a"; 100_000]}));
     assert_problem(reply, 413, "too_large", "fewer");
+}
+
+#[test]
+fn a_bad_version_rejects_only_its_key() {
+    let server = Server::start();
+    let (longest, long) = ("é".repeat(128), "x".repeat(257));
+    let body = format!(
+        r#"{{"versions": ["{long}", 7, "\ud800", "{longest}"], "keys": ["a", "b", "c", "a"]}}"#
+    );
+    let answer = server.send("POST", "/check-and-add", body.as_bytes()).ok();
+    assert_eq!(answer["new"], json!([null, null, null, true]));
+    assert_eq!(answer["changed"], json!([null, null, null, false]));
+    assert!(
+        answer["rejected"][0]["detail"]
+            .to_string()
+            .contains("257 bytes")
+    );
+    let entry = server.post("/lookup", json!({"key": "a"})).ok();
+    assert_eq!(entry["entries"]["version"], longest);
+}
+
+#[test]
+fn senseless_terms_are_refused_by_name() {
+    let server = Server::start();
+    let (lease, long) = (open(&server, "default"), "x".repeat(257));
+    let cases = [
+        (
+            "/add",
+            json!({"key": "a", "queue": true, "lease": lease}),
+            "not both",
+        ),
+        ("/add", json!({"key": "a", "queue": "yes"}), "`queue`"),
+        (
+            "/add",
+            json!({"key": "a", "queue": false, "payloads": [1]}),
+            "`payloads`",
+        ),
+        ("/add", json!({"keys": ["a"], "version": long}), "257 bytes"),
+        ("/add", json!({"keys": ["a"], "version": 7}), "`version`"),
+        (
+            "/add",
+            json!({"keys": ["a"], "versions": "1"}),
+            "`versions`",
+        ),
+        (
+            "/add",
+            json!({"keys": ["a"], "versions": ["1"], "version": "1"}),
+            "not both",
+        ),
+        (
+            "/ack",
+            json!({"keys": ["a"], "versions": []}),
+            "one for each key",
+        ),
+        (
+            "/check",
+            json!({"keys": ["a"], "version": "1"}),
+            "unknown field",
+        ),
+        ("/fail", json!({"key": "a"}), "`lease`"),
+        (
+            "/fail",
+            json!({"key": "a", "lease": lease, "reason": long}),
+            "`reason`",
+        ),
+        (
+            "/fail",
+            json!({"key": "a", "lease": lease, "retry_after": 30}),
+            "`retry_after`",
+        ),
+        (
+            "/fail",
+            json!({"key": "a", "lease": lease, "retry_after": "30"}),
+            "unit",
+        ),
+        ("/requeue", json!({}), "exactly one"),
+        (
+            "/requeue",
+            json!({"all": true, "reasons": []}),
+            "exactly one",
+        ),
+        ("/requeue", json!({"all": false}), "`all`"),
+        ("/requeue", json!({"reasons": "gone"}), "`reasons`"),
+        ("/requeue", json!({"reasons": null}), "`reasons`"),
+    ];
+    for (path, body, cause) in cases {
+        assert_problem(server.post(path, body), 422, "invalid", cause);
+    }
+    assert_problem(
+        server.get("/set-aside?cursor=!"),
+        400,
+        "malformed",
+        "cursor",
+    );
+    assert_eq!(server.get("/params").ok()["count"], 0);
+}
+
+#[test]
+fn the_cursor_of_long_keys_fits_in_a_url() {
+    let server = Server::start();
+    let keys = ["a", "b"].map(|last| "x".repeat((16 << 10) - 1) + last);
+    let mut body = json!({"keys": keys, "lease": open(&server, "default")});
+    server.post("/add", body.clone()).ok();
+    body["retry"] = json!(false);
+    server.post("/fail", body).ok();
+    let first = server.get("/set-aside?limit=1").ok();
+    let path = format!("/set-aside?cursor={}", first["cursor"].as_str().unwrap());
+    assert!(server.get(&path).ok()["keys"] == json!([keys[1]]));
 }

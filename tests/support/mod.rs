@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod fake_store;
+pub mod format_1;
 pub mod model;
 pub mod proxy;
 pub mod rig;

@@ -12,6 +12,7 @@ use futures_util::TryStreamExt;
 use tempfile::TempDir;
 
 use super::fake_store::FakeDisk;
+use super::model::Versions;
 
 pub const START: u64 = 1_700_000_000_000;
 pub const MAX_ATTEMPTS: u32 = 3;
@@ -113,6 +114,14 @@ pub fn batch<K: ToString>(set: &dyn KeySet, keys: impl IntoIterator<Item = K>) -
         set.rules(),
         keys.into_iter().map(|key| key.to_string()),
     ))
+}
+
+pub fn batch_with_versions(set: &dyn KeySet, keys: &[u64], versions: &Versions) -> Arc<KeyBatch> {
+    let mut batch = Arc::unwrap_or_clone(batch(set, keys));
+    if let Some(versions) = versions {
+        batch.set_versions(versions.iter().map(Option::as_deref).collect());
+    }
+    Arc::new(batch)
 }
 
 pub fn with_retry_id(retry_id: u64) -> Claim {

@@ -15,6 +15,8 @@ pub struct Sample {
 
 const SPELLED: [&str; 3] = ["HTTP://A.example/1", "HTTP://A.example/2", "not a url"];
 
+const JOBS: [&str; 4] = ["changed", "waiting", "set aside", "lapsed"];
+
 impl Sample {
     pub fn write(server: &Server) -> Self {
         let numbers = Set::at(&[server], "numbers");
@@ -29,6 +31,22 @@ impl Sample {
         pages.remove(["removed"]);
         pages.abandon(json!({"keys": SPELLED, "payloads": [1, [2], {"n": 3}]}));
         let lease = pages.lease("1h");
+
+        let jobs = Set::at(&[server], "jobs");
+        let worker = jobs.create(json!({"ttl": "7d"})).lease("1h");
+        jobs.claim(["changed"]);
+        let claim_jobs = json!({"keys": JOBS, "version": "2", "payloads": JOBS, "lease": worker});
+        jobs.claim_as("jobs", claim_jobs);
+        jobs.ack(["changed"]);
+        jobs.fail(
+            &worker,
+            json!({"key": "waiting", "reason": "busy", "retry_after": "1d"}),
+        );
+        jobs.fail(
+            &worker,
+            json!({"key": "set aside", "reason": "gone", "retry": false}),
+        );
+        jobs.lapse(&worker);
         Self {
             reclaimed: pages.reclaim_as("reclaim", &lease, 2),
             state: state(server),
@@ -53,6 +71,10 @@ impl Sample {
         let all = [pages.reclaim(&self.lease, 9), keys_of(&self.reclaimed)];
         assert_eq!(sorted(all.concat()), sorted(SPELLED));
         assert_eq!(pages.ack(SPELLED), 3);
+
+        let jobs = Set::at(&[server], "jobs");
+        assert_eq!(jobs.requeue(json!({"reasons": ["gone"]})), 1);
+        assert_eq!(jobs.reclaim(&jobs.lease("1h"), 9), ["lapsed", "set aside"]);
     }
 }
 
@@ -63,6 +85,10 @@ fn state(server: &Server) -> Value {
         let counts = (set.params()["count"].take(), set.work_counts());
         json!([set.get("").ok(), set.export(), entries, counts])
     };
-    let sets = [("numbers", json!([0, 7])), ("pages", json!(SPELLED))];
+    let sets = [
+        ("numbers", json!([0, 7])),
+        ("pages", json!(SPELLED)),
+        ("jobs", json!(JOBS)),
+    ];
     json!(sets.map(describe))
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use firstseen::internals::engine::Claim;
-use firstseen::internals::model::LeaseId;
+use firstseen::internals::model::{Holder, LeaseId};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -166,7 +166,7 @@ impl History {
             Step::Create(set, _) => _ = self.model(set),
             Step::Delete(set) => _ = self.sets.remove(set),
             Step::Claim(set, numbers) => {
-                (self.model(set)).claim(&listed(numbers), &Claim::default(), 0);
+                (self.model(set)).claim(&listed(numbers), &None, &Claim::default());
             }
             Step::Remove(set, numbers) => {
                 (self.model(set)).remove(|key| numbers.contains(&(key as u32)));
@@ -177,13 +177,13 @@ impl History {
             Step::OpenLease => _ = self.model("pages").leases.insert(lease, u64::MAX),
             Step::ClaimLeased(numbers) => {
                 let claim = Claim {
-                    lease: Some(lease),
+                    holder: Some(Holder::Lease(lease)),
                     ..Claim::default()
                 };
-                self.model("pages").claim(&listed(numbers), &claim, 0);
+                self.model("pages").claim(&listed(numbers), &None, &claim);
             }
-            Step::Ack(numbers) => _ = self.model("pages").ack(&listed(numbers)),
-            Step::Release => self.model("pages").leases.clear(),
+            Step::Ack(numbers) => _ = self.model("pages").ack(&listed(numbers), &None),
+            Step::Release => self.model("pages").end_lease(lease, false),
         }
     }
 

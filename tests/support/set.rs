@@ -196,6 +196,39 @@ impl Set {
         assert_eq!(self.delete(&format!("/leases/{lease}")).status, 204);
     }
 
+    /// Ends a lease as the death of its worker would.
+    #[track_caller]
+    pub fn lapse(&self, lease: &str) {
+        assert_eq!(
+            self.delete(&format!("/leases/{lease}?lapse=true")).status,
+            204
+        );
+    }
+
+    #[track_caller]
+    pub fn queue(&self, keys: impl Serialize) -> Vec<bool> {
+        let body = json!({"keys": keys, "queue": true});
+        flags(&self.post("/check-and-add", body).ok()["new"])
+    }
+
+    #[track_caller]
+    pub fn fail(&self, lease: &str, mut body: Value) -> Value {
+        body["lease"] = json!(lease);
+        self.post("/fail", body).ok()["failed"].take()
+    }
+
+    #[track_caller]
+    pub fn requeue(&self, body: Value) -> Value {
+        self.post("/requeue", body).ok()["requeued"].take()
+    }
+
+    /// Some fields of a key's entry.
+    #[track_caller]
+    pub fn fields(&self, key: impl Serialize, names: &[&str]) -> Value {
+        let entry = self.entry(key);
+        names.iter().map(|&name| entry[name].clone()).collect()
+    }
+
     /// Leaves keys unfinished under a lease that has been given up.
     #[track_caller]
     pub fn abandon(&self, mut claim: Value) {

@@ -107,7 +107,7 @@ settings! {
     with_default {
         /// The address to listen on
         listen(value_name = "ADDR", display_order = 0): Address = DEFAULT_ADDRESS,
-        /// How many leases may hold a key before it is set aside
+        /// How many attempts at a key may fail before it is set aside
         max_attempts(value_name = "N"): Count = DEFAULT_MAX_ATTEMPTS,
 
         /// Serve on an address other than loopback with no tokens

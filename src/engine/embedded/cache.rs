@@ -1,38 +1,55 @@
-//! The hot cache: whole keys with their retry id and expiry, in a fixed number of bytes.
+//! The hot cache: whole keys with their retry id, expiry and version, in a fixed number of bytes.
 //!
 //! Entries are appended to a ring, which overwrites the oldest. A hit on an entry that is about to
 //! be overwritten appends it again, so keys in use outlast any stream of keys seen once. The index
 //! counts positions in bytes ever appended, so it can tell that an entry has been overwritten.
 
+use std::borrow::Cow;
+
 use memmap2::MmapMut;
 
-use super::schema::{LAST_TIME, SetId};
+use super::schema::{LAST_TIME, SetId, StoredRow};
 use crate::Result;
-use crate::model::RetryId;
+use crate::model::{MAX_VERSION_BYTES, RetryId};
 use crate::util::{Millis, prefetch, zeroed};
 
 /// Slots that share one cache line. A slot is a 16-bit tag above a 48-bit position; zero is empty.
 type Bucket = [u64; 8];
 const POSITION_MASK: u64 = (1 << 48) - 1;
 
-/// The retry id (8 bytes), the expiry (6), the key's length (2) and the set (4).
+/// The retry id (8 bytes), the expiry (6), the key's length with two flags (2) and the set (4).
+/// Then come the key and, if there is one, the version after its length (2).
 const HEADER: usize = 20;
+const HAS_VERSION: u64 = 1 << 63;
+const HAS_CHANGED: u64 = 1 << 62;
 
 /// How many keys ahead the buckets, and then the entries, are prefetched.
 const AHEAD: usize = 8;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Cached {
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Cached<'a> {
     pub retry_id: Option<RetryId>,
     /// `LAST_TIME` if never.
     pub expires_at: Millis,
+    pub version: Option<Cow<'a, [u8]>>,
+    pub has_changed: bool,
 }
 
-impl Cached {
-    pub fn of(row: &crate::model::Row) -> Self {
+impl<'a> Cached<'a> {
+    #[inline]
+    pub fn of(stored: &'a StoredRow) -> Self {
         Self {
-            retry_id: row.retry_id,
-            expires_at: row.expires_at.unwrap_or(LAST_TIME),
+            retry_id: stored.row.retry_id,
+            expires_at: stored.expiry().unwrap_or(LAST_TIME),
+            version: stored.version().map(|version| version.as_bytes().into()),
+            has_changed: stored.row.changed_at.is_some(),
+        }
+    }
+
+    pub fn into_owned(self) -> Cached<'static> {
+        Cached {
+            version: self.version.map(|version| version.into_owned().into()),
+            ..self
         }
     }
 }
@@ -44,8 +61,8 @@ pub struct CacheKey<'a> {
     pub key: &'a [u8],
 }
 
-pub struct Hit {
-    pub cached: Cached,
+pub struct Hit<'a> {
+    pub cached: Cached<'a>,
     /// Whether the entry should be put again to stay in the cache.
     pub fading: bool,
 }
@@ -69,7 +86,7 @@ impl HotCache {
         let ring_len = (budget / 9 * 8).max(8192) as usize / 512 * 512;
         Ok(Self {
             index: zeroed(ring_len / 8)?,
-            ring: zeroed(ring_len + HEADER + Self::MAX_KEY)?,
+            ring: zeroed(ring_len + HEADER + Self::MAX_KEY + 2 + MAX_VERSION_BYTES)?,
             ring_len: ring_len as u64,
             head: ring_len as u64,
         })
@@ -85,7 +102,7 @@ impl HotCache {
         set: SetId,
         hashes: &[u64],
         key: impl Fn(usize) -> &'a [u8],
-        mut found: impl FnMut(usize, Hit),
+        mut found: impl FnMut(usize, Hit<'_>),
     ) {
         for &hash in hashes.iter().take(2 * AHEAD) {
             self.prefetch(hash);
@@ -103,9 +120,13 @@ impl HotCache {
             let key = key(at);
             if let Some((_, position)) = self.find(CacheKey { set, hash, key }) {
                 let entry = self.entry(position);
+                let (expiry, rest) = (word(entry, 8), &entry[HEADER + key.len()..]);
+                let version = || &rest[2..][..u16::from_ne_bytes([rest[0], rest[1]]).into()];
                 let cached = Cached {
                     retry_id: RetryId::from_stored(word(entry, 0)),
-                    expires_at: word(entry, 8) & LAST_TIME,
+                    expires_at: expiry & LAST_TIME,
+                    version: (expiry & HAS_VERSION != 0).then(|| version().into()),
+                    has_changed: expiry & HAS_CHANGED != 0,
                 };
                 let fading = self.is_fading(hash, position);
                 found(at, Hit { cached, fading });
@@ -119,7 +140,7 @@ impl HotCache {
     }
 
     /// Sets a key's entry, or with `None` forgets it.
-    pub fn put(&mut self, key: CacheKey<'_>, cached: Option<Cached>) {
+    pub fn put(&mut self, key: CacheKey<'_>, cached: Option<&Cached<'_>>) {
         let bucket = self.bucket_of(key.hash);
         let present = self.find(key).map(|(slot, _)| slot);
         let Some(cached) = cached.filter(|_| key.key.len() <= Self::MAX_KEY) else {
@@ -128,18 +149,28 @@ impl HotCache {
             }
             return;
         };
-        let len = HEADER + key.key.len();
+        let key_end = HEADER + key.key.len();
+        let len = key_end
+            + cached
+                .version
+                .as_ref()
+                .map_or(0, |version| 2 + version.len());
         if self.head + len as u64 > POSITION_MASK {
             self.index.fill(0);
             self.head = self.ring_len;
         }
         let start = (self.head % self.ring_len) as usize;
         let entry = &mut self.ring[start..start + len];
-        let expiry_and_len = cached.expires_at.min(LAST_TIME) | (key.key.len() as u64) << 48;
+        let mut expiry_and_len = cached.expires_at.min(LAST_TIME) | (key.key.len() as u64) << 48;
+        if let Some(version) = &cached.version {
+            expiry_and_len |= HAS_VERSION | if cached.has_changed { HAS_CHANGED } else { 0 };
+            entry[key_end..][..2].copy_from_slice(&(version.len() as u16).to_ne_bytes());
+            entry[key_end + 2..].copy_from_slice(version);
+        }
         entry[..8].copy_from_slice(&RetryId::to_stored(cached.retry_id).to_ne_bytes());
         entry[8..16].copy_from_slice(&expiry_and_len.to_ne_bytes());
         entry[16..HEADER].copy_from_slice(&key.set.to_ne_bytes());
-        entry[HEADER..].copy_from_slice(key.key);
+        entry[HEADER..key_end].copy_from_slice(key.key);
 
         let new = key.hash << 48 | self.head;
         self.head += len as u64;
@@ -163,7 +194,7 @@ impl HotCache {
     fn find(&self, key: CacheKey<'_>) -> Option<(usize, u64)> {
         self.tagged(key.hash).find(|&(_, position)| {
             let entry = self.entry(position);
-            let len = (word(entry, 8) >> 48) as usize;
+            let len = ((word(entry, 8) & !(HAS_VERSION | HAS_CHANGED)) >> 48) as usize;
             entry[16..HEADER] == key.set.to_ne_bytes() && entry[HEADER..HEADER + len] == *key.key
         })
     }
@@ -215,13 +246,16 @@ mod tests {
 
     use super::*;
 
-    fn get(cache: &HotCache, key: CacheKey<'_>) -> Option<Hit> {
+    fn get(cache: &HotCache, key: CacheKey<'_>) -> Option<Hit<'static>> {
         let mut found = None;
         cache.get_each(
             key.set,
             &[key.hash],
             |_| key.key,
-            |_, hit| found = Some(hit),
+            |_, Hit { cached, fading }| {
+                let cached = cached.into_owned();
+                found = Some(Hit { cached, fading });
+            },
         );
         found
     }
@@ -249,9 +283,11 @@ mod tests {
             let cached = Cached {
                 retry_id: RetryId::from_stored(step),
                 expires_at: step,
+                version: (step % 3 > 0).then(|| vec![step as u8; step as usize % 257].into()),
+                has_changed: step % 3 == 1,
             };
             let cached = (rng.u8(..) > 40).then_some(cached);
-            cache.put(key, cached);
+            cache.put(key, cached.as_ref());
             truth.insert((set, number), cached);
         }
         assert!(hits > 1000, "{hits}");
@@ -263,19 +299,21 @@ mod tests {
         let cached = Cached {
             retry_id: None,
             expires_at: LAST_TIME,
+            version: None,
+            has_changed: false,
         };
         let hot = CacheKey {
             set: 0,
             hash: 1,
             key: b"hot",
         };
-        cache.put(hot, Some(cached));
+        cache.put(hot, Some(&cached));
         for number in 0..100_000u64 {
             let (key, hash) = (&[7; 70], crate::model::integer::mix(number, 1));
             let set = number as u32;
-            cache.put(CacheKey { set, hash, key }, Some(cached));
+            cache.put(CacheKey { set, hash, key }, Some(&cached));
             if number % 4 == 0 && get(&cache, hot).unwrap().fading {
-                cache.put(hot, Some(cached));
+                cache.put(hot, Some(&cached));
             }
         }
     }

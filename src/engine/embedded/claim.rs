@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::cache::Cached;
 use super::handle::EmbeddedSet;
 use super::schema::LAST_TIME;
 use super::screen::{Need, Owner, Screen};
@@ -10,25 +11,27 @@ use super::state::SetState;
 use super::txn::{RowKey, Txn};
 use super::writer::Grouping;
 use crate::Result;
-use crate::engine::Claim;
-use crate::model::{Holder, KeyBatch, RetryId, Row, Unfinished};
+use crate::engine::{Claim, Verdict};
+use crate::model::{KeyBatch, Row};
 use crate::util::millis;
 
-pub async fn claim(handle: &EmbeddedSet, keys: Arc<KeyBatch>, claim: Claim) -> Result<Vec<bool>> {
-    if let Some(lease) = claim.lease {
+pub async fn claim(
+    handle: &EmbeddedSet,
+    keys: Arc<KeyBatch>,
+    claim: Claim,
+) -> Result<Vec<Verdict>> {
+    if let Some(lease) = claim.lease() {
         handle.set.check_lease(lease, handle.core.now())?;
     }
     let screen = handle.screen(&keys, Need::Owner).await?;
-    let own =
-        |owner: &Owner| matches!(owner, Owner::Request(retry_id) if is_retry(*retry_id, &claim));
-    let mut new: Vec<bool> = screen.owners.iter().map(own).collect();
+    let mut new = Vec::from_iter(screen.owners.iter().map(|&owner| verdict(owner, &claim)));
     if !screen.owners.contains(&Owner::Nobody) {
         return Ok(new);
     }
     let payloads = claim.payloads.iter().flatten().map(|payload| payload.len());
     let bytes = keys.memory_bytes() + payloads.sum::<usize>();
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
-        take_free_keys(txn, set, &keys, &screen, claim, &mut new).map(|()| new)
+        take_free_keys(txn, set, &keys, &screen, &claim, &mut new).map(|()| new)
     };
     // Boxed, so that a batch of duplicates does not allocate and copy this large future.
     Box::pin(handle.write(Grouping::Grouped, bytes, job)).await
@@ -39,18 +42,14 @@ fn take_free_keys(
     set: &Arc<SetState>,
     keys: &KeyBatch,
     screen: &Screen,
-    mut claim: Claim,
-    new: &mut [bool],
+    claim: &Claim,
+    new: &mut [Verdict],
 ) -> Result<()> {
-    if let Some(lease) = claim.lease {
+    if let Some(lease) = claim.lease() {
         set.check_lease(lease, txn.now)?;
     }
     let ttl = claim.ttl.or(set.settings.read().ttl.map(|span| span.0));
-    let row = Row {
-        first_seen: txn.now,
-        expires_at: ttl.map(|ttl| txn.now.saturating_add(millis(ttl).max(1)).min(LAST_TIME)),
-        retry_id: claim.retry_id,
-    };
+    let expires_at = ttl.map(|ttl| txn.now.saturating_add(millis(ttl).max(1)).min(LAST_TIME));
     let free = (0..keys.len()).filter(|&index| screen.owners[index] == Owner::Nobody);
     let free = Vec::from_iter(free);
     for (nth, &index) in free.iter().enumerate() {
@@ -59,22 +58,43 @@ fn take_free_keys(
         }
         let at = RowKey::in_batch(set, keys, index);
         let old = txn.row(at, screen, index)?;
-        if let Some(winner) = old.filter(|old| old.row.is_live(txn.now)) {
-            new[index] = is_retry(winner.row.retry_id, &claim);
+        let live = old.as_ref().filter(|old| old.is_live(txn.now));
+        let owner = live.map(|live| Owner::of(&Cached::of(live), keys, index, txn.now));
+        if let Some(winner @ Owner::Request { .. }) = owner {
+            new[index] = verdict(winner, claim);
             continue;
         }
-        let unfinished = claim.lease.map(|lease| Unfinished {
-            holder: Holder::Lease(lease),
-            attempts: 1,
-            spelling: keys.spelling(index).map(Vec::from),
-            payload: claim.payloads.get_mut(index).and_then(Option::take),
-        });
-        txn.write_row(at, old, Some((row, unfinished.as_ref())));
-        new[index] = true;
+        let row = Row {
+            first_seen: live.map_or(txn.now, |live| live.row.first_seen),
+            expires_at,
+            retry_id: claim.retry_id,
+            version: keys.version(index).map(Box::from),
+            changed_at: live.map(|_| txn.now),
+        };
+        let mut unfinished = claim.unfinished(keys, index);
+        if let Some(queued) = unfinished.as_mut().filter(|key| key.holder.has_turns()) {
+            queued.turn = txn.now;
+        }
+        new[index] = live.map_or(Verdict::New, |_| Verdict::Changed);
+        txn.write_row(at, old.as_ref(), Some((row, unfinished.as_ref())));
     }
     Ok(())
 }
 
-fn is_retry(owner: Option<RetryId>, claim: &Claim) -> bool {
-    owner.is_some() && owner == claim.retry_id
+/// The answer for a key that this try does not take: only the owner's retry hears more than
+/// "duplicate".
+#[inline]
+fn verdict(owner: Owner, claim: &Claim) -> Verdict {
+    match owner {
+        Owner::Request { retry_id, changed }
+            if retry_id.is_some() && retry_id == claim.retry_id =>
+        {
+            if changed {
+                Verdict::Changed
+            } else {
+                Verdict::New
+            }
+        }
+        _ => Verdict::Duplicate,
+    }
 }

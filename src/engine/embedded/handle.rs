@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::reads::SetReader;
 use super::screen::{Need, Screen};
-use super::state::{Core, SetState};
+use super::state::{Core, Reclaims, SetState};
 use super::txn::Txn;
 use super::writer::{Grouping, Writer};
 use crate::Result;
@@ -62,6 +62,15 @@ impl EmbeddedSet {
     ) -> Result<T> {
         let handle = self.clone();
         blocking(move || work(&handle)).await
+    }
+
+    /// Like `blocking`, once no other reclaim or refill is under way.
+    pub async fn with_queue<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self, &mut Reclaims) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let mut state = self.set.reclaims.clone().lock_owned().await;
+        self.blocking(move |handle| work(handle, &mut state)).await
     }
 
     /// Runs a job on the writer, unless the set has been deleted by then.

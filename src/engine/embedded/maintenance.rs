@@ -1,5 +1,5 @@
-//! Background work, on two threads so that a long scan never delays a deadline. One ends
-//! lapsed leases and counts expired rows. The other builds filters, sweeps and clears deleted sets.
+//! Background work, on two threads so that a long scan never delays a deadline. One
+//! refills queues and counts expired rows. The other builds filters, sweeps and clears deleted sets.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use super::saved_filters::Loading;
 use super::schema::{self, PREFIX_LEN, SetId, Space};
 use super::state::Core;
 use super::writer::{Grouping, Writer, stopped};
-use super::{expiry, leases};
+use super::{expiry, refill};
 use crate::filter::Rebuild;
 use crate::lsm::Slice;
 use crate::util::{Millis, spawn};
@@ -24,6 +24,8 @@ use crate::{Error, Result};
 const PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
 const STEP_KEYS: usize = 4096;
+/// The most steps of a refill that one set gets in a round.
+const REFILL_STEPS: usize = 50;
 
 /// With few expired rows, the wait between a set's sweeps is its number of rows at this rate. That
 /// keeps sweeping near 1% of a core.
@@ -95,7 +97,10 @@ impl Maintainer {
 
     fn deadlines(&mut self) -> Result<()> {
         for handle in self.handles() {
-            leases::end_lapsed(&handle)?;
+            for _ in (0..REFILL_STEPS).take_while(|_| refill::is_due(&handle)) {
+                self.check_running()?;
+                refill::step(&handle, &mut handle.set.reclaims.blocking_lock())?;
+            }
             if expiry::has_due(&*self.core.store.snapshot(), &handle.set, self.core.now()) {
                 handle.write_blocking(Grouping::Alone, expiry::fold)?;
             }

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
-use super::schema::{self, PREFIX_LEN, SetId, Space, StoredRow};
-use super::state::{Leases, decode_settings};
+use super::holders::Holders;
+use super::schema::{self, PREFIX_LEN, Place, SetId, Space, StoredRow};
+use super::state::decode_settings;
 use crate::Result;
-use crate::engine::{Chunks, Entry, MAX_WORK_BYTES};
+use crate::engine::{Chunks, Entry, SetAsidePage};
 use crate::lsm::{Slice, Snapshot};
 use crate::model::{Holder, LeaseId, Record, RetryId, Unfinished, UnfinishedKey};
 use crate::util::{Millis, blocking};
@@ -22,14 +23,14 @@ const CHUNK_BYTES: usize = 256 << 10;
 
 /// An entry of the lease index.
 pub struct IndexEntry {
-    pub index_key: Slice,
+    index_key: Slice,
+    pub key: Vec<u8>,
     pub unfinished: Unfinished,
-    /// Roughly the memory that it takes.
-    pub bytes: usize,
 }
 
 impl IndexEntry {
-    pub fn key(&self) -> &[u8] {
+    /// What orders it among its holder's entries.
+    pub fn position(&self) -> &[u8] {
         &self.index_key[PREFIX_LEN + 8..]
     }
 }
@@ -42,49 +43,64 @@ pub struct SetReader {
 }
 
 impl SetReader {
-    /// A holder's entries of the lease index, from the store key `from` on.
+    /// A holder's entries of the lease index, from a position on.
     pub fn held_by(
         &self,
         holder: Holder,
-        from: Option<&[u8]>,
-    ) -> impl Iterator<Item = Result<IndexEntry>> {
+        from: &[u8],
+    ) -> impl Iterator<Item = Result<IndexEntry>> + use<> {
         let prefix = Space::Unfinished.key(self.set, &[holder.to_stored()]);
-        let pairs = self.snapshot.scan_from(&prefix, from.unwrap_or(&prefix));
+        let pairs = self.snapshot.scan_from(&prefix, &[&prefix, from].concat());
         pairs.map(move |pair| {
             let (index_key, value) = pair?;
+            let (place, key) = Place::split(&index_key)?;
             Ok(IndexEntry {
-                bytes: index_key.len() + value.len() + 64,
-                unfinished: schema::decode_unfinished(holder, &value)?,
+                key: key.into(),
+                unfinished: schema::decode_unfinished(place, &value)?,
                 index_key,
             })
         })
     }
 
-    pub fn entry(&self, leases: &Mutex<Leases>, key: &[u8]) -> Result<Option<Entry>> {
+    pub fn entry(&self, holders: &Mutex<Holders>, key: &[u8]) -> Result<Option<Entry>> {
         let Some(stored) = self.live_row(key)? else {
             return Ok(None);
         };
-        let has_lapsed = |id| !leases.lock().is_live(id, self.now);
+        let unfinished = self.unfinished(key, &stored)?;
+        let has_lapsed = |id| !holders.lock().is_live(id, self.now);
+        let is_reclaimable = |key: &Unfinished| key.is_reclaimable(self.now, has_lapsed);
         Ok(Some(Entry {
             row: stored.row,
-            unfinished: self.unfinished(key, stored)?,
-            reclaimable: matches!(stored.holder, Some(Holder::Lease(id)) if has_lapsed(id)),
+            reclaimable: unfinished.as_ref().is_some_and(is_reclaimable),
+            unfinished,
         }))
     }
 
-    pub fn set_aside(&self, limit: usize) -> Result<Vec<UnfinishedKey>> {
-        let (mut listed, mut bytes) = (Vec::new(), 0);
-        for held in self.held_by(Holder::SetAside, None) {
-            if listed.len() >= limit || bytes >= MAX_WORK_BYTES {
+    /// How many delayed keys are due but not yet in the queue. None comes before `head`.
+    pub fn count_due(&self, head: &[u8]) -> Result<u64> {
+        let is_later = |entry: &IndexEntry| entry.unfinished.turn > self.now;
+        let entries = self.held_by(Holder::Delayed, head);
+        let due = entries.take_while(|entry| !entry.as_ref().is_ok_and(is_later));
+        due.map(|entry| entry.map(|_| 1)).sum()
+    }
+
+    pub fn set_aside(&self, from: &[u8], limit: usize) -> Result<SetAsidePage> {
+        let mut page = SetAsidePage::default();
+        for entry in self.held_by(Holder::SetAside, from) {
+            let IndexEntry {
+                key, unfinished, ..
+            } = entry?;
+            if let Some(stored) = self.live_row(&key)?
+                && !page.push(
+                    &key,
+                    UnfinishedKey::new(&key, stored.row, Some(unfinished)),
+                    limit,
+                )
+            {
                 break;
             }
-            let held = held?;
-            if self.live_row(held.key())?.is_some() {
-                bytes += held.bytes;
-                listed.push(held.unfinished.clone().with_key(held.key()));
-            }
         }
-        Ok(listed)
+        Ok(page)
     }
 
     pub fn export(&self) -> Chunks<Vec<u8>> {
@@ -92,47 +108,51 @@ impl SetReader {
     }
 
     fn records(self, settings: &[u8]) -> Result<Items<Record>> {
-        let leases = Leases::read(&*self.snapshot, self.set, self.now)?.open;
-        let leases = (leases.into_iter()).map(|(id, lease)| Record::Lease(id, lease.ttl));
-        let head = once(Record::Set(decode_settings(settings)?)).chain(leases);
+        let holders = Holders::read(&*self.snapshot, self.set, self.now)?;
+        let mut head = vec![Record::Set(decode_settings(settings)?)];
+        head.extend(
+            holders
+                .open_leases()
+                .map(|(id, ttl)| Record::Lease(id, ttl)),
+        );
         let receipts = self.snapshot.scan(&Space::Receipt.prefix(self.set));
-        let receipts = receipts.map(|pair| {
+        let receipts = receipts.map(move |pair| {
             let (key, value) = pair?;
             let id =
                 |at| NonZeroU64::new(schema::number_in(&key, at)?).ok_or_else(schema::malformed);
-            let keys = schema::decode_receipt(&value)?;
-            Ok(Record::Receipt(LeaseId(id(0)?), RetryId(id(1)?), keys))
+            let (lease, keys) = (LeaseId(id(0)?), schema::decode_receipt(&value)?);
+            let receipt = Record::Receipt(lease, RetryId(id(1)?), keys);
+            Ok(holders.is_open(lease).then_some(receipt))
         });
+        let receipts = receipts.filter_map(Result::transpose);
         let keys = self.live_rows().map(move |row| {
             let (key, stored) = row?;
-            let unfinished = self.unfinished(&key, stored)?;
+            let unfinished = self.unfinished(&key, &stored)?;
             Ok(Record::Key(key, stored.row, unfinished))
         });
-        Ok(Box::new(head.map(Ok).chain(receipts).chain(keys)))
+        Ok(Box::new(
+            head.into_iter().map(Ok).chain(receipts).chain(keys),
+        ))
     }
 
-    fn live_row(&self, key: &[u8]) -> Result<Option<StoredRow>> {
+    pub fn live_row(&self, key: &[u8]) -> Result<Option<StoredRow>> {
         let stored = schema::read_row(&*self.snapshot, &schema::row_key(self.set, key))?;
-        Ok(stored.filter(|stored| stored.row.is_live(self.now)))
+        Ok(stored.filter(|stored| stored.is_live(self.now)))
     }
 
     fn live_rows(&self) -> impl Iterator<Item = Result<(Vec<u8>, StoredRow)>> + use<> {
         let (pairs, now) = (self.snapshot.scan(&Space::Row.prefix(self.set)), self.now);
         let rows = pairs.map(move |pair| {
             let (key, value) = pair?;
-            let stored = Some(StoredRow::decode(&value)?).filter(|stored| stored.row.is_live(now));
+            let stored = Some(StoredRow::decode(&value)?).filter(|stored| stored.is_live(now));
             Ok(stored.map(|stored| (key[PREFIX_LEN..].to_vec(), stored)))
         });
         rows.filter_map(Result::transpose)
     }
 
-    fn unfinished(&self, key: &[u8], stored: StoredRow) -> Result<Option<Unfinished>> {
-        let Some(holder) = stored.holder else {
-            return Ok(None);
-        };
-        let index_key = [&Space::Unfinished.key(self.set, &[holder.to_stored()]), key].concat();
-        let value = self.snapshot.get(&index_key)?;
-        schema::decode_unfinished(holder, &value.ok_or_else(schema::malformed)?).map(Some)
+    pub fn unfinished(&self, key: &[u8], stored: &StoredRow) -> Result<Option<Unfinished>> {
+        let read = |place| schema::read_unfinished(&*self.snapshot, self.set, place, key);
+        stored.place.map(read).transpose()
     }
 }
 
@@ -146,9 +166,10 @@ pub fn dump(snapshot: Arc<dyn Snapshot>, now: Millis) -> Chunks<Record> {
         records.unwrap_or_else(|error| Box::new(once(Err(error))))
     });
     in_chunks(records, |record| match record {
-        Record::Key(key, _, unfinished) => {
+        Record::Key(key, row, unfinished) => {
             let extra = |u: &Unfinished| u.payload.as_deref().map_or(0, str::len) + key.len();
-            key.len() + unfinished.as_ref().map_or(0, extra)
+            let version = row.version.as_deref().map_or(0, str::len);
+            key.len() + version + unfinished.as_ref().map_or(0, extra)
         }
         Record::Receipt(_, _, keys) => keys.iter().map(Vec::len).sum(),
         Record::Set(_) | Record::Lease(..) => 0,

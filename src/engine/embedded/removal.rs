@@ -53,7 +53,7 @@ pub fn remove_scanned(
             let Some((key, value)) = rows.next().transpose()? else {
                 break;
             };
-            if which == Which::All || !StoredRow::decode(&value)?.row.is_live(now) {
+            if which == Which::All || !StoredRow::decode(&value)?.is_live(now) {
                 step.push_stored(&key[PREFIX_LEN..]);
                 bytes += key.len();
             }
@@ -83,9 +83,9 @@ fn delete(
         let Some(old) = txn.row(at, screen, index)? else {
             continue;
         };
-        let live = old.row.is_live(txn.now);
+        let live = old.is_live(txn.now);
         if which == Which::All || !live {
-            txn.write_row(at, Some(old), None);
+            txn.write_row(at, Some(&old), None);
             removed += u64::from(live);
         }
     }

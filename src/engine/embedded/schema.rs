@@ -4,7 +4,7 @@
 //! sort; numbers in values are little-endian.
 
 use crate::lsm::Snapshot;
-use crate::model::{Holder, RetryId, Row, Unfinished};
+use crate::model::{Ending, Holder, RetryId, Row, Unfinished};
 use crate::util::Millis;
 use crate::{Error, Result};
 
@@ -28,6 +28,9 @@ pub enum Space {
 }
 
 pub const NEXT_SET_ID: &[u8] = b"\0next-set";
+
+/// Present in every store that has had a set, unless it still has the counts of format 1.
+pub const UPGRADED: &[u8] = b"\0upgraded";
 
 /// The nonce of the saved filters. A clean stop writes it, and the next commit deletes it.
 pub const SAVED_FILTERS_NONCE: &[u8] = b"\0snapshots";
@@ -87,44 +90,94 @@ pub fn decode_number(value: &[u8]) -> Result<u64> {
     FieldReader(value).number(8)
 }
 
-/// A key's row, with its holder while it is unfinished.
+/// Where an unfinished key's entry is in the lease index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Place {
+    pub holder: Holder,
+    pub turn: Millis,
+}
+
+impl Place {
+    pub fn of(unfinished: &Unfinished) -> Self {
+        let Unfinished { holder, turn, .. } = *unfinished;
+        Self { holder, turn }
+    }
+
+    /// What comes before the user's key in the entry's store key.
+    pub fn prefix(self, set: SetId) -> Vec<u8> {
+        let numbers = [self.holder.to_stored(), self.turn];
+        Space::Unfinished.key(set, &numbers[..1 + usize::from(self.holder.has_turns())])
+    }
+
+    /// The place and the user's key that an entry's store key names.
+    pub fn split(index_key: &[u8]) -> Result<(Self, &[u8])> {
+        let holder = Holder::from_stored(number_in(index_key, 0)?);
+        let (turn, length) = match holder {
+            _ if holder.has_turns() => (number_in(index_key, 1)?, 16),
+            _ => (0, 8),
+        };
+        Ok((Self { holder, turn }, &index_key[PREFIX_LEN + length..]))
+    }
+}
+
+/// A key's row, with its place while it is unfinished.
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct StoredRow {
     pub row: Row,
-    pub holder: Option<Holder>,
+    pub place: Option<Place>,
 }
 
 const HAS_RETRY_ID: u8 = 1;
 const HAS_EXPIRY: u8 = 2;
 const HAS_HOLDER: u8 = 4;
+const HAS_TURN: u8 = 8;
+const HAS_CHANGE: u8 = 16;
+const HAS_VERSION: u8 = 32;
 
 /// Times take 6 bytes, which lasts until the year 10889.
 const TIME_BYTES: usize = 6;
 pub const LAST_TIME: Millis = (1 << (8 * TIME_BYTES)) - 1;
 
 impl StoredRow {
-    pub const MAX_LEN: usize = 1 + 2 * TIME_BYTES + 16;
+    /// When the key expires as things stand: never while it is work that is still to be done.
+    #[inline]
+    pub fn expiry(&self) -> Option<Millis> {
+        let is_work = |place: Place| place.holder != Holder::SetAside;
+        self.row
+            .expires_at
+            .filter(|_| !self.place.is_some_and(is_work))
+    }
 
     #[inline]
-    pub fn encode<'a>(&self, buffer: &'a mut [u8; Self::MAX_LEN]) -> &'a [u8] {
-        let (mut flags, mut len) = (0, 1);
-        let mut field = |flag: u8, value: Option<u64>, bytes: usize| {
-            if let Some(value) = value {
-                buffer[len..len + bytes].copy_from_slice(&value.to_le_bytes()[..bytes]);
-                len += bytes;
-                flags |= flag;
+    pub fn is_live(&self, now: Millis) -> bool {
+        self.expiry().is_none_or(|end| now < end)
+    }
+
+    #[inline]
+    pub fn version(&self) -> Option<&str> {
+        self.row.version.as_deref()
+    }
+
+    /// Replaces the contents of `value`.
+    #[inline]
+    pub fn encode(&self, value: &mut Vec<u8>) {
+        value.clear();
+        value.push(self.version().map_or(0, |_| HAS_VERSION));
+        let mut field = |flag: u8, number: Option<u64>, bytes: usize| {
+            if let Some(number) = number {
+                value.extend_from_slice(&number.to_le_bytes()[..bytes]);
+                value[0] |= flag;
             }
         };
-        field(0, Some(self.row.first_seen), TIME_BYTES);
-        field(
-            HAS_RETRY_ID,
-            self.row.retry_id.map(|retry_id| retry_id.0.get()),
-            8,
-        );
-        field(HAS_EXPIRY, self.row.expires_at, TIME_BYTES);
-        field(HAS_HOLDER, self.holder.map(Holder::to_stored), 8);
-        buffer[0] = flags;
-        &buffer[..len]
+        let Self { row, place } = self;
+        field(0, Some(row.first_seen), TIME_BYTES);
+        field(HAS_RETRY_ID, row.retry_id.map(|id| id.0.get()), 8);
+        field(HAS_EXPIRY, row.expires_at, TIME_BYTES);
+        field(HAS_HOLDER, place.map(|place| place.holder.to_stored()), 8);
+        let waiting = place.filter(|place| place.holder.has_turns());
+        field(HAS_TURN, waiting.map(|place| place.turn), TIME_BYTES);
+        field(HAS_CHANGE, row.changed_at, TIME_BYTES);
+        value.extend_from_slice(self.version().unwrap_or_default().as_bytes());
     }
 
     #[inline]
@@ -140,13 +193,51 @@ impl StoredRow {
         let retry_id = field(HAS_RETRY_ID, 8)?.and_then(RetryId::from_stored);
         let expires_at = field(HAS_EXPIRY, TIME_BYTES)?;
         let holder = field(HAS_HOLDER, 8)?.map(Holder::from_stored);
+        let turn = field(HAS_TURN, TIME_BYTES)?;
+        let changed_at = field(HAS_CHANGE, TIME_BYTES)?;
+        if turn.is_some() != holder.is_some_and(Holder::has_turns) {
+            return Err(malformed());
+        }
+        let version = (flags & HAS_VERSION != 0).then(|| text(reader.0).map(Box::from));
         Ok(Self {
             row: Row {
                 first_seen,
                 expires_at,
                 retry_id,
+                version: version.transpose()?,
+                changed_at,
             },
-            holder,
+            place: holder.map(|holder| Place {
+                holder,
+                turn: turn.unwrap_or(0),
+            }),
+        })
+    }
+}
+
+/// What is stored for a lease until its keys and receipts are gone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StoredLease {
+    Open { ttl: Millis },
+    Ended(Ending),
+}
+
+impl StoredLease {
+    pub fn encode(self) -> Vec<u8> {
+        match self {
+            Self::Open { ttl } => ttl.to_le_bytes().into(),
+            Self::Ended(ending) => vec![ending as u8],
+        }
+    }
+
+    pub fn decode(value: &[u8]) -> Result<Self> {
+        Ok(match value {
+            [1] => Self::Ended(Ending::Released),
+            [2] => Self::Ended(Ending::Lapsed),
+            [3] => Self::Ended(Ending::LapsedAlone),
+            _ => Self::Open {
+                ttl: decode_number(value)?,
+            },
         })
     }
 }
@@ -189,21 +280,54 @@ impl Counts {
     }
 }
 
-/// The holder is in the key.
+/// Set in an entry's number of attempts if its history follows.
+const HAS_HISTORY: u32 = 1 << 31;
+
+/// The place is in the key.
 pub fn encode_unfinished(unfinished: &Unfinished) -> Vec<u8> {
-    let mut value = unfinished.attempts.to_le_bytes().to_vec();
     let (spelling, payload) = unfinished.stored_parts();
+    let mut value = Vec::with_capacity(32 + spelling.len() + payload.len());
+    let attempts = unfinished.attempts.min(!HAS_HISTORY);
+    if unfinished.has_history() {
+        let (lapses, last_lease, reason) = unfinished.stored_history();
+        value.extend((attempts | HAS_HISTORY).to_le_bytes());
+        value.push(lapses);
+        value.extend(last_lease.to_le_bytes());
+        push_sized(&mut value, reason);
+    } else {
+        value.extend(attempts.to_le_bytes());
+    }
     push_sized(&mut value, spelling);
     value.extend_from_slice(payload);
     value
 }
 
-pub fn decode_unfinished(holder: Holder, value: &[u8]) -> Result<Unfinished> {
+pub fn decode_unfinished(place: Place, value: &[u8]) -> Result<Unfinished> {
     let mut reader = FieldReader(value);
     let attempts = reader.array().map(u32::from_le_bytes)?;
-    let spelling = reader.sized()?;
-    let payload = str::from_utf8(reader.0).map_err(|_| malformed())?;
-    Ok(Unfinished::new(holder, attempts, spelling, payload))
+    let (lapses, last_lease, reason) = match attempts & HAS_HISTORY {
+        0 => (0, 0, ""),
+        _ => (reader.number(1)?, reader.number(8)?, text(reader.sized()?)?),
+    };
+    let mut unfinished = Unfinished::new(place.holder, reader.sized()?, text(reader.0)?);
+    (unfinished.turn, unfinished.attempts) = (place.turn, attempts & !HAS_HISTORY);
+    unfinished.set_history(lapses as u8, last_lease, reason);
+    Ok(unfinished)
+}
+
+/// The entry of an unfinished key.
+pub fn read_unfinished(
+    snapshot: &dyn Snapshot,
+    set: SetId,
+    place: Place,
+    key: &[u8],
+) -> Result<Unfinished> {
+    let value = snapshot.get(&[&place.prefix(set), key].concat())?;
+    decode_unfinished(place, &value.ok_or_else(malformed)?)
+}
+
+fn text(bytes: &[u8]) -> Result<&str> {
+    str::from_utf8(bytes).map_err(|_| malformed())
 }
 
 pub fn encode_receipt<'a>(keys: impl IntoIterator<Item = &'a Vec<u8>>) -> Vec<u8> {
@@ -266,22 +390,27 @@ mod tests {
             first_seen: 0x0102,
             expires_at: Some(3),
             retry_id: RetryId::from_stored(4),
+            version: Some("v2".into()),
+            changed_at: Some(6),
         };
-        let stored = StoredRow {
-            row,
-            holder: Some(Holder::from_stored(5)),
-        };
-        let mut buffer = [0; StoredRow::MAX_LEN];
-        let bytes = stored.encode(&mut buffer);
-        let fields: [&[u8]; 5] = [
-            &[7],
+        let place = Some(Place {
+            holder: Holder::Queue(1),
+            turn: 5,
+        });
+        let (stored, mut bytes) = (StoredRow { row, place }, Vec::new());
+        stored.encode(&mut bytes);
+        let fields: [&[u8]; 8] = [
+            &[63],
             &[2, 1, 0, 0, 0, 0],
             &[4, 0, 0, 0, 0, 0, 0, 0],
             &[3, 0, 0, 0, 0, 0],
-            &[5, 0, 0, 0, 0, 0, 0, 0],
+            &[1, 2, 0, 0, 0, 0, 0, 0],
+            &[5, 0, 0, 0, 0, 0],
+            &[6, 0, 0, 0, 0, 0],
+            b"v2",
         ];
         assert_eq!(bytes, fields.concat());
-        assert_eq!(StoredRow::decode(bytes), Ok(stored));
-        assert!((0..bytes.len()).all(|len| StoredRow::decode(&bytes[..len]).is_err()));
+        assert_eq!(StoredRow::decode(&bytes), Ok(stored));
+        assert!((0..bytes.len() - 2).all(|len| StoredRow::decode(&bytes[..len]).is_err()));
     }
 }

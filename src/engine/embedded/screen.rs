@@ -18,9 +18,26 @@ pub enum Need {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
-    /// The key is absent or has expired.
+    /// The key is absent, has expired, or has another version than the batch's.
     Nobody,
-    Request(Option<RetryId>),
+    Request {
+        retry_id: Option<RetryId>,
+        changed: bool,
+    },
+}
+
+impl Owner {
+    /// The owner of a key of a batch, given what is stored for it.
+    #[inline]
+    pub fn of(cached: &Cached<'_>, keys: &KeyBatch, index: usize, now: Millis) -> Self {
+        if cached.expires_at <= now || keys.changes(index, cached.version.as_deref()) {
+            return Self::Nobody;
+        }
+        Self::Request {
+            retry_id: cached.retry_id,
+            changed: cached.has_changed,
+        }
+    }
 }
 
 pub struct Screen {
@@ -81,12 +98,12 @@ impl Screen {
     /// The row of a key that the cache did not answer for.
     pub fn row(&self, index: usize) -> Option<StoredRow> {
         let found = self.rows.binary_search_by_key(&(index as u32), |row| row.0);
-        found.ok().map(|at| self.rows[at].1)
+        found.ok().map(|at| self.rows[at].1.clone())
     }
 
     /// The keys that have a row, live or not.
-    pub fn rows(&self) -> impl Iterator<Item = (usize, StoredRow)> {
-        self.rows.iter().map(|&(index, row)| (index as usize, row))
+    pub fn rows(&self) -> impl Iterator<Item = (usize, &StoredRow)> {
+        self.rows.iter().map(|(index, row)| (*index as usize, row))
     }
 
     fn ask_cache(&mut self, core: &Core, set: &SetState, keys: &KeyBatch) -> usize {
@@ -96,11 +113,11 @@ impl Screen {
             keys.hashes(),
             |index| keys.key(index),
             |index, hit| {
-                // An expired key is about to be claimed again, and that needs its whole row.
-                if self.now < hit.cached.expires_at {
-                    self.owners[index] = Owner::Request(hit.cached.retry_id);
+                // A key with no owner is about to be claimed again, and that needs its whole row.
+                self.owners[index] = Owner::of(&hit.cached, keys, index, self.now);
+                if self.owners[index] != Owner::Nobody {
                     hits += 1;
-                    fading.extend(hit.fading.then_some((index, hit.cached)));
+                    fading.extend(hit.fading.then(|| (index, hit.cached.into_owned())));
                 }
             },
         );
@@ -130,19 +147,18 @@ impl Screen {
     fn ask_store(&mut self, core: &Core, set: &SetState, keys: &KeyBatch) -> Result<()> {
         let snapshot = core.store.snapshot();
         let mut store_key = Space::Row.prefix(set.id).to_vec();
-        let mut fills = Vec::new();
         for &index in &self.unread {
             store_key.truncate(PREFIX_LEN);
             store_key.extend_from_slice(keys.key(index as usize));
-            let Some(stored) = read_row(&*snapshot, &store_key)? else {
-                continue;
-            };
-            self.rows.push((index, stored));
-            if stored.row.is_live(self.now) {
-                self.owners[index as usize] = Owner::Request(stored.row.retry_id);
-                if self.need == Need::Owner {
-                    fills.push((index as usize, Cached::of(&stored.row)));
-                }
+            let stored = read_row(&*snapshot, &store_key)?;
+            self.rows.extend(stored.map(|stored| (index, stored)));
+        }
+        let mut fills = Vec::new();
+        for (index, stored) in &self.rows {
+            let (index, cached) = (*index as usize, Cached::of(stored));
+            self.owners[index] = Owner::of(&cached, keys, index, self.now);
+            if self.need == Need::Owner && self.owners[index] != Owner::Nobody {
+                fills.push((index, cached));
             }
         }
         self.fill_cache(core, set, keys, &fills);
@@ -150,7 +166,13 @@ impl Screen {
     }
 
     /// Skips keys written since the screen began: what was read of them may be stale.
-    fn fill_cache(&self, core: &Core, set: &SetState, keys: &KeyBatch, fills: &[(usize, Cached)]) {
+    fn fill_cache(
+        &self,
+        core: &Core,
+        set: &SetState,
+        keys: &KeyBatch,
+        fills: &[(usize, Cached<'_>)],
+    ) {
         if fills.is_empty() {
             return;
         }
@@ -159,7 +181,7 @@ impl Screen {
             cache.prefetch(keys.hashes()[index]);
             core.stamps.prefetch(keys.hashes()[index]);
         });
-        for &(index, cached) in fills {
+        for &(index, ref cached) in fills {
             let (set, hash, key) = (set.id, keys.hashes()[index], keys.key(index));
             if core.stamps.get(hash) <= self.settled {
                 cache.put(CacheKey { set, hash, key }, Some(cached));

@@ -10,10 +10,12 @@ use super::reclaim::reclaim;
 use super::removal::{self, Which};
 use super::screen::{Need, Owner};
 use super::writer::Grouping;
-use super::{claim, expiry, leases};
-use crate::Result;
-use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetCounters};
-use crate::model::{KeyBatch, KeyRules, LeaseId, Reclaim, SetSettings, UnfinishedKey};
+use super::{claim, expiry, leases, refill, work};
+use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
+use crate::model::{
+    Ending, Failure, Holder, KeyBatch, KeyRules, LeaseId, Reclaim, SetSettings, UnfinishedKey,
+};
+use crate::{Error, Result};
 
 #[async_trait]
 impl KeySet for EmbeddedSet {
@@ -29,11 +31,11 @@ impl KeySet for EmbeddedSet {
         &self.set.counters
     }
 
-    async fn claim(&self, keys: Arc<KeyBatch>, terms: Claim) -> Result<Vec<bool>> {
-        let lease = terms.lease;
+    async fn claim(&self, keys: Arc<KeyBatch>, terms: Claim) -> Result<Vec<Verdict>> {
+        let lease = terms.lease();
         let outcome = claim::claim(self, keys, terms).await;
         match lease {
-            Some(lease) => leases::settle_lapse(self, lease, outcome).await,
+            Some(lease) => leases::record_lapse(self, lease, outcome).await,
             None => outcome,
         }
     }
@@ -52,7 +54,7 @@ impl KeySet for EmbeddedSet {
     async fn lookup(&self, keys: Arc<KeyBatch>) -> Result<Vec<Option<Entry>>> {
         self.blocking(move |handle| {
             let reader = handle.reader()?;
-            let entry = |index| reader.entry(&handle.set.leases, keys.key(index));
+            let entry = |index| reader.entry(&handle.set.holders, keys.key(index));
             (0..keys.len()).map(entry).collect()
         })
         .await
@@ -77,23 +79,41 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn renew_lease(&self, lease: LeaseId) -> Result<Duration> {
-        leases::settle_lapse(self, lease, leases::renew(self, lease)).await
+        leases::record_lapse(self, lease, leases::renew(self, lease)).await
     }
 
-    async fn release_lease(&self, lease: LeaseId) -> Result<()> {
-        leases::release(self, lease).await
+    async fn end_lease(&self, lease: LeaseId, ending: Ending) -> Result<()> {
+        if leases::end(self, lease, ending).await? {
+            // The lease has ended whether or not this works. Maintenance moves the keys that are left.
+            let _ = self.with_queue(refill::step).await;
+        }
+        Ok(())
     }
 
     async fn ack(&self, keys: Arc<KeyBatch>) -> Result<u64> {
-        leases::ack(self, keys).await
+        work::ack(self, keys).await
+    }
+
+    async fn fail(&self, keys: Arc<KeyBatch>, lease: LeaseId, failure: Failure) -> Result<u64> {
+        let failed = self.blocking(move |handle| work::fail(handle, &keys, lease, failure));
+        match leases::record_lapse(self, lease, failed.await).await {
+            Err(Error::LeaseLapsed) => Ok(0),
+            failed => failed,
+        }
+    }
+
+    async fn requeue(&self, keys: Arc<KeyBatch>) -> Result<u64> {
+        self.blocking(move |handle| work::requeue(handle, &keys))
+            .await
     }
 
     async fn reclaim(&self, terms: Reclaim) -> Result<Vec<UnfinishedKey>> {
-        leases::settle_lapse(self, terms.lease, reclaim(self, terms).await).await
+        let work = self.with_queue(move |handle, state| reclaim(handle, state, terms));
+        leases::record_lapse(self, terms.lease, work.await).await
     }
 
-    async fn set_aside(&self, limit: usize) -> Result<Vec<UnfinishedKey>> {
-        let list = move |handle: &Self| handle.reader()?.set_aside(limit);
+    async fn set_aside(&self, from: Vec<u8>, limit: usize) -> Result<SetAsidePage> {
+        let list = move |handle: &Self| handle.reader()?.set_aside(&from, limit);
         self.blocking(list).await
     }
 
@@ -105,12 +125,23 @@ impl KeySet for EmbeddedSet {
             0 => counts.rows.saturating_sub(counts.expired),
             _ => self.blocking(live_count).await?,
         };
+        let (mut leases, delayed) = {
+            let holders = self.set.holders.lock();
+            let head = holders
+                .may_have_due(now)
+                .then(|| holders.head(Holder::Delayed));
+            (holders.stats(now), head)
+        };
+        if let Some(head) = delayed {
+            let due = self.blocking(move |handle| handle.reader()?.count_due(&head));
+            leases.reclaimable = leases.unfinished.min(leases.reclaimable + due.await?);
+        }
         Ok(Params {
             keys: self.set.rules.kind,
             count,
             filter: self.set.filter.stats(counts.rows),
             traffic: self.set.counters.traffic(),
-            leases: self.set.leases.lock().stats(now),
+            leases,
             sole_writer: None,
         })
     }

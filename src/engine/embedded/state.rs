@@ -5,17 +5,17 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
 use super::cache::HotCache;
+use super::holders::Holders;
 use super::schema::{self, Counts, SetId, Space};
-use crate::engine::{EngineOptions, LeaseStats, SetCounters};
+use crate::engine::{EngineOptions, SetCounters};
 use crate::filter::{LiveFilter, MemoryBudget};
 use crate::lsm::{OrderedMap, Slice, Snapshot};
-use crate::model::{Holder, KeyRules, LeaseId, SetSettings};
-use crate::util::{Millis, Size, millis, prefetch};
+use crate::model::{KeyRules, LeaseId, SetSettings};
+use crate::util::{Millis, Size, prefetch};
 use crate::{Error, Result};
 
 pub struct Core {
@@ -62,7 +62,7 @@ impl Core {
             options,
         };
         for set in core.all_sets() {
-            *set.leases.lock() = Leases::read(&*snapshot, set.id, core.now())?;
+            *set.holders.lock() = Holders::read(&*snapshot, set.id, core.now())?;
         }
         Ok(core)
     }
@@ -144,8 +144,8 @@ pub struct SetState {
     pub filter: LiveFilter,
     pub counters: SetCounters,
     pub counts: Mutex<Counts>,
-    pub leases: Mutex<Leases>,
-    /// Held through a reclaim.
+    pub holders: Mutex<Holders>,
+    /// Held through a reclaim or a refill of the queue.
     pub reclaims: Arc<tokio::sync::Mutex<Reclaims>>,
     pub deleted: AtomicBool,
 }
@@ -159,7 +159,7 @@ impl SetState {
             filter,
             counters: SetCounters::default(),
             counts: Mutex::default(),
-            leases: Mutex::default(),
+            holders: Mutex::default(),
             reclaims: Arc::default(),
             deleted: AtomicBool::new(false),
         }
@@ -183,95 +183,16 @@ impl SetState {
 
     pub fn check_lease(&self, id: LeaseId, now: Millis) -> Result<()> {
         self.check_exists()?;
-        let is_live = self.leases.lock().is_live(id, now);
+        let is_live = self.holders.lock().is_live(id, now);
         is_live.then_some(()).ok_or(Error::LeaseLapsed)
     }
 }
 
 #[derive(Default)]
 pub struct Reclaims {
-    /// For each ended lease, the store key up to which it is empty.
-    pub cursors: HashMap<Holder, Vec<u8>>,
     /// The store keys of open leases' receipts, oldest first; read when a lease first reclaims.
     pub receipts: HashMap<LeaseId, VecDeque<Slice>>,
-}
-
-/// A lease *lapses* at its deadline, and *ends* when the commit that deletes it settles. No key
-/// joins an ended lease, so only those are reclaimed from.
-#[derive(Default)]
-pub struct Leases {
-    pub open: HashMap<LeaseId, OpenLease>,
-    /// How many unfinished keys each holder has; never zero.
-    pub held: HashMap<Holder, u64>,
-}
-
-pub struct OpenLease {
-    pub ttl: Duration,
-    /// Kept in memory only, so a renewal writes nothing and a restart gives the full `ttl` again.
-    pub deadline: Millis,
-}
-
-impl OpenLease {
-    pub fn starting(now: Millis, ttl: Duration) -> Self {
-        Self {
-            ttl,
-            deadline: now.saturating_add(millis(ttl)),
-        }
-    }
-}
-
-impl Leases {
-    pub fn read(snapshot: &dyn Snapshot, set: SetId, now: Millis) -> Result<Self> {
-        let entries = |space: Space| {
-            snapshot.scan(&space.prefix(set)).map(|pair| {
-                let (key, value) = pair?;
-                let holder = Holder::from_stored(schema::number_in(&key, 0)?);
-                Ok((holder, schema::decode_number(&value)?))
-            })
-        };
-        let open = entries(Space::Lease).map(|entry| match entry? {
-            (Holder::Lease(id), ttl) => {
-                Ok((id, OpenLease::starting(now, Duration::from_millis(ttl))))
-            }
-            (Holder::SetAside, _) => Err(schema::malformed()),
-        });
-        Ok(Self {
-            open: open.collect::<Result<_>>()?,
-            held: entries(Space::HolderCount).collect::<Result<_>>()?,
-        })
-    }
-
-    pub fn is_live(&self, id: LeaseId, now: Millis) -> bool {
-        self.open.get(&id).is_some_and(|lease| now < lease.deadline)
-    }
-
-    /// The leases that have lapsed but not yet ended.
-    pub fn lapsed(&self, now: Millis) -> Vec<LeaseId> {
-        let open = self.open.keys().copied();
-        open.filter(|&id| !self.is_live(id, now)).collect()
-    }
-
-    /// The ended leases that still hold keys.
-    pub fn abandoned(&self) -> Vec<Holder> {
-        let ended = |holder: &_| matches!(holder, Holder::Lease(id) if !self.open.contains_key(id));
-        self.held.keys().copied().filter(ended).collect()
-    }
-
-    pub fn stats(&self, now: Millis) -> LeaseStats {
-        let leases = (self.open.len() - self.lapsed(now).len()) as u64;
-        let mut stats = LeaseStats {
-            leases,
-            ..LeaseStats::default()
-        };
-        for (&holder, &keys) in &self.held {
-            match holder {
-                Holder::SetAside => stats.set_aside = keys,
-                Holder::Lease(id) => {
-                    stats.unfinished += keys;
-                    stats.reclaimable += if self.is_live(id, now) { 0 } else { keys };
-                }
-            }
-        }
-        stats
-    }
+    /// The isolated key that each lease took last. Forgetting it at a restart costs at worst one
+    /// more lapse.
+    pub isolated: HashMap<LeaseId, Vec<u8>>,
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hashbrown::HashTable;
 
 use super::cache::{CacheKey, Cached};
-use super::schema::{self, Counts, PREFIX_LEN, Space, StoredRow};
+use super::schema::{self, Counts, PREFIX_LEN, Place, Space, StoredRow};
 use super::screen::Screen;
 use super::state::{Core, SetState};
 use crate::Result;
@@ -30,6 +30,8 @@ pub struct Txn<'a> {
     /// The last write of each key among `written[..indexed]`; filled only when a race needs it.
     latest: HashTable<(u64, usize)>,
     indexed: usize,
+    /// Where a row is encoded.
+    row_bytes: Vec<u8>,
     changes: Vec<SetChanges>,
     on_commit: Vec<AfterCommit>,
 }
@@ -41,6 +43,8 @@ struct SetChanges {
     counts: Counts,
     expiring_at: BTreeMap<Millis, i64>,
     held: HashMap<Holder, i64>,
+    /// For holders with turns, the earliest that a key was given.
+    first_turns: HashMap<Holder, Millis>,
     inserted: Vec<u64>,
     removed: Vec<u64>,
 }
@@ -75,6 +79,7 @@ impl<'a> Txn<'a> {
             replaced: Vec::new(),
             latest: HashTable::new(),
             indexed: 0,
+            row_bytes: Vec::new(),
             changes: Vec::new(),
             on_commit: Vec::new(),
         }
@@ -87,25 +92,63 @@ impl<'a> Txn<'a> {
         screen: &Screen,
         index: usize,
     ) -> Result<Option<StoredRow>> {
-        let stamp = self.core.stamps.get(at.hash);
-        if stamp <= screen.settled {
+        if self.core.stamps.get(at.hash) <= screen.settled {
             return Ok(screen.row(index));
         }
-        let store_key = schema::row_key(at.set.id, at.key);
-        if stamp == self.number
-            && let Some(offset) = self.last_write(at.hash, &store_key)
-        {
+        if let Some(offset) = self.last_write(at) {
             let written = self.batch.op_at(offset).outcome();
             return written.map(StoredRow::decode).transpose();
         }
         match at.set.filter.contains(&[at.hash]).as_deref() {
             Some([false]) => Ok(None),
-            _ => schema::read_row(&*self.snapshot, &store_key),
+            _ => schema::read_row(&*self.snapshot, &schema::row_key(at.set.id, at.key)),
         }
     }
 
-    fn last_write(&mut self, hash: u64, store_key: &[u8]) -> Option<usize> {
-        let batch = &self.batch;
+    /// A key's row and entry as of this transaction, if it is unfinished. It reuses `read`, which
+    /// has seen every transaction up to `settled`, unless a write raced that.
+    pub fn unfinished(
+        &mut self,
+        at: RowKey<'_>,
+        settled: u64,
+        read: (StoredRow, Unfinished),
+    ) -> Result<Option<(StoredRow, Unfinished)>> {
+        if self.core.stamps.get(at.hash) <= settled {
+            return Ok(Some(read));
+        }
+        let written = self
+            .last_write(at)
+            .map(|offset| (offset, self.batch.op_at(offset)));
+        let stored = match written {
+            Some((_, op)) => op.outcome().map(StoredRow::decode).transpose()?,
+            None => schema::read_row(&*self.snapshot, &schema::row_key(at.set.id, at.key))?,
+        };
+        let Some(
+            stored @ StoredRow {
+                place: Some(place), ..
+            },
+        ) = stored
+        else {
+            return Ok(None);
+        };
+        let unfinished = match written {
+            // `write_row` puts an entry right after its row.
+            Some((offset, op)) => {
+                let entry = self.batch.op_at(offset + op.encoded_len());
+                schema::decode_unfinished(place, entry.value)?
+            }
+            None => schema::read_unfinished(&*self.snapshot, at.set.id, place, at.key)?,
+        };
+        Ok(Some((stored, unfinished)))
+    }
+
+    /// The offset of this transaction's last write of a key's row.
+    fn last_write(&mut self, at: RowKey<'_>) -> Option<usize> {
+        if self.core.stamps.get(at.hash) != self.number {
+            return None;
+        }
+        let (batch, hash) = (&self.batch, at.hash);
+        let store_key = schema::row_key(at.set.id, at.key);
         for &(hash, offset) in &self.written[self.indexed..] {
             let same = |&(h, o): &_| h == hash && batch.op_at(o).key == batch.op_at(offset).key;
             let latest = self.latest.entry(hash, same, |write| write.0);
@@ -120,30 +163,17 @@ impl<'a> Txn<'a> {
     pub fn write_row(
         &mut self,
         at: RowKey<'_>,
-        old: Option<StoredRow>,
+        old: Option<&StoredRow>,
         new: Option<(Row, Option<&Unfinished>)>,
     ) {
-        let index_key = |holder: Holder| Space::Unfinished.key(at.set.id, &[holder.to_stored()]);
-        if let Some(holder) = old.and_then(|old| old.holder) {
-            self.batch
-                .push(OpKind::Delete, &index_key(holder), at.key, &[]);
-        }
-        if let Some((_, Some(unfinished))) = new {
-            let value = schema::encode_unfinished(unfinished);
-            let index_key = index_key(unfinished.holder);
-            self.batch.push(OpKind::Insert, &index_key, at.key, &value);
-        }
-        let new = new.map(|(row, held)| StoredRow {
-            row,
-            holder: held.map(|held| held.holder),
-        });
-        let mut buffer = [0; StoredRow::MAX_LEN];
-        let value = new.map_or(&[][..], |new| new.encode(&mut buffer));
+        let unfinished = new.as_ref().and_then(|new| new.1);
+        let place = unfinished.map(Place::of);
+        let new = new.map(|(row, _)| StoredRow { row, place });
         let changes = self.changes_of(at.set);
         old.inspect(|old| changes.count(old, -1));
-        new.inspect(|new| changes.count(new, 1));
+        new.as_ref().inspect(|new| changes.count(new, 1));
         // A filter holds every stored row, expired or not, so an overwrite leaves them alone.
-        let kind = match (old, new) {
+        let kind = match (old, &new) {
             (_, None) => {
                 changes.removed.extend(old.map(|_| at.hash));
                 OpKind::Delete
@@ -154,11 +184,31 @@ impl<'a> Txn<'a> {
             }
             (Some(_), Some(_)) => OpKind::Put,
         };
+        if let Some(place) = old.and_then(|old| old.place) {
+            let prefix = place.prefix(at.set.id);
+            self.batch.push(OpKind::Delete, &prefix, at.key, &[]);
+        }
+        match new {
+            Some(new) => new.encode(&mut self.row_bytes),
+            None => self.row_bytes.clear(),
+        }
         let prefix = Space::Row.prefix(at.set.id);
-        let offset = self.batch.push(kind, &prefix, at.key, value);
+        let offset = self.batch.push(kind, &prefix, at.key, &self.row_bytes);
+        if let Some((place, unfinished)) = place.zip(unfinished) {
+            let (prefix, value) = (
+                place.prefix(at.set.id),
+                schema::encode_unfinished(unfinished),
+            );
+            self.batch.push(OpKind::Insert, &prefix, at.key, &value);
+        }
         self.written.push((at.hash, offset));
         self.replaced.extend(old.map(|_| (at.hash, offset)));
         self.core.stamps.set(at.hash, self.number);
+    }
+
+    /// Takes a row that expires at `time` out of the counts of expiring rows.
+    pub fn uncount_expiry(&mut self, set: &Arc<SetState>, time: Millis) {
+        self.changes_of(set).count_expiry(time, -1);
     }
 
     pub fn counts_mut(&mut self, set: &Arc<SetState>) -> &mut Counts {
@@ -207,6 +257,7 @@ impl<'a> Txn<'a> {
                 counts: set.counts(),
                 expiring_at: BTreeMap::new(),
                 held: HashMap::new(),
+                first_turns: HashMap::new(),
                 inserted: Vec::new(),
                 removed: Vec::new(),
             });
@@ -225,7 +276,7 @@ impl<'a> Txn<'a> {
             self.write_count(&key, old, delta);
         }
         for (holder, &delta) in &changes.held {
-            let old = changes.set.leases.lock().held.get(holder).copied();
+            let old = Some(changes.set.holders.lock().held(*holder));
             let key = Space::HolderCount.key(id, &[holder.to_stored()]);
             self.write_count(&key, old, delta);
         }
@@ -255,9 +306,9 @@ impl<'a> Txn<'a> {
                 let op = self.batch.op_at(offset);
                 let set = schema::set_of(op.key).expect("a key that write_row made");
                 let stored = op.outcome().and_then(&row);
-                let cached = stored.map(|stored| Cached::of(&stored.row));
+                let cached = stored.as_ref().map(Cached::of);
                 let key = &op.key[PREFIX_LEN..];
-                cache.put(CacheKey { set, hash, key }, cached);
+                cache.put(CacheKey { set, hash, key }, cached.as_ref());
             }
         }
     }
@@ -266,19 +317,28 @@ impl<'a> Txn<'a> {
 impl SetChanges {
     #[inline]
     fn count(&mut self, stored: &StoredRow, delta: i64) {
-        let add = |count: &mut u64| *count = count.saturating_add_signed(delta);
-        add(&mut self.counts.rows);
-        match stored.row.expires_at {
-            Some(time) if time <= self.counts.folded_through => add(&mut self.counts.expired),
-            Some(time) => {
-                add(&mut self.counts.expiring);
-                *self.expiring_at.entry(time).or_default() += delta;
-            }
-            None => {}
+        self.counts.rows = self.counts.rows.saturating_add_signed(delta);
+        if let Some(time) = stored.expiry() {
+            self.count_expiry(time, delta);
         }
-        if let Some(holder) = stored.holder {
+        if let Some(Place { holder, turn }) = stored.place {
             *self.held.entry(holder).or_default() += delta;
+            if delta > 0 && holder.has_turns() {
+                let first = self.first_turns.entry(holder).or_insert(turn);
+                *first = turn.min(*first);
+            }
         }
+    }
+
+    #[inline]
+    fn count_expiry(&mut self, time: Millis, delta: i64) {
+        let count = if time <= self.counts.folded_through {
+            &mut self.counts.expired
+        } else {
+            *self.expiring_at.entry(time).or_default() += delta;
+            &mut self.counts.expiring
+        };
+        *count = count.saturating_add_signed(delta);
     }
 
     /// Removals reach the filter after inserts, whatever their order here. So a key that is deleted
@@ -305,12 +365,8 @@ impl SetChanges {
         if !self.removed.is_empty() {
             self.set.filter.remove(&self.removed);
         }
-        for (holder, delta) in self.held {
-            let held = &mut self.set.leases.lock().held;
-            match held.get(&holder).unwrap_or(&0).saturating_add_signed(delta) {
-                0 => held.remove(&holder),
-                keys => held.insert(holder, keys),
-            };
+        if !self.held.is_empty() {
+            self.set.holders.lock().apply(self.held, self.first_turns);
         }
     }
 }

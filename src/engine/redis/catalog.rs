@@ -21,6 +21,7 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Catalog {
     revision: String,
+    pub format: u32,
     pub partitions: u16,
     pub replicas: u32,
     /// Names the restore that is filling the store.
@@ -180,7 +181,7 @@ impl Catalog {
         let field = |name: &str| meta.get(name).ok_or_else(codec::damaged);
         let number = |name| field(name)?.parse::<u32>().map_err(|_| codec::damaged());
         let format = number("format")?;
-        if format != FORMAT {
+        if format > FORMAT {
             return Err(Error::Unavailable(format!(
                 "the store's data is in format {format}, and this firstseen reads format \
                  {FORMAT}: run a newer firstseen"
@@ -204,6 +205,7 @@ impl Catalog {
         let partitions = u16::try_from(number("partitions")?).ok();
         let catalog = Self {
             revision: revision.clone(),
+            format,
             partitions: (partitions.filter(|count| (1..=MAX_PARTITIONS).contains(count)))
                 .ok_or_else(codec::damaged)?,
             replicas: number("replicas")?,

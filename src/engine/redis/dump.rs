@@ -22,8 +22,8 @@ pub fn records(settings: SetSettings, partitions: Arc<Partitions>) -> Chunks<Rec
 }
 
 async fn head(settings: SetSettings, partitions: Arc<Partitions>) -> Result<Vec<Record>> {
-    let live = leases::live(&partitions, Replicated).await?;
-    let leases = (live.0.into_iter()).map(|(id, ttl)| Record::Lease(id, ttl));
+    let live = leases::list(&partitions, Replicated).await?.live;
+    let leases = live.into_iter().map(|(id, ttl)| Record::Lease(id, ttl));
     Ok([Record::Set(settings)].into_iter().chain(leases).collect())
 }
 

@@ -13,11 +13,11 @@ use super::mirror::Effect;
 use super::net::ScriptCall;
 use super::partitions::Partitions;
 use super::scan::{Form, KeyScan};
-use super::store::{CALL_KEYS, Consistency::Primary, parse};
+use super::store::{CALL_KEYS, parse};
 use crate::Result;
-use crate::engine::{Claim, Entry};
-use crate::model::{Holder, KeyBatch};
-use crate::util::millis;
+use crate::engine::{Claim, Entry, Verdict};
+use crate::model::{KeyBatch, Unfinished};
+use crate::util::{Millis, millis};
 
 fn split(partitions: &Partitions, keys: &KeyBatch) -> Vec<Piece> {
     let hashes = keys.hashes().iter().copied();
@@ -44,11 +44,15 @@ async fn ask_each<T: FromRedisValue>(
 
 /// The filter's "no" only picks the cheaper of two ways in which the store decides, so a claim
 /// is right even if the filter is not.
-pub async fn claim(partitions: &Partitions, keys: &KeyBatch, claim: &Claim) -> Result<Vec<bool>> {
+pub async fn claim(
+    partitions: &Partitions,
+    keys: &KeyBatch,
+    claim: &Claim,
+) -> Result<Vec<Verdict>> {
     let (hashes, mirror) = (keys.hashes(), &partitions.mirror);
     let maybe = mirror.filter.contains(hashes);
     let is_unseen = |index: usize| maybe.as_ref().is_some_and(|maybe| !maybe[index]);
-    let ttl = claim.ttl.map_or(0, millis);
+    let (ttl, versioned) = (claim.ttl.map_or(0, millis), keys.versions().is_some());
 
     let mut pieces = split(partitions, keys);
     for (_, indexes) in &mut pieces {
@@ -60,16 +64,17 @@ pub async fn claim(partitions: &Partitions, keys: &KeyBatch, claim: &Claim) -> R
             partitions.context.store.unique(),
             codec::retry_id(claim.retry_id),
         );
-        let terms = (fence, &retry_id[..], ttl, unseen, indexes.len());
+        let terms = (fence, &retry_id[..], ttl, unseen, indexes.len(), versioned);
         let call = partitions.call(*partition, "claim").with(terms);
         let mut call = with_keys(call, keys, indexes);
-        if let Some(holder) = claim.lease.map(Holder::Lease) {
-            for &index in indexes {
-                let payload = claim.payloads.get(index).and_then(Option::as_deref);
-                let spelling = keys.spelling(index).unwrap_or_default();
-                let parts = (spelling, payload.unwrap_or_default().as_bytes());
-                call = call.with(codec::entry(holder, 1, parts));
-            }
+        for &index in indexes.iter().filter(|_| versioned) {
+            call = call.with(codec::version(keys.version(index)));
+        }
+        for unfinished in indexes
+            .iter()
+            .map_while(|&index| claim.unfinished(keys, index))
+        {
+            call = call.with(codec::entry(&unfinished));
         }
         let effect = Effect::Claim(indexes.iter().map(|&index| hashes[index]).collect());
         partitions.send(*partition, call, effect)
@@ -77,10 +82,14 @@ pub async fn claim(partitions: &Partitions, keys: &KeyBatch, claim: &Claim) -> R
     let replies = try_join_all(claiming).await?.into_iter();
     let replies = replies.map(|reply| parse::<Vec<u8>>(reply.value));
 
-    let mut new = vec![false; keys.len()];
+    let mut new = vec![Verdict::Duplicate; keys.len()];
     let (mut negatives, mut false_positives) = (0, 0);
     for (index, answer) in by_index(&pieces, replies.collect::<Result<_>>()?) {
-        new[index] = answer != b'd';
+        new[index] = match answer {
+            b'd' => Verdict::Duplicate,
+            b'c' => Verdict::Changed,
+            _ => Verdict::New,
+        };
         negatives += usize::from(answer == b'a' && is_unseen(index));
         false_positives += usize::from(answer == b'a' && !is_unseen(index));
     }
@@ -149,27 +158,29 @@ pub async fn maybe(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<bool>
 
 pub async fn lookup(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<Option<Entry>>> {
     let pieces = split(partitions, keys);
-    let replies: Vec<Vec<Described>> = ask_each(partitions, "lookup", keys, &pieces).await?;
-    let mut live = leases::LiveLeases::default();
-    if replies.iter().flatten().any(|found| !found.2.is_empty()) {
-        live = leases::live(partitions, Primary).await?;
-    }
+    let replies: Vec<(Millis, Vec<Described>)> =
+        ask_each(partitions, "lookup", keys, &pieces).await?;
+    let now = replies.iter().map(|reply| reply.0).max().unwrap_or(0);
     let mut entries = vec![None; keys.len()];
-    for (index, (_, row, entry)) in by_index(&pieces, replies) {
+    for (index, (_, row, entry)) in by_index(&pieces, replies.into_iter().map(|r| r.1).collect()) {
         let unfinished = codec::read_entry(&entry)?;
-        let reclaimable = (unfinished.as_ref()).is_some_and(|u| live.has_lapsed(u.holder));
         entries[index] = codec::read_row(&row)?.map(|row| Entry {
             row,
             unfinished,
-            reclaimable,
+            reclaimable: false,
         });
     }
+    let lease = |entry: &Entry| entry.unfinished.as_ref()?.holder.lease();
+    let lapsed = leases::lapsed_among(
+        partitions,
+        entries.iter().flatten().filter_map(lease).collect(),
+    );
+    let lapsed = lapsed.await?;
+    for entry in entries.iter_mut().flatten() {
+        let is_reclaimable = |key: &Unfinished| key.is_reclaimable(now, |id| lapsed.contains(&id));
+        entry.reclaimable = entry.unfinished.as_ref().is_some_and(is_reclaimable);
+    }
     Ok(entries)
-}
-
-pub async fn ack(partitions: &Partitions, keys: &KeyBatch) -> Result<u64> {
-    let acked: Vec<u64> = ask_each(partitions, "ack", keys, &split(partitions, keys)).await?;
-    Ok(acked.iter().sum())
 }
 
 pub async fn remove(partitions: &Partitions, keys: &KeyBatch) -> Result<u64> {

@@ -14,9 +14,16 @@ use super::store::{
 };
 use crate::Result;
 
-/// In the order in which keys.lua and leases.lua take them.
+/// In the order in which partition.lua and leases.lua take them.
 const KEY_STRUCTURES: [&str; 6] = ["state", "rows", "expiry", "unfinished", "held", "holders"];
-const LEASE_STRUCTURES: [&str; 4] = ["state", "leases", "receipts", "receipt-index"];
+const LEASE_STRUCTURES: [&str; 6] = [
+    "state",
+    "leases",
+    "receipts",
+    "receipt-index",
+    "deadlines",
+    "ended",
+];
 
 /// A partition, and the indexes of the keys that one call takes there.
 pub type Piece = (usize, Vec<usize>);
@@ -35,7 +42,7 @@ pub struct Keyspace {
     partitions: Vec<Partition>,
     /// The partition with the set's leases and its saved filter.
     home: usize,
-    lease_keys: [String; 4],
+    lease_keys: [String; 6],
 }
 
 struct Partition {
@@ -82,6 +89,11 @@ impl Keyspace {
     pub fn keys_call(&self, partition: usize, op: &str, consistency: Consistency) -> ScriptCall {
         let Partition { tag, keys } = &self.partitions[partition];
         self.store.call(Script::Keys, tag, keys, op, consistency)
+    }
+
+    pub fn work_call(&self, partition: usize, op: &str, consistency: Consistency) -> ScriptCall {
+        let Partition { tag, keys } = &self.partitions[partition];
+        self.store.call(Script::Work, tag, keys, op, consistency)
     }
 
     pub fn leases_call(&self, op: &str, consistency: Consistency) -> ScriptCall {

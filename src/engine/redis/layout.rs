@@ -2,7 +2,7 @@
 //! and members, so no byte of theirs is read as a hash tag.
 
 /// Raised whenever a name, a script's data or a key's partition changes its meaning.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 pub const MAX_PARTITIONS: u16 = 4096;
 

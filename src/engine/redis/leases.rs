@@ -1,24 +1,13 @@
 //! Which of a set's leases are live.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::codec;
 use super::partitions::Partitions;
-use super::store::Consistency;
-use crate::model::{Holder, LeaseId};
+use super::store::{CALL_KEYS, Consistency};
+use crate::model::LeaseId;
 use crate::{Error, Result};
-
-/// Each live lease, with its `ttl`.
-#[derive(Default)]
-pub struct LiveLeases(pub HashMap<LeaseId, Duration>);
-
-impl LiveLeases {
-    /// Read the holder before the leases, or a lease that was just opened would look lapsed.
-    pub fn has_lapsed(&self, holder: Holder) -> bool {
-        matches!(holder, Holder::Lease(lease) if !self.0.contains_key(&lease))
-    }
-}
 
 /// Runs an operation of leases.lua that returns a live lease's full `ttl`.
 pub async fn ttl(
@@ -34,15 +23,46 @@ pub async fn ttl(
     }
 }
 
-/// Lists the live leases, and makes the lapse of all others final.
-pub async fn live(partitions: &Partitions, consistency: Consistency) -> Result<LiveLeases> {
-    let live: HashMap<String, u64> = partitions
-        .ask_leases("live", None::<u8>, consistency)
-        .await?;
-    let lease = |(id, ttl): (String, u64)| {
+pub async fn lapsed_among(
+    partitions: &Partitions,
+    leases: HashSet<LeaseId>,
+) -> Result<HashSet<LeaseId>> {
+    let mut lapsed = HashSet::new();
+    for leases in Vec::from_iter(leases).chunks(CALL_KEYS) {
+        let ttls = partitions.ask_leases("ttls", names(leases), Consistency::Primary);
+        let ttls: Vec<u64> = ttls.await?;
+        lapsed.extend(
+            leases
+                .iter()
+                .zip(ttls)
+                .filter(|lease| lease.1 == 0)
+                .map(|lease| *lease.0),
+        );
+    }
+    Ok(lapsed)
+}
+
+pub fn names(leases: &[LeaseId]) -> Vec<String> {
+    leases.iter().map(LeaseId::to_string).collect()
+}
+
+/// The leases that have not ended.
+pub struct OpenLeases {
+    /// With each one's `ttl`.
+    pub live: HashMap<LeaseId, Duration>,
+    pub lapsed: Vec<LeaseId>,
+}
+
+/// Read keys' holders before this, or a lease that was just opened would look ended.
+pub async fn list(partitions: &Partitions, consistency: Consistency) -> Result<OpenLeases> {
+    let all = partitions.ask_leases::<HashMap<String, u64>>("list", None::<u8>, consistency);
+    let (mut live, mut lapsed) = (HashMap::new(), Vec::new());
+    for (id, ttl) in all.await? {
         let id = id.parse().map_err(|_| codec::damaged())?;
-        Ok((id, Duration::from_millis(ttl)))
-    };
-    let live: Result<_> = live.into_iter().map(lease).collect();
-    live.map(LiveLeases)
+        match ttl {
+            0 => lapsed.push(id),
+            _ => _ = live.insert(id, Duration::from_millis(ttl)),
+        }
+    }
+    Ok(OpenLeases { live, lapsed })
 }

@@ -1,15 +1,14 @@
 //! The background work that every replica does. All of it is safe to do twice.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
 use super::context::Context;
 use super::partitions::Partitions;
 use super::registry::Registry;
-use super::store::Consistency::Primary;
-use super::{keyspace, leases, rebuild, status};
+use super::{keyspace, rebuild, refill, status};
 use crate::Result;
 
 const SHORTEST_CYCLE: Duration = Duration::from_millis(500);
@@ -35,7 +34,7 @@ pub async fn run(context: Arc<Context>, registry: Arc<Registry>) {
     }
 }
 
-/// Returns whether expired keys are left.
+/// Returns whether keys are left to sweep or to queue.
 async fn cycle(context: &Context, registry: &Registry) -> Result<bool> {
     let view = registry.current().await?;
     let mut outcome = keyspace::empty_trash(&context.store, &context.tags, &view.catalog)
@@ -56,6 +55,15 @@ async fn cycle(context: &Context, registry: &Registry) -> Result<bool> {
 async fn maintain(partitions: &Arc<Partitions>) -> Result<bool> {
     let status = status::after_sweep(partitions).await?;
     rebuild::rebuild_if_due(partitions, status.rows());
-    leases::live(partitions, Primary).await?;
-    Ok(status.has_expired())
+    if status.due() > 0 {
+        refill::survey(partitions, &[]).await?;
+    }
+    let (started, mut has_ended) = (Instant::now(), true);
+    while has_ended && started.elapsed() < SHORTEST_CYCLE {
+        has_ended = refill::step(partitions).await?;
+    }
+    if !has_ended {
+        refill::adopt_strays(partitions, &status).await?;
+    }
+    Ok(status.has_expired() || status.due() > 0 || has_ended)
 }

@@ -56,7 +56,7 @@ impl Mirror {
         }
     }
 
-    /// Takes in a reply of keys.lua. Replies must come in the order in which they were made.
+    /// Takes in a reply of a partition. Replies must come in the order in which they were made.
     pub fn observe(&self, partition: usize, effect: &Effect, reply: &Value, confirmed: bool) {
         let fence = |value| u64::from_redis_value_ref(value).ok();
         let mut state = self.state.lock();

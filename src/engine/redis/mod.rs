@@ -24,6 +24,7 @@ mod options;
 mod partitions;
 mod rebuild;
 mod reclaim;
+mod refill;
 mod registry;
 mod restore;
 mod saved_filter;
@@ -31,6 +32,7 @@ mod scan;
 mod set;
 mod status;
 mod store;
+mod work;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -47,7 +49,7 @@ pub use restore::restore_into;
 use self::catalog::{Catalog, Edit, Listed};
 use self::context::Context;
 use self::keyspace::Keyspace;
-use self::layout::Tag;
+use self::layout::{FORMAT, Tag};
 use self::registry::{CatalogView, Registry, VIEW_LIFE};
 use self::store::RedisStore;
 use super::{Chunks, Engine, EngineOptions, EngineStats, KeySet, Put};
@@ -113,7 +115,7 @@ impl RedisEngine {
     }
 }
 
-/// Sets an empty store up, and records a number of replicas that the operator has given.
+/// Sets an empty store up, upgrades an older one, and records a number of replicas that the operator has given.
 async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Arc<Catalog>> {
     loop {
         let found = Catalog::peek(store).await?;
@@ -122,6 +124,12 @@ async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Arc<Ca
             Some(catalog) => {
                 catalog.check_restored()?;
                 catalog.check_partitions(options.partitions)?;
+                if catalog.format < FORMAT {
+                    // Its data is valid as it is, but older replicas must stop before that changes.
+                    catalog::commit(store, Some(catalog), &[Edit::meta("format", FORMAT)]).await?;
+                    sleep(2 * VIEW_LIFE).await;
+                    continue;
+                }
                 match options.replicas {
                     Some(count) if count != catalog.replicas => {
                         if count > catalog.replicas {

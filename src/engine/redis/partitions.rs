@@ -47,7 +47,19 @@ impl Partitions {
         self.keyspace.keys_call(partition, op, Replicated)
     }
 
-    /// Sends a call from [`Keyspace::keys_call`], shows its reply to the mirror, and returns the
+    /// Runs an operation of work.lua.
+    pub async fn ask_work<T: FromRedisValue>(
+        &self,
+        partition: usize,
+        op: &str,
+        arguments: impl ToRedisArgs,
+        consistency: Consistency,
+    ) -> Result<T> {
+        let call = self.keyspace.work_call(partition, op, consistency);
+        self.ask(partition, call.with(arguments)).await
+    }
+
+    /// Sends a call of keys.lua or work.lua, shows its reply to the mirror, and returns the
     /// operation's result.
     pub async fn send(
         &self,

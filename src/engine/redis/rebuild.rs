@@ -33,14 +33,12 @@ pub fn start_rebuild(partitions: &Arc<Partitions>) {
     });
 }
 
-/// Completes the filter of an empty set on the spot, and returns whether it is empty. It must
-/// come before the set is served, so that no key is added in between.
-pub async fn complete_if_empty(partitions: &Partitions) -> Result<bool> {
-    let empty = status::read(partitions).await?.rows() == 0;
-    if empty && let Some(rebuild) = partitions.mirror.filter.begin_rebuild(0) {
+/// Completes the filter of a set that was found empty. It must come before the set is served, so
+/// that no key is added in between.
+pub fn complete_empty(partitions: &Partitions) {
+    if let Some(rebuild) = partitions.mirror.filter.begin_rebuild(0) {
         partitions.mirror.finish(rebuild);
     }
-    Ok(empty)
 }
 
 /// False if it gave way to another writer, or no filter fits.

@@ -1,4 +1,4 @@
-//! Taking over the keys of lapsed leases, and listing those that were set aside.
+//! Hands queued keys to a lease.
 //!
 //! A reclaim spans partitions, so it cannot be one atomic step. It writes the keys that it means to
 //! take into its receipt first, then takes them, and seals the receipt when it has enough or finds
@@ -6,21 +6,16 @@
 //! the same answer.
 
 use std::collections::HashSet;
-use std::ops::Range;
 
 use futures_util::future::try_join_all;
 
 use super::codec::{self, Candidate, Described, Receipt};
 use super::keyspace::by_index;
 use super::partitions::Partitions;
-use super::status::Holding;
-use super::store::{
-    CALL_KEYS,
-    Consistency::{Primary, Replicated},
-};
-use super::{leases, status};
+use super::store::{CALL_KEYS, Consistency::Replicated};
+use super::{refill, work};
 use crate::engine::MAX_WORK_BYTES;
-use crate::model::{Holder, LeaseId, Reclaim, RetryId, UnfinishedKey};
+use crate::model::{Holder, LeaseId, MAX_LAPSES, Reclaim, RetryId, UnfinishedKey, reclaim_quotas};
 use crate::{Error, Result};
 
 pub async fn reclaim(partitions: &Partitions, terms: Reclaim) -> Result<Vec<UnfinishedKey>> {
@@ -37,14 +32,16 @@ pub async fn reclaim(partitions: &Partitions, terms: Reclaim) -> Result<Vec<Unfi
     let mut stored = swap_receipt(b"", b"").await?;
     loop {
         let receipt = Receipt::decode(&stored)?;
+        let wanted = receipt.candidates.len();
         let (mut candidates, work) = take(partitions, lease, owner, receipt.candidates).await?;
         if receipt.sealed {
             return Ok(work);
         }
-        let bytes: usize = work.iter().map(codec::work_bytes).sum();
+        let bytes: usize = work.iter().map(UnfinishedKey::bytes).sum();
         let keys = limit.saturating_sub(work.len());
         let bytes = MAX_WORK_BYTES.saturating_sub(bytes);
-        let mut more = find_lapsed(partitions, lease, keys, bytes).await?;
+        let is_contended = work.len() < wanted;
+        let mut more = find(partitions, lease, keys, bytes, is_contended).await?;
         let taken: HashSet<_> = candidates.iter().map(|taken| &taken.key).collect();
         more.retain(|candidate| !taken.contains(&candidate.key));
 
@@ -72,138 +69,125 @@ async fn take(
     let pieces = partitions
         .keyspace
         .split(candidates.iter().map(hash).enumerate());
-    let (retry_id, max_attempts) = (
-        codec::retry_id(Some(owner)),
-        partitions.context.options.max_attempts,
-    );
+    let retry_id = codec::retry_id(Some(owner));
     let taking = pieces.iter().map(|(partition, indexes)| {
-        let terms = (lease.to_string(), &retry_id[..], max_attempts);
-        let mut call = partitions.call(*partition, "take").with(terms);
-        for Candidate { key, from, .. } in indexes.iter().map(|&index| &candidates[index]) {
-            call = call.with((key, from.map_or("-".into(), codec::holder)));
-        }
-        partitions.ask::<Vec<Described>>(*partition, call)
+        let pair = |&index: &usize| {
+            let Candidate { key, turn, .. } = &candidates[index];
+            (key, turn.map(codec::time).unwrap_or_default())
+        };
+        let arguments = (
+            lease.to_string(),
+            &retry_id[..],
+            Vec::from_iter(indexes.iter().map(pair)),
+        );
+        partitions.ask_work::<Vec<Described>>(*partition, "take", arguments, Replicated)
     });
-    let replies = try_join_all(taking).await?;
-
-    let mut entries = vec![None; candidates.len()];
-    for (index, (_, row, entry)) in by_index(&pieces, replies) {
-        entries[index] = (!row.is_empty()).then_some(entry);
+    let mut taken = vec![None; candidates.len()];
+    for (index, described) in by_index(&pieces, try_join_all(taking).await?) {
+        taken[index] = codec::read_work(&candidates[index].as_first_sent(), &described)?;
     }
-    let (mut owned, mut work) = (Vec::new(), Vec::new());
-    for (mut candidate, entry) in candidates.into_iter().zip(entries) {
-        let Some(entry) = entry else { continue };
-        let unfinished = codec::read_entry(&entry)?;
-        work.push(UnfinishedKey::new(candidate.as_first_sent(), unfinished));
-        candidate.from = None;
-        owned.push(candidate);
-    }
-    Ok((owned, work))
+    let owned = candidates.into_iter().zip(taken);
+    let owned = owned.filter_map(|(candidate, work)| {
+        Some((
+            Candidate {
+                turn: None,
+                ..candidate
+            },
+            work?,
+        ))
+    });
+    Ok(owned.unzip())
 }
 
-/// Up to `keys` keys of lapsed leases, stopping once they pass `bytes`.
-async fn find_lapsed(
+/// Up to `keys` keys that the lease may take next, stopping once they pass `bytes`.
+async fn find(
     partitions: &Partitions,
-    taker: LeaseId,
+    lease: LeaseId,
     keys: usize,
     bytes: usize,
+    is_contended: bool,
 ) -> Result<Vec<Candidate>> {
     if keys == 0 || bytes == 0 {
         return Ok(Vec::new());
     }
-    let status = status::read(partitions).await?;
-    let live = leases::live(partitions, Replicated).await?;
-    if live.has_lapsed(Holder::Lease(taker)) {
-        return Err(Error::LeaseLapsed);
-    }
-    let mut lapsed: Vec<_> = (status.holdings())
-        .filter(|holding| live.has_lapsed(holding.holder))
-        .collect();
-    fastrand::shuffle(&mut lapsed);
-    let mut wanted = keys.min(CALL_KEYS);
-    let quotas = lapsed.into_iter().map_while(|holding| {
-        let count = wanted.min(holding.keys as usize);
-        wanted -= count;
-        (count > 0).then_some((holding, count))
-    });
-    let quotas: Vec<_> = quotas.collect();
-    let share = bytes / quotas.len().max(1);
-    let reading =
-        (quotas.iter()).map(|&(holding, count)| sample(partitions, holding, count, share));
-
-    let (mut found, mut size) = (Vec::new(), 0);
-    for (key, _, entry) in try_join_all(reading).await?.into_iter().flatten() {
-        if size >= bytes {
-            break;
-        }
-        let entry = codec::read_entry(&entry)?.ok_or_else(codec::damaged)?;
-        size += codec::work_bytes(&entry.clone().with_key(&key));
-        found.push(Candidate {
-            from: Some(entry.holder),
-            key,
-            spelling: entry.spelling,
+    loop {
+        let has_more = refill::step(partitions).await?;
+        let shares = plan(partitions, lease, keys.min(CALL_KEYS)).await?;
+        let each = bytes / shares.len().max(1);
+        let reading = shares.iter().map(|share| {
+            let start = if is_contended {
+                share.random_start()
+            } else {
+                0
+            };
+            work::held(
+                partitions,
+                share.queue,
+                b"",
+                start..start + share.keys,
+                each,
+            )
         });
-    }
-    Ok(found)
-}
-
-/// A holder's keys from a random place, so that workers who reclaim at once seldom go for the
-/// same ones. The store walks past the keys that it skips, so the place is near the start.
-async fn sample(
-    partitions: &Partitions,
-    holding: Holding,
-    count: usize,
-    bytes: usize,
-) -> Result<Vec<Described>> {
-    let blocks = (holding.keys as usize).min(4 * CALL_KEYS) / count;
-    let start = count * fastrand::usize(..blocks);
-    match held(partitions, holding, start..start + count, bytes).await? {
-        none if none.is_empty() && start > 0 => held(partitions, holding, 0..count, bytes).await,
-        some => Ok(some),
-    }
-}
-
-/// Some of a holder's keys: at least one if there are any, and no more once they pass `bytes`.
-async fn held(
-    partitions: &Partitions,
-    holding: Holding,
-    range: Range<usize>,
-    bytes: usize,
-) -> Result<Vec<Described>> {
-    let call = (partitions.keyspace).keys_call(holding.partition, "held", Primary);
-    let call = call.with((
-        codec::holder(holding.holder),
-        range.start,
-        range.len(),
-        bytes,
-    ));
-    partitions.ask(holding.partition, call).await
-}
-
-pub async fn set_aside(partitions: &Partitions, limit: usize) -> Result<Vec<UnfinishedKey>> {
-    let status = status::after_sweep(partitions).await?;
-    let holdings = status.holdings().filter(|h| h.holder == Holder::SetAside);
-    let (mut list, mut size) = (Vec::new(), 0);
-    for holding in holdings.collect::<Vec<_>>() {
-        let mut read = 0;
-        while read < holding.keys as usize {
-            let page = held(partitions, holding, read..read + CALL_KEYS, MAX_WORK_BYTES);
-            let page = page.await?;
-            if page.is_empty() {
+        let (mut found, mut size) = (Vec::new(), 0);
+        for (key, _, entry) in try_join_all(reading).await?.into_iter().flatten() {
+            if size >= bytes {
                 break;
             }
-            read += page.len();
-            for (key, _, entry) in page.iter().filter(|(_, row, _)| !row.is_empty()) {
-                if list.len() == limit || size >= MAX_WORK_BYTES {
-                    return Ok(list);
-                }
-                let work = codec::read_entry(entry)?
-                    .ok_or_else(codec::damaged)?
-                    .with_key(key);
-                size += codec::work_bytes(&work);
-                list.push(work);
-            }
+            size += key.len() + entry.len();
+            let entry = codec::read_entry(&entry)?.ok_or_else(codec::damaged)?;
+            found.push(Candidate {
+                turn: Some(entry.turn),
+                key,
+                spelling: entry.spelling,
+            });
+        }
+        // An empty answer says that there is nothing to take, so a lost race must not cause one.
+        if !found.is_empty() || (shares.is_empty() && !has_more) {
+            return Ok(found);
         }
     }
-    Ok(list)
+}
+
+/// How many keys to take from one queue of one partition.
+struct Share {
+    queue: (usize, Holder),
+    keys: usize,
+    waiting: usize,
+}
+
+impl Share {
+    /// So that workers who reclaim at once seldom go for the same keys again. The store walks past
+    /// the keys that it skips, so the place is near the start.
+    fn random_start(&self) -> usize {
+        self.keys * fastrand::usize(..self.waiting.min(4 * CALL_KEYS) / self.keys)
+    }
+}
+
+async fn plan(partitions: &Partitions, lease: LeaseId, limit: usize) -> Result<Vec<Share>> {
+    let queues = (0..=MAX_LAPSES).map(|lapses| codec::holder(Holder::Queue(lapses)));
+    let holders = Vec::from_iter(queues.chain([lease.to_string(), format!("{lease}!")]));
+    let counts = refill::survey(partitions, &holders).await?;
+    let [held, isolated] = [2, 1].map(|back| refill::total(&counts, holders.len() - back));
+    if isolated > 0 {
+        return Ok(Vec::new());
+    }
+    let mut order = Vec::from_iter(counts.iter().enumerate());
+    fastrand::shuffle(&mut order);
+    let mut shares = Vec::new();
+    let waiting = |lapses: u8| refill::total(&counts, lapses.into());
+    for (lapses, mut wanted) in reclaim_quotas(limit, held, waiting) {
+        for &(partition, counts) in &order {
+            let waiting = counts
+                .get(usize::from(lapses))
+                .map_or(0, |&keys| keys as usize);
+            let (queue, keys) = ((partition, Holder::Queue(lapses)), wanted.min(waiting));
+            shares.extend((keys > 0).then_some(Share {
+                queue,
+                keys,
+                waiting,
+            }));
+            wanted -= keys;
+        }
+    }
+    Ok(shares)
 }

@@ -12,11 +12,11 @@ use super::RedisOptions;
 use super::catalog::{self, Catalog, Edit, Listed};
 use super::codec::{self, Candidate, Described, Receipt};
 use super::keyspace::{self, Keyspace};
-use super::layout::Tag;
+use super::layout::{FORMAT, Tag};
 use super::net::ScriptCall;
 use super::store::{Consistency::Replicated, RedisStore};
 use crate::engine::Restorer;
-use crate::model::{KeyRules, LeaseId, Record, RetryId, SetSettings, Unfinished};
+use crate::model::{KeyRules, LeaseId, Record, RetryId, SetSettings};
 use crate::util::millis;
 use crate::{Error, Result};
 
@@ -33,6 +33,7 @@ pub async fn restore_into(url: &str, options: RedisOptions) -> Result<Box<dyn Re
         None => edits = catalog::first_edits(&store, &options).await?,
         Some(unfinished) if unfinished.restore.is_some() => {
             unfinished.check_partitions(options.partitions)?;
+            edits.push(Edit::meta("format", FORMAT));
             edits.extend(unfinished.sets.values().flat_map(Edit::discard));
             edits.extend(options.replicas.map(|count| Edit::meta("replicas", count)));
         }
@@ -92,9 +93,11 @@ impl Restorer for RedisRestorer {
                 Record::Receipt(lease, retry_id, keys) => {
                     self.last_set()?.add_receipt(lease, retry_id, keys).await?;
                 }
-                Record::Key(key, row, unfinished) => {
-                    keys.push((key, codec::row(&row), unfinished.map_or(vec![], entry)))
-                }
+                Record::Key(key, row, unfinished) => keys.push((
+                    key,
+                    codec::row(&row),
+                    unfinished.as_ref().map_or(vec![], codec::entry),
+                )),
             }
         }
         self.write_keys(keys).await
@@ -174,7 +177,7 @@ impl Restored {
         keys: Vec<Vec<u8>>,
     ) -> Result<()> {
         let candidate = |sent: Vec<u8>| Candidate {
-            from: None,
+            turn: None,
             key: self.rules.stored_form(&sent).into(),
             spelling: Some(sent),
         };
@@ -186,8 +189,4 @@ impl Restored {
         let arguments = (lease.to_string(), retry_id.0.get(), "", receipt.encode());
         self.send(swap.with(arguments)).await
     }
-}
-
-fn entry(key: Unfinished) -> Vec<u8> {
-    codec::entry(key.holder, key.attempts, key.stored_parts())
 }

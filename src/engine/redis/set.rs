@@ -12,10 +12,12 @@ use super::context::Context;
 use super::partitions::Partitions;
 use super::scan::{Form, KeyScan};
 use super::store::Consistency::{Primary, Replicated};
-use super::{keys, leases, rebuild, reclaim, saved_filter, status};
+use super::{keys, leases, rebuild, reclaim, refill, saved_filter, status, work};
 use crate::Result;
-use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetCounters};
-use crate::model::{KeyBatch, KeyRules, LeaseId, Reclaim, SetSettings, UnfinishedKey};
+use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
+use crate::model::{
+    Ending, Failure, KeyBatch, KeyRules, LeaseId, Reclaim, SetSettings, UnfinishedKey,
+};
 use crate::util::millis;
 
 pub struct RedisSet {
@@ -27,10 +29,14 @@ impl RedisSet {
     /// Gets a filter without a scan where that is possible. Otherwise maintenance will start one.
     pub async fn open(context: &Arc<Context>, listed: &Listed) -> Arc<Self> {
         let partitions = Arc::new(Partitions::new(context, listed));
-        if rebuild::complete_if_empty(&partitions).await == Ok(false)
-            && let Err(why) = saved_filter::start_loading_filter(partitions.clone()).await
-        {
-            tracing::debug!(set = partitions.name, "{why}");
+        if let Ok(status) = status::read(&partitions).await {
+            if status.rows() == 0 {
+                rebuild::complete_empty(&partitions);
+            } else if let Err(why) = saved_filter::start_loading_filter(partitions.clone()).await {
+                tracing::debug!(set = partitions.name, "{why}");
+            }
+            // Maintenance does this too, but a worker's first reclaim may come before it.
+            let _ = refill::adopt_strays(&partitions, &status).await;
         }
         let settings = RwLock::new(listed.settings.clone());
         Arc::new(Self {
@@ -65,12 +71,12 @@ impl KeySet for RedisSet {
         &self.partitions.mirror.counters
     }
 
-    async fn claim(&self, keys: Arc<KeyBatch>, mut claim: Claim) -> Result<Vec<bool>> {
+    async fn claim(&self, keys: Arc<KeyBatch>, mut claim: Claim) -> Result<Vec<Verdict>> {
         claim.ttl = claim.ttl.or(self.settings.read().ttl.map(|span| span.0));
         let partitions = &self.partitions;
         partitions.context.store.admit()?;
-        // If the lease lapses after this, the keys name a lapsed holder and so are reclaimable.
-        if let Some(lease) = claim.lease {
+        // If the lease lapses after this, the keys name a lapsed holder, and maintenance queues them.
+        if let Some(lease) = claim.lease() {
             leases::ttl(partitions, "ttl", lease, Primary).await?;
         }
         let claiming = keys::claim(partitions, &keys, &claim);
@@ -110,13 +116,31 @@ impl KeySet for RedisSet {
         leases::ttl(&self.partitions, "renew", lease, Replicated).await
     }
 
-    async fn release_lease(&self, lease: LeaseId) -> Result<()> {
-        let id = lease.to_string();
-        self.partitions.ask_leases("release", id, Replicated).await
+    async fn end_lease(&self, lease: LeaseId, ending: Ending) -> Result<()> {
+        let arguments = (lease.to_string(), ending as u8);
+        let deleted: u64 = self
+            .partitions
+            .ask_leases("finish", arguments, Replicated)
+            .await?;
+        if deleted > 0 {
+            // The lease has ended whether or not this works. Maintenance moves the keys that are left.
+            let _ = refill::step(&self.partitions).await;
+        }
+        Ok(())
     }
 
     async fn ack(&self, keys: Arc<KeyBatch>) -> Result<u64> {
-        let commit = keys::ack(&self.partitions, &keys);
+        let commit = work::change(&self.partitions, "ack", None::<u8>, &keys);
+        self.partitions.context.timed(commit).await
+    }
+
+    async fn fail(&self, keys: Arc<KeyBatch>, lease: LeaseId, failure: Failure) -> Result<u64> {
+        let commit = work::fail(&self.partitions, &keys, lease, failure);
+        self.partitions.context.timed(commit).await
+    }
+
+    async fn requeue(&self, keys: Arc<KeyBatch>) -> Result<u64> {
+        let commit = work::change(&self.partitions, "requeue", None::<u8>, &keys);
         self.partitions.context.timed(commit).await
     }
 
@@ -124,13 +148,13 @@ impl KeySet for RedisSet {
         reclaim::reclaim(&self.partitions, terms).await
     }
 
-    async fn set_aside(&self, limit: usize) -> Result<Vec<UnfinishedKey>> {
-        reclaim::set_aside(&self.partitions, limit).await
+    async fn set_aside(&self, from: Vec<u8>, limit: usize) -> Result<SetAsidePage> {
+        work::set_aside(&self.partitions, &from, limit).await
     }
 
     async fn params(&self) -> Result<Params> {
         let status = status::after_sweep(&self.partitions).await?;
-        let live = leases::live(&self.partitions, Primary).await?;
+        let leases = leases::list(&self.partitions, Primary).await?;
         let mirror = &self.partitions.mirror;
         let sole_writer = mirror.unseen_write().is_none();
         let mut filter = mirror.filter.stats(status.rows());
@@ -142,7 +166,7 @@ impl KeySet for RedisSet {
             count: status.rows(),
             filter,
             traffic: mirror.counters.traffic(),
-            leases: status.lease_stats(&live),
+            leases: status.lease_stats(&leases),
             sole_writer: Some(sole_writer),
         })
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::try_join_all;
 
 use super::codec;
-use super::leases::LiveLeases;
+use super::leases::OpenLeases;
 use super::partitions::Partitions;
 use super::store::{CALL_KEYS, Consistency::Primary};
 use crate::Result;
@@ -21,6 +21,8 @@ pub struct SetStatus(Vec<PartitionStatus>);
 struct PartitionStatus {
     rows: u64,
     has_expired: bool,
+    /// Delayed keys whose turn has come.
+    due: u64,
     holders: Vec<(Holder, u64)>,
 }
 
@@ -42,6 +44,10 @@ impl SetStatus {
         self.0.iter().any(|status| status.has_expired)
     }
 
+    pub fn due(&self) -> u64 {
+        self.0.iter().map(|status| status.due).sum()
+    }
+
     pub fn holdings(&self) -> impl Iterator<Item = Holding> {
         self.0.iter().enumerate().flat_map(|(partition, status)| {
             status.holders.iter().map(move |&(holder, keys)| Holding {
@@ -52,17 +58,16 @@ impl SetStatus {
         })
     }
 
-    pub fn lease_stats(&self, live: &LiveLeases) -> LeaseStats {
-        let keys_of = |chosen: &dyn Fn(Holder) -> bool| {
-            let holdings = self.holdings().filter(|holding| chosen(holding.holder));
-            holdings.map(|holding| holding.keys).sum()
+    pub fn lease_stats(&self, leases: &OpenLeases) -> LeaseStats {
+        let mut stats = LeaseStats {
+            leases: leases.live.len() as u64,
+            reclaimable: self.due(),
+            ..LeaseStats::default()
         };
-        LeaseStats {
-            leases: live.0.len() as u64,
-            unfinished: keys_of(&|holder| holder != Holder::SetAside),
-            reclaimable: keys_of(&|holder| live.has_lapsed(holder)),
-            set_aside: keys_of(&|holder| holder == Holder::SetAside),
+        for Holding { holder, keys, .. } in self.holdings() {
+            stats.count(holder, keys, |id| leases.live.contains_key(&id));
         }
+        stats
     }
 }
 
@@ -75,12 +80,15 @@ pub async fn read(partitions: &Partitions) -> Result<SetStatus> {
 
 async fn partition_status(partitions: &Partitions, partition: usize) -> Result<PartitionStatus> {
     let call = partitions.keyspace.keys_call(partition, "status", Primary);
-    let (rows, has_expired, holders): (u64, bool, HashMap<String, u64>) =
+    let (rows, has_expired, due, mut holders): (u64, bool, u64, HashMap<String, u64>) =
         partitions.ask(partition, call).await?;
+    // Those fields count a lease's isolated keys a second time.
+    holders.retain(|holder, _| !holder.ends_with('!'));
     let holder = |(text, keys): (String, u64)| Ok((codec::read_holder(text.as_bytes())?, keys));
     Ok(PartitionStatus {
         rows,
         has_expired,
+        due,
         holders: holders.into_iter().map(holder).collect::<Result<_>>()?,
     })
 }

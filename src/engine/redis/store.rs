@@ -8,6 +8,8 @@ use redis::{Arg, Cmd, FromRedisValue, ToRedisArgs, Value};
 use super::layout::Tag;
 use super::net::{Router, ScriptCall, ScriptReply};
 use super::{RedisOptions, codec};
+use crate::engine::RECEIPTS_PER_LEASE;
+use crate::model::{LAPSE_REASON, MAX_LAPSES};
 use crate::{Error, Result};
 
 /// The most keys in one call, so that no script holds its node for long.
@@ -22,24 +24,35 @@ pub enum Script {
     Keyspace,
     Leases,
     Keys,
+    Work,
 }
 
-macro_rules! with_prelude {
+macro_rules! script {
     ($($file:literal),*) => {
-        [$(concat!(include_str!("lua/prelude.lua"), include_str!($file))),*]
+        concat!(include_str!("lua/prelude.lua"), $(include_str!($file)),*)
     };
 }
 
 /// In the order of [`Script`].
-const SOURCES: [&str; 4] = with_prelude!(
-    "lua/catalog.lua",
-    "lua/keyspace.lua",
-    "lua/leases.lua",
-    "lua/keys.lua"
-);
+static SOURCES: LazyLock<[String; 5]> = LazyLock::new(|| {
+    let constants = format!(
+        "local MAX_LAPSES, LAPSE_REASON, RECEIPTS_PER_LEASE = \
+         {MAX_LAPSES}, '{LAPSE_REASON}', {RECEIPTS_PER_LEASE}\n"
+    );
+    let scripts = [
+        script!("lua/catalog.lua"),
+        script!("lua/keyspace.lua"),
+        script!("lua/leases.lua"),
+        script!("lua/partition.lua", "lua/keys.lua"),
+        script!("lua/partition.lua", "lua/work.lua"),
+    ];
+    scripts.map(|script| constants.clone() + script)
+});
 
-static DIGESTS: LazyLock<[String; 4]> =
-    LazyLock::new(|| SOURCES.map(|source| redis::Script::new(source).get_hash().to_owned()));
+static DIGESTS: LazyLock<[String; 5]> = LazyLock::new(|| {
+    let digest = |source: &String| redis::Script::new(source).get_hash().to_owned();
+    SOURCES.each_ref().map(digest)
+});
 
 /// Whether a call waits for the store's replicas.
 #[derive(Clone, Copy, PartialEq)]
@@ -65,7 +78,8 @@ impl RedisStore {
     pub async fn connect(url: &str, options: &RedisOptions) -> Result<Self> {
         let start = crate::util::random()?;
         Ok(Self {
-            router: Router::connect(url, options, SOURCES.to_vec()).await?,
+            router: Router::connect(url, options, SOURCES.iter().map(String::as_str).collect())
+                .await?,
             id: OnceLock::new(),
             replicas: AtomicU32::new(0),
             queued_calls: AtomicU64::new(0),

@@ -110,7 +110,9 @@ struct RunCursor {
 
 impl RunCursor {
     fn record(&self) -> ArenaRecord<'_> {
-        let offset = self.present.expect("a cursor is advanced before it is read");
+        let offset = self
+            .present
+            .expect("a cursor is advanced before it is read");
         self.table.record(offset as usize)
     }
 }

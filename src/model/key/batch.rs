@@ -7,7 +7,7 @@ use hashbrown::HashTable;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{KeyKind, KeyRules, MAX_KEY_BYTES, integer};
+use super::{KeyKind, KeyRules, MAX_KEY_BYTES, Versions, integer};
 
 /// A key that was left out of its batch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +34,10 @@ pub struct KeyBatch {
     /// By ascending index, the first spelling of each key that was sent in another form.
     spellings: Vec<(u32, Box<[u8]>)>,
     digest: u64,
+    /// By position, if the request has any.
+    versions: Option<Versions>,
+    /// For each key, the first of its positions that has a version.
+    version_positions: Vec<Option<u32>>,
 }
 
 impl KeyBatch {
@@ -85,6 +89,42 @@ impl KeyBatch {
         found.ok().map(|at| &*self.spellings[at].1)
     }
 
+    /// Adds a version, or none, for each position.
+    pub fn set_versions(&mut self, versions: Versions) {
+        self.version_positions = vec![None; self.len()];
+        for (position, &index) in self.indexes.iter().enumerate() {
+            if index != REJECTED && versions.get(position).is_some() {
+                self.version_positions[index as usize].get_or_insert(position as u32);
+            }
+        }
+        self.versions = Some(versions);
+    }
+
+    pub fn versions(&self) -> Option<&Versions> {
+        self.versions.as_ref()
+    }
+
+    /// The version with which a key is claimed.
+    #[inline]
+    pub fn version(&self, index: usize) -> Option<&str> {
+        let position = (*self.version_positions.get(index)?)?;
+        self.versions.as_ref()?.get(position as usize)
+    }
+
+    /// Whether claiming a key would change it, if it is stored with this version.
+    #[inline]
+    pub fn changes(&self, index: usize, stored: Option<&[u8]>) -> bool {
+        let sent = self.version(index);
+        sent.is_some_and(|sent| Some(sent.as_bytes()) != stored)
+    }
+
+    /// For each valid position, the key's index and the version that the key must have for an
+    /// acknowledgement or a failure to count. `None` lets any pass, and `Some(None)` asks for none.
+    pub fn expected_versions(&self) -> impl Iterator<Item = (usize, Option<Option<&str>>)> {
+        let places = self.places().enumerate();
+        places.filter_map(|(at, place)| Some((place?.0, self.versions().map(|all| all.get(at)))))
+    }
+
     /// A claim's answer for each position: a repeated key is new at its first position only.
     pub fn new_at_first_position(
         &self,
@@ -106,7 +146,9 @@ impl KeyBatch {
     /// Roughly the memory that the batch holds.
     pub fn memory_bytes(&self) -> usize {
         let spelled: usize = self.spellings.iter().map(|s| s.1.len() + 32).sum();
-        self.bytes.capacity() + 16 * self.ends.capacity() + 4 * self.indexes.capacity() + spelled
+        let slots = 16 * self.ends.capacity() + 4 * self.indexes.capacity();
+        let versions = self.versions().map_or(0, Versions::memory_bytes);
+        self.bytes.capacity() + slots + spelled + versions
     }
 
     /// For each position: `None` if rejected, else the key's index and whether this is its first

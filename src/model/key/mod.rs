@@ -4,6 +4,7 @@ mod batch;
 pub mod integer;
 mod retry_id;
 pub mod url;
+mod versions;
 
 use std::borrow::Cow;
 
@@ -13,6 +14,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub use batch::{BatchBuilder, KeyBatch, Rejected};
 pub use retry_id::RetryId;
 pub use url::UrlRules;
+pub use versions::{MAX_VERSION_BYTES, Versions};
 
 /// The highest limit on a key's length. With the store's prefix, a key must fit in 65,535 bytes.
 pub const MAX_KEY_BYTES: usize = 60 * 1024;

@@ -9,12 +9,12 @@ use super::call::Call;
 use super::respond;
 use crate::Error;
 use crate::engine::Put;
-use crate::model::{LeaseId, check_name};
+use crate::model::{Ending, LeaseId, check_name};
 use crate::server::status;
 use crate::util::Span;
 use crate::wire::bodies::{
-    CheckQuery, Health, NewLease, Opened, Rebuilding, ReclaimBody, Renewed, SetAsideQuery, Sets,
-    WorkList, field,
+    CheckQuery, Health, NewLease, Opened, Rebuilding, ReclaimBody, ReleaseQuery, Renewed,
+    SetAsideList, SetAsideQuery, Sets, WorkList, field,
 };
 use crate::wire::json;
 use crate::wire::key::JsonKey;
@@ -26,7 +26,7 @@ pub type Reply = Result<Response, Problem>;
 pub async fn check_and_add(mut call: Call<'_>) -> Reply {
     let (set, keys) = (call.set().await?, call.keys(Shape::Claim));
     let new = set.claim(keys, call.idempotency_key()?).await?;
-    Ok(respond::per_key(field::NEW, new))
+    Ok(respond::verdicts(new))
 }
 
 pub async fn add(mut call: Call<'_>) -> Reply {
@@ -55,8 +55,18 @@ pub async fn remove(mut call: Call<'_>) -> Reply {
 }
 
 pub async fn ack(mut call: Call<'_>) -> Reply {
-    let (set, keys) = (call.set().await?, call.keys(Shape::Keys));
+    let (set, keys) = (call.set().await?, call.keys(Shape::Ack));
     Ok(respond::count(field::ACKED, set.ack(keys).await?))
+}
+
+pub async fn fail(mut call: Call<'_>) -> Reply {
+    let (set, keys) = (call.set().await?, call.keys(Shape::Failure));
+    Ok(respond::count(field::FAILED, set.fail(keys).await?))
+}
+
+pub async fn requeue(mut call: Call<'_>) -> Reply {
+    let (set, keys) = (call.set().await?, call.keys(Shape::Requeue));
+    Ok(respond::count(field::REQUEUED, set.requeue(keys).await?))
 }
 
 pub async fn open_lease(call: Call<'_>) -> Reply {
@@ -82,8 +92,12 @@ pub async fn renew_lease(call: Call<'_>) -> Reply {
 pub async fn release_lease(call: Call<'_>) -> Reply {
     let set = call.set().await?;
     call.no_fields("it gives up all of the lease's unfinished keys")?;
+    let ending = match call.query()? {
+        ReleaseQuery { lapse: Some(true) } => Ending::Lapsed,
+        _ => Ending::Released,
+    };
     if let Ok(lease) = call.path.lease.parse() {
-        set.release_lease(lease).await?;
+        set.end_lease(lease, ending).await?;
     }
     Ok(StatusCode::NO_CONTENT.into_response())
 }
@@ -94,15 +108,16 @@ pub async fn reclaim(call: Call<'_>) -> Reply {
     let (work, permit) = set
         .reclaim(lease.parse()?, limit, call.idempotency_key()?)
         .await?;
-    let list = WorkList::new(set.key_kind(), &work, false);
+    let list = WorkList::new(set.key_kind(), &work);
     Ok(respond::with_permit(&list, 0, permit))
 }
 
 pub async fn set_aside(call: Call<'_>) -> Reply {
     let set = call.set().await?;
-    let SetAsideQuery { limit } = call.query()?;
-    let (work, permit) = set.set_aside(limit).await?;
-    let list = WorkList::new(set.key_kind(), &work, true);
+    let SetAsideQuery { limit, cursor } = call.query()?;
+    let from = cursor.map(|cursor| cursor.0).unwrap_or_default();
+    let (page, permit) = set.set_aside(from, limit).await?;
+    let list = SetAsideList::new(set.key_kind(), &page);
     Ok(respond::with_permit(&list, 0, permit))
 }
 

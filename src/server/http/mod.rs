@@ -13,3 +13,4 @@ mod openapi;
 mod receive;
 pub mod respond;
 mod routes;
+mod schemas;

@@ -1,14 +1,15 @@
 //! The OpenAPI document: the route table, with a description of each route.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use utoipa::{IntoParams, OpenApi};
 
 use super::routes::{PER_SET, ROUTES, Route};
+use super::schemas::{answers, bodies, named};
 use crate::engine::Params;
 use crate::model::Rejected;
 use crate::wire::bodies::{
-    CheckQuery, EntryView, Health, NewLease, Opened, Rebuilding, ReclaimBody, Renewed,
-    SetAsideQuery, Sets, WorkList, field,
+    CheckQuery, EntryView, Health, NewLease, Opened, Rebuilding, ReclaimBody, ReleaseQuery,
+    Renewed, SetAsideList, SetAsideQuery, Sets, WorkList,
 };
 use crate::wire::problem::Problem;
 
@@ -16,7 +17,7 @@ use crate::wire::problem::Problem;
 #[rustfmt::skip]
 #[openapi(components(schemas(
     EntryView, Health, NewLease, Opened, Params, Problem, Rebuilding, ReclaimBody, Rejected,
-    Renewed, Sets, WorkList
+    Renewed, SetAsideList, Sets, WorkList
 )))]
 struct Derived;
 
@@ -75,17 +76,22 @@ fn describe(handler: &str) -> Description {
         "renew_lease" => (["leases", "Give a lease its whole time again",
             "The answer is 404 once it has lapsed."],
             "", &[["200", "The lease and its time", "Renewed"]]),
-        "release_lease" => (["leases", "Give up a lease's unfinished keys now", ""],
-            "", &[["204", "The lease has lapsed, now or before", ""]]),
+        "release_lease" => (["leases", "Give a lease's unfinished keys back now",
+            "It costs them no attempt."],
+            "", &[["204", "The lease has ended, now or before", ""]]),
         "ack" => (["leases", "Finish keys, whoever holds them", ""],
-            "Keys", &[["200", "How many keys were unfinished", "Acked"]]),
-        "reclaim" => (["leases", "Take over unfinished keys of lapsed leases",
+            "Ack", &[["200", "How many keys were unfinished", "Acked"]]),
+        "fail" => (["leases", "Count a failed attempt at keys that a lease holds",
+            "They become reclaimable after `retry_after`, or are set aside at `max_attempts`."],
+            "Failure", &[["200", "How many of the keys the lease held", "Failed"]]),
+        "reclaim" => (["leases", "Take reclaimable keys",
             "Each key goes to exactly one caller."],
             "Reclaim", &[["200", "The keys that this lease now holds", "WorkList"]]),
-        "set_aside" => (["leases", "List the keys that had all their attempts",
-            "Needs the admin token. `/ack` finishes such a key, and `/remove` lets it be claimed \
-             afresh."],
-            "", &[["200", "The keys that were set aside", "WorkList"]]),
+        "requeue" => (["leases", "Make set-aside keys reclaimable again",
+            "They keep their payloads, and start with no attempts."],
+            "Requeue", &[["200", "How many keys were set aside", "Requeued"]]),
+        "set_aside" => (["leases", "List the keys that are set aside", "Needs the admin token."],
+            "", &[["200", "One page of the list", "SetAsideList"]]),
         "params" => (["sets", "Read the filter's parameters and the set's counts", ""],
             "", &[["200", "The parameters", "Params"]]),
         "rebuild" => (["sets", "Rebuild the filter in the background",
@@ -127,21 +133,23 @@ fn parameters(handler: &str, path: &str) -> Vec<Value> {
         "name": "name", "in": "path", "required": true, "example": "pages",
         "schema": {"type": "string", "pattern": "^[A-Za-z0-9_-][A-Za-z0-9._-]{0,63}$"},
     });
-    let other = match handler {
-        "check_and_add" | "add" | "reclaim" => Some(json!({
+    let id = json!({"name": "id", "in": "path", "required": true, "schema": {"type": "string"}});
+    let others = match handler {
+        "check_and_add" | "add" | "reclaim" => json!([{
             "name": "Idempotency-Key", "in": "header", "required": false,
             "description": "Random text. The same header with the same body gets the same answer.",
             "schema": {"type": "string", "minLength": 1},
-        })),
-        "check" => Some(json!(CheckQuery::into_params(|| None)[0])),
-        "set_aside" => Some(json!(SetAsideQuery::into_params(|| None)[0])),
-        _ if path.contains("{id}") => Some(
-            json!({"name": "id", "in": "path", "required": true, "schema": {"type": "string"}}),
-        ),
-        _ => None,
+        }]),
+        "check" => json!(CheckQuery::into_params(|| None)),
+        "release_lease" => json!(ReleaseQuery::into_params(|| None)),
+        "set_aside" => json!(SetAsideQuery::into_params(|| None)),
+        _ => json!([]),
     };
-    let name = path.contains("{name}").then_some(name);
-    name.into_iter().chain(other).collect()
+    let in_path = [("{name}", name), ("{id}", id)].into_iter();
+    let in_path = in_path.filter_map(|(mark, parameter)| path.contains(mark).then_some(parameter));
+    in_path
+        .chain(others.as_array().into_iter().flatten().cloned())
+        .collect()
 }
 
 fn operation(route: &Route, path: &str, id: &str, needs_tokens: bool) -> Value {
@@ -193,100 +201,4 @@ fn operation(route: &Route, path: &str, id: &str, needs_tokens: bool) -> Value {
         }
     }
     operation
-}
-
-fn named(schema: &str) -> Value {
-    json!({"$ref": format!("#/components/schemas/{schema}")})
-}
-
-/// The bodies that are read without a type of their own.
-fn bodies(max_keys: usize) -> [(&'static str, Value); 4] {
-    let text = json!({"type": "string", "minLength": 1});
-    let number = json!({"type": "integer", "minimum": 0, "description": "In an integer set."});
-    let hex = json!({
-        "type": "object", "required": ["hex"], "additionalProperties": false,
-        "properties": {"hex": {"type": "string", "pattern": "^([0-9a-fA-F]{2})+$"}},
-        "description": "Bytes that need not be UTF-8.",
-    });
-    let other = json!({"description": "Any other value is rejected alone, with a `null` answer."});
-    let one = json!({"anyOf": [text, number, hex], "examples": ["https://shop.example/a"]});
-    let many = json!({
-        "type": "array", "maxItems": max_keys, "items": {"anyOf": [text, number, hex, other]},
-        "examples": [["https://shop.example/a", "https://shop.example/b"]],
-    });
-    let keys = [
-        ("keys", &many),
-        ("key", &one),
-        ("urls", &many),
-        ("url", &one),
-    ];
-    let one_of = |subjects: &[(&str, &Value)], options: Value| {
-        let variants = subjects.iter().map(|&(field, schema)| {
-            let mut properties = options.clone();
-            properties[field] = schema.clone();
-            json!({
-                "title": field, "type": "object", "required": [field], "properties": properties,
-                "additionalProperties": false,
-            })
-        });
-        json!({"oneOf": variants.collect::<Value>()})
-    };
-    let ttl =
-        |about: &str| json!({"type": ["string", "null"], "examples": ["7d"], "description": about});
-    let terms = json!({
-        "ttl": ttl("Overrides the set's."),
-        "lease": {"type": ["string", "null"], "description": "New keys stay unfinished until acknowledged."},
-        "payloads": {"type": ["array", "null"], "items": {}, "description": "One for each key; needs `lease`."},
-    });
-    let size = |example: &str| json!({"type": ["number", "string", "null"], "examples": [example]});
-    let or_null = |schema: &str| json!({"oneOf": [named(schema), {"type": "null"}]});
-    let change = json!({"type": "object", "additionalProperties": false, "properties": {
-        "keys": or_null("KeyKind"),
-        "filter": or_null("FilterKind"),
-        "capacity": size("1M"),
-        "fpr": size("1%"),
-        "memory": size("50MB"),
-        "ttl": ttl("A key is forgotten this long after its claim; `null` takes the expiry away."),
-        "keep_fragment": {"type": ["boolean", "null"]},
-        "sort_query": {"type": ["boolean", "null"]},
-        "drop_params": {"type": ["array", "null"], "items": text, "maxItems": 256},
-    }});
-    [
-        ("Keys", one_of(&keys, json!({}))),
-        ("Claim", one_of(&keys, terms)),
-        (
-            "Removal",
-            one_of(&[&keys[..], &[("prefix", &text)]].concat(), json!({})),
-        ),
-        ("SetChange", change),
-    ]
-}
-
-fn answers() -> [(&'static str, Value); 6] {
-    let answer = |field: &str, schema: &Value| {
-        let rejected = json!({"type": "array", "items": named("Rejected")});
-        let properties = [
-            (field.into(), schema.clone()),
-            (field::REJECTED.into(), rejected),
-        ];
-        json!({"type": "object", "required": [field], "properties": Map::from_iter(properties)})
-    };
-    let flags = json!({
-        "description": "A list for `keys`, with `null` for a rejected one; a scalar for `key`.",
-        "oneOf": [{"type": "array", "items": {"type": ["boolean", "null"]}}, {"type": "boolean"}],
-    });
-    let entry = json!({"oneOf": [named("Entry"), {"type": "null"}]});
-    let entries = json!({"oneOf": [{"type": "array", "items": entry}, entry]});
-    let count = json!({"type": "integer", "minimum": 0});
-    [
-        ("New", answer(field::NEW, &flags)),
-        (
-            "Checked",
-            json!({"oneOf": [answer(field::PRESENT, &flags), answer(field::MAYBE, &flags)]}),
-        ),
-        ("Entries", answer(field::ENTRIES, &entries)),
-        ("Added", answer(field::ADDED, &count)),
-        ("Removed", answer(field::REMOVED, &count)),
-        ("Acked", answer(field::ACKED, &count)),
-    ]
 }

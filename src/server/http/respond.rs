@@ -7,9 +7,11 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use serde::Serialize;
 
+use crate::engine::Verdict;
+use crate::model::KeyBatch;
 use crate::service::admission::{Permit, shrink};
 use crate::service::{Answer, ByPosition};
-use crate::wire::bodies::KeysAnswer;
+use crate::wire::bodies::{KeysAnswer, field};
 use crate::wire::json;
 use crate::wire::problem::Problem;
 
@@ -18,18 +20,43 @@ pub const CONNECTION_BUFFER: usize = 32 << 10;
 
 /// A list with one value for each key, or the value alone for a single key.
 pub fn per_key<T: Serialize>(field: &'static str, answer: Answer<ByPosition<T>>) -> Response {
-    let (value, rejected) = (&answer.value, answer.keys.rejected());
-    match &value[..] {
-        [one] if answer.single => with_permit(&KeysAnswer(field, one, rejected), 0, answer.permit),
-        all => {
-            let room = "false,".len() * all.len();
-            with_permit(&KeysAnswer(field, all, rejected), room, answer.permit)
-        }
+    columns(
+        &[(field, &answer.value)],
+        &answer.keys,
+        answer.single,
+        answer.permit,
+    )
+}
+
+/// `new`, and `changed` beside it if the request has versions.
+pub fn verdicts(answer: Answer<ByPosition<Verdict>>) -> Response {
+    let column =
+        |is: fn(Verdict) -> bool| Vec::from_iter(answer.value.iter().map(|one| one.map(is)));
+    let (new, keys) = (column(Verdict::is_new), &answer.keys);
+    if keys.versions().is_none() {
+        return columns(&[(field::NEW, &new)], keys, answer.single, answer.permit);
     }
+    let changed = column(|verdict| verdict == Verdict::Changed);
+    let both = [(field::NEW, &new), (field::CHANGED, &changed)];
+    columns(&both, keys, answer.single, answer.permit)
+}
+
+fn columns<T: Serialize, const N: usize>(
+    columns: &[(&'static str, &ByPosition<T>); N],
+    keys: &KeyBatch,
+    single: bool,
+    permit: Permit,
+) -> Response {
+    if single {
+        let values = columns.map(|(field, column)| (field, column.first()));
+        return with_permit(&KeysAnswer(&values, keys.rejected()), 0, permit);
+    }
+    let room = N * "false,".len() * keys.positions();
+    with_permit(&KeysAnswer(columns, keys.rejected()), room, permit)
 }
 
 pub fn count(field: &'static str, answer: Answer<u64>) -> Response {
-    let body = KeysAnswer(field, answer.value, answer.keys.rejected());
+    let body = KeysAnswer(&[(field, answer.value)], answer.keys.rejected());
     with_permit(&body, 0, answer.permit)
 }
 

@@ -48,9 +48,11 @@ pub static ROUTES: &[Route] = routes! {
     POST   "/add"               add           "add"           Some(Claim),        PER_SET;
     POST   "/ack"               ack           "ack"           Some(UseLease),     PER_SET;
     POST   "/reclaim"           reclaim       "reclaim"       Some(UseLease),     PER_SET;
+    POST   "/fail"              fail          "fail"          Some(UseLease),     PER_SET;
     POST   "/leases"            open_lease    "leases"        Some(UseLease),     PER_SET;
     POST   "/leases/{id}/renew" renew_lease   "leases"        Some(UseLease),     PER_SET;
-    DELETE "/leases/{id}"       release_lease "leases"        Some(UseLease),     PER_SET;
+    DELETE "/leases/{id}"       release_lease "leases"        Some(UseLease),     PER_SET | QUERY;
+    POST   "/requeue"           requeue       "requeue"       Some(Requeue),      PER_SET;
     GET    "/set-aside"         set_aside     "set-aside"     Some(ListSetAside), PER_SET | QUERY;
     POST   "/lookup"            lookup        "lookup"        Some(Lookup),       PER_SET;
     POST   "/remove"            remove        "remove"        Some(Remove),       PER_SET;

@@ -1,11 +1,17 @@
 -- A set's leases and their reclaims' receipts. Keys name their holder and a lease does not list its
 -- keys, so nothing here grows with the number of keys held.
 local STATE, LEASES, RECEIPTS, RECEIPT_INDEX = KEYS[2], KEYS[3], KEYS[4], KEYS[5]
+local DEADLINES, ENDED = KEYS[6], KEYS[7]
 if not call('HGET', STATE, 'fence') then return false end
 local now = clock()
 
--- An idle worker polls for as long as its lease lives, so only its latest reclaims can be retried.
-local RECEIPTS_PER_LEASE = 1000
+-- A lease's score among the ended ones is its ending. A lapse is UNJUDGED until its keys have been
+-- counted.
+local NOT_ENDED, UNJUDGED, RELEASED = -1, 0, 1
+
+local function receipts_of(id, count)
+  return call('ZRANGEBYLEX', RECEIPT_INDEX, '[' .. id .. ':', '(' .. id .. ';', 'LIMIT', 0, count)
+end
 
 -- The index holds LEASE:NUMBER:RETRY_ID, oldest first, for the receipt under LEASE:RETRY_ID.
 local function fields_of(entries)
@@ -22,7 +28,7 @@ end
 local function index_receipt(id, retry_id)
   local last = call('ZREVRANGEBYLEX', RECEIPT_INDEX, '(' .. id .. ';', '[' .. id .. ':', 'LIMIT', 0, 1)
   local number = last[1] and string.match(last[1], ':(%d+):') + 1 or 0
-  if number >= RECEIPTS_PER_LEASE then forget(owned_by(RECEIPT_INDEX, id, 0, 1)) end
+  if number >= RECEIPTS_PER_LEASE then forget(receipts_of(id, 1)) end
   call('ZADD', RECEIPT_INDEX, 0, string.format('%s:%015.0f:%s', id, number, retry_id))
 end
 
@@ -35,11 +41,18 @@ end
 
 function ops.open(id, ttl)
   call('HSET', LEASES, id, digits(now + ttl) .. ' ' .. digits(ttl))
+  call('ZADD', DEADLINES, digits(now + ttl), id)
   return tonumber(ttl)
 end
 
 function ops.ttl(id)
   return ttl_of(call('HGET', LEASES, id)) or 0
+end
+
+function ops.ttls()
+  local ttls = bulk('HMGET', LEASES, arguments(3, 1))
+  for i, lease in ipairs(ttls) do ttls[i] = ttl_of(lease) or 0 end
+  return ttls
 end
 
 function ops.renew(id)
@@ -49,21 +62,63 @@ function ops.renew(id)
   return ttl > 0 and ops.open(id, ttl) or 0
 end
 
--- Writes the lapse down, so that no step of a clock can bring the lease back.
-function ops.release(id)
+-- Writes the end down, so that no step of a clock can bring the lease back. Returns the number of
+-- things deleted, which is zero if the lease had ended before.
+function ops.finish(id, ending)
+  local released = tonumber(ending or UNJUDGED) == RELEASED and ops.ttl(id) > 0
+  call('ZREM', DEADLINES, id)
   if call('HDEL', LEASES, id) == 0 then return 0 end
-  forget(owned_by(RECEIPT_INDEX, id, 0, RECEIPTS_PER_LEASE))
-  return 1
+  call('ZADD', ENDED, released and RELEASED or UNJUDGED, id)
+  local receipts = receipts_of(id, RECEIPTS_PER_LEASE)
+  forget(receipts)
+  return 1 + #receipts
 end
 
--- Releases the lapsed leases and lists the others.
-function ops.live()
-  local all, live = call('HGETALL', LEASES), {}
-  for i = 1, #all, 2 do
-    local ttl = ttl_of(all[i + 1])
-    if ttl then push(live, all[i], ttl) else ops.release(all[i]) end
+-- Ends some of the leases that have lapsed, and lists some that have ended.
+function ops.ended(count)
+  local deleted = 0
+  for _, id in ipairs(call('ZRANGEBYSCORE', DEADLINES, 0, digits(now), 'LIMIT', 0, count)) do
+    deleted = deleted + ops.finish(id)
+    if deleted > RECEIPTS_PER_LEASE then break end
   end
-  return live
+  return call('ZRANGE', ENDED, 0, count - 1)
+end
+
+-- (lease, ending) pairs follow. The first to judge a lease decides; returns what was decided, or
+-- NOT_ENDED for one that has been emptied meanwhile or that a failover has revived.
+function ops.judge()
+  local endings = {}
+  for i, id in ipairs(arguments(3, 2)) do
+    endings[i] = tonumber(call('ZSCORE', ENDED, id) or NOT_ENDED)
+    if endings[i] == UNJUDGED then
+      endings[i] = tonumber(ARGV[2 + 2 * i])
+      call('ZADD', ENDED, endings[i], id)
+    end
+  end
+  return endings
+end
+
+-- The leases that follow have no keys left.
+function ops.emptied()
+  bulk('ZREM', ENDED, arguments(3, 1))
+  return 0
+end
+
+-- Puts the leases that follow among the ended ones, unless they are live.
+function ops.adopt()
+  for _, id in ipairs(arguments(3, 1)) do
+    if ops.ttl(id) == 0 and ops.finish(id) == 0 and not call('ZSCORE', ENDED, id) then
+      call('ZADD', ENDED, RELEASED, id)
+    end
+  end
+  return 0
+end
+
+-- Each lease that has not ended, with its whole time, or zero if it has lapsed.
+function ops.list()
+  local all = call('HGETALL', LEASES)
+  for i = 2, #all, 2 do all[i] = ttl_of(all[i]) or 0 end
+  return all
 end
 
 -- Replaces a receipt if it still is `expected`. Returns whether the lease is live, and the receipt.

@@ -1,5 +1,6 @@
 -- Stands before each of the other scripts. ARGV[1] names the operation, ARGV[2] says whether the
--- caller will WAIT for replicas, and the operation's own arguments follow.
+-- caller will WAIT for replicas, and the operation's own arguments follow. store.rs defines
+-- the constants that the scripts share with the rest of the program.
 local call = redis.call
 local ops = {}
 
@@ -27,9 +28,10 @@ local function push(list, first, second)
   list[#list + 1] = second
 end
 
--- The first members of a sorted set that begin with `owner` and a colon.
-local function owned_by(index, owner, offset, count)
-  return call('ZRANGEBYLEX', index, '[' .. owner .. ':', '(' .. owner .. ';', 'LIMIT', offset, count)
+local function arguments(first, step)
+  local list = {}
+  for i = first, #ARGV, step do list[#list + 1] = ARGV[i] end
+  return list
 end
 
 local function run()

@@ -1,0 +1,97 @@
+//! What a caller reports about unfinished keys: that they are done, have failed, or deserve
+//! another try.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::handle::EmbeddedSet;
+use super::screen::Need;
+use super::state::SetState;
+use super::step::{STEP_KEYS, Step};
+use super::txn::{RowKey, Txn};
+use super::writer::Grouping;
+use crate::Result;
+use crate::engine::set_aside::{self, Cause};
+use crate::model::{Failure, Holder, KeyBatch, LeaseId, Unfinished};
+use crate::util::Millis;
+
+pub async fn ack(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
+    let screen = handle.screen(&keys, Need::Row).await?;
+    if screen.rows().all(|(_, stored)| stored.place.is_none()) {
+        return Ok(0);
+    }
+    let bytes = keys.memory_bytes();
+    let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
+        let mut acked = 0;
+        for (index, expected) in keys.expected_versions() {
+            let at = RowKey::in_batch(set, &keys, index);
+            if let Some(old) = txn.row(at, &screen, index)?
+                && old.place.is_some()
+                && expected.is_none_or(|version| version == old.version())
+            {
+                txn.write_row(at, Some(&old), Some((old.row.clone(), None)));
+                acked += u64::from(old.is_live(txn.now));
+            }
+        }
+        Ok(acked)
+    };
+    handle.write(Grouping::Grouped, bytes, job).await
+}
+
+pub fn fail(
+    handle: &EmbeddedSet,
+    keys: &KeyBatch,
+    lease: LeaseId,
+    failure: Failure,
+) -> Result<u64> {
+    handle.set.check_lease(lease, handle.core.now())?;
+    let max_attempts = handle.core.options.max_attempts;
+    let fail = move |key: &mut Unfinished, now| key.fail(&failure, max_attempts, now);
+    change_held(handle, keys, Holder::Lease(lease), fail)
+}
+
+pub fn requeue(handle: &EmbeddedSet, keys: &KeyBatch) -> Result<u64> {
+    change_held(handle, keys, Holder::SetAside, Unfinished::requeue)
+}
+
+/// Changes those of the keys that `holder` has with an expected version, and counts them.
+fn change_held(
+    handle: &EmbeddedSet,
+    keys: &KeyBatch,
+    holder: Holder,
+    change: impl Fn(&mut Unfinished, Millis) + Clone + Send + 'static,
+) -> Result<u64> {
+    let (mut sent, mut changed) = (keys.expected_versions().peekable(), 0);
+    while sent.peek().is_some() {
+        let mut step = Step::begin(handle)?;
+        let mut expected = HashMap::<Vec<u8>, Vec<_>>::new();
+        for (index, version) in sent.by_ref().take(STEP_KEYS) {
+            let versions = expected.entry(keys.key(index).into()).or_default();
+            if versions.is_empty() {
+                step.add(keys.key(index), holder)?;
+            }
+            versions.push(version.map(|version| version.map(Box::<str>::from)));
+            if !step.has_room(STEP_KEYS) {
+                break;
+            }
+        }
+        if step.key_count() == 0 {
+            continue;
+        }
+        let change = change.clone();
+        let (written, set_aside) = handle.write_blocking(Grouping::Grouped, move |txn, set| {
+            let now = txn.now;
+            step.write(txn, set, |key, row, unfinished| {
+                let mut versions = expected[key].iter();
+                let matches = versions.any(|sent| sent.as_ref().is_none_or(|v| *v == row.version));
+                if matches {
+                    change(unfinished, now);
+                }
+                matches
+            })
+        })?;
+        set_aside::log(&handle.set.settings().name, set_aside, Cause::Failure);
+        changed += written;
+    }
+    Ok(changed)
+}

@@ -1,0 +1,107 @@
+-- Stands before keys.lua and work.lua, which act on one partition of a set; codec.rs describes rows
+-- and entries. Every reply is the fence before, the fence after and the operation's result, or nil
+-- if the set is gone.
+local STATE, ROWS, EXPIRY = KEYS[2], KEYS[3], KEYS[4]
+local UNFINISHED, HELD, HOLDERS = KEYS[5], KEYS[6], KEYS[7]
+local SET_ASIDE, DELAYED, QUEUE = '0000000000000000', '0000000000000100', '000000000000020'
+local NEVER = 2 ^ 48 - 1
+local sub = string.sub
+
+local fence_before = call('HGET', STATE, 'fence')
+if not fence_before then return false end
+local fence, now = fence_before, clock()
+
+local function packed(time)
+  return struct.pack('>I6', time)
+end
+
+local function expiry_of(row)
+  local time = #row > 14 and struct.unpack('>I6', row, 15)
+  return time ~= NEVER and time
+end
+
+-- As versions are sent: after a plus sign, or a minus sign for none.
+local function version_of(row)
+  return #row < 26 and '-' or '+' .. sub(row, 27)
+end
+
+-- Whether a key is still to be done. Such a key does not expire.
+local function is_work(entry)
+  return entry and entry ~= '' and sub(entry, 1, 16) ~= SET_ASIDE
+end
+
+-- Reads the entry only if it matters and is nil.
+local function is_live(key, row, entry)
+  if not row then return false end
+  if #row == 14 or now < (expiry_of(row) or NEVER) then return true end
+  if entry == nil then entry = call('HGET', UNFINISHED, key) end
+  return is_work(entry)
+end
+
+local function has_turns(holder)
+  return holder == DELAYED or sub(holder, 1, 15) == QUEUE
+end
+
+local function has_history(entry)
+  return string.byte(entry, 17) > 127
+end
+
+-- Changes to entries are gathered here, and written with one command for each structure.
+local entered, indexed, left, unindexed, deadlines, counts = {}, {}, {}, {}, {}, {}
+
+-- Counts an entry for its holder, and returns its member of the index.
+local function account(key, entry, change)
+  local holder = sub(entry, 1, 16)
+  counts[holder] = (counts[holder] or 0) + change
+  if has_turns(holder) then return holder .. ':' .. sub(entry, 21, 26) .. key end
+  if holder ~= SET_ASIDE and has_history(entry) and string.byte(entry, 27) == MAX_LAPSES then
+    counts[holder .. '!'] = (counts[holder .. '!'] or 0) + change
+  end
+  return holder .. ':' .. key
+end
+
+local function hold(key, entry)
+  push(entered, key, entry)
+  push(indexed, '0', account(key, entry, 1))
+end
+
+local function let_go(key, entry)
+  push(left, key)
+  push(unindexed, account(key, entry, -1))
+end
+
+-- For a key that is not work, or is no longer.
+local function let_expire(key, row)
+  local time = expiry_of(row)
+  if time then push(deadlines, digits(time), key) end
+end
+
+local function write_entries()
+  bulk('HDEL', UNFINISHED, left)
+  bulk('ZREM', HELD, unindexed)
+  bulk('HSET', UNFINISHED, entered)
+  bulk('ZADD', HELD, indexed)
+  bulk('ZADD', EXPIRY, deadlines)
+  for holder, change in pairs(counts) do
+    if call('HINCRBY', HOLDERS, holder, digits(change)) == 0 then call('HDEL', HOLDERS, holder) end
+  end
+end
+
+-- (key, row, entry) for each key. The row of an absent or expired key is empty.
+local function describe(keys)
+  local entries, list = bulk('HMGET', UNFINISHED, keys), {}
+  for i, row in ipairs(bulk('HMGET', ROWS, keys)) do
+    list[i] = {keys[i], is_live(keys[i], row, entries[i]) and row or '', entries[i] or ''}
+  end
+  return list
+end
+
+-- The bounds of the delayed keys whose turn has come.
+local function due_range()
+  return '[' .. DELAYED .. ':', '(' .. DELAYED .. ':' .. packed(now + 1)
+end
+
+local function reply()
+  local result = run()
+  return {fence_before, fence, result}
+end

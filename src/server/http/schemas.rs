@@ -1,0 +1,134 @@
+//! The OpenAPI schemas of the bodies and answers that have no type of their own.
+
+use serde_json::{Map, Value, json};
+
+use crate::model::{MAX_REASON_BYTES, MAX_VERSION_BYTES};
+use crate::wire::bodies::field;
+
+pub fn named(schema: &str) -> Value {
+    json!({"$ref": format!("#/components/schemas/{schema}")})
+}
+
+pub fn bodies(max_keys: usize) -> [(&'static str, Value); 7] {
+    let text = json!({"type": "string", "minLength": 1});
+    let number = json!({"type": "integer", "minimum": 0, "description": "In an integer set."});
+    let hex = json!({
+        "type": "object", "required": ["hex"], "additionalProperties": false,
+        "properties": {"hex": {"type": "string", "pattern": "^([0-9a-fA-F]{2})+$"}},
+        "description": "Bytes that need not be UTF-8.",
+    });
+    let other = json!({"description": "Any other value is rejected alone, with a `null` answer."});
+    let one = json!({"anyOf": [text, number, hex], "examples": ["https://shop.example/a"]});
+    let many = json!({
+        "type": "array", "maxItems": max_keys, "items": {"anyOf": [text, number, hex, other]},
+        "examples": [["https://shop.example/a", "https://shop.example/b"]],
+    });
+    let keys = [
+        ("keys", &many),
+        ("key", &one),
+        ("urls", &many),
+        ("url", &one),
+    ];
+    let one_of = |subjects: &[(&str, &Value)], options: Value| {
+        let variants = subjects.iter().map(|&(field, schema)| {
+            let mut properties = options.clone();
+            properties[field] = schema.clone();
+            json!({
+                "title": field, "type": "object", "required": [field], "properties": properties,
+                "additionalProperties": false,
+            })
+        });
+        json!({"oneOf": variants.collect::<Value>()})
+    };
+    let ttl =
+        |about: &str| json!({"type": ["string", "null"], "examples": ["7d"], "description": about});
+    let text_or_null = |most: usize| json!({"type": ["string", "null"], "maxLength": most});
+    let with_versions = |mut options: Value| {
+        options["version"] = text_or_null(MAX_VERSION_BYTES);
+        options["versions"] = json!({
+            "type": ["array", "null"], "items": {"anyOf": [text_or_null(MAX_VERSION_BYTES), other]},
+            "description": "One for each key, with `null` for none.",
+        });
+        options
+    };
+    let mut failure = one_of(
+        &keys,
+        with_versions(json!({
+            "lease": {"type": "string", "description": "The lease that tried the keys."},
+            "reason": text_or_null(MAX_REASON_BYTES),
+            "retry_after": {"type": ["string", "null"], "examples": ["30s"], "description": "At once if absent."},
+            "retry": {"type": ["boolean", "null"], "description": "`false` sets the keys aside now."},
+        })),
+    );
+    failure["required"] = json!(["lease"]);
+    let reasons =
+        json!({"type": "array", "maxItems": max_keys, "items": text_or_null(MAX_REASON_BYTES)});
+    let selections = [("reasons", &reasons), ("all", &json!({"const": true}))];
+    let terms = json!({
+        "ttl": ttl("Overrides the set's."),
+        "lease": {"type": ["string", "null"], "description": "New keys stay unfinished until acknowledged."},
+        "payloads": {"type": ["array", "null"], "items": {}, "description": "One for each key; needs `lease` or `queue`."},
+        "queue": {"type": ["boolean", "null"], "description": "In place of `lease`: new keys are reclaimable at once."},
+    });
+    let size = |example: &str| json!({"type": ["number", "string", "null"], "examples": [example]});
+    let or_null = |schema: &str| json!({"oneOf": [named(schema), {"type": "null"}]});
+    let change = json!({"type": "object", "additionalProperties": false, "properties": {
+        "keys": or_null("KeyKind"),
+        "filter": or_null("FilterKind"),
+        "capacity": size("1M"),
+        "fpr": size("1%"),
+        "memory": size("50MB"),
+        "ttl": ttl("A key is forgotten this long after its claim; `null` takes the expiry away."),
+        "keep_fragment": {"type": ["boolean", "null"]},
+        "sort_query": {"type": ["boolean", "null"]},
+        "drop_params": {"type": ["array", "null"], "items": text, "maxItems": 256},
+    }});
+    [
+        ("Keys", one_of(&keys, json!({}))),
+        ("Claim", one_of(&keys, with_versions(terms))),
+        ("Ack", one_of(&keys, with_versions(json!({})))),
+        ("Failure", failure),
+        (
+            "Requeue",
+            one_of(&[&keys[..], &selections].concat(), json!({})),
+        ),
+        (
+            "Removal",
+            one_of(&[&keys[..], &[("prefix", &text)]].concat(), json!({})),
+        ),
+        ("SetChange", change),
+    ]
+}
+
+pub fn answers() -> [(&'static str, Value); 8] {
+    let answer = |field: &str, schema: &Value| {
+        let rejected = json!({"type": "array", "items": named("Rejected")});
+        let properties = [
+            (field.into(), schema.clone()),
+            (field::REJECTED.into(), rejected),
+        ];
+        json!({"type": "object", "required": [field], "properties": Map::from_iter(properties)})
+    };
+    let flags = json!({
+        "description": "A list for `keys`, with `null` for a rejected one; a scalar for `key`.",
+        "oneOf": [{"type": "array", "items": {"type": ["boolean", "null"]}}, {"type": "boolean"}],
+    });
+    let entry = json!({"oneOf": [named("Entry"), {"type": "null"}]});
+    let entries = json!({"oneOf": [{"type": "array", "items": entry}, entry]});
+    let count = json!({"type": "integer", "minimum": 0});
+    let mut new = answer(field::NEW, &flags);
+    new["properties"][field::CHANGED] = flags.clone();
+    [
+        ("New", new),
+        (
+            "Checked",
+            json!({"oneOf": [answer(field::PRESENT, &flags), answer(field::MAYBE, &flags)]}),
+        ),
+        ("Entries", answer(field::ENTRIES, &entries)),
+        ("Added", answer(field::ADDED, &count)),
+        ("Removed", answer(field::REMOVED, &count)),
+        ("Acked", answer(field::ACKED, &count)),
+        ("Failed", answer(field::FAILED, &count)),
+        ("Requeued", answer(field::REQUEUED, &count)),
+    ]
+}

@@ -1,0 +1,131 @@
+//! The operations on one set's leases and unfinished keys.
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::admission::Permit;
+use super::request::{Answer, KeySource, Selection};
+use super::roles::Operation;
+use super::set::SetService;
+use crate::engine::{MAX_WORK_BYTES, SetAsidePage};
+use crate::model::{Ending, Failure, KeyBatch, LeaseId, Reclaim, RetryId, UnfinishedKey};
+use crate::{Error, Result};
+
+const DEFAULT_LEASE_TTL: Duration = Duration::from_secs(30);
+
+/// How many unfinished keys a list has at most, unless its caller says.
+const DEFAULT_LIMIT: u64 = 100;
+
+/// How many set-aside keys a requeue reads at a time.
+const REQUEUE_STEP: usize = 1000;
+
+impl SetService<'_> {
+    pub async fn open_lease(&self, ttl: Option<Duration>) -> Result<LeaseId> {
+        self.role.authorise(Operation::UseLease)?;
+        self.set.open_lease(ttl.unwrap_or(DEFAULT_LEASE_TTL)).await
+    }
+
+    pub async fn renew_lease(&self, lease: LeaseId) -> Result<Duration> {
+        self.role.authorise(Operation::UseLease)?;
+        self.set.renew_lease(lease).await
+    }
+
+    pub async fn end_lease(&self, lease: LeaseId, ending: Ending) -> Result<()> {
+        self.role.authorise(Operation::UseLease)?;
+        self.set.end_lease(lease, ending).await
+    }
+
+    /// Finishes keys, and counts those that were unfinished.
+    pub async fn ack<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
+        let (answer, _) = self.admit(Operation::UseLease, source).await?;
+        let acked = self.set.ack(answer.keys.clone()).await?;
+        Ok(answer.with(acked))
+    }
+
+    /// Counts an attempt at each key that the request's lease holds, and counts those keys.
+    pub async fn fail<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
+        let (answer, request) = self.admit(Operation::UseLease, source).await?;
+        let no_lease =
+            || Error::Invalid("`lease` is missing: send the one that tried these keys".into());
+        let lease = request.lease.ok_or_else(no_lease)?;
+        let failure = Failure {
+            reason: request.reason.filter(|reason| !reason.is_empty()),
+            retry_after: (!request.no_retry).then_some(request.retry_after),
+        };
+        let failed = match lease.parse() {
+            Ok(lease) => self.set.fail(answer.keys.clone(), lease, failure).await?,
+            Err(_) => 0,
+        };
+        Ok(answer.with(failed))
+    }
+
+    /// Queues the request's keys, or those that it selects, and counts those that were set aside.
+    pub async fn requeue<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
+        let (answer, request) = self.admit(Operation::Requeue, source).await?;
+        let requeued = match &request.selection {
+            Some(selection) => self.requeue_selected(selection).await?,
+            None => self.set.requeue(answer.keys.clone()).await?,
+        };
+        Ok(answer.with(requeued))
+    }
+
+    /// One pass over the list, so a key that is set aside again meanwhile is not requeued twice.
+    pub async fn requeue_selected(&self, selection: &Selection) -> Result<u64> {
+        self.role.authorise(Operation::Requeue)?;
+        let (rules, mut from, mut requeued) = (self.set.rules(), Some(Vec::new()), 0);
+        while let Some(position) = from {
+            let page = self.set.set_aside(position, REQUEUE_STEP).await?;
+            let selected = page.keys.iter().filter(|key| match selection {
+                Selection::All => true,
+                Selection::Reasons(reasons) => reasons.contains(&key.reason),
+            });
+            let keys =
+                KeyBatch::of_stored(rules, selected.map(|work| rules.stored_form(&work.key)));
+            requeued += self.set.requeue(Arc::new(keys)).await?;
+            from = page.next;
+        }
+        Ok(requeued)
+    }
+
+    /// Moves reclaimable keys to this lease. Keep the permit until the list has been sent.
+    pub async fn reclaim(
+        &self,
+        lease: LeaseId,
+        limit: Option<NonZeroU64>,
+        idempotency_key: Option<&[u8]>,
+    ) -> Result<(Vec<UnfinishedKey>, Permit)> {
+        let asked = limit.map_or(DEFAULT_LIMIT, NonZeroU64::get);
+        let (limit, permit) = self.admit_list(Operation::UseLease, asked).await?;
+        let retry_id = idempotency_key.map(|idempotency_key| {
+            let (lease, limit) = (lease.0.get().to_le_bytes(), asked.to_le_bytes());
+            RetryId::of([idempotency_key, b"reclaim", &lease, &limit])
+        });
+        let terms = Reclaim {
+            lease,
+            limit,
+            retry_id,
+        };
+        Ok((self.set.reclaim(terms).await?, permit))
+    }
+
+    /// `from` is empty, or an earlier page's `next`.
+    pub async fn set_aside(
+        &self,
+        from: Vec<u8>,
+        limit: Option<NonZeroU64>,
+    ) -> Result<(SetAsidePage, Permit)> {
+        let asked = limit.map_or(DEFAULT_LIMIT, NonZeroU64::get);
+        let (limit, permit) = self.admit_list(Operation::ListSetAside, asked).await?;
+        Ok((self.set.set_aside(from, limit).await?, permit))
+    }
+
+    /// Caps a list of unfinished keys at what one request may acknowledge, and reserves its memory.
+    async fn admit_list(&self, operation: Operation, asked: u64) -> Result<(usize, Permit)> {
+        self.role.authorise(operation)?;
+        let limit = asked.min(self.limits.max_keys as u64) as usize;
+        let each = self.limits.max_key_bytes + self.limits.max_payload_bytes;
+        let bytes = limit.saturating_mul(each).min(MAX_WORK_BYTES);
+        Ok((limit, self.budget.reserve(bytes).await?))
+    }
+}
