@@ -71,7 +71,10 @@ def test_the_two_clients_have_the_same_methods():
     def face(kind):
         public = {name: each for name, each in vars(kind).items() if name[0] != "_"}
         return {
-            name.replace("aclose", "close"): inspect.signature(each).parameters
+            name.replace("aclose", "close"): [
+                each.replace(annotation=None) if each.name == "handle" else each
+                for each in inspect.signature(each).parameters.values()
+            ]
             for name, each in public.items()
             if callable(each)
         }
@@ -123,7 +126,7 @@ def test_a_key_expires(client):
 
 def test_mistakes_are_refused_before_anything_is_claimed(connect, server):
     client = connect(server.url, batch_size=1)
-    for keys in ("one string", ["a", b"bytes"], ["a", None], ["a", True]):
+    for keys in ("one string", b"one", ["a", {"url": "b"}], ["a", None], ["a", True]):
         with pytest.raises(TypeError):
             client.check_and_add(keys)
     lease = client.lease()
@@ -235,10 +238,11 @@ def test_no_call_takes_another_servers_200_for_an_answer(connect, site, body):
     client = connect(site.url)
     lease = client.lease()
     site.respond = lambda *_: (200, {}, body)
-    keyed = ("check_and_add", "check", "maybe", "lookup", "add", "remove", "ack")
+    keyed = ("check_and_add", "check", "maybe", "lookup", "add", "remove", "ack", "queue")
     calls = [partial(getattr(client, name), ["a"]) for name in keyed]
     calls += [client.lease, client.set_aside, client.params, client.sets, client.rebuild]
     calls += [partial(client.remove_prefix, "a"), lease.reclaim]
+    calls += [partial(lease.fail, ["a"]), partial(client.requeue, all=True)]
     if body:
         calls.append(lambda: list(client.export()))
     for call in calls:
@@ -253,7 +257,7 @@ def test_a_leases_time_as_text(text, value):
 
 @pytest.mark.server_env(FIRSTSEEN_MAX_ATTEMPTS="2")
 def test_leases(client):
-    first, second, third = (client.lease() for _ in range(3))
+    first, second = client.lease(), client.lease()
     assert first.check_and_add(["a", "b"], [{"depth": 1}, None]) == [True, True]
     assert second.check_and_add(["a"]) == [False]
     assert second.reclaim() == []
@@ -262,9 +266,44 @@ def test_leases(client):
     with pytest.raises(firstseen.LeaseLapsed):
         first.check_and_add(["c"])
     assert second.reclaim() == [firstseen.Work("a", {"depth": 1})]
-    second.release()
-    assert third.reclaim() == []
-    assert client.set_aside() == [firstseen.SetAside("a", {"depth": 1}, 2)]
+    assert second.fail(["a", "b"], retry_after=0.001) == 1
+    wait_for(second.reclaim, "its retry")
+    assert second.fail(["a"], "é" * 200) == 1
+    (listed,) = client.set_aside()
+    assert listed._asdict() == {"key": "a", "payload": {"depth": 1}, "attempts": 2}
+    assert listed.reason == "é" * 128
+    assert client.requeue(reasons=["é" * 200]) == 1
+
+
+def test_set_aside_keys_come_in_pages_and_are_requeued(connect, server):
+    client, keys = connect(server.url, batch_size=4), list("abcdefghij")
+    lease = client.lease()
+    lease.check_and_add(keys)
+    lease.fail(keys, retry=False)
+    assert [each.key for each in client.set_aside(limit=None)] == keys
+    assert len(client.set_aside(3)) == 3
+    assert [client.requeue(["a"]), client.requeue(all=True)] == [1, 9]
+    with pytest.raises(TypeError, match="exactly one"):
+        client.requeue()
+
+
+def test_versions(connect, server):
+    client = connect(server.url, batch_size=2)
+    assert client.queue(["a", "b", firstseen.Work("c", [3], "1")]).changed == [False] * 3
+    old = client.lease().reclaim()
+    assert [(*each, each.version) for each in old][1:] == [("b", None, None), ("c", [3], "1")]
+    new = client.queue(["a", "b", "c", "d"], versions=["1", None, "2", "1"])
+    assert (new, new.changed) == ([True, False, True, True], [True, False, True, False])
+    assert client.ack(old) == 1
+    assert client.ack(["a", "c"], versions=["1", "1"]) == 1
+    assert client.check_and_add(["a", "c"], version="2") == [True, False]
+
+
+def test_a_key_that_is_not_utf8_can_be_acknowledged(client):
+    client.queue([b"caf\xe9", b"plain"])
+    keys = [each.key for each in client.lease().reclaim()]
+    assert keys == [{"hex": "636166e9"}, "plain"]
+    assert client.ack(keys) == 2
 
 
 def test_a_lease_is_renewed_until_it_cannot_be(connect, client, proxy):

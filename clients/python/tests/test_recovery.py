@@ -313,15 +313,14 @@ def test_a_set_aside_url_is_whole_or_absent(site, crawl, seen):
     assert urls == {site.url + fits: site.url + fits, site.url + too_long: None}
 
 
-@pytest.mark.server_env(FIRSTSEEN_MAX_ATTEMPTS="3")
+@pytest.mark.server_env(FIRSTSEEN_MAX_ATTEMPTS="2")
 def test_a_page_that_kills_its_workers_is_set_aside_alone(site, crawl, seen):
     others = [f"/{number}" for number in range(6)]
     site.page("/", *others[:3], "/poison", *others[3:])
     workers = []
-    for _ in range(3):
+    while not workers or workers[-1].process.wait(120) == -signal.SIGKILL:
+        assert len(workers) < 8
         workers.append(crawl("Dies", CONCURRENT_REQUESTS=1, FIRSTSEEN_LEASE_SECONDS=2))
-        assert workers[-1].process.wait(120) == -signal.SIGKILL
-    workers.append(crawl("Dies"))
     workers[-1].wait()
     assert [each.key for each in seen.set_aside()] == [site.url + "/poison"]
     assert scraped(*workers) == {"/", *others}

@@ -12,14 +12,17 @@ from ._errors import (
     Unavailable,
     UnknownSet,
 )
-from ._types import Duration, Key, SetAside, Work
+from ._types import Claims, Duration, Key, SetAside, Work, Worked
+from ._worker import Failure
 
 __all__ = [
     "AsyncClient",
     "AsyncLease",
+    "Claims",
     "Client",
     "Conflict",
     "Duration",
+    "Failure",
     "FirstseenError",
     "Key",
     "KeysRejected",
@@ -31,4 +34,5 @@ __all__ = [
     "Unavailable",
     "UnknownSet",
     "Work",
+    "Worked",
 ]

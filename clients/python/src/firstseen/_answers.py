@@ -1,9 +1,11 @@
 """Checks on successful answers, so that nothing a stray server says can read as "duplicate"."""
 
 import json
-from typing import Any
+from typing import Any, TypeVar
 
-from ._errors import FirstseenError
+from ._errors import FirstseenError, KeysRejected
+
+T = TypeVar("T")
 
 
 def unexpected(what: str) -> FirstseenError:
@@ -43,6 +45,42 @@ def per_key(answer: Any, name: str, length: int, rejected: dict[int, str]) -> li
     if any(each is None and index not in rejected for index, each in enumerate(values)):
         raise unexpected(f"has a null in {name!r} for a key that it does not reject")
     return values
+
+
+class Parts:
+    """The answers to the parts of one list of keys."""
+
+    def __init__(self) -> None:
+        # A key that was too large to send has no answer.
+        self._parts: list[tuple[list[Any], int, dict[int, str]]] = []
+
+    def add(self, answer: Any, length: int) -> None:
+        self._parts.append(([answer], length, rejections(answer, length)))
+
+    def add_too_large(self, detail: str) -> None:
+        self._parts.append(([], 1, {0: detail}))
+
+    def count(self, name: str) -> int:
+        return sum(field(each, name, int) for answer, _, _ in self._parts for each in answer)
+
+    def per_key(self, name: str) -> list[Any]:
+        values: list[Any] = []
+        for answer, length, rejected in self._parts:
+            values += per_key(answer[0], name, length, rejected) if answer else [None]
+        return values
+
+    def result(self, answers: T) -> T:
+        """Returns the call's answers, or raises them with the keys that were rejected."""
+        rejected: dict[int, str] = {}
+        sent = 0
+        for _, length, details in self._parts:
+            rejected |= {sent + index: detail for index, detail in details.items()}
+            sent += length
+        if rejected:
+            index, detail = next(iter(rejected.items()))
+            message = f"{len(rejected)} of {sent} keys rejected; at {index}: {detail}"
+            raise KeysRejected(message, rejected, answers)
+        return answers
 
 
 class Export:

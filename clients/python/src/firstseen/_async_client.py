@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import builtins
+import inspect
 import logging
 import os
-from collections.abc import AsyncIterator, Iterable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 import httpx
 
 from . import _answers, _http
+from ._batch import Batch
 from ._errors import FirstseenError, LeaseLapsed
-from ._protocol import Batch, Call, Operation, SetProtocol
-from ._types import Duration, Key, SetAside, Work, seconds
+from ._protocol import Call, Operation, SetProtocol
+from ._types import Claims, Duration, Key, SetAside, Work, Worked, seconds
+from ._worker import Links, Worker, to_queue
 
 T = TypeVar("T")
 
@@ -43,13 +46,78 @@ class AsyncClient:
 
     async def check_and_add(
         self,
-        keys: Iterable[Key],
+        keys: Iterable[Key | Work],
         *,
+        versions: Iterable[str | None] | None = None,
+        version: str | None = None,
         ttl: Duration | None = None,
         idempotency_key: str | None = None,
-    ) -> list[bool]:
-        """Claims the keys, and says of each whether it is new."""
-        return await self._run(self._set.claim(Batch(keys), ttl, idempotency_key))
+    ) -> Claims:
+        """Claims the keys, and says of each whether it is new or has another version now."""
+        batch = Batch(keys).to_claim(None, versions, version)
+        return await self._run(self._set.claim(batch, ttl, idempotency_key))
+
+    async def queue(
+        self,
+        keys: Iterable[Key | Work],
+        payloads: Iterable[Any] | None = None,
+        *,
+        versions: Iterable[str | None] | None = None,
+        version: str | None = None,
+        ttl: Duration | None = None,
+        idempotency_key: str | None = None,
+    ) -> Claims:
+        """Claims the keys. The new ones wait, with their payloads, for any worker."""
+        batch = Batch(keys).to_claim(payloads, versions, version)
+        return await self._run(self._set.claim(batch, ttl, idempotency_key, queue=True))
+
+    async def work(
+        self,
+        handle: Callable[[Work], Awaitable[Links] | AsyncIterator[Key | Work] | Links],
+        *,
+        concurrency: int = 1,
+        lease_ttl: Duration = 30,
+        retry_after: Duration = 10,
+    ) -> Worked:
+        """As ``Client.work``, with a coroutine function or an asynchronous generator."""
+        worker = Worker(self._set, concurrency, retry_after)
+
+        async def attempt(lease: AsyncLease, work: Work) -> None:
+            try:
+                found = handle(work)
+                if isinstance(found, AsyncIterator):
+                    links = to_queue([link async for link in found])
+                else:
+                    links = to_queue(await found if inspect.isawaitable(found) else found)
+            except Exception as error:
+                await self._run(worker.fail(lease.id, work, error))
+            else:
+                await self._run(worker.finish(work, links))
+
+        async def work_under(lease: AsyncLease) -> None:
+            running: set[asyncio.Task[None]] = set()
+            try:
+                while (taken := await self._run(worker.take(lease.id, len(running)))) is not None:
+                    running |= {asyncio.create_task(attempt(lease, work)) for work in taken}
+                    if not running:
+                        await asyncio.sleep(worker.pause)
+                        continue
+                    done, _ = await asyncio.wait(
+                        running, timeout=worker.pause, return_when=asyncio.FIRST_COMPLETED
+                    )
+                    for task in done:
+                        running.remove(task)
+                        task.result()
+            finally:
+                for task in running:
+                    task.cancel()
+                await asyncio.gather(*running, return_exceptions=True)
+
+        while True:
+            with suppress(LeaseLapsed):
+                async with await self.lease(lease_ttl) as lease:
+                    await work_under(lease)
+                return worker.worked
 
     async def check(self, keys: Iterable[Key]) -> list[bool]:
         """Whether each key is stored. Exact, and changes nothing."""
@@ -79,13 +147,28 @@ class AsyncClient:
         """Opens a lease that a task renews until it is released."""
         return AsyncLease(self, await self._run(self._set.open_lease(seconds(ttl))), seconds(ttl))
 
-    async def ack(self, keys: Iterable[Key]) -> int:
-        """Finishes the keys, whoever holds them, and returns how many were unfinished."""
-        return await self._run(self._set.count("/ack", Batch(keys), "acked"))
+    async def ack(
+        self, keys: Iterable[Key | Work], *, versions: Iterable[str | None] | None = None
+    ) -> int:
+        """Finishes the keys, whoever holds them, and returns how many were unfinished.
 
-    async def set_aside(self, limit: int = 100) -> list[SetAside]:
-        """Lists keys that had all their attempts."""
+        With versions, which a ``Work`` brings along, it leaves a key that has changed since.
+        """
+        return await self._run(self._set.count("/ack", Batch(keys).to_report(versions), "acked"))
+
+    async def set_aside(self, limit: int | None = 100) -> list[SetAside]:
+        """Lists keys that failed for good; with ``limit=None``, all of them."""
         return await self._run(self._set.set_aside(limit))
+
+    async def requeue(
+        self,
+        keys: Iterable[Key] | None = None,
+        *,
+        reasons: Iterable[str | None] | None = None,
+        all: bool = False,
+    ) -> int:
+        """Makes set-aside keys reclaimable again, and returns how many there were."""
+        return await self._run(self._set.requeue(keys, reasons, all))
 
     async def params(self) -> dict[str, Any]:
         """The set's size, filter figures and counts of unfinished keys."""
@@ -179,33 +262,49 @@ class AsyncLease:
 
     async def check_and_add(
         self,
-        keys: Iterable[Key],
+        keys: Iterable[Key | Work],
         payloads: Iterable[Any] | None = None,
         *,
+        versions: Iterable[str | None] | None = None,
+        version: str | None = None,
         ttl: Duration | None = None,
         idempotency_key: str | None = None,
-    ) -> list[bool]:
+    ) -> Claims:
         """Claims the keys, each with a JSON value that ``reclaim`` will return beside it."""
-        batch = Batch(keys, payloads)
-        return await self._client._run(
-            self._client._set.claim(batch, ttl, idempotency_key, self.id)
-        )
+        client, batch = self._client, Batch(keys).to_claim(payloads, versions, version)
+        return await client._run(client._set.claim(batch, ttl, idempotency_key, lease=self.id))
 
     async def reclaim(self, limit: int = 100, *, idempotency_key: str | None = None) -> list[Work]:
-        """Takes over unfinished keys of lapsed leases."""
+        """Takes reclaimable keys."""
         return await self._client._run(self._client._set.reclaim(self.id, limit, idempotency_key))
 
+    async def fail(
+        self,
+        keys: Iterable[Key | Work],
+        reason: str | None = None,
+        *,
+        retry_after: Duration = 0,
+        retry: bool = True,
+        versions: Iterable[str | None] | None = None,
+    ) -> int:
+        """Counts a failed attempt at each key that this lease holds, and returns their number."""
+        client, batch = self._client, Batch(keys).to_report(versions)
+        return await client._run(client._set.fail(self.id, batch, reason, retry_after, retry))
+
     async def release(self) -> None:
-        """Ends the lease now, which makes its unfinished keys reclaimable."""
-        self._over = True
-        self._renewal.cancel()
-        await self._client._run(self._client._set.release(self.id))
+        """Ends the lease now. Its unfinished keys become reclaimable, and lose no attempt."""
+        await self._end(None)
 
     async def __aenter__(self) -> AsyncLease:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.release()
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        await self._end(error)
+
+    async def _end(self, error: BaseException | None) -> None:
+        self._over = True
+        self._renewal.cancel()
+        await self._client._run(self._client._set.release(self.id, error))
 
     async def _renew(self, interval: float) -> None:
         client = self._client

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 import httpx
 
 from . import _answers, _http
+from ._batch import Batch
 from ._errors import FirstseenError, LeaseLapsed
-from ._protocol import Batch, Call, Operation, SetProtocol
-from ._types import Duration, Key, SetAside, Work, seconds
+from ._protocol import Call, Operation, SetProtocol
+from ._types import Claims, Duration, Key, SetAside, Work, Worked, seconds
+from ._worker import Links, Worker, to_queue
 
 T = TypeVar("T")
 
@@ -51,13 +55,80 @@ class Client:
 
     def check_and_add(
         self,
-        keys: Iterable[Key],
+        keys: Iterable[Key | Work],
         *,
+        versions: Iterable[str | None] | None = None,
+        version: str | None = None,
         ttl: Duration | None = None,
         idempotency_key: str | None = None,
-    ) -> list[bool]:
-        """Claims the keys, and says of each whether it is new."""
-        return self._run(self._set.claim(Batch(keys), ttl, idempotency_key))
+    ) -> Claims:
+        """Claims the keys, and says of each whether it is new or has another version now."""
+        batch = Batch(keys).to_claim(None, versions, version)
+        return self._run(self._set.claim(batch, ttl, idempotency_key))
+
+    def queue(
+        self,
+        keys: Iterable[Key | Work],
+        payloads: Iterable[Any] | None = None,
+        *,
+        versions: Iterable[str | None] | None = None,
+        version: str | None = None,
+        ttl: Duration | None = None,
+        idempotency_key: str | None = None,
+    ) -> Claims:
+        """Claims the keys. The new ones wait, with their payloads, for any worker."""
+        batch = Batch(keys).to_claim(payloads, versions, version)
+        return self._run(self._set.claim(batch, ttl, idempotency_key, queue=True))
+
+    def work(
+        self,
+        handle: Callable[[Work], Links],
+        *,
+        concurrency: int = 1,
+        lease_ttl: Duration = 30,
+        retry_after: Duration = 10,
+    ) -> Worked:
+        """Calls ``handle`` for each queued key, until no worker has an unfinished one.
+
+        The links that it returns or yields are queued, and then its key is acknowledged. If it
+        raises, the key is tried again after ``retry_after``, or set aside. Any number of processes
+        may do this at once. Within one, raise ``concurrency``, which uses threads, rather than call
+        it twice: a crash is blamed on a key that is alone in its lease.
+        """
+        if inspect.iscoroutinefunction(handle) or inspect.isasyncgenfunction(handle):
+            raise TypeError("handle is asynchronous: pass it to AsyncClient.work")
+        worker = Worker(self._set, concurrency, retry_after)
+
+        def attempt(lease: Lease, work: Work) -> None:
+            try:
+                links = to_queue(handle(work))
+            except Exception as error:
+                self._run(worker.fail(lease.id, work, error))
+            else:
+                self._run(worker.finish(work, links))
+
+        def work_under(lease: Lease, pool: ThreadPoolExecutor) -> None:
+            running: set[Future[None]] = set()
+            while (taken := self._run(worker.take(lease.id, len(running)))) is not None:
+                for work in taken:
+                    if concurrency == 1:
+                        attempt(lease, work)
+                    else:
+                        running.add(pool.submit(attempt, lease, work))
+                if not running:
+                    time.sleep(worker.pause)
+                done, running = wait(running, worker.pause, FIRST_COMPLETED)
+                for future in done:
+                    future.result()
+
+        while True:
+            with (
+                suppress(LeaseLapsed),
+                self.lease(lease_ttl) as lease,
+                ThreadPoolExecutor(concurrency) as pool,
+            ):
+                work_under(lease, pool)
+                return worker.worked
 
     def check(self, keys: Iterable[Key]) -> list[bool]:
         """Whether each key is stored. Exact, and changes nothing."""
@@ -87,13 +158,28 @@ class Client:
         """Opens a lease that a thread renews until it is released."""
         return Lease(self, self._run(self._set.open_lease(seconds(ttl))), seconds(ttl))
 
-    def ack(self, keys: Iterable[Key]) -> int:
-        """Finishes the keys, whoever holds them, and returns how many were unfinished."""
-        return self._run(self._set.count("/ack", Batch(keys), "acked"))
+    def ack(
+        self, keys: Iterable[Key | Work], *, versions: Iterable[str | None] | None = None
+    ) -> int:
+        """Finishes the keys, whoever holds them, and returns how many were unfinished.
 
-    def set_aside(self, limit: int = 100) -> list[SetAside]:
-        """Lists keys that had all their attempts."""
+        With versions, which a ``Work`` brings along, it leaves a key that has changed since.
+        """
+        return self._run(self._set.count("/ack", Batch(keys).to_report(versions), "acked"))
+
+    def set_aside(self, limit: int | None = 100) -> list[SetAside]:
+        """Lists keys that failed for good; with ``limit=None``, all of them."""
         return self._run(self._set.set_aside(limit))
+
+    def requeue(
+        self,
+        keys: Iterable[Key] | None = None,
+        *,
+        reasons: Iterable[str | None] | None = None,
+        all: bool = False,
+    ) -> int:
+        """Makes set-aside keys reclaimable again, and returns how many there were."""
+        return self._run(self._set.requeue(keys, reasons, all))
 
     def params(self) -> dict[str, Any]:
         """The set's size, filter figures and counts of unfinished keys."""
@@ -180,30 +266,48 @@ class Lease:
 
     def check_and_add(
         self,
-        keys: Iterable[Key],
+        keys: Iterable[Key | Work],
         payloads: Iterable[Any] | None = None,
         *,
+        versions: Iterable[str | None] | None = None,
+        version: str | None = None,
         ttl: Duration | None = None,
         idempotency_key: str | None = None,
-    ) -> list[bool]:
+    ) -> Claims:
         """Claims the keys, each with a JSON value that ``reclaim`` will return beside it."""
-        batch = Batch(keys, payloads)
-        return self._client._run(self._client._set.claim(batch, ttl, idempotency_key, self.id))
+        client, batch = self._client, Batch(keys).to_claim(payloads, versions, version)
+        return client._run(client._set.claim(batch, ttl, idempotency_key, lease=self.id))
 
     def reclaim(self, limit: int = 100, *, idempotency_key: str | None = None) -> list[Work]:
-        """Takes over unfinished keys of lapsed leases."""
+        """Takes reclaimable keys."""
         return self._client._run(self._client._set.reclaim(self.id, limit, idempotency_key))
 
+    def fail(
+        self,
+        keys: Iterable[Key | Work],
+        reason: str | None = None,
+        *,
+        retry_after: Duration = 0,
+        retry: bool = True,
+        versions: Iterable[str | None] | None = None,
+    ) -> int:
+        """Counts a failed attempt at each key that this lease holds, and returns their number."""
+        client, batch = self._client, Batch(keys).to_report(versions)
+        return client._run(client._set.fail(self.id, batch, reason, retry_after, retry))
+
     def release(self) -> None:
-        """Ends the lease now, which makes its unfinished keys reclaimable."""
-        self._over.set()
-        self._client._run(self._client._set.release(self.id))
+        """Ends the lease now. Its unfinished keys become reclaimable, and lose no attempt."""
+        self._end(None)
 
     def __enter__(self) -> Lease:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        self._over.set()
+        self._client._run(self._client._set.release(self.id, error))
 
     def _renew(self, interval: float) -> None:
         client = self._client

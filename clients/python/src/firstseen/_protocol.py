@@ -4,22 +4,20 @@ Each operation is a generator that yields a call, is sent its answer (or thrown 
 returns the operation's result.
 """
 
-import json
 import secrets
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
 from . import _answers
-from ._errors import FirstseenError, KeysRejected, Refused
-from ._types import Duration, Key, SetAside, Work, duration_text
+from ._batch import Batch, to_json
+from ._errors import FirstseenError, Refused, Unavailable
+from ._types import Claims, Duration, Key, SetAside, Work, duration_text
 
 T = TypeVar("T")
 
-BATCH_BYTES = 4 << 20
-
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+REASON_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -45,42 +43,6 @@ def _delete(path: str) -> Operation[None]:
         raise _answers.unexpected("to a DELETE is not empty")
 
 
-class Batch:
-    """Keys and payloads as JSON, encoded at the outset so that a bad one stops the whole call."""
-
-    def __init__(self, keys: Iterable[Key], payloads: Iterable[Any] | None = None) -> None:
-        if isinstance(keys, str | bytes):
-            raise TypeError("keys must be a list of keys: write [key] for a single one")
-        self.keys = [self._encode(key) for key in keys]
-        self.payloads = None if payloads is None else [to_json(each) for each in payloads]
-        if self.payloads is not None and len(self.payloads) != len(self.keys):
-            raise ValueError(f"{len(self.keys)} keys, but {len(self.payloads)} payloads")
-
-    @staticmethod
-    def _encode(key: Key) -> str:
-        if isinstance(key, bool) or not isinstance(key, str | int):
-            raise TypeError(f"a key must be a str or an int, not {type(key).__name__}")
-        return to_json(key)
-
-    def spans(self, most_keys: int) -> Iterator[range]:
-        start = size = 0
-        for index, key in enumerate(self.keys):
-            more = len(key) + (len(self.payloads[index]) if self.payloads else 0)
-            if index > start and (index - start == most_keys or size + more > BATCH_BYTES):
-                yield range(start, index)
-                start, size = index, 0
-            size += more
-        if self.keys:
-            yield range(start, len(self.keys))
-
-    def body(self, span: range, terms: dict[str, str]) -> str:
-        fields = [f'"{name}":{to_json(value)}' for name, value in terms.items()]
-        for name, column in (("keys", self.keys), ("payloads", self.payloads)):
-            if column is not None:
-                fields.append(f'"{name}":[{",".join(column[span.start : span.stop])}]')
-        return "{" + ",".join(fields) + "}"
-
-
 class SetProtocol:
     """The operations on one set."""
 
@@ -93,25 +55,48 @@ class SetProtocol:
         self._batch_size = batch_size
 
     def claim(
-        self,
-        batch: Batch,
-        ttl: Duration | None,
-        idempotency_key: str | None,
-        lease: str | None = None,
-    ) -> Operation[list[bool]]:
-        terms = _ttl(ttl) | ({} if lease is None else {"lease": lease})
-        return _repeatable(
-            idempotency_key, lambda key: self._in_parts("/check-and-add", batch, "new", terms, key)
-        )
+        self, batch: Batch, ttl: Duration | None, idempotency_key: str | None, **holder: str | bool
+    ) -> Operation[Claims]:
+        """``holder`` is a ``lease``, ``queue=True`` or nothing."""
+
+        def operation(key: str) -> Operation[Claims]:
+            parts = yield from self._in_parts("/check-and-add", batch, _ttl(ttl) | holder, key)
+            new = Claims(parts.per_key("new"))
+            has_versions = "versions" in batch.columns
+            new.changed = parts.per_key("changed") if has_versions else [False] * len(new)
+            return parts.result(new)
+
+        return _repeatable(idempotency_key, operation)
 
     def add(self, batch: Batch, ttl: Duration | None) -> Operation[int]:
-        return self._in_parts("/add", batch, "added", _ttl(ttl), _fresh_key(), counted=True)
+        parts = yield from self._in_parts("/add", batch, _ttl(ttl), _fresh_key())
+        return parts.result(parts.count("added"))
 
     def per_key(self, path: str, batch: Batch, field: str) -> Operation[list[Any]]:
-        return self._in_parts(path, batch, field, {})
+        parts = yield from self._in_parts(path, batch, {})
+        return parts.result(parts.per_key(field))
 
-    def count(self, path: str, batch: Batch, field: str) -> Operation[int]:
-        return self._in_parts(path, batch, field, {}, counted=True)
+    def count(self, path: str, batch: Batch, field: str, **terms: Any) -> Operation[int]:
+        parts = yield from self._in_parts(path, batch, terms)
+        return parts.result(parts.count(field))
+
+    def fail(
+        self, lease: str, batch: Batch, reason: str | None, retry_after: Duration, retry: bool
+    ) -> Operation[int]:
+        terms = {"reason": _cut(reason), "retry_after": duration_text(retry_after), "retry": retry}
+        return self.count("/fail", batch, "failed", lease=lease, **terms)
+
+    def requeue(
+        self, keys: Iterable[Key] | None, reasons: Iterable[str | None] | None, everything: bool
+    ) -> Operation[int]:
+        if (keys is not None) + (reasons is not None) + everything != 1:
+            raise TypeError("pass exactly one of keys, reasons and all=True")
+        if isinstance(reasons, str):
+            raise TypeError("reasons must be a list: write [reason] for a single one")
+        if keys is not None:
+            return self.count("/requeue", Batch(keys), "requeued")
+        body = {"all": True} if reasons is None else {"reasons": list(map(_cut, reasons))}
+        return _ask("POST", f"{self.path}/requeue", body, "requeued", int)
 
     def remove_prefix(self, prefix: str) -> Operation[int]:
         return _ask("POST", f"{self.path}/remove", {"prefix": prefix}, "removed", int)
@@ -142,7 +127,15 @@ class SetProtocol:
         """The timeout is short, so that one dead connection does not use up the lease."""
         yield Call("POST", f"{self.path}/leases/{lease}/renew", timeout=timeout)
 
-    def release(self, lease: str) -> Operation[None]:
+    def release(self, lease: str, error: BaseException | None = None) -> Operation[None]:
+        """``error`` is what ended the lease's ``with`` block.
+
+        A crash ends the lease as a lapse, so that the key which causes it is found and set aside.
+        An interrupt or an outage of the service is no key's fault.
+        """
+        crashed = isinstance(error, Exception) and not isinstance(error, Unavailable)
+        if crashed or (isinstance(error, SystemExit) and error.code):
+            return _delete(f"{self.path}/leases/{lease}?lapse=true")
         return _delete(f"{self.path}/leases/{lease}")
 
     def reclaim(self, lease: str, limit: int, idempotency_key: str | None) -> Operation[list[Work]]:
@@ -153,25 +146,27 @@ class SetProtocol:
 
         return _repeatable(idempotency_key, operation)
 
-    def set_aside(self, limit: int) -> Operation[list[SetAside]]:
-        answer = yield Call("GET", f"{self.path}/set-aside?limit={limit:d}")
-        work = _work(answer)
-        attempts = _answers.column(answer, "attempts", (int,), len(work))
-        return [SetAside(*each, count) for each, count in zip(work, attempts, strict=True)]
+    def set_aside(self, limit: int | None) -> Operation[list[SetAside]]:
+        found: list[SetAside] = []
+        cursor = ""
+        while True:
+            wanted = self._batch_size if limit is None else limit - len(found)
+            answer = yield Call("GET", f"{self.path}/set-aside?limit={wanted:d}&cursor={cursor}")
+            work = _work(answer)
+            attempts = _answers.column(answer, "attempts", (int,), len(work))
+            reasons = _answers.column(answer, "reasons", (str, type(None)), len(work))
+            for each, count, reason in zip(work, attempts, reasons, strict=True):
+                found.append(SetAside(each.key, each.payload, count))
+                found[-1].version, found[-1].reason = each.version, reason
+            if answer.get("cursor") is None or len(found) == limit:
+                return found
+            cursor = _answers.field(answer, "cursor", str)
 
     def _in_parts(
-        self,
-        path: str,
-        batch: Batch,
-        field: str,
-        terms: dict[str, str],
-        idempotency_key: str | None = None,
-        *,
-        counted: bool = False,
-    ) -> Operation[Any]:
+        self, path: str, batch: Batch, terms: dict[str, Any], idempotency_key: str | None = None
+    ) -> Operation[_answers.Parts]:
         """Sends a batch in order, halving any part that is past this server's limits."""
-        answers: Any = 0 if counted else []
-        rejected: dict[int, str] = {}
+        parts = _answers.Parts()
         waiting = list(batch.spans(self._batch_size))[::-1]
         while waiting:
             span = waiting.pop()
@@ -184,27 +179,22 @@ class SetProtocol:
                     raise
                 if len(span) > 1:
                     waiting += [span[len(span) // 2 :], span[: len(span) // 2]]
-                    continue
-                answer = {
-                    field: 0 if counted else [None],
-                    "rejected": [{"index": 0, "detail": str(error)}],
-                }
-            reasons = _answers.rejections(answer, len(span))
-            if counted:
-                answers += _answers.field(answer, field, int)
+                else:
+                    parts.add_too_large(str(error))
             else:
-                answers += _answers.per_key(answer, field, len(span), reasons)
-            rejected |= {span[index]: detail for index, detail in reasons.items()}
-        if rejected:
-            index, detail = next(iter(rejected.items()))
-            message = f"{len(rejected)} of {len(batch.keys)} keys rejected; at {index}: {detail}"
-            raise KeysRejected(message, rejected, answers)
-        return answers
+                parts.add(answer, len(span))
+        return parts
 
 
 def _work(answer: Any) -> list[Work]:
     keys = _answers.column(answer, "keys", (str, int, dict))
-    return list(map(Work, keys, _answers.column(answer, "payloads", (object,), len(keys))))
+    payloads = _answers.column(answer, "payloads", (object,), len(keys))
+    versions = _answers.column(answer, "versions", (str, type(None)), len(keys))
+    return list(map(Work, keys, payloads, versions))
+
+
+def _cut(reason: str | None) -> str | None:
+    return reason and reason.encode(errors="replace")[:REASON_BYTES].decode(errors="ignore")
 
 
 def _ttl(ttl: Duration | None) -> dict[str, str]:

@@ -2,10 +2,12 @@
 
 import math
 import re
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeAlias
 
-Key: TypeAlias = str | int
+Key: TypeAlias = str | int | bytes | dict[str, str]
+"""Bytes that are not UTF-8 come back as ``{"hex": "..."}``, which is a key too."""
 
 Duration: TypeAlias = float | timedelta | str
 """Seconds, a ``timedelta``, or text with its unit, such as ``"7d"``."""
@@ -14,19 +16,53 @@ _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _TERM = r"(\d+(?:\.\d+)?) *(ms|s|m|h|d) *"
 
 
-class Work(NamedTuple):
-    """An unfinished key, spelled as first sent."""
-
+class _Pair(NamedTuple):
     key: Key
     payload: Any
 
 
-class SetAside(NamedTuple):
-    """A key that had all its attempts."""
+class Work(_Pair):
+    """A key with its payload and its version. It unpacks as ``key, payload``."""
 
+    version: str | None = None
+
+    def __new__(cls, key: Key, payload: Any = None, version: str | None = None) -> "Work":
+        work = super().__new__(cls, key, payload)
+        work.version = version
+        return work
+
+
+class _Triple(NamedTuple):
     key: Key
     payload: Any
     attempts: int
+
+
+class SetAside(_Triple):
+    """A key that failed for good. It unpacks as ``key, payload, attempts``."""
+
+    version: str | None = None
+    reason: str | None = None
+
+
+class Claims(list[bool]):
+    """Whether each key is new."""
+
+    changed: list[bool]
+    """Whether each is new because it was stored with another version."""
+
+
+@dataclass
+class Worked:
+    """What one call of ``work`` did."""
+
+    finished: int = 0
+    failed: int = 0
+    """Attempts, of which a key may have several."""
+    rejected: int = 0
+    """Links that could not be queued."""
+    set_aside: int = 0
+    """The set's keys that were set aside when the work ended, by any worker."""
 
 
 def seconds(duration: Duration) -> float:

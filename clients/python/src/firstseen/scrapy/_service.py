@@ -88,6 +88,9 @@ class Service:
     async def reclaim(self, limit: int) -> list[Work]:
         return await self._leased(lambda lease, once: lease.reclaim(limit, idempotency_key=once))
 
+    async def fail(self, keys: list[str], reason: str) -> None:
+        await self._leased(lambda lease, _: _despite_rejections(lease.fail(keys, reason)))
+
     async def release(self) -> None:
         """Gives up the lease. The next call that needs one opens another."""
         lease, self._lease = self._lease, None

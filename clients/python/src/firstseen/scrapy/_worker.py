@@ -191,10 +191,10 @@ class Worker:
         )
 
     async def _reclaim(self) -> None:
-        """Takes only what can be fetched at once, since each reclaim costs a key an attempt.
+        """Takes only what can be fetched at once, which leaves the rest to other workers.
 
         It begins with one page and takes more as they end, so that a page that kills its workers
-        does not use up the attempts of many others.
+        is soon found alone.
         """
         window = min(1 + self.flights.reclaims_ended, self._most_reclaims)
         room = window - self.flights.reclaims_running() - len(self.local)
@@ -262,6 +262,7 @@ class Worker:
         # This lease may hold pages that another worker took from a shared queue and died with.
         stalled = now - self._stalled_since >= self._patience
         if unfinished and (stalled or unfinished <= len(self.flights.abandoned)):
+            await self.service.fail(list(self.flights.abandoned), "not_taken_over")
             await self.service.release()
             self.count("leases_given_up")
             self.flights.abandoned.clear()

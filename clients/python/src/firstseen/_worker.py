@@ -1,0 +1,81 @@
+"""A worker's decisions, without I/O, shared by both clients."""
+
+import logging
+import threading
+from collections.abc import Iterable
+
+from ._batch import Batch
+from ._errors import KeysRejected
+from ._protocol import Operation, SetProtocol
+from ._types import Duration, Key, Work, Worked, seconds
+
+logger = logging.getLogger("firstseen")
+
+Links = Iterable[Key | Work] | None
+
+# An idle worker's pauses double from the first to the second.
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
+
+
+class Failure(Exception):
+    """Raise it in a function that ``work`` calls, to say why a key failed and when to try again."""
+
+    def __init__(self, reason: str, retry_after: Duration | None = None, retry: bool = True):
+        super().__init__(reason)
+        self.retry_after = None if retry_after is None else max(seconds(retry_after), 0)
+        self.retry = retry
+
+
+def to_queue(links: Links) -> Batch:
+    return Batch(() if links is None else links).to_claim()
+
+
+class Worker:
+    def __init__(self, protocol: SetProtocol, concurrency: int, retry_after: Duration) -> None:
+        if concurrency < 1:
+            raise ValueError("concurrency must be at least 1")
+        self._set = protocol
+        self._concurrency = concurrency
+        self._retry_after = max(seconds(retry_after), 0)
+        self._counting = threading.Lock()
+        self.worked = Worked()
+        self.pause = 0.0
+        """How long to wait for the keys in hand before the next ``take``."""
+
+    def take(self, lease: str, running: int) -> Operation[list[Work] | None]:
+        """More keys for a worker with this many in hand, or ``None`` once nobody has any left."""
+        room = self._concurrency - running
+        taken = (yield from self._set.reclaim(lease, room, None)) if room else []
+        self.pause = 0 if taken else min(max(2 * self.pause, SHORTEST_PAUSE), LONGEST_PAUSE)
+        if taken or running:
+            return taken
+        params = yield from self._set.params()
+        if params["unfinished"]:
+            return []
+        self.worked.set_aside = params["set_aside"]
+        if params["set_aside"]:
+            logger.warning("%d keys are set aside: set_aside() lists them", params["set_aside"])
+        return None
+
+    def finish(self, work: Work, links: Batch) -> Operation[None]:
+        rejected = 0
+        try:
+            yield from self._set.claim(links, None, None, queue=True)
+        except KeysRejected as error:
+            logger.warning("Some links of %r were not queued: %s", work.key, error)
+            rejected = len(error.rejected)
+        # Only now is the key done. A crash before this brings it back.
+        yield from self._set.count("/ack", Batch([work]).to_report(None), "acked")
+        with self._counting:
+            self.worked.finished += 1
+            self.worked.rejected += rejected
+
+    def fail(self, lease: str, work: Work, error: Exception) -> Operation[None]:
+        """Reasons select keys for a requeue, so that of a plain exception is its class alone."""
+        failure = error if isinstance(error, Failure) else Failure(type(error).__name__)
+        logger.warning("%r failed: %s", work.key, failure, exc_info=failure is not error and error)
+        delay = self._retry_after if failure.retry_after is None else failure.retry_after
+        batch = Batch([work]).to_report(None)
+        yield from self._set.fail(lease, batch, str(failure), delay, failure.retry)
+        with self._counting:
+            self.worked.failed += 1
