@@ -91,7 +91,11 @@ fn serve(system: System, group: &[Workload], keys: Keys, options: &Options) -> R
         session.protocol = Protocol::Http {
             set: "/sets/urls",
             lease: None,
+            versions: false,
         };
+    }
+    if let Protocol::Http { versions, .. } = &mut session.protocol {
+        *versions = group == [Workload::CrawlVersions];
     }
     let mut history = options.scaled(group[0].history());
     let mut samples = Vec::new();
@@ -108,6 +112,7 @@ fn serve(system: System, group: &[Workload], keys: Keys, options: &Options) -> R
             session.protocol = Protocol::Http {
                 set: "",
                 lease: Some(lease.to_owned()),
+                versions: false,
             };
         }
         let phase = Phase::of(workload, keys, history, options);

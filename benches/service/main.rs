@@ -11,6 +11,7 @@ mod options;
 mod overload;
 mod plan;
 mod protocol;
+mod reclaim;
 mod report;
 mod scale;
 mod server;
@@ -51,6 +52,7 @@ fn run(options: &Options) -> Result<()> {
         Some(Mode::Scale(scale)) => ("scale", scale::run(options, scale)?),
         Some(Mode::Overload(overload)) => ("overload", overload::run(options, overload)?),
         Some(Mode::Shared(shared)) => ("shared", shared::run(options, shared)?),
+        Some(Mode::Reclaim(reclaim)) => ("reclaim", reclaim::run(options, reclaim)?),
     };
     println!("Hardware: {hardware}.");
     let arguments: Vec<String> = std::env::args().skip(1).collect();

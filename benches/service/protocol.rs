@@ -1,6 +1,7 @@
 //! Turns batches into the bytes of HTTP or Redis requests, and replies into answers.
 
 use std::io::Write;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Deserialize;
 
@@ -28,6 +29,8 @@ pub enum Protocol {
     Http {
         set: &'static str,
         lease: Option<String>,
+        /// Whether each key is claimed with a version of its own, which never changes.
+        versions: bool,
     },
     /// Members of one Redis set. Only an `SADD` for each key tells which of them are new.
     RedisSet { multi: bool },
@@ -39,6 +42,7 @@ impl Protocol {
     pub const HTTP: Self = Self::Http {
         set: "",
         lease: None,
+        versions: false,
     };
 
     /// Renders every request of `plan`, for a server that holds the keys below `known`.
@@ -47,6 +51,7 @@ impl Protocol {
             keys,
             key: String::new(),
             body: Vec::new(),
+            versions: matches!(self, Self::Http { versions: true, .. }),
         };
         let leased = matches!(self, Self::Http { lease: Some(_), .. });
         let mut script = Script::new(if leased { 2 } else { 1 }, plan.keys());
@@ -57,7 +62,7 @@ impl Protocol {
                     writer.post(&format!("{set}/check"), None, batch, None, out)?;
                     script.end_request(Framing::Http);
                 }
-                Self::Http { set, lease } => {
+                Self::Http { set, lease, .. } => {
                     let (path, retry) = (format!("{set}/check-and-add"), fastrand::u128(..));
                     writer.post(&path, Some(retry), batch, lease.as_deref(), out)?;
                     script.end_request(Framing::Http);
@@ -144,6 +149,7 @@ struct Writer<'a> {
     keys: Keys<'a>,
     key: String,
     body: Vec<u8>,
+    versions: bool,
 }
 
 impl Writer<'_> {
@@ -177,6 +183,14 @@ impl Writer<'_> {
             }
         }
         self.body.push(b']');
+        if self.versions {
+            let lastmod = |number: &u32| {
+                let time = UNIX_EPOCH + Duration::from_secs((1 << 30) + u64::from(*number));
+                humantime::format_rfc3339(time).to_string()
+            };
+            self.body.extend_from_slice(b",\"versions\":");
+            serde_json::to_writer(&mut self.body, &Vec::from_iter(batch.iter().map(lastmod)))?;
+        }
         if let Some(lease) = lease {
             write!(self.body, ",\"lease\":{}", serde_json::json!(lease))?;
         }

@@ -27,6 +27,7 @@ pub struct Server {
     command: Command,
     child: Child,
     folder: TempDir,
+    agent: ureq::Agent,
 }
 
 impl Server {
@@ -61,6 +62,9 @@ impl Server {
                 .arg(data);
         }
         let child = spawn(&mut command, &folder)?;
+        let settings = ureq::Agent::config_builder()
+            .proxy(None)
+            .http_status_as_error(false);
         let mut server = Self {
             system,
             address,
@@ -68,6 +72,7 @@ impl Server {
             command,
             child,
             folder,
+            agent: settings.build().new_agent(),
         };
         server.await_ready()?;
         Ok(server)
@@ -163,20 +168,21 @@ impl Server {
             .into())
     }
 
-    /// An untimed request to firstseen.
+    /// One request to firstseen.
     pub fn http(&self, method: &str, path: &str, body: &str) -> Result<Value> {
         let url = format!("http://{}{path}", self.address);
         let request = ureq::http::Request::builder()
             .method(method)
             .uri(url)
+            .header("idempotency-key", fastrand::u128(..).to_string())
             .body(body)?;
-        let settings = ureq::Agent::config_builder()
-            .proxy(None)
-            .http_status_as_error(false);
-        let mut reply = settings.build().new_agent().run(request)?;
+        let mut reply = self.agent.run(request)?;
         let text = reply.body_mut().read_to_string()?;
         if !reply.status().is_success() {
             return Err(format!("{method} {path}: {text}").into());
+        }
+        if text.is_empty() {
+            return Ok(Value::Null);
         }
         Ok(serde_json::from_str(&text)?)
     }

@@ -24,6 +24,7 @@ pub enum Workload {
     Single,
     CrawlUrl,
     CrawlLease,
+    CrawlVersions,
 }
 
 impl Workload {
@@ -37,10 +38,10 @@ impl Workload {
         self.max(other) <= Self::Absent
     }
 
-    /// What the peers run for comparison. They have no URL rules and no leases.
+    /// What the peers run for comparison. They have no URL rules, leases or versions.
     pub fn for_peers(self) -> Self {
         match self {
-            Self::CrawlUrl | Self::CrawlLease => Self::Crawl,
+            Self::CrawlUrl | Self::CrawlLease | Self::CrawlVersions => Self::Crawl,
             other => other,
         }
     }
@@ -62,7 +63,11 @@ impl Workload {
     pub fn keys(self) -> u32 {
         match self {
             Self::Fresh => 5_000_000,
-            Self::Crawl | Self::CrawlUrl | Self::CrawlLease | Self::Real1000 => 6_000_000,
+            Self::Crawl
+            | Self::CrawlUrl
+            | Self::CrawlLease
+            | Self::CrawlVersions
+            | Self::Real1000 => 6_000_000,
             Self::Crawl120 | Self::Cold | Self::Real => 3_000_000,
             Self::Crawl20 => 1_000_000,
             Self::Absent => 12_000_000,
