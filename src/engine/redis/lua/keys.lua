@@ -106,7 +106,8 @@ function ops.sweep(count)
 end
 
 function ops.status()
-  local due = call('HGET', HOLDERS, DELAYED) and call('ZLEXCOUNT', HELD, due_range()) or 0
+  local first, last = due_range()
+  local due = first and call('ZLEXCOUNT', HELD, first, last) or 0
   return {call('HLEN', ROWS), #expired(1), due, call('HGETALL', HOLDERS)}
 end
 

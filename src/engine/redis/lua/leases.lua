@@ -39,7 +39,13 @@ local function ttl_of(lease)
   return now < tonumber(deadline) and tonumber(ttl) or nil
 end
 
+-- No deadline comes before this. Kvrocks would otherwise walk past all that were ever deleted.
+local function first_deadline()
+  return tonumber(call('HGET', STATE, 'first-deadline') or NEVER)
+end
+
 function ops.open(id, ttl)
+  if now + ttl < first_deadline() then call('HSET', STATE, 'first-deadline', digits(now + ttl)) end
   call('HSET', LEASES, id, digits(now + ttl) .. ' ' .. digits(ttl))
   call('ZADD', DEADLINES, digits(now + ttl), id)
   return tonumber(ttl)
@@ -74,13 +80,20 @@ function ops.finish(id, ending)
   return 1 + #receipts
 end
 
--- Ends some of the leases that have lapsed, and lists some that have ended.
-function ops.ended(count)
-  local deleted = 0
-  for _, id in ipairs(call('ZRANGEBYSCORE', DEADLINES, 0, digits(now), 'LIMIT', 0, count)) do
+local function finish_lapsed(count)
+  local from, deleted = digits(first_deadline()), 0
+  for _, id in ipairs(call('ZRANGEBYSCORE', DEADLINES, from, digits(now), 'LIMIT', 0, count)) do
     deleted = deleted + ops.finish(id)
     if deleted > RECEIPTS_PER_LEASE then break end
   end
+  local first = call('ZRANGEBYSCORE', DEADLINES, from, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]
+  call('HDEL', STATE, 'first-deadline')
+  if first then call('HSET', STATE, 'first-deadline', digits(tonumber(first))) end
+end
+
+-- Ends some of the leases that have lapsed, and lists some that have ended.
+function ops.ended(count)
+  if first_deadline() <= now then finish_lapsed(count) end
   return call('ZRANGE', ENDED, 0, count - 1)
 end
 

@@ -4,7 +4,6 @@
 local STATE, ROWS, EXPIRY = KEYS[2], KEYS[3], KEYS[4]
 local UNFINISHED, HELD, HOLDERS = KEYS[5], KEYS[6], KEYS[7]
 local SET_ASIDE, DELAYED, QUEUE = '0000000000000000', '0000000000000100', '000000000000020'
-local NEVER = 2 ^ 48 - 1
 local sub = string.sub
 
 local fence_before = call('HGET', STATE, 'fence')
@@ -48,12 +47,17 @@ end
 
 -- Changes to entries are gathered here, and written with one command for each structure.
 local entered, indexed, left, unindexed, deadlines, counts = {}, {}, {}, {}, {}, {}
+-- For each holder with turns whose keys have changed, the earliest turn among those keys.
+local first_turns = {}
 
 -- Counts an entry for its holder, and returns its member of the index.
 local function account(key, entry, change)
   local holder = sub(entry, 1, 16)
   counts[holder] = (counts[holder] or 0) + change
-  if has_turns(holder) then return holder .. ':' .. sub(entry, 21, 26) .. key end
+  if has_turns(holder) then
+    first_turns[holder] = math.min(first_turns[holder] or NEVER, (struct.unpack('>I6', entry, 21)))
+    return holder .. ':' .. sub(entry, 21, 26) .. key
+  end
   if holder ~= SET_ASIDE and has_history(entry) and string.byte(entry, 27) == MAX_LAPSES then
     counts[holder .. '!'] = (counts[holder .. '!'] or 0) + change
   end
@@ -76,6 +80,25 @@ local function let_expire(key, row)
   if time then push(deadlines, digits(time), key) end
 end
 
+-- Kvrocks walks past deleted members until it has compacted them. So each holder with turns has a
+-- head, which is its earliest turn, and reads of the index start there.
+local function head_of(holder)
+  return tonumber(call('HGET', STATE, 'head:' .. holder) or NEVER)
+end
+
+local function members_of(holder, from, offset, count)
+  local first, last = '[' .. holder .. ':' .. from, '(' .. holder .. ';'
+  return call('ZRANGEBYLEX', HELD, first, last, 'LIMIT', offset, count)
+end
+
+local function move_head(holder, first_turn)
+  if not call('HGET', HOLDERS, holder) then return call('HDEL', STATE, 'head:' .. holder) end
+  local head = head_of(holder)
+  if first_turn > head then return end
+  local first = members_of(holder, packed(first_turn), 0, 1)[1]
+  call('HSET', STATE, 'head:' .. holder, digits(struct.unpack('>I6', first, 18)))
+end
+
 local function write_entries()
   bulk('HDEL', UNFINISHED, left)
   bulk('ZREM', HELD, unindexed)
@@ -85,6 +108,7 @@ local function write_entries()
   for holder, change in pairs(counts) do
     if call('HINCRBY', HOLDERS, holder, digits(change)) == 0 then call('HDEL', HOLDERS, holder) end
   end
+  for holder, first_turn in pairs(first_turns) do move_head(holder, first_turn) end
 end
 
 -- (key, row, entry) for each key. The row of an absent or expired key is empty.
@@ -96,9 +120,11 @@ local function describe(keys)
   return list
 end
 
--- The bounds of the delayed keys whose turn has come.
+-- The bounds of the delayed keys whose turn has come, if there are any.
 local function due_range()
-  return '[' .. DELAYED .. ':', '(' .. DELAYED .. ':' .. packed(now + 1)
+  local head = head_of(DELAYED)
+  if head > now then return nil end
+  return '[' .. DELAYED .. ':' .. packed(head), '(' .. DELAYED .. ':' .. packed(now + 1)
 end
 
 local function reply()

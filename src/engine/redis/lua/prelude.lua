@@ -8,6 +8,8 @@ local ops = {}
 -- turns every script away before it starts, instead of failing it halfway.
 local BEAT = KEYS[1]
 
+local NEVER = 2 ^ 48 - 1
+
 local function clock()
   local time = call('TIME')
   return time[1] * 1000 + math.floor(time[2] / 1000)

@@ -103,8 +103,8 @@ local function describe_members(members, bytes)
 end
 
 local function held(holder, from, offset, count, bytes)
-  local first, last = '[' .. holder .. ':' .. from, '(' .. holder .. ';'
-  return describe_members(call('ZRANGEBYLEX', HELD, first, last, 'LIMIT', offset, count), bytes)
+  if has_turns(holder) then from = packed(head_of(holder)) end
+  return describe_members(members_of(holder, from, offset, count), bytes)
 end
 
 function ops.held(holder, from, offset, count, bytes)
@@ -113,8 +113,8 @@ end
 
 -- Queues some of the delayed keys that are due, and returns the counts of the holders that follow.
 function ops.survey(count, bytes)
-  if call('HGET', HOLDERS, DELAYED) then
-    local first, last = due_range()
+  local first, last = due_range()
+  if first then
     local due = call('ZRANGEBYLEX', HELD, first, last, 'LIMIT', 0, count)
     for _, found in ipairs((describe_members(due, bytes))) do enqueue(found, parse(found[3])) end
     write_entries()
