@@ -125,7 +125,7 @@ const SET_GAUGES: [SetMetric<Option<f64>>; 14] = [
     ("filter_rebuilding", "Whether it is being rebuilt", |p| Some(p.filter.rebuilding.into())),
     ("leases", "Leases that have not lapsed", |p| Some(p.leases.leases as f64)),
     ("unfinished_keys", "Keys not yet acknowledged", |p| Some(p.leases.unfinished as f64)),
-    ("reclaimable_keys", "Unfinished keys of lapsed leases", |p| Some(p.leases.reclaimable as f64)),
+    ("reclaimable_keys", "Unfinished keys that a reclaim could take now", |p| Some(p.leases.reclaimable as f64)),
     ("set_aside_keys", "Keys that failed for good", |p| Some(p.leases.set_aside as f64)),
 ];
 
