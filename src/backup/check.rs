@@ -92,9 +92,10 @@ fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Flaw> {
 fn check_unfinished(work: &Unfinished) -> Result<(), Flaw> {
     work.spelling.as_deref().map_or(Ok(()), check_length)?;
     let is_in_place = match work.holder {
-        Holder::Queue(lapses) => lapses == work.lapses && work.turn <= END_OF_TIME,
-        Holder::Delayed => work.turn <= END_OF_TIME,
-        Holder::Lease(_) | Holder::SetAside => work.turn == 0,
+        _ if work.turn > END_OF_TIME => false,
+        Holder::Queue(lapses) => lapses == work.lapses,
+        Holder::Lease(_) => work.turn == 0,
+        Holder::Delayed | Holder::SetAside => true,
     };
     require(is_in_place, "a key with an impossible place in the queue")?;
     let reason = work.reason.as_deref().unwrap_or_default();

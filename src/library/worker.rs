@@ -67,10 +67,47 @@ impl Set {
         Done: Future<Output = Result<Links, Failure>>,
         Links: IntoIterator<Item: AsWork>,
     {
+        self.work_until(std::future::pending::<()>(), options, handle)
+            .await
+    }
+
+    /// Like [`work`](Self::work), but it also ends when `stop` does, such as on a signal. The keys
+    /// in hand then go back to the queue and lose no attempt. Dropping the future counts as a crash.
+    pub async fn work_until<Links, Done>(
+        &self,
+        stop: impl Future,
+        options: WorkOptions,
+        handle: impl Fn(Work) -> Done,
+    ) -> Result<Worked>
+    where
+        Done: Future<Output = Result<Links, Failure>>,
+        Links: IntoIterator<Item: AsWork>,
+    {
         check_limit(options.concurrency)?;
         let mut lease = Arc::new(self.lease(options.lease_ttl).await?);
-        let (mut running, mut pause) = (FuturesUnordered::new(), PAUSES.0);
         let mut worked = Worked::default();
+        tokio::select! {
+            ended = self.work_under(&mut lease, &options, handle, &mut worked) => ended?,
+            _ = stop => {}
+        }
+        lease.end().await?;
+        worked.set_aside = self.params().await?.leases.set_aside;
+        Ok(worked)
+    }
+
+    /// Replaces `lease` whenever it lapses.
+    async fn work_under<Links, Done>(
+        &self,
+        lease: &mut Arc<Lease>,
+        options: &WorkOptions,
+        handle: impl Fn(Work) -> Done,
+        worked: &mut Worked,
+    ) -> Result<()>
+    where
+        Done: Future<Output = Result<Links, Failure>>,
+        Links: IntoIterator<Item: AsWork>,
+    {
+        let (mut running, mut pause) = (FuturesUnordered::new(), PAUSES.0);
         loop {
             let room = options.concurrency - running.len();
             if room == 0 {
@@ -88,7 +125,7 @@ impl Set {
                 }
             };
             match taken {
-                Err(Error::LeaseLapsed) => lease = Arc::new(self.lease(options.lease_ttl).await?),
+                Err(Error::LeaseLapsed) => *lease = Arc::new(self.lease(options.lease_ttl).await?),
                 Err(error) => return Err(error),
                 Ok(taken) if !taken.is_empty() => {
                     pause = PAUSES.0;
@@ -101,13 +138,8 @@ impl Set {
                     worked.add(timeout(pause, running.next()).await.ok().flatten())?;
                     pause = PAUSES.1.min(2 * pause);
                 }
+                Ok(_) if self.params().await?.leases.unfinished == 0 => return Ok(()),
                 Ok(_) => {
-                    let keys = self.params().await?.leases;
-                    if keys.unfinished == 0 {
-                        lease.end().await?;
-                        worked.set_aside = keys.set_aside;
-                        return Ok(worked);
-                    }
                     sleep(pause).await;
                     pause = PAUSES.1.min(2 * pause);
                 }

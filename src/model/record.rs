@@ -2,21 +2,38 @@
 
 use std::time::Duration;
 
-use super::{LeaseId, Unfinished};
+use super::{Holder, LeaseId, Unfinished};
 use crate::model::{RetryId, SetSettings};
-use crate::util::Millis;
+use crate::util::{END_OF_TIME, Millis};
 
 /// What is stored with every key.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Row {
     pub first_seen: Millis,
-    /// It has no effect while the key is unfinished, unless the key is set aside.
+    /// Its `ttl` after its last claim. [`Row::expiry`] says when it does expire.
     pub expires_at: Option<Millis>,
     /// The request that owns the key: its last claim or reclaim.
     pub retry_id: Option<RetryId>,
     pub version: Option<Box<str>>,
     /// When a claim last replaced its version.
     pub changed_at: Option<Millis>,
+}
+
+impl Row {
+    /// When the key expires as things stand, given its holder and turn if it is unfinished. Work
+    /// that is still to be done never does. A key that is set aside is kept for its `ttl` from
+    /// then, so that an operator can see it.
+    #[inline]
+    pub fn expiry(&self, place: Option<(Holder, Millis)>) -> Option<Millis> {
+        match place {
+            None => self.expires_at,
+            Some((Holder::SetAside, since)) => {
+                let claimed_at = self.changed_at.unwrap_or(self.first_seen);
+                Some(END_OF_TIME.min(self.expires_at? + since.saturating_sub(claimed_at)))
+            }
+            Some(_) => None,
+        }
+    }
 }
 
 /// A `Set` comes first, and the records up to the next one belong to it: its leases, then the rest

@@ -9,28 +9,31 @@ use std::num::NonZeroU64;
 use super::{Ending, Failure, LeaseId, Row};
 use crate::util::{Millis, millis};
 
-/// By a key's number of lapses, the most keys that a reclaim lets its lease hold.
+/// By a key's number of lapses: a reclaim hands it out only while its lease holds fewer keys.
 const GROUP_SIZES: [u64; 6] = [u64::MAX, u64::MAX, 512, 64, 8, 1];
 
-/// A key with this many lapses is *isolated*: its lease gets no other key while it holds this one.
+/// A key with this many lapses is *isolated*: its lease reclaims no other key while it holds this
+/// one, and a lapse is blamed on it.
 pub const MAX_LAPSES: u8 = GROUP_SIZES.len() as u8 - 1;
 
-/// The reason of a key that was alone in a lease that lapsed.
+/// The reason of a key that is blamed for a lapse.
 pub const LAPSE_REASON: &str = "lease_lapsed";
 
 /// How many keys a reclaim takes from the queue for each number of lapses, given how many wait
-/// there and how many the lease holds. Those with most lapses go first, while there is room.
+/// there and how many the lease holds.
+///
+/// Those with most lapses go first. A lease that is small enough for their group gets nothing else
+/// until they are all out, or a worker that tops its lease up would never have room for the rest.
 pub fn reclaim_quotas(limit: usize, held: u64, waiting: impl Fn(u8) -> u64) -> Vec<(u8, usize)> {
     let (mut quotas, mut taken) = (Vec::new(), 0);
     for lapses in (0..=MAX_LAPSES).rev() {
-        let room = GROUP_SIZES[usize::from(lapses)].saturating_sub(held + taken);
-        let count = room.min(limit as u64 - taken).min(waiting(lapses));
-        if count == 0 {
+        let Some(room) = GROUP_SIZES[usize::from(lapses)].checked_sub(held + taken) else {
             continue;
-        }
-        quotas.push((lapses, count as usize));
+        };
+        let count = room.min(limit as u64 - taken).min(waiting(lapses));
+        quotas.extend((count > 0).then_some((lapses, count as usize)));
         taken += count;
-        if lapses == MAX_LAPSES {
+        if count < waiting(lapses) || (lapses == MAX_LAPSES && count > 0) {
             break;
         }
     }
@@ -88,7 +91,7 @@ impl Holder {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Unfinished {
     pub holder: Holder,
-    /// When it became reclaimable, or will. Zero unless the holder has turns.
+    /// When it became reclaimable, or will; or when it was set aside. Zero under a lease.
     pub turn: Millis,
     /// The attempts that failed, and the one under way while a lease holds it.
     pub attempts: u32,
@@ -166,7 +169,7 @@ impl Unfinished {
         self.reason.clone_from(&failure.reason);
         let retry_after = failure.retry_after.filter(|_| self.attempts < max_attempts);
         match retry_after.map(millis) {
-            None => self.pass_to(Holder::SetAside, 0),
+            None => self.pass_to(Holder::SetAside, now),
             Some(0) => self.enqueue(now),
             Some(delay) => self.pass_to(Holder::Delayed, now + delay),
         }
@@ -174,13 +177,16 @@ impl Unfinished {
 
     /// Takes the key from its lease, which has ended.
     pub fn end_lease(&mut self, ending: Ending, max_attempts: u32, now: Millis) {
+        // An isolated key was alone when it was taken, so the lease's other keys are its own links.
+        let is_to_blame = ending == Ending::LapsedAlone
+            || (ending == Ending::Lapsed && self.lapses == MAX_LAPSES);
         if ending != Ending::Released {
             self.lapses = MAX_LAPSES.min(self.lapses + 1);
         }
-        if ending == Ending::LapsedAlone {
+        if is_to_blame {
             self.reason = Some(LAPSE_REASON.into());
             if self.attempts >= max_attempts {
-                return self.pass_to(Holder::SetAside, 0);
+                return self.pass_to(Holder::SetAside, now);
             }
         } else {
             self.attempts = self.attempts.saturating_sub(1);

@@ -274,11 +274,14 @@ impl<'a> From<&'a Entry> for EntryView<'a> {
             Holder::Delayed => "waiting",
             Holder::Lease(_) | Holder::Queue(_) => "unfinished",
         });
+        let expiry = entry
+            .row
+            .expiry(unfinished.map(|key| (key.holder, key.turn)));
         let lease = unfinished.and_then(|key| key.holder.lease().or(key.last_lease));
         let waiting = unfinished.filter(|key| key.holder == Holder::Delayed && !entry.reclaimable);
         Self {
             first_seen: rfc3339(entry.row.first_seen),
-            expires_at: entry.row.expires_at.map(rfc3339),
+            expires_at: expiry.or(entry.row.expires_at).map(rfc3339),
             lease: lease.map(|id| id.to_string()),
             version: entry.row.version.as_deref(),
             changed_at: entry.row.changed_at.map(rfc3339),

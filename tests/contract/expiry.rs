@@ -80,8 +80,20 @@ pub fn an_unfinished_key_does_not_expire(set: &Set) {
         1
     );
     set.release(&lease);
+    set.wait_until_absent("set aside");
     assert_eq!(set.check(all), [false, false, true, true]);
     assert_eq!(set.requeue(json!({"all": true})), 0);
     assert_eq!(set.reclaim(&set.lease("1h"), 9), ["queued", "released"]);
     set.wait_for_params(json!({"count": 3, "unfinished": 3, "set_aside": 0}));
+}
+
+pub fn a_key_that_is_set_aside_is_kept_for_its_ttl_from_then(set: &Set) {
+    let lease = set.create(json!({"ttl": "1h"})).lease("1h");
+    set.claim_under(&lease, ["a"]);
+    let before = set.entry("a")["expires_at"].take();
+    std::thread::sleep(std::time::Duration::from_millis(5));
+    set.fail(&lease, json!({"key": "a", "retry": false}));
+    assert!(set.entry("a")["expires_at"].as_str() > before.as_str());
+    set.ack(["a"]);
+    assert_eq!(set.entry("a")["expires_at"], before);
 }

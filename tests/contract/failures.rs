@@ -158,18 +158,32 @@ pub fn lapses_shrink_the_groups_but_blame_nobody(set: &Set) {
     set.create(json!({})).queue(keys("k", 600));
     for most in [600, 600, 512, 64, 8] {
         let lease = set.lease("1h");
-        assert_eq!(set.reclaim(&lease, most).len(), most);
+        assert_eq!(set.reclaim(&lease, 999).len(), most);
         set.lapse(&lease);
     }
     let (alone, busy) = (set.lease("1h"), set.lease("1h"));
     let suspect = set.reclaim(&alone, 999);
     assert_eq!((suspect.len(), set.reclaim(&alone, 999).len()), (1, 0));
     assert_eq!(set.entry(&suspect[0])["attempts"], 1);
-    set.claim_under(&busy, ["its own"]);
-    // With its own key, that is 8 with four lapses and 64 with three or more; and all that have two.
-    assert_eq!(set.reclaim(&busy, 999).len(), 7 + 56 + 88);
+    // Beside two keys of its own it has room for six with four lapses, and waits for the rest.
+    set.claim_under(&busy, ["its", "own"]);
+    assert_eq!([0, 1].map(|_| set.reclaim(&busy, 999).len()), [6, 0]);
     set.ack(suspect);
     assert_eq!(set.reclaim(&alone, 999).len(), 1);
+}
+
+pub fn a_key_that_claims_a_link_before_each_kill_is_set_aside(set: &Set) {
+    set.create(json!({})).queue(["poison"]);
+    let worker = |lease: &str| {
+        let taken = set.reclaim(lease, 100);
+        if !taken.contains(&json!("poison")) {
+            return Some(taken);
+        }
+        set.claim_under(lease, [format!("link?session={lease}")]);
+        None
+    };
+    assert_eq!(deaths(set, worker), 5 + MAX_ATTEMPTS as usize);
+    assert_eq!(keys_of(&set.get("/set-aside").ok()), ["poison"]);
 }
 
 pub fn a_lapse_is_noticed_with_no_request(set: &Set) {

@@ -57,6 +57,7 @@ macro_rules! replicas {
                 a_duplicate_does_not_extend_a_key,
                 a_key_claimed_again_outlives_its_old_expiry,
                 an_unfinished_key_does_not_expire,
+                a_key_that_is_set_aside_is_kept_for_its_ttl_from_then,
             );
             tests!(leases:
                 keys_are_unfinished_until_acknowledged,
@@ -78,6 +79,7 @@ macro_rules! replicas {
                 set_aside_keys_are_listed_in_pages_and_requeued,
                 only_the_keys_that_kill_their_workers_are_set_aside,
                 lapses_shrink_the_groups_but_blame_nobody,
+                a_key_that_claims_a_link_before_each_kill_is_set_aside,
                 a_lapse_is_noticed_with_no_request,
             );
             tests!(versions:

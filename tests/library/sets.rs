@@ -52,6 +52,7 @@ on_both! {
     every_set_aside_key_is_listed_and_requeued: Bytes,
     versions_travel_with_their_work: Bytes,
     workers_share_a_crawl_and_set_only_the_bad_page_aside: Bytes,
+    a_worker_that_is_stopped_gives_its_page_back: Bytes,
     a_lease_lasts_while_it_is_held: Bytes,
     a_ttl_expires_keys: Bytes,
     senseless_values_are_refused: Url,
@@ -279,6 +280,20 @@ async fn workers_share_a_crawl_and_set_only_the_bad_page_aside(set: Set) {
     let bad = set.set_aside(9).await.unwrap().remove(0);
     assert_eq!(bad.reason.unwrap(), "invalid digit found in string");
     assert_eq!(set.params().await.unwrap().leases.leases, 0);
+}
+
+async fn a_worker_that_is_stopped_gives_its_page_back(set: Set) {
+    set.queue(["slow"]).await.unwrap();
+    for _ in 0..3 {
+        let started = tokio::sync::Notify::new();
+        let handle = async |_| {
+            started.notify_one();
+            std::future::pending::<Result<Vec<Work>, _>>().await
+        };
+        let worked = set.work_until(started.notified(), WorkOptions::default(), handle);
+        assert_eq!(worked.await, Ok(Worked::default()));
+    }
+    assert_eq!(set.params().await.unwrap().leases.reclaimable, 1);
 }
 
 async fn a_lease_lasts_while_it_is_held(set: Set) {

@@ -343,7 +343,7 @@ impl<S: Subject> Run<S> {
     fn in_ticks(&self, row: Row, mut work: Option<Unfinished>) -> (Row, Option<Unfinished>) {
         let round_down = |time: Millis| time - (time - self.started) % millis(TICK);
         if let Some(work) = &mut work {
-            work.turn = if work.holder == Holder::Delayed {
+            work.turn = if matches!(work.holder, Holder::Delayed | Holder::SetAside) {
                 round_down(work.turn)
             } else {
                 0

@@ -41,10 +41,14 @@ impl SetModel {
 
     fn expire(&mut self) {
         self.keys.retain(|_, (row, work)| {
-            let is_work = work
-                .as_ref()
-                .is_some_and(|work| work.holder != Holder::SetAside);
-            is_work || row.expires_at.is_none_or(|end| self.now < end)
+            let claimed_at = row.changed_at.unwrap_or(row.first_seen);
+            let ttl_starts = match work {
+                None => claimed_at,
+                Some(work) if work.holder == Holder::SetAside => work.turn,
+                Some(_) => return true,
+            };
+            row.expires_at
+                .is_none_or(|end| self.now < ttl_starts + end - claimed_at)
         });
     }
 
@@ -104,7 +108,7 @@ impl SetModel {
                 (work.lapses, work.reason, work.last_lease) =
                     (0, failure.reason.clone(), Some(lease));
                 match failure.retry_after.filter(|_| work.attempts < MAX_ATTEMPTS) {
-                    None => (work.holder, work.last_lease) = (Holder::SetAside, None),
+                    None => set_aside(work, now),
                     Some(delay) if delay.is_zero() => work.holder = Holder::Queue(0),
                     Some(delay) => {
                         (work.holder, work.turn) = (Holder::Delayed, now + millis(delay))
@@ -156,9 +160,10 @@ impl SetModel {
     pub fn end_lease(&mut self, lease: LeaseId, has_lapsed: bool) {
         self.leases.remove(&lease);
         let held = self.held_by(|holder| holder == Holder::Lease(lease));
-        let is_to_blame = has_lapsed && held.len() == 1;
+        let (is_alone, now) = (held.len() == 1, self.now);
         for key in held {
             let work = self.work(key);
+            let is_to_blame = has_lapsed && (is_alone || work.lapses == 5);
             work.lapses = (work.lapses + u8::from(has_lapsed)).min(5);
             (work.holder, work.last_lease) = (Holder::Queue(work.lapses), Some(lease));
             if !is_to_blame {
@@ -167,7 +172,7 @@ impl SetModel {
             }
             work.reason = Some("lease_lapsed".into());
             if work.attempts >= MAX_ATTEMPTS {
-                (work.holder, work.last_lease) = (Holder::SetAside, None);
+                set_aside(work, now);
             }
         }
         self.expire();
@@ -176,10 +181,19 @@ impl SetModel {
     /// The keys that a reclaim may give to a lease next.
     pub fn available_to(&self, lease: LeaseId) -> Vec<u64> {
         let held = self.held_by(|holder| holder == Holder::Lease(lease)).len();
-        let most = [usize::MAX, usize::MAX, 512, 64, 8, 1];
-        self.held_by(
-            |holder| matches!(holder, Holder::Queue(lapses) if held < most[lapses as usize]),
-        )
+        let mut available = Vec::new();
+        for (lapses, most) in [usize::MAX, usize::MAX, 512, 64, 8, 1]
+            .into_iter()
+            .enumerate()
+        {
+            let queued = self.held_by(|holder| holder == Holder::Queue(lapses as u8));
+            if held < most {
+                available.extend(queued);
+            } else if held == most && !queued.is_empty() {
+                available.clear();
+            }
+        }
+        available
     }
 
     pub fn holds_an_isolated_key(&self, lease: LeaseId) -> bool {
@@ -238,4 +252,8 @@ impl SetModel {
 
 fn is_queue(holder: Holder) -> bool {
     matches!(holder, Holder::Queue(_))
+}
+
+fn set_aside(work: &mut Unfinished, now: Millis) {
+    (work.holder, work.turn, work.last_lease) = (Holder::SetAside, now, None);
 }

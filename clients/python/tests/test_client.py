@@ -294,7 +294,9 @@ def test_versions(connect, server):
     assert [(*each, each.version) for each in old][1:] == [("b", None, None), ("c", [3], "1")]
     new = client.queue(["a", "b", "c", "d"], versions=["1", None, "2", "1"])
     assert (new, new.changed) == ([True, False, True, True], [True, False, True, False])
-    assert client.ack(old) == 1
+    assert client.ack(each._replace(payload=None) for each in old) == 1
+    with pytest.raises(TypeError, match="its own version"):
+        client.lease().check_and_add(old, version="3")
     assert client.ack(["a", "c"], versions=["1", "1"]) == 1
     assert client.check_and_add(["a", "c"], version="2") == [True, False]
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -59,7 +60,7 @@ def test_only_the_pages_that_fail_are_set_aside(client, work):
             case "raises":
                 raise ValueError(page.key)
             case "gone":
-                raise Failure("http_410", retry=False)
+                raise Failure("http_410", retry_after=float("inf"), retry=False)
             case "flaky" if visits["flaky"] < 3:
                 raise Failure("http_503", retry_after="1ms")
             case "flaky":
@@ -156,6 +157,37 @@ def test_only_a_crash_costs_a_lone_key_an_attempt(client, server, error, attempt
         lease.check_and_add(["sync"])
         raise error
     assert [each["attempts"] for each in client.lookup(["async", "sync"])] == [attempts] * 2
+
+
+def test_a_page_that_leaks_a_cancellation_has_failed(client, server):
+    async def handle(_):
+        raise asyncio.CancelledError
+
+    async def main():
+        async with firstseen.AsyncClient(server.url) as client:
+            return await client.work(handle, retry_after=0)
+
+    client.queue(["a"])
+    assert asyncio.run(main()) == Worked(failed=5, set_aside=1)
+
+
+SLOW_WORKERS = [
+    "firstseen.Client().work(lambda page: print(flush=True) or time.sleep(99))",
+    "asyncio.run(firstseen.AsyncClient().work(lambda _: print(flush=True) or asyncio.sleep(99)))",
+]
+
+
+@pytest.mark.parametrize("program", SLOW_WORKERS, ids=["blocking", "asyncio"])
+def test_sigterm_gives_the_page_back_and_still_ends_the_process(client, server, program):
+    client.queue(["slow"])
+    command = [sys.executable, "-c", f"import asyncio, time, firstseen; {program}"]
+    env = os.environ | {"FIRSTSEEN_SERVER": server.url}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as worker:
+        worker.stdout.readline()
+        worker.terminate()
+    assert worker.returncode == -signal.SIGTERM
+    (entry,) = client.lookup(["slow"])
+    assert (entry["state"], entry["attempts"]) == ("reclaimable", 0)
 
 
 def test_the_loop_in_the_manual(server):

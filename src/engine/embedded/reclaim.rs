@@ -1,17 +1,16 @@
 //! Hands queued keys to a lease. A set has one reclaim at a time.
 
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
 
 use super::handle::EmbeddedSet;
 use super::refill;
 use super::schema::{self, Space};
-use super::state::{Reclaims, SetState};
+use super::state::{Reclaims, SetState, Taker};
 use super::step::Step;
 use super::writer::Grouping;
 use crate::Result;
 use crate::engine::RECEIPTS_PER_LEASE;
-use crate::lsm::{OpKind, Slice};
+use crate::lsm::OpKind;
 use crate::model::{Holder, LeaseId, MAX_LAPSES, Reclaim, UnfinishedKey, reclaim_quotas};
 use crate::util::Millis;
 
@@ -27,16 +26,20 @@ pub fn reclaim(
     while refill::is_due(handle) {
         refill::step(handle, state)?;
         let holders = handle.set.holders.lock();
-        let enough = |lapses| holders.held(Holder::Queue(lapses)) >= request.limit as u64;
-        if enough(0) || enough(1) {
+        let queued = (0..=MAX_LAPSES).map(|lapses| holders.held(Holder::Queue(lapses)));
+        if queued.sum::<u64>() >= request.limit as u64 {
             break;
         }
     }
-    let limit = match state.isolated.get(&request.lease) {
-        Some(key) if holds(handle, request.lease, key)? => 0,
+    let taker = match state.takers.entry(request.lease) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(unread) => unread.insert(read_taker(handle, request.lease)?),
+    };
+    let limit = match &taker.isolated {
+        Some(key) if holds_isolated(handle, request.lease, key)? => 0,
         _ => request.limit,
     };
-    let receipts = known_receipts(request, handle, &mut state.receipts)?;
+    let receipts = &mut taker.receipts;
     let is_full = receipts.len() >= RECEIPTS_PER_LEASE;
     let oldest = receipts.front().filter(|_| is_full).cloned();
     loop {
@@ -75,20 +78,18 @@ pub fn reclaim(
                 receipts.drain(..usize::from(oldest.is_some()));
                 receipts.push_back(key.into());
             }
-            state
-                .isolated
-                .extend(isolated.map(|key| (request.lease, key)));
+            if limit > 0 {
+                taker.isolated = isolated;
+            }
             return Ok(work);
         }
     }
 }
 
-fn holds(handle: &EmbeddedSet, lease: LeaseId, key: &[u8]) -> Result<bool> {
-    let place = handle
-        .reader()?
-        .live_row(key)?
-        .and_then(|stored| stored.place);
-    Ok(place.is_some_and(|place| place.holder == Holder::Lease(lease)))
+fn holds_isolated(handle: &EmbeddedSet, lease: LeaseId, key: &[u8]) -> Result<bool> {
+    let entry = handle.reader()?.entry(&handle.set.holders, key)?;
+    let held = entry.and_then(|entry| entry.unfinished);
+    Ok(held.is_some_and(|held| held.holder == Holder::Lease(lease) && held.lapses == MAX_LAPSES))
 }
 
 /// The position that a scan reached in each queue.
@@ -114,20 +115,21 @@ fn read_queue(handle: &EmbeddedSet, lease: LeaseId, limit: usize) -> Result<(Ste
     Ok((step, reached))
 }
 
-fn known_receipts<'a>(
-    request: Reclaim,
-    handle: &EmbeddedSet,
-    known: &'a mut HashMap<LeaseId, VecDeque<Slice>>,
-) -> Result<&'a mut VecDeque<Slice>> {
-    Ok(match known.entry(request.lease) {
-        Entry::Occupied(receipts) => receipts.into_mut(),
-        Entry::Vacant(unread) => {
-            // The refill may have just forgotten this lease, and nothing would drop its entry.
-            handle.set.check_lease(request.lease, handle.core.now())?;
-            let prefix = Space::Receipt.key(handle.set.id, &[request.lease.0.get()]);
-            let stored = handle.core.store.snapshot().scan(&prefix);
-            unread.insert(stored.map(|pair| Ok(pair?.0)).collect::<Result<_>>()?)
-        }
+/// What a lease's reclaims before this process started have left.
+fn read_taker(handle: &EmbeddedSet, lease: LeaseId) -> Result<Taker> {
+    // The refill may have just forgotten this lease, and nothing would drop it again.
+    handle.set.check_lease(lease, handle.core.now())?;
+    let (reader, holder) = (handle.reader()?, Holder::Lease(lease));
+    let receipts = reader
+        .snapshot
+        .scan(&Space::Receipt.key(handle.set.id, &[lease.0.get()]));
+    let (mut isolated, held) = (None, handle.set.holders.lock().held(holder));
+    if held == 1 {
+        isolated = reader.held_by(holder, &[]).next().transpose()?;
+    }
+    Ok(Taker {
+        receipts: receipts.map(|pair| Ok(pair?.0)).collect::<Result<_>>()?,
+        isolated: isolated.map(|entry| entry.key),
     })
 }
 

@@ -79,8 +79,7 @@ pub fn step(handle: &EmbeddedSet, state: &mut Reclaims) -> Result<()> {
     }
     for id in emptied {
         holders.forget(id);
-        state.receipts.remove(&id);
-        state.isolated.remove(&id);
+        state.takers.remove(&id);
     }
     Ok(())
 }

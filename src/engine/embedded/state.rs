@@ -190,9 +190,13 @@ impl SetState {
 
 #[derive(Default)]
 pub struct Reclaims {
-    /// The store keys of open leases' receipts, oldest first; read when a lease first reclaims.
-    pub receipts: HashMap<LeaseId, VecDeque<Slice>>,
-    /// The isolated key that each lease took last. Forgetting it at a restart costs at worst one
-    /// more lapse.
-    pub isolated: HashMap<LeaseId, Vec<u8>>,
+    /// The open leases that have reclaimed.
+    pub takers: HashMap<LeaseId, Taker>,
+}
+
+pub struct Taker {
+    /// The store keys of its receipts, oldest first.
+    pub receipts: VecDeque<Slice>,
+    /// The one key that it may hold in isolation.
+    pub isolated: Option<Vec<u8>>,
 }

@@ -85,7 +85,7 @@ pub fn read_row(mut bytes: &[u8]) -> Result<Option<Row>> {
 pub fn entry(key: &Unfinished) -> Vec<u8> {
     let mut bytes = holder(key.holder).into_bytes();
     let attempts = key.attempts.min(!HAS_HISTORY);
-    if key.has_history() || key.holder.has_turns() {
+    if key.has_history() || key.holder.has_turns() || key.turn > 0 {
         let (lapses, last_lease, reason) = key.stored_history();
         bytes.put_u32(attempts | HAS_HISTORY);
         bytes.extend(time(key.turn));

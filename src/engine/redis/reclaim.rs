@@ -112,7 +112,7 @@ async fn find(
     }
     loop {
         let has_more = refill::step(partitions).await?;
-        let shares = plan(partitions, lease, keys.min(CALL_KEYS)).await?;
+        let (shares, queued) = plan(partitions, lease, keys.min(CALL_KEYS)).await?;
         let each = bytes / shares.len().max(1);
         let reading = shares.iter().map(|share| {
             let start = if is_contended {
@@ -142,7 +142,7 @@ async fn find(
             });
         }
         // An empty answer says that there is nothing to take, so a lost race must not cause one.
-        if !found.is_empty() || (shares.is_empty() && !has_more) {
+        if !found.is_empty() || (shares.is_empty() && (!has_more || queued >= keys as u64)) {
             return Ok(found);
         }
     }
@@ -163,14 +163,13 @@ impl Share {
     }
 }
 
-async fn plan(partitions: &Partitions, lease: LeaseId, limit: usize) -> Result<Vec<Share>> {
+/// Also returns how many keys are queued.
+async fn plan(partitions: &Partitions, lease: LeaseId, limit: usize) -> Result<(Vec<Share>, u64)> {
     let queues = (0..=MAX_LAPSES).map(|lapses| codec::holder(Holder::Queue(lapses)));
     let holders = Vec::from_iter(queues.chain([lease.to_string(), format!("{lease}!")]));
     let counts = refill::survey(partitions, &holders).await?;
     let [held, isolated] = [2, 1].map(|back| refill::total(&counts, holders.len() - back));
-    if isolated > 0 {
-        return Ok(Vec::new());
-    }
+    let limit = if isolated > 0 { 0 } else { limit };
     let mut order = Vec::from_iter(counts.iter().enumerate());
     fastrand::shuffle(&mut order);
     let mut shares = Vec::new();
@@ -189,5 +188,5 @@ async fn plan(partitions: &Partitions, lease: LeaseId, limit: usize) -> Result<V
             wanted -= keys;
         }
     }
-    Ok(shares)
+    Ok((shares, (0..=MAX_LAPSES).map(waiting).sum()))
 }

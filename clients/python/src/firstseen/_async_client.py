@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx
@@ -18,7 +19,7 @@ from ._batch import Batch
 from ._errors import FirstseenError, LeaseLapsed
 from ._protocol import Call, Operation, SetProtocol
 from ._types import Claims, Duration, Key, SetAside, Work, Worked, seconds
-from ._worker import Links, Worker, to_queue
+from ._worker import Links, Worker, deferring_sigterm, to_queue
 
 T = TypeVar("T")
 
@@ -95,10 +96,10 @@ class AsyncClient:
                 await self._run(worker.finish(work, links))
 
         async def work_under(lease: AsyncLease) -> None:
-            running: set[asyncio.Task[None]] = set()
+            running: dict[asyncio.Task[None], Work] = {}
             try:
                 while (taken := await self._run(worker.take(lease.id, len(running)))) is not None:
-                    running |= {asyncio.create_task(attempt(lease, work)) for work in taken}
+                    running |= {asyncio.create_task(attempt(lease, work)): work for work in taken}
                     if not running:
                         await asyncio.sleep(worker.pause)
                         continue
@@ -106,15 +107,21 @@ class AsyncClient:
                         running, timeout=worker.pause, return_when=asyncio.FIRST_COMPLETED
                     )
                     for task in done:
-                        running.remove(task)
-                        task.result()
+                        work = running.pop(task)
+                        try:
+                            task.result()
+                        except asyncio.CancelledError as leaked:
+                            await self._run(worker.fail(lease.id, work, leaked))
             finally:
                 for task in running:
                     task.cancel()
                 await asyncio.gather(*running, return_exceptions=True)
 
+        this = asyncio.current_task()
+        assert this is not None
+        cancel = partial(this.get_loop().call_soon_threadsafe, this.cancel)
         while True:
-            with suppress(LeaseLapsed):
+            with deferring_sigterm(cancel), suppress(LeaseLapsed):
                 async with await self.lease(lease_ttl) as lease:
                     await work_under(lease)
                 return worker.worked
@@ -271,7 +278,7 @@ class AsyncLease:
         idempotency_key: str | None = None,
     ) -> Claims:
         """Claims the keys, each with a JSON value that ``reclaim`` will return beside it."""
-        client, batch = self._client, Batch(keys).to_claim(payloads, versions, version)
+        client, batch = self._client, Batch(keys).to_hold(payloads, versions, version)
         return await client._run(client._set.claim(batch, ttl, idempotency_key, lease=self.id))
 
     async def reclaim(self, limit: int = 100, *, idempotency_key: str | None = None) -> list[Work]:
@@ -299,7 +306,10 @@ class AsyncLease:
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        await self._end(error)
+        # A CancelledError that nobody asked for has leaked from the work, and is a crash.
+        cancelling = getattr(asyncio.current_task(), "cancelling", lambda: True)
+        has_leaked = isinstance(error, asyncio.CancelledError) and not cancelling()
+        await self._end(RuntimeError() if has_leaked else error)
 
     async def _end(self, error: BaseException | None) -> None:
         self._over = True

@@ -42,6 +42,17 @@ class Batch:
             versions = self._column("version")
         return self._add("payloads", payloads)._add("versions", versions)
 
+    def to_hold(
+        self,
+        payloads: Iterable[Any] | None,
+        versions: Iterable[str | None] | None,
+        version: str | None,
+    ) -> "Batch":
+        """Like ``to_claim``, for keys that the caller will go on to acknowledge."""
+        if self._work and (versions is not None or version is not None):
+            raise TypeError("give each Work its own version, or `ack` would not match it")
+        return self.to_claim(payloads, versions, version)
+
     def to_report(self, versions: Iterable[str | None] | None) -> "Batch":
         """With the versions that an acknowledgement or a failure is about."""
         if versions is None and self._work:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +20,7 @@ from ._batch import Batch
 from ._errors import FirstseenError, LeaseLapsed
 from ._protocol import Call, Operation, SetProtocol
 from ._types import Claims, Duration, Key, SetAside, Work, Worked, seconds
-from ._worker import Links, Worker, to_queue
+from ._worker import Links, Worker, deferring_sigterm, to_queue
 
 T = TypeVar("T")
 
@@ -123,6 +124,7 @@ class Client:
 
         while True:
             with (
+                deferring_sigterm(sys.exit),
                 suppress(LeaseLapsed),
                 self.lease(lease_ttl) as lease,
                 ThreadPoolExecutor(concurrency) as pool,
@@ -275,7 +277,7 @@ class Lease:
         idempotency_key: str | None = None,
     ) -> Claims:
         """Claims the keys, each with a JSON value that ``reclaim`` will return beside it."""
-        client, batch = self._client, Batch(keys).to_claim(payloads, versions, version)
+        client, batch = self._client, Batch(keys).to_hold(payloads, versions, version)
         return client._run(client._set.claim(batch, ttl, idempotency_key, lease=self.id))
 
     def reclaim(self, limit: int = 100, *, idempotency_key: str | None = None) -> list[Work]:

@@ -13,11 +13,12 @@ from urllib.parse import quote
 from . import _answers
 from ._batch import Batch, to_json
 from ._errors import FirstseenError, Refused, Unavailable
-from ._types import Claims, Duration, Key, SetAside, Work, duration_text
+from ._types import Claims, Duration, Key, SetAside, Work, duration_text, seconds
 
 T = TypeVar("T")
 
 REASON_BYTES = 256
+LONGEST_DELAY = 100 * 365 * 86400
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,9 @@ class SetProtocol:
     def fail(
         self, lease: str, batch: Batch, reason: str | None, retry_after: Duration, retry: bool
     ) -> Operation[int]:
+        if not isinstance(retry_after, str):
+            # It may come from a site's Retry-After, which must not be able to stop a worker.
+            retry_after = min(max(0, seconds(retry_after)), LONGEST_DELAY)
         terms = {"reason": _cut(reason), "retry_after": duration_text(retry_after), "retry": retry}
         return self.count("/fail", batch, "failed", lease=lease, **terms)
 

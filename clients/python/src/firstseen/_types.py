@@ -31,6 +31,12 @@ class Work(_Pair):
         work.version = version
         return work
 
+    def _replace(self, **changes: Any) -> "Work":
+        return Work(**{**self._asdict(), "version": self.version, **changes})
+
+    def __repr__(self) -> str:
+        return f"Work({self.key!r}, {self.payload!r}, {self.version!r})"
+
 
 class _Triple(NamedTuple):
     key: Key

@@ -1,8 +1,10 @@
 """A worker's decisions, without I/O, shared by both clients."""
 
 import logging
+import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from ._batch import Batch
 from ._errors import KeysRejected
@@ -22,8 +24,36 @@ class Failure(Exception):
 
     def __init__(self, reason: str, retry_after: Duration | None = None, retry: bool = True):
         super().__init__(reason)
-        self.retry_after = None if retry_after is None else max(seconds(retry_after), 0)
+        self.retry_after = None if retry_after is None else seconds(retry_after)
         self.retry = retry
+
+
+@contextmanager
+def deferring_sigterm(interrupt: Callable[[], object]) -> Iterator[None]:
+    """Where SIGTERM would end the process at once, lets the block be interrupted and end first.
+
+    Supervisors stop workers with that signal, and a stop must not pass for a crash.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received = False
+
+    def on_sigterm(*_: object) -> None:
+        nonlocal received
+        received = True
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        interrupt()
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def to_queue(links: Links) -> Batch:
@@ -36,7 +66,7 @@ class Worker:
             raise ValueError("concurrency must be at least 1")
         self._set = protocol
         self._concurrency = concurrency
-        self._retry_after = max(seconds(retry_after), 0)
+        self._retry_after = seconds(retry_after)
         self._counting = threading.Lock()
         self.worked = Worked()
         self.pause = 0.0
@@ -70,7 +100,7 @@ class Worker:
             self.worked.finished += 1
             self.worked.rejected += rejected
 
-    def fail(self, lease: str, work: Work, error: Exception) -> Operation[None]:
+    def fail(self, lease: str, work: Work, error: BaseException) -> Operation[None]:
         """Reasons select keys for a requeue, so that of a plain exception is its class alone."""
         failure = error if isinstance(error, Failure) else Failure(type(error).__name__)
         logger.warning("%r failed: %s", work.key, failure, exc_info=failure is not error and error)

@@ -100,7 +100,7 @@ local function expired(count)
   return call('ZRANGEBYSCORE', EXPIRY, 0, digits(now), 'LIMIT', 0, count)
 end
 
--- A key that is work only leaves the list of deadlines, until it is finished or set aside.
+-- An unfinished key only leaves the list of deadlines, until it is finished or set aside.
 function ops.sweep(count)
   return remove(expired(count), true)
 end
@@ -141,7 +141,7 @@ function ops.restore()
     local key, row, entry = ARGV[i], ARGV[i + 1], ARGV[i + 2]
     if is_live(key, row, entry) then
       push(rows, key, row)
-      if not is_work(entry) then let_expire(key, row) end
+      let_expire(key, row, entry)
       if entry ~= '' then hold(key, entry) end
     end
   end

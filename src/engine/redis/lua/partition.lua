@@ -24,9 +24,18 @@ local function version_of(row)
   return #row < 26 and '-' or '+' .. sub(row, 27)
 end
 
--- Whether a key is still to be done. Such a key does not expire.
-local function is_work(entry)
-  return entry and entry ~= '' and sub(entry, 1, 16) ~= SET_ASIDE
+local function has_history(entry)
+  return string.byte(entry, 17) > 127
+end
+
+-- When a key expires as things stand, if ever; as `Row::expiry`.
+local function expiry_with(row, entry)
+  local time = expiry_of(row)
+  if not time or not entry or entry == '' then return time end
+  if sub(entry, 1, 16) ~= SET_ASIDE then return false end
+  local since = has_history(entry) and struct.unpack('>I6', entry, 21) or 0
+  local changed_at = #row >= 26 and struct.unpack('>I6', row, 21) or 0
+  return time + math.max(0, since - math.max(changed_at, (struct.unpack('>I6', row, 9))))
 end
 
 -- Reads the entry only if it matters and is nil.
@@ -34,15 +43,11 @@ local function is_live(key, row, entry)
   if not row then return false end
   if #row == 14 or now < (expiry_of(row) or NEVER) then return true end
   if entry == nil then entry = call('HGET', UNFINISHED, key) end
-  return is_work(entry)
+  return now < (expiry_with(row, entry) or NEVER)
 end
 
 local function has_turns(holder)
   return holder == DELAYED or sub(holder, 1, 15) == QUEUE
-end
-
-local function has_history(entry)
-  return string.byte(entry, 17) > 127
 end
 
 -- Changes to entries are gathered here, and written with one command for each structure.
@@ -74,9 +79,8 @@ local function let_go(key, entry)
   push(unindexed, account(key, entry, -1))
 end
 
--- For a key that is not work, or is no longer.
-local function let_expire(key, row)
-  local time = expiry_of(row)
+local function let_expire(key, row, entry)
+  local time = expiry_with(row, entry)
   if time then push(deadlines, digits(time), key) end
 end
 

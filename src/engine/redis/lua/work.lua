@@ -30,8 +30,8 @@ local function enqueue(found, state)
 end
 
 local function set_aside(found, state)
-  pass_to(SET_ASIDE, 0, found, state)
-  let_expire(found[1], found[2])
+  pass_to(SET_ASIDE, now, found, state)
+  let_expire(unpack(found))
 end
 
 -- (key, expected version) pairs start at `first`; an empty version lets any pass. Describes, once
@@ -131,13 +131,15 @@ function ops.refill(max_attempts, count, bytes)
     list, bytes = held(lease, '', 0, count, bytes + 0)
     for _, found in ipairs(list) do
       local state = parse(found[3])
+      local is_to_blame = ending == LAPSED_ALONE
+        or (ending ~= RELEASED and state.lapses == MAX_LAPSES)
       if ending ~= RELEASED then state.lapses = math.min(state.lapses + 1, MAX_LAPSES) end
-      if ending == LAPSED_ALONE then
+      if is_to_blame then
         state.reason = LAPSE_REASON
       else
         state.attempts = math.max(state.attempts - 1, 0)
       end
-      if ending == LAPSED_ALONE and state.attempts >= tonumber(max_attempts) then
+      if is_to_blame and state.attempts >= tonumber(max_attempts) then
         set_aside(found, state)
         given_up = given_up + 1
       else

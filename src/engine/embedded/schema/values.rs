@@ -1,124 +1,9 @@
-//! How sets are laid out in the store; docs/format.md describes the same bytes.
-//!
-//! A key is its space's byte, the set's id and a tail. Numbers in keys are big-endian, so that they
-//! sort; numbers in values are little-endian.
+//! The values that the store keeps for rows, leases, counts, unfinished keys and receipts.
 
-use crate::lsm::Snapshot;
+use super::{FieldReader, Place, decode_number, malformed};
+use crate::Result;
 use crate::model::{Ending, Holder, RetryId, Row, Unfinished};
 use crate::util::Millis;
-use crate::{Error, Result};
-
-/// Never reused, so nothing that a deleted set leaves behind can belong to a later one.
-pub type SetId = u32;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Space {
-    Settings = 1,
-    Counts = 2,
-    Row = 3,
-    /// How many rows expire at one millisecond.
-    Expiry = 4,
-    Lease = 5,
-    /// How many unfinished keys a holder has.
-    HolderCount = 6,
-    Unfinished = 7,
-    Receipt = 8,
-    /// Marks a deleted set whose other keys are still being cleared.
-    Dropped = 9,
-}
-
-pub const NEXT_SET_ID: &[u8] = b"\0next-set";
-
-/// Present in every store that has had a set, unless it still has the counts of format 1.
-pub const UPGRADED: &[u8] = b"\0upgraded";
-
-/// The nonce of the saved filters. A clean stop writes it, and the next commit deletes it.
-pub const SAVED_FILTERS_NONCE: &[u8] = b"\0snapshots";
-
-pub const PREFIX_LEN: usize = 5;
-
-impl Space {
-    /// The spaces that a deleted set leaves to be cleared in the background.
-    pub const CONTENTS: [Self; 6] = [
-        Self::Row,
-        Self::Expiry,
-        Self::Lease,
-        Self::HolderCount,
-        Self::Unfinished,
-        Self::Receipt,
-    ];
-
-    #[inline]
-    pub fn prefix(self, set: SetId) -> [u8; PREFIX_LEN] {
-        let [a, b, c, d] = set.to_be_bytes();
-        [self as u8, a, b, c, d]
-    }
-
-    pub fn key(self, set: SetId, numbers: &[u64]) -> Vec<u8> {
-        let numbers = numbers.iter().flat_map(|number| number.to_be_bytes());
-        self.prefix(set).into_iter().chain(numbers).collect()
-    }
-}
-
-pub fn row_key(set: SetId, key: &[u8]) -> Vec<u8> {
-    [&Space::Row.prefix(set), key].concat()
-}
-
-pub fn read_row(snapshot: &dyn Snapshot, store_key: &[u8]) -> Result<Option<StoredRow>> {
-    let value = snapshot.get(store_key)?;
-    value.as_deref().map(StoredRow::decode).transpose()
-}
-
-pub fn read_number(snapshot: &dyn Snapshot, store_key: &[u8]) -> Result<Option<u64>> {
-    let value = snapshot.get(store_key)?;
-    value.as_deref().map(decode_number).transpose()
-}
-
-pub fn set_of(key: &[u8]) -> Result<SetId> {
-    FieldReader(key.get(1..).unwrap_or_default())
-        .array()
-        .map(SetId::from_be_bytes)
-}
-
-/// The `index`th number of a key's tail.
-pub fn number_in(key: &[u8], index: usize) -> Result<u64> {
-    let tail = key.get(PREFIX_LEN + 8 * index..).unwrap_or_default();
-    FieldReader(tail).array().map(u64::from_be_bytes)
-}
-
-pub fn decode_number(value: &[u8]) -> Result<u64> {
-    FieldReader(value).number(8)
-}
-
-/// Where an unfinished key's entry is in the lease index.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Place {
-    pub holder: Holder,
-    pub turn: Millis,
-}
-
-impl Place {
-    pub fn of(unfinished: &Unfinished) -> Self {
-        let Unfinished { holder, turn, .. } = *unfinished;
-        Self { holder, turn }
-    }
-
-    /// What comes before the user's key in the entry's store key.
-    pub fn prefix(self, set: SetId) -> Vec<u8> {
-        let numbers = [self.holder.to_stored(), self.turn];
-        Space::Unfinished.key(set, &numbers[..1 + usize::from(self.holder.has_turns())])
-    }
-
-    /// The place and the user's key that an entry's store key names.
-    pub fn split(index_key: &[u8]) -> Result<(Self, &[u8])> {
-        let holder = Holder::from_stored(number_in(index_key, 0)?);
-        let (turn, length) = match holder {
-            _ if holder.has_turns() => (number_in(index_key, 1)?, 16),
-            _ => (0, 8),
-        };
-        Ok((Self { holder, turn }, &index_key[PREFIX_LEN + length..]))
-    }
-}
 
 /// A key's row, with its place while it is unfinished.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -139,13 +24,10 @@ const TIME_BYTES: usize = 6;
 pub const LAST_TIME: Millis = (1 << (8 * TIME_BYTES)) - 1;
 
 impl StoredRow {
-    /// When the key expires as things stand: never while it is work that is still to be done.
     #[inline]
     pub fn expiry(&self) -> Option<Millis> {
-        let is_work = |place: Place| place.holder != Holder::SetAside;
         self.row
-            .expires_at
-            .filter(|_| !self.place.is_some_and(is_work))
+            .expiry(self.place.map(|place| (place.holder, place.turn)))
     }
 
     #[inline]
@@ -174,8 +56,8 @@ impl StoredRow {
         field(HAS_RETRY_ID, row.retry_id.map(|id| id.0.get()), 8);
         field(HAS_EXPIRY, row.expires_at, TIME_BYTES);
         field(HAS_HOLDER, place.map(|place| place.holder.to_stored()), 8);
-        let waiting = place.filter(|place| place.holder.has_turns());
-        field(HAS_TURN, waiting.map(|place| place.turn), TIME_BYTES);
+        let turn = place.map(|place| place.turn).filter(|&turn| turn > 0);
+        field(HAS_TURN, turn, TIME_BYTES);
         field(HAS_CHANGE, row.changed_at, TIME_BYTES);
         value.extend_from_slice(self.version().unwrap_or_default().as_bytes());
     }
@@ -195,9 +77,6 @@ impl StoredRow {
         let holder = field(HAS_HOLDER, 8)?.map(Holder::from_stored);
         let turn = field(HAS_TURN, TIME_BYTES)?;
         let changed_at = field(HAS_CHANGE, TIME_BYTES)?;
-        if turn.is_some() != holder.is_some_and(Holder::has_turns) {
-            return Err(malformed());
-        }
         let version = (flags & HAS_VERSION != 0).then(|| text(reader.0).map(Box::from));
         Ok(Self {
             row: Row {
@@ -315,17 +194,6 @@ pub fn decode_unfinished(place: Place, value: &[u8]) -> Result<Unfinished> {
     Ok(unfinished)
 }
 
-/// The entry of an unfinished key.
-pub fn read_unfinished(
-    snapshot: &dyn Snapshot,
-    set: SetId,
-    place: Place,
-    key: &[u8],
-) -> Result<Unfinished> {
-    let value = snapshot.get(&[&place.prefix(set), key].concat())?;
-    decode_unfinished(place, &value.ok_or_else(malformed)?)
-}
-
 fn text(bytes: &[u8]) -> Result<&str> {
     str::from_utf8(bytes).map_err(|_| malformed())
 }
@@ -344,40 +212,6 @@ pub fn decode_receipt(value: &[u8]) -> Result<Vec<Vec<u8>>> {
 fn push_sized(value: &mut Vec<u8>, bytes: &[u8]) {
     value.extend_from_slice(&(bytes.len() as u32).to_le_bytes());
     value.extend_from_slice(bytes);
-}
-
-/// The store checksums everything, so this is a fault in the program that wrote the record.
-pub fn malformed() -> Error {
-    Error::Unavailable(
-        "a stored record is malformed: run `firstseen restore` with a backup into an empty folder"
-            .into(),
-    )
-}
-
-struct FieldReader<'a>(&'a [u8]);
-
-impl<'a> FieldReader<'a> {
-    #[inline]
-    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.0.split_off(..len).ok_or_else(malformed)
-    }
-
-    #[inline]
-    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        self.take(N)?.try_into().map_err(|_| malformed())
-    }
-
-    #[inline]
-    fn number(&mut self, len: usize) -> Result<u64> {
-        let mut bytes = [0; 8];
-        bytes[..len].copy_from_slice(self.take(len)?);
-        Ok(u64::from_le_bytes(bytes))
-    }
-
-    fn sized(&mut self) -> Result<&'a [u8]> {
-        let len = self.number(4)?;
-        self.take(len as usize)
-    }
 }
 
 #[cfg(test)]

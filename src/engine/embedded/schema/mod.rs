@@ -1,0 +1,171 @@
+//! How sets are laid out in the store; docs/format.md describes the same bytes.
+//!
+//! A key is its space's byte, the set's id and a tail. Numbers in keys are big-endian, so that they
+//! sort; numbers in values are little-endian.
+
+mod values;
+
+pub use values::*;
+
+use crate::lsm::Snapshot;
+use crate::model::{Holder, Unfinished};
+use crate::util::Millis;
+use crate::{Error, Result};
+
+/// Never reused, so nothing that a deleted set leaves behind can belong to a later one.
+pub type SetId = u32;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Space {
+    Settings = 1,
+    Counts = 2,
+    Row = 3,
+    /// How many rows expire at one millisecond.
+    Expiry = 4,
+    Lease = 5,
+    /// How many unfinished keys a holder has.
+    HolderCount = 6,
+    Unfinished = 7,
+    Receipt = 8,
+    /// Marks a deleted set whose other keys are still being cleared.
+    Dropped = 9,
+}
+
+pub const NEXT_SET_ID: &[u8] = b"\0next-set";
+
+/// Present in every store that has had a set, unless it still has the counts of format 1.
+pub const UPGRADED: &[u8] = b"\0upgraded";
+
+/// The nonce of the saved filters. A clean stop writes it, and the next commit deletes it.
+pub const SAVED_FILTERS_NONCE: &[u8] = b"\0snapshots";
+
+pub const PREFIX_LEN: usize = 5;
+
+impl Space {
+    /// The spaces that a deleted set leaves to be cleared in the background.
+    pub const CONTENTS: [Self; 6] = [
+        Self::Row,
+        Self::Expiry,
+        Self::Lease,
+        Self::HolderCount,
+        Self::Unfinished,
+        Self::Receipt,
+    ];
+
+    #[inline]
+    pub fn prefix(self, set: SetId) -> [u8; PREFIX_LEN] {
+        let [a, b, c, d] = set.to_be_bytes();
+        [self as u8, a, b, c, d]
+    }
+
+    pub fn key(self, set: SetId, numbers: &[u64]) -> Vec<u8> {
+        let numbers = numbers.iter().flat_map(|number| number.to_be_bytes());
+        self.prefix(set).into_iter().chain(numbers).collect()
+    }
+}
+
+pub fn row_key(set: SetId, key: &[u8]) -> Vec<u8> {
+    [&Space::Row.prefix(set), key].concat()
+}
+
+pub fn read_row(snapshot: &dyn Snapshot, store_key: &[u8]) -> Result<Option<StoredRow>> {
+    let value = snapshot.get(store_key)?;
+    value.as_deref().map(StoredRow::decode).transpose()
+}
+
+/// The entry of an unfinished key.
+pub fn read_unfinished(
+    snapshot: &dyn Snapshot,
+    set: SetId,
+    place: Place,
+    key: &[u8],
+) -> Result<Unfinished> {
+    let value = snapshot.get(&[&place.prefix(set), key].concat())?;
+    decode_unfinished(place, &value.ok_or_else(malformed)?)
+}
+
+pub fn read_number(snapshot: &dyn Snapshot, store_key: &[u8]) -> Result<Option<u64>> {
+    let value = snapshot.get(store_key)?;
+    value.as_deref().map(decode_number).transpose()
+}
+
+pub fn set_of(key: &[u8]) -> Result<SetId> {
+    FieldReader(key.get(1..).unwrap_or_default())
+        .array()
+        .map(SetId::from_be_bytes)
+}
+
+/// The `index`th number of a key's tail.
+pub fn number_in(key: &[u8], index: usize) -> Result<u64> {
+    let tail = key.get(PREFIX_LEN + 8 * index..).unwrap_or_default();
+    FieldReader(tail).array().map(u64::from_be_bytes)
+}
+
+pub fn decode_number(value: &[u8]) -> Result<u64> {
+    FieldReader(value).number(8)
+}
+
+/// Where an unfinished key's entry is in the lease index.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Place {
+    pub holder: Holder,
+    pub turn: Millis,
+}
+
+impl Place {
+    pub fn of(unfinished: &Unfinished) -> Self {
+        let Unfinished { holder, turn, .. } = *unfinished;
+        Self { holder, turn }
+    }
+
+    /// What comes before the user's key in the entry's store key.
+    pub fn prefix(self, set: SetId) -> Vec<u8> {
+        let numbers = [self.holder.to_stored(), self.turn];
+        Space::Unfinished.key(set, &numbers[..1 + usize::from(self.holder.has_turns())])
+    }
+
+    /// The place and the user's key that an entry's store key names. Only the row has the turn of a
+    /// key that is set aside.
+    pub fn split(index_key: &[u8]) -> Result<(Self, &[u8])> {
+        let holder = Holder::from_stored(number_in(index_key, 0)?);
+        let (turn, length) = match holder {
+            _ if holder.has_turns() => (number_in(index_key, 1)?, 16),
+            _ => (0, 8),
+        };
+        Ok((Self { holder, turn }, &index_key[PREFIX_LEN + length..]))
+    }
+}
+
+/// The store checksums everything, so this is a fault in the program that wrote the record.
+pub fn malformed() -> Error {
+    Error::Unavailable(
+        "a stored record is malformed: run `firstseen restore` with a backup into an empty folder"
+            .into(),
+    )
+}
+
+struct FieldReader<'a>(&'a [u8]);
+
+impl<'a> FieldReader<'a> {
+    #[inline]
+    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
+        self.0.split_off(..len).ok_or_else(malformed)
+    }
+
+    #[inline]
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        self.take(N)?.try_into().map_err(|_| malformed())
+    }
+
+    #[inline]
+    fn number(&mut self, len: usize) -> Result<u64> {
+        let mut bytes = [0; 8];
+        bytes[..len].copy_from_slice(self.take(len)?);
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    fn sized(&mut self) -> Result<&'a [u8]> {
+        let len = self.number(4)?;
+        self.take(len as usize)
+    }
+}
