@@ -1,5 +1,6 @@
 // Crawls the pages under a URL and prints each one's address and depth. Any number of copies share
-// the work, and any of them may be killed. It needs Node 18 or later, and no package.
+// the work, and any of them may be killed. It needs Node 18 or later and no package, and keeps its
+// keys in the set `crawl`.
 //
 //   node examples/worker.mjs https://shop.example/docs/ http://127.0.0.1:7331
 //
@@ -106,7 +107,7 @@ for (const signal of ["SIGINT", "SIGTERM"]) {
   // A release costs the pages in hand no attempt.
   process.once(signal, async () => {
     stopping = true;
-    await Promise.allSettled([release()]);
+    await Promise.race([Promise.allSettled([release()]), sleep(3000)]);
     process.exit(1);
   });
 }

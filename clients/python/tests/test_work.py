@@ -55,7 +55,7 @@ def test_only_the_pages_that_fail_are_set_aside(client, work):
         visits[page.key] += 1
         match page.key:
             case "start":
-                bad = ["raises", "gone", "flaky", "returns text", ""]
+                bad = ["raises", "gone", "flaky", "yields a number", ""]
                 return [*bad, *(Work(f"good/{n}", n, "v") for n in range(20))]
             case "raises":
                 raise ValueError(page.key)
@@ -65,7 +65,7 @@ def test_only_the_pages_that_fail_are_set_aside(client, work):
                 raise Failure("http_503", retry_after="1ms")
             case "flaky":
                 return None
-            case "returns text":
+            case "yields a number":
                 return [1.5]
         assert (page.key, page.version) == (f"good/{page.payload}", "v")
         return ["start"]
@@ -73,7 +73,7 @@ def test_only_the_pages_that_fail_are_set_aside(client, work):
     client.queue(["start"])
     assert work(handle) == Worked(finished=22, failed=13, rejected=1, set_aside=3)
     found = {each.key: (each.attempts, each.reason) for each in client.set_aside()}
-    expected = {"raises": (5, "ValueError"), "returns text": (5, "TypeError")}
+    expected = {"raises": (5, "ValueError"), "yields a number": (5, "TypeError")}
     assert found == expected | {"gone": (1, "http_410")}
     assert client.params()["leases"] == 0
 
@@ -157,6 +157,30 @@ def test_only_a_crash_costs_a_lone_key_an_attempt(client, server, error, attempt
         lease.check_and_add(["sync"])
         raise error
     assert [each["attempts"] for each in client.lookup(["async", "sync"])] == [attempts] * 2
+
+
+def test_mistakes_in_the_function_queue_no_junk(client):
+    client.queue(["a"])
+    for handle in (None, lambda: None, lambda key, payload: None, asyncio.sleep):
+        with pytest.raises(TypeError, match="handle"):
+            client.work(handle)
+    assert client.work(lambda _: {"title": "x"}, retry_after=0) == Worked(failed=5, set_aside=1)
+    assert client.params()["count"] == 1
+
+
+def test_a_failure_takes_a_retry_after_header():
+    assert Failure("http_429", "120").retry_after == 120
+    assert Failure("http_429", "Fri, 31 Dec 2100 23:59:59 GMT").retry_after > 86400
+
+
+def test_an_outage_does_not_hide_what_ended_a_with_block(proxy):
+    def interrupted():
+        with firstseen.Client(proxy.url, retry_for=3600) as client, client.lease():
+            proxy.cut_off = True
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
 
 
 def test_a_page_that_leaks_a_cancellation_has_failed(client, server):

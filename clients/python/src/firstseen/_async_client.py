@@ -81,7 +81,7 @@ class AsyncClient:
         retry_after: Duration = 10,
     ) -> Worked:
         """As ``Client.work``, with a coroutine function or an asynchronous generator."""
-        worker = Worker(self._set, concurrency, retry_after)
+        worker = Worker(self._set, handle, concurrency, retry_after)
 
         async def attempt(lease: AsyncLease, work: Work) -> None:
             try:
@@ -238,7 +238,7 @@ class AsyncClient:
             return result
 
     async def _send(self, call: Call, *, stream: bool = False) -> httpx.Response:
-        retries = _http.Retries(self._retry_for)
+        retries = _http.Retries(self._retry_for if call.retried else 0)
         while True:
             try:
                 response = await self._http.send(_http.build(self._http, call), stream=stream)

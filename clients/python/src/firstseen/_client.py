@@ -98,7 +98,7 @@ class Client:
         """
         if inspect.iscoroutinefunction(handle) or inspect.isasyncgenfunction(handle):
             raise TypeError("handle is asynchronous: pass it to AsyncClient.work")
-        worker = Worker(self._set, concurrency, retry_after)
+        worker = Worker(self._set, handle, concurrency, retry_after)
 
         def attempt(lease: Lease, work: Work) -> None:
             try:
@@ -129,7 +129,14 @@ class Client:
                 self.lease(lease_ttl) as lease,
                 ThreadPoolExecutor(concurrency) as pool,
             ):
-                work_under(lease, pool)
+                try:
+                    work_under(lease, pool)
+                except (KeyboardInterrupt, SystemExit):
+                    if concurrency > 1:
+                        logger.warning(
+                            "Stopping once the keys in hand are done, or at a second signal"
+                        )
+                    raise
                 return worker.worked
 
     def check(self, keys: Iterable[Key]) -> list[bool]:
@@ -239,7 +246,7 @@ class Client:
             return result
 
     def _send(self, call: Call, *, stream: bool = False) -> httpx.Response:
-        retries = _http.Retries(self._retry_for)
+        retries = _http.Retries(self._retry_for if call.retried else 0)
         while True:
             try:
                 response = self._http.send(_http.build(self._http, call), stream=stream)

@@ -6,6 +6,7 @@ returns the operation's result.
 
 import secrets
 from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
@@ -29,6 +30,7 @@ class Call:
     idempotency_key: str | None = None
     timeout: float | None = None
     """For one try, in place of the client's."""
+    retried: bool = True
 
 
 Operation: TypeAlias = Generator[Call, Any, T]
@@ -137,10 +139,15 @@ class SetProtocol:
         A crash ends the lease as a lapse, so that the key which causes it is found and set aside.
         An interrupt or an outage of the service is no key's fault.
         """
+        path = f"{self.path}/leases/{lease}"
+        if error is None:
+            return (yield from _delete(path))
         crashed = isinstance(error, Exception) and not isinstance(error, Unavailable)
         if crashed or (isinstance(error, SystemExit) and error.code):
-            return _delete(f"{self.path}/leases/{lease}?lapse=true")
-        return _delete(f"{self.path}/leases/{lease}")
+            path += "?lapse=true"
+        # The lease lapses by itself if need be, so an outage neither delays nor hides the error.
+        with suppress(Unavailable):
+            yield Call("DELETE", path, timeout=5, retried=False)
 
     def reclaim(self, lease: str, limit: int, idempotency_key: str | None) -> Operation[list[Work]]:
         def operation(key: str) -> Operation[list[Work]]:

@@ -1,10 +1,13 @@
 """A worker's decisions, without I/O, shared by both clients."""
 
+import inspect
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from email.utils import mktime_tz, parsedate_tz
 
 from ._batch import Batch
 from ._errors import KeysRejected
@@ -24,6 +27,11 @@ class Failure(Exception):
 
     def __init__(self, reason: str, retry_after: Duration | None = None, retry: bool = True):
         super().__init__(reason)
+        # Both forms of a Retry-After header are taken as they come.
+        if isinstance(retry_after, str) and retry_after.isdecimal():
+            retry_after = float(retry_after)
+        elif isinstance(retry_after, str) and (date := parsedate_tz(retry_after)):
+            retry_after = mktime_tz(date) - time.time()
         self.retry_after = None if retry_after is None else seconds(retry_after)
         self.retry = retry
 
@@ -57,17 +65,33 @@ def deferring_sigterm(interrupt: Callable[[], object]) -> Iterator[None]:
 
 
 def to_queue(links: Links) -> Batch:
+    if isinstance(links, Mapping):
+        raise TypeError("return the page's links, not a dict: save its items in the function")
     return Batch(() if links is None else links).to_claim()
 
 
 class Worker:
-    def __init__(self, protocol: SetProtocol, concurrency: int, retry_after: Duration) -> None:
+    def __init__(
+        self,
+        protocol: SetProtocol,
+        handle: Callable[..., object],
+        concurrency: int,
+        retry_after: Duration,
+    ) -> None:
+        # A function that no key can get through would have the whole queue set aside.
+        try:
+            inspect.signature(handle).bind(None)
+        except TypeError:
+            raise TypeError("handle must be a function that takes one argument, a Work") from None
+        except ValueError:
+            pass  # Some built-in functions have no signature.
         if concurrency < 1:
             raise ValueError("concurrency must be at least 1")
         self._set = protocol
         self._concurrency = concurrency
         self._retry_after = seconds(retry_after)
         self._counting = threading.Lock()
+        self._traced: set[type] = {Failure}
         self.worked = Worked()
         self.pause = 0.0
         """How long to wait for the keys in hand before the next ``take``."""
@@ -84,7 +108,7 @@ class Worker:
             return []
         self.worked.set_aside = params["set_aside"]
         if params["set_aside"]:
-            logger.warning("%d keys are set aside: set_aside() lists them", params["set_aside"])
+            logger.warning("Keys set aside: %d. set_aside() lists them", params["set_aside"])
         return None
 
     def finish(self, work: Work, links: Batch) -> Operation[None]:
@@ -103,7 +127,9 @@ class Worker:
     def fail(self, lease: str, work: Work, error: BaseException) -> Operation[None]:
         """Reasons select keys for a requeue, so that of a plain exception is its class alone."""
         failure = error if isinstance(error, Failure) else Failure(type(error).__name__)
-        logger.warning("%r failed: %s", work.key, failure, exc_info=failure is not error and error)
+        is_news = type(error) not in self._traced
+        self._traced.add(type(error))
+        logger.warning("%r failed: %r", work.key, error, exc_info=error if is_news else None)
         delay = self._retry_after if failure.retry_after is None else failure.retry_after
         batch = Batch([work]).to_report(None)
         yield from self._set.fail(lease, batch, str(failure), delay, failure.retry)
