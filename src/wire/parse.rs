@@ -18,7 +18,7 @@ use serde_json::value::RawValue;
 use super::json::{bad_json, object_text};
 use super::key::from_hex;
 use super::problem::{Code, Problem};
-use super::values::{MAX_WORD_BYTES, Text, delay, string_or_null, text, word};
+use super::values::{MAX_WORD_BYTES, PlainVersions, Text, delay, string_or_null, text, word};
 use crate::model::{BatchBuilder, KeyKind, MAX_REASON_BYTES, MAX_VERSION_BYTES, Versions};
 use crate::service::{KeySource, KeysRequest, Reading, Selection};
 use crate::util::Span;
@@ -183,6 +183,10 @@ impl Pass<'_> {
                     return Err(de::Error::custom("send a list"));
                 }
                 self.request.selection = Some(Selection::Reasons(reasons));
+            }
+            "versions" if !self.careful => {
+                let plain = PlainVersions(self.reading.limits.max_keys);
+                request.versions = Some(map.next_value_seed(plain)?);
             }
             "versions" => {
                 let (mut versions, mut bad) = (Versions::default(), Vec::new());

@@ -44,9 +44,16 @@ pub fn read_holder(text: &[u8]) -> Result<Holder> {
     Ok(Holder::from_stored(stored))
 }
 
-/// A version as the scripts take it.
-pub fn version(version: Option<&str>) -> String {
-    version.map_or("-".into(), |version| format!("+{version}"))
+/// A version as the scripts take it. Versions are UTF-8, which never has this byte or the next.
+pub fn version(version: Option<&str>) -> &[u8] {
+    version.map_or(b"\xff", str::as_bytes)
+}
+
+pub const ANY_VERSION: &[u8] = b"\xfe";
+
+/// The length of a row's version.
+pub fn version_bytes(row: &[u8]) -> usize {
+    row.len().saturating_sub(26)
 }
 
 pub fn time(time: Millis) -> Vec<u8> {

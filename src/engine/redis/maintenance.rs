@@ -60,7 +60,7 @@ async fn maintain(partitions: &Arc<Partitions>) -> Result<bool> {
     }
     let (started, mut has_ended) = (Instant::now(), true);
     while has_ended && started.elapsed() < SHORTEST_CYCLE {
-        has_ended = refill::step(partitions).await?;
+        has_ended = refill::step(partitions).await? != refill::Emptied::NoneToEmpty;
     }
     if !has_ended {
         refill::adopt_strays(partitions, &status).await?;

@@ -42,8 +42,9 @@ pub async fn reclaim(partitions: &Partitions, terms: Reclaim) -> Result<Vec<Unfi
         let bytes = MAX_WORK_BYTES.saturating_sub(bytes);
         let is_contended = work.len() < wanted;
         let mut more = find(partitions, lease, keys, bytes, is_contended).await?;
-        let taken: HashSet<_> = candidates.iter().map(|taken| &taken.key).collect();
-        more.retain(|candidate| !taken.contains(&candidate.key));
+        // A key that moves while the queues are read can be found twice.
+        let mut listed = HashSet::<_>::from_iter(candidates.iter().map(|taken| taken.key.clone()));
+        more.retain(|candidate| listed.insert(candidate.key.clone()));
 
         let sealed = more.is_empty();
         candidates.append(&mut more);
@@ -111,38 +112,25 @@ async fn find(
         return Ok(Vec::new());
     }
     loop {
-        let has_more = refill::step(partitions).await?;
-        let (shares, queued) = plan(partitions, lease, keys.min(CALL_KEYS)).await?;
+        let has_more = refill::step(partitions).await? == refill::Emptied::NotAll;
+        let (shares, queued) = plan(partitions, lease, keys).await?;
+        if has_more && queued < keys as u64 {
+            continue;
+        }
         let each = bytes / shares.len().max(1);
-        let reading = shares.iter().map(|share| {
-            let start = if is_contended {
-                share.random_start()
-            } else {
-                0
-            };
-            work::held(
-                partitions,
-                share.queue,
-                b"",
-                start..start + share.keys,
-                each,
-            )
-        });
+        let reading = shares
+            .iter()
+            .map(|share| share.read(partitions, each, is_contended));
         let (mut found, mut size) = (Vec::new(), 0);
-        for (key, _, entry) in try_join_all(reading).await?.into_iter().flatten() {
+        for (candidate, bytes_of_it) in try_join_all(reading).await?.into_iter().flatten() {
             if size >= bytes {
                 break;
             }
-            size += key.len() + entry.len();
-            let entry = codec::read_entry(&entry)?.ok_or_else(codec::damaged)?;
-            found.push(Candidate {
-                turn: Some(entry.turn),
-                key,
-                spelling: entry.spelling,
-            });
+            size += bytes_of_it;
+            found.push(candidate);
         }
         // An empty answer says that there is nothing to take, so a lost race must not cause one.
-        if !found.is_empty() || (shares.is_empty() && (!has_more || queued >= keys as u64)) {
+        if !found.is_empty() || shares.is_empty() {
             return Ok(found);
         }
     }
@@ -156,10 +144,47 @@ struct Share {
 }
 
 impl Share {
-    /// So that workers who reclaim at once seldom go for the same keys again. The store walks past
-    /// the keys that it skips, so the place is near the start.
-    fn random_start(&self) -> usize {
-        self.keys * fastrand::usize(..self.waiting.min(4 * CALL_KEYS) / self.keys)
+    /// Its keys, each with roughly its size in an answer, until they pass `bytes`.
+    async fn read(
+        &self,
+        partitions: &Partitions,
+        bytes: usize,
+        is_contended: bool,
+    ) -> Result<Vec<(Candidate, usize)>> {
+        // From a random place, so that workers who have gone for the same keys seldom do so again.
+        // The store walks past the keys that it skips, so the place is near the start.
+        let blocks = (self.waiting.min(4 * CALL_KEYS) / self.keys).max(1);
+        let mut skip = if is_contended {
+            self.keys * fastrand::usize(..blocks)
+        } else {
+            0
+        };
+        let (mut found, mut size, mut from) = (Vec::new(), 0, Vec::new());
+        loop {
+            let range = skip..skip + CALL_KEYS.min(self.keys - found.len());
+            let page = work::held(partitions, self.queue, &from, range, bytes - size).await?;
+            let is_last = page.is_empty();
+            for (key, row, entry) in page {
+                let entry = codec::read_entry(&entry)?.ok_or_else(codec::damaged)?;
+                let (spelling, payload) = entry.stored_parts();
+                let bytes_of_it =
+                    key.len().max(spelling.len()) + payload.len() + codec::version_bytes(&row);
+                (size, skip) = (size + bytes_of_it, 0);
+                from = [&codec::time(entry.turn), &key, &[0][..]].concat();
+                let (turn, spelling) = (Some(entry.turn), entry.spelling);
+                found.push((
+                    Candidate {
+                        turn,
+                        key,
+                        spelling,
+                    },
+                    bytes_of_it,
+                ));
+            }
+            if is_last || found.len() >= self.keys || size >= bytes {
+                return Ok(found);
+            }
+        }
     }
 }
 

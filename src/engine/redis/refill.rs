@@ -42,12 +42,20 @@ pub fn total(counts: &[Vec<u64>], holder: usize) -> u64 {
     counts.iter().filter_map(|counts| counts.get(holder)).sum()
 }
 
-/// Moves some keys of ended leases, and returns whether more may be left.
-pub async fn step(partitions: &Partitions) -> Result<bool> {
+/// How many of the ended leases a step has emptied.
+#[derive(PartialEq)]
+pub enum Emptied {
+    NoneToEmpty,
+    All,
+    NotAll,
+}
+
+/// Moves some keys of ended leases.
+pub async fn step(partitions: &Partitions) -> Result<Emptied> {
     let ended = partitions.ask_leases("ended", STEP_LEASES, Primary);
     let leases: Vec<String> = ended.await?;
     if leases.is_empty() {
-        return Ok(false);
+        return Ok(Emptied::NoneToEmpty);
     }
     let counts = survey(partitions, &leases).await?;
     // No key moves before its lease is judged, so the first judge has counted them all. This call
@@ -79,7 +87,10 @@ pub async fn step(partitions: &Partitions) -> Result<bool> {
     if !emptied.is_empty() {
         let () = partitions.ask_leases("emptied", emptied, Primary).await?;
     }
-    Ok(true)
+    if unfinished.is_empty() && leases.len() < STEP_LEASES {
+        return Ok(Emptied::All);
+    }
+    Ok(Emptied::NotAll)
 }
 
 /// Lists as ended the leases that `step` would miss: one that got a key from a request that raced

@@ -33,7 +33,7 @@ pub async fn change(
             let (index, expected) = sent[at];
             (
                 keys.key(index),
-                expected.map(codec::version).unwrap_or_default(),
+                expected.map_or(codec::ANY_VERSION, codec::version),
             )
         };
         let arguments = (&terms, Vec::from_iter(places.iter().map(pair)));
@@ -66,7 +66,7 @@ pub async fn fail(
     change(partitions, "fail", terms, keys).await
 }
 
-/// Some of a holder's keys in one partition, counted from the key `from`: at least one if there are
+/// Some of a holder's keys in one partition, counted from the position `from`: at least one if there are
 /// any, and no more once they pass `bytes`.
 pub async fn held(
     partitions: &Partitions,

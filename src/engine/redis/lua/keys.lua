@@ -30,22 +30,25 @@ function ops.claim(next_fence, retry_id, ttl, unseen, count, versioned)
   local stored = count > unseen and call('HMGET', ROWS, unpack(ARGV, 9 + unseen, 8 + count))
   local answers, rows, replaced = {}, {}, {}
   for i = 1, count do
-    local key, version, row, old = ARGV[8 + i], versioned and ARGV[8 + count + i], plain_row, nil
-    if version == '-' then version = false end
-    if version then row = row_start .. sub(version, 2) end
+    local key, version, old = ARGV[8 + i], versioned and ARGV[8 + count + i], nil
+    if version == NO_VERSION then version = false end
     if i > unseen then
       old = stored[i - unseen]
     else
       move_fence()
+      local row = version and row_start .. version or plain_row
       old = call('HSETNX', ROWS, key, row) == 0 and call('HGET', ROWS, key)
     end
     local live = old and is_live(key, old)
-    if not live or (version and version ~= version_of(old)) then
+    if not live or (version and not has_version(old, version)) then
       move_fence()
       answers[i] = live and 'c' or old and 'n' or 'a'
-      if live then row = retry_id .. sub(old, 9, 14) .. expiry .. claimed_at .. sub(version, 2) end
       if old then push(replaced, key) end
-      if old or i > unseen then push(rows, key, row) end
+      if live then
+        push(rows, key, retry_id .. sub(old, 9, 14) .. expiry .. claimed_at .. version)
+      elseif old or i > unseen then
+        push(rows, key, version and row_start .. version or plain_row)
+      end
       local entry = ARGV[first_entry + i]
       if entry then
         hold(key, has_history(entry) and sub(entry, 1, 20) .. claimed_at .. sub(entry, 27) or entry)

@@ -4,7 +4,8 @@
 local STATE, ROWS, EXPIRY = KEYS[2], KEYS[3], KEYS[4]
 local UNFINISHED, HELD, HOLDERS = KEYS[5], KEYS[6], KEYS[7]
 local SET_ASIDE, DELAYED, QUEUE = '0000000000000000', '0000000000000100', '000000000000020'
-local sub = string.sub
+local NO_VERSION, ANY_VERSION = '\255', '\254'
+local sub, find, byte = string.sub, string.find, string.byte
 
 local fence_before = call('HGET', STATE, 'fence')
 if not fence_before then return false end
@@ -19,13 +20,13 @@ local function expiry_of(row)
   return time ~= NEVER and time
 end
 
--- As versions are sent: after a plus sign, or a minus sign for none.
-local function version_of(row)
-  return #row < 26 and '-' or '+' .. sub(row, 27)
+local function has_version(row, version)
+  if #row < 26 then return version == NO_VERSION end
+  return #row == 26 + #version and find(row, version, 27, true) ~= nil
 end
 
 local function has_history(entry)
-  return string.byte(entry, 17) > 127
+  return byte(entry, 17) > 127
 end
 
 -- When a key expires as things stand, if ever; as `Row::expiry`.
@@ -41,7 +42,8 @@ end
 -- Reads the entry only if it matters and is nil.
 local function is_live(key, row, entry)
   if not row then return false end
-  if #row == 14 or now < (expiry_of(row) or NEVER) then return true end
+  -- No expiry but NEVER starts with that byte.
+  if #row == 14 or byte(row, 15) == 255 or now < expiry_of(row) then return true end
   if entry == nil then entry = call('HGET', UNFINISHED, key) end
   return now < (expiry_with(row, entry) or NEVER)
 end
@@ -63,7 +65,7 @@ local function account(key, entry, change)
     first_turns[holder] = math.min(first_turns[holder] or NEVER, (struct.unpack('>I6', entry, 21)))
     return holder .. ':' .. sub(entry, 21, 26) .. key
   end
-  if holder ~= SET_ASIDE and has_history(entry) and string.byte(entry, 27) == MAX_LAPSES then
+  if holder ~= SET_ASIDE and has_history(entry) and byte(entry, 27) == MAX_LAPSES then
     counts[holder .. '!'] = (counts[holder .. '!'] or 0) + change
   end
   return holder .. ':' .. key

@@ -7,7 +7,7 @@ local function parse(entry)
   state.lapses, state.last_lease, state.reason = 0, SET_ASIDE, ''
   if has_history(entry) then
     rest = 46 + struct.unpack('>I2', entry, 44)
-    state.lapses, state.last_lease = string.byte(entry, 27), sub(entry, 28, 43)
+    state.lapses, state.last_lease = byte(entry, 27), sub(entry, 28, 43)
     state.reason = sub(entry, 46, rest - 1)
   end
   state.rest = sub(entry, rest)
@@ -34,14 +34,14 @@ local function set_aside(found, state)
   let_expire(unpack(found))
 end
 
--- (key, expected version) pairs start at `first`; an empty version lets any pass. Describes, once
--- each, the unfinished keys that have their version and, if one is given, this holder.
+-- (key, expected version) pairs start at `first`. Describes, once each, the unfinished keys that
+-- have their version and, if one is given, this holder.
 local function matching(first, holder)
   local list, seen = {}, {}
   for i, found in ipairs(describe(arguments(first, 2))) do
     local key, row, entry, expected = found[1], found[2], found[3], ARGV[first + 2 * i - 1]
     if row ~= '' and entry ~= '' and not seen[key] and (not holder or sub(entry, 1, 16) == holder)
-      and (expected == '' or expected == version_of(row)) then
+      and (expected == ANY_VERSION or has_version(row, expected)) then
       seen[key] = true
       push(list, found)
     end
@@ -103,7 +103,7 @@ local function describe_members(members, bytes)
 end
 
 local function held(holder, from, offset, count, bytes)
-  if has_turns(holder) then from = packed(head_of(holder)) end
+  if has_turns(holder) and from == '' then from = packed(head_of(holder)) end
   return describe_members(members_of(holder, from, offset, count), bytes)
 end
 
