@@ -17,13 +17,21 @@ use crate::util::Millis;
 
 pub async fn ack(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     let screen = handle.screen(&keys, Need::Row).await?;
-    if screen.rows().all(|(_, stored)| stored.place.is_none()) {
+    // The writer looks only at these, so that it reads no finished key from the disk.
+    let mut is_unfinished = vec![false; keys.len()];
+    for (index, stored) in screen.rows() {
+        is_unfinished[index] = stored.place.is_some();
+    }
+    if !is_unfinished.contains(&true) {
         return Ok(0);
     }
     let bytes = keys.memory_bytes();
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
         let mut acked = 0;
-        for (index, expected) in keys.expected_versions() {
+        for (index, expected) in keys
+            .expected_versions()
+            .filter(|sent| is_unfinished[sent.0])
+        {
             let at = RowKey::in_batch(set, &keys, index);
             if let Some(old) = txn.row(at, &screen, index)?
                 && old.place.is_some()

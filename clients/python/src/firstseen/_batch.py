@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from operator import add
 from typing import Any
 
 from ._types import Key, Work
@@ -63,8 +64,11 @@ class Batch:
 
     def spans(self, most_keys: int) -> Iterator[range]:
         start = size = 0
-        for index, row in enumerate(zip(*self.columns.values(), strict=True)):
-            more = sum(map(len, row))
+        sizes = list(map(len, self.keys))
+        for column in self.columns.values():
+            if column is not self.keys:
+                sizes = list(map(add, sizes, map(len, column)))
+        for index, more in enumerate(sizes):
             if index > start and (index - start == most_keys or size + more > BATCH_BYTES):
                 yield range(start, index)
                 start, size = index, 0
@@ -92,9 +96,11 @@ class Batch:
 
 
 def _encode(key: Key) -> str:
+    if isinstance(key, str):
+        return to_json(key)
     if isinstance(key, bytes):
         key = {"hex": key.hex()}
     is_hex = isinstance(key, dict) and key.keys() == {"hex"}
-    if isinstance(key, bool) or not (isinstance(key, str | int) or is_hex):
+    if isinstance(key, bool) or not (isinstance(key, int) or is_hex):
         raise TypeError(f"a key must be a str, an int or bytes, not {type(key).__name__}")
     return to_json(key)
