@@ -111,10 +111,8 @@ impl Backend for Transport {
                 body.reasons = Some(all.iter().map(Option::as_deref).collect())
             }
         }
-        let answer = self
-            .send(with_body(Method::POST, set, "/requeue", &body))
-            .await?;
-        Ok(self.expected(read_keys_answer(field::REQUEUED, &answer))?.0)
+        self.post_selection(set, "/requeue", &body, field::REQUEUED)
+            .await
     }
 
     async fn remove_prefix(&self, set: &str, prefix: &str) -> Result<u64> {
@@ -122,10 +120,8 @@ impl Backend for Transport {
             prefix: Some(prefix),
             ..KeysToSend::default()
         };
-        let answer = self
-            .send(with_body(Method::POST, set, "/remove", &body))
-            .await?;
-        Ok(self.expected(read_keys_answer(field::REMOVED, &answer))?.0)
+        self.post_selection(set, "/remove", &body, field::REMOVED)
+            .await
     }
 
     async fn open_lease(&self, set: &str, ttl: Duration) -> Result<LeaseId> {
@@ -199,6 +195,18 @@ impl Transport {
             field,
             &self.send_keys(set, path, &part).await?,
         ))
+    }
+
+    /// Sends a body that selects keys instead of listing them, and returns their count.
+    async fn post_selection(
+        &self,
+        set: &str,
+        path: &str,
+        body: &KeysToSend<'_>,
+        field: &'static str,
+    ) -> Result<u64> {
+        let answer = self.send(with_body(Method::POST, set, path, body)).await?;
+        Ok(self.expected(read_keys_answer(field, &answer))?.0)
     }
 
     async fn send_keys(&self, set: &str, path: &str, part: &Part) -> Result<Bytes> {

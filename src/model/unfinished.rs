@@ -212,7 +212,7 @@ impl Unfinished {
 }
 
 /// An unfinished key, as handed to a worker or an operator.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct UnfinishedKey {
     /// Spelled as first sent; an integer is in its stored form.
     pub key: Vec<u8>,

@@ -95,7 +95,6 @@ pub struct KeysRequest {
 }
 
 /// Which of the keys that are set aside to requeue.
-#[derive(Clone)]
 pub enum Selection {
     All,
     /// `None` stands for no reason.

@@ -36,14 +36,8 @@ impl SetService<'_> {
         let (answer, verdicts) = self
             .claim_as(b"check-and-add", source, idempotency_key)
             .await?;
-        let verdict = |(index, first)| {
-            if first {
-                verdicts[index]
-            } else {
-                Verdict::Duplicate
-            }
-        };
-        let by_position = Vec::from_iter(answer.keys.places().map(|place| place.map(verdict)));
+        let by_position =
+            Vec::from_iter(answer.keys.new_at_first_position(|index| verdicts[index]));
         Ok(answer.with(by_position))
     }
 

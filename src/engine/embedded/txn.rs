@@ -272,19 +272,18 @@ impl<'a> Txn<'a> {
             .put(&Space::Counts.prefix(id), &changes.counts.encode());
         for (&time, &delta) in &changes.expiring_at {
             let key = Space::Expiry.key(id, &[time]);
-            let old = schema::read_number(&*self.snapshot, &key)?;
+            let old = schema::read_number(&*self.snapshot, &key)?.unwrap_or(0);
             self.write_count(&key, old, delta);
         }
         for (holder, &delta) in &changes.held {
-            let old = Some(changes.set.holders.lock().held(*holder));
+            let old = changes.set.holders.lock().held(*holder);
             let key = Space::HolderCount.key(id, &[holder.to_stored()]);
             self.write_count(&key, old, delta);
         }
         Ok(())
     }
 
-    fn write_count(&mut self, key: &[u8], old: Option<u64>, delta: i64) {
-        let old = old.unwrap_or(0);
+    fn write_count(&mut self, key: &[u8], old: u64, delta: i64) {
         match old.saturating_add_signed(delta) {
             new if new == old => {}
             0 => self.batch.delete(key),

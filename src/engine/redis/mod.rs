@@ -115,7 +115,8 @@ impl RedisEngine {
     }
 }
 
-/// Sets an empty store up, upgrades an older one, and records a number of replicas that the operator has given.
+/// Sets an empty store up, upgrades an older one, and records a number of replicas that the
+/// operator has given.
 async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Arc<Catalog>> {
     loop {
         let found = Catalog::peek(store).await?;

@@ -66,8 +66,8 @@ pub async fn fail(
     change(partitions, "fail", terms, keys).await
 }
 
-/// Some of a holder's keys in one partition, counted from the position `from`: at least one if there are
-/// any, and no more once they pass `bytes`.
+/// Some of a holder's keys in one partition, counted from the position `from`: at least one if
+/// there are any, and no more once they pass `bytes`.
 pub async fn held(
     partitions: &Partitions,
     (partition, holder): (usize, Holder),

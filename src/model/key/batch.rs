@@ -125,13 +125,14 @@ impl KeyBatch {
         places.filter_map(|(at, place)| Some((place?.0, self.versions().map(|all| all.get(at)))))
     }
 
-    /// A claim's answer for each position: a repeated key is new at its first position only.
-    pub fn new_at_first_position(
+    /// A claim's answer for each position. A repeated key is new at its first position only, and
+    /// gets the default answer at the others.
+    pub fn new_at_first_position<T: Default>(
         &self,
-        is_new: impl Fn(usize) -> bool,
-    ) -> impl Iterator<Item = Option<bool>> {
-        self.places()
-            .map(move |place| place.map(|(index, first)| first && is_new(index)))
+        answer: impl Fn(usize) -> T,
+    ) -> impl Iterator<Item = Option<T>> {
+        let at = move |(index, first)| if first { answer(index) } else { T::default() };
+        self.places().map(move |place| place.map(&at))
     }
 
     pub fn rejected(&self) -> &[Rejected] {
