@@ -1,5 +1,6 @@
 //! Particular behaviours that a random run would not pin down.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use firstseen::Error;
 use firstseen::internals::engine::embedded::{EmbeddedEngine, restore_into};
 use firstseen::internals::engine::{Claim, Engine, EngineOptions, KeySet, Verdict};
 use firstseen::internals::model::{Ending, Holder, Record, RetryId};
+use futures_util::future::join_all;
 
 use crate::support::rig::{
     ManualClock, Rig, START, batch, collect, eventually, reclaim, settled, with_retry_id,
@@ -191,6 +193,45 @@ async fn other_files_in_the_data_folder_are_left_alone() {
         .for_each(|file| fs::write(file, "mine").unwrap());
     rig.restart().await;
     assert!(files.iter().all(|file| file.exists()));
+}
+
+#[tokio::test]
+async fn a_reclaim_of_one_key_leaves_20_000_overdue_ones_waiting() {
+    let rig = Rig::on_real_disk();
+    let set = rig.put("set", r#"{"ttl":"1h"}"#).await;
+    let claim = Claim {
+        holder: Some(Holder::Lease(set.open_lease(HOUR).await.unwrap())),
+        ..Claim::default()
+    };
+    set.claim(batch(&*set, 0..20_000), claim).await.unwrap();
+    rig.clock.advance(2 * HOUR);
+    let lease = set.open_lease(HOUR).await.unwrap();
+    assert_eq!(set.reclaim(reclaim(lease, 1, None)).await.unwrap().len(), 1);
+    let params = set.params().await.unwrap();
+    assert_eq!((params.count, params.leases.reclaimable), (20_000, 19_999));
+}
+
+#[tokio::test]
+async fn the_keys_of_10_000_leases_that_lapse_together_all_come_back_once() {
+    let rig = Rig::on_real_disk();
+    let (set, other) = (rig.put("set", "{}").await, rig.put("other", "{}").await);
+    join_all((0..10_000).map(async |number| {
+        let claim = Claim {
+            holder: Some(Holder::Lease(set.open_lease(HOUR).await.unwrap())),
+            ..Claim::default()
+        };
+        set.claim(batch(&*set, [number]), claim).await.unwrap();
+    }))
+    .await;
+    rig.clock.advance(HOUR);
+    let (lease, mut taken) = (set.open_lease(HOUR).await.unwrap(), BTreeSet::new());
+    for round in 0..10_000 / 16 {
+        let work = set.reclaim(reclaim(lease, 16, None)).await.unwrap();
+        taken.extend(work.into_iter().map(|work| work.key));
+        assert_eq!(taken.len() as u64, 16 * (round + 1));
+        add(&*other, round..round + 1).await;
+    }
+    assert_eq!(set.params().await.unwrap().leases.reclaimable, 0);
 }
 
 #[tokio::test]
