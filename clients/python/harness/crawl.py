@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import scrapy
+from itemadapter import ItemAdapter
 from scrapy.crawler import AsyncCrawlerProcess
 from scrapy.utils.misc import load_object
 
@@ -23,7 +24,7 @@ class Follow(scrapy.Spider):
 class WriteItems:
     def process_item(self, item):
         with open("items", "a") as items:
-            items.write(json.dumps(item) + "\n")
+            items.write(json.dumps(ItemAdapter(item).asdict(), default=repr) + "\n")
         return item
 
 

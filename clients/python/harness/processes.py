@@ -15,7 +15,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parents[1]
 
 
-def wait_for(condition, what, seconds=90):
+def wait_for(condition, what, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -143,7 +143,7 @@ class Worker(Process):
 
     def wait(self, reason="finished"):
         """Waits for the crawl to end for this reason, and returns its stats."""
-        wait_for(lambda: not self.running, f"the end of {self.folder}/log", seconds=180)
+        wait_for(lambda: not self.running, f"the end of {self.folder}/log", seconds=60)
         assert (self.folder / "stats").exists(), self.log
         stats = json.loads((self.folder / "stats").read_text())
         assert stats.get("finish_reason") == reason, self.log[-4000:]

@@ -11,6 +11,33 @@ from demo.website import Website, html
 from harness.processes import Firstseen, Redis, Worker, scrapy_redis_settings, serving, wait_for
 from harness.proxy import Proxy
 
+STOCK = {"ADDONS": {}}
+SHORT = {"FIRSTSEEN_LEASE_SECONDS": 1.5}
+
+
+def assert_nothing_left(seen):
+    params = seen.params()
+    assert (params["unfinished"], params["set_aside"], params["leases"]) == (0, 0, 0)
+
+
+def page_keys(seen):
+    """Without the records of runs and of start URLs."""
+    return sorted(key for key in seen.export() if key[:4] == "http" and ":start:" not in key)
+
+
+def scraped(*workers):
+    return {path for worker in workers for path in worker.paths}
+
+
+def killed_at(site, crawl, paths, *spider, **options):
+    """Runs a worker until it has asked for these pages, and kills it before they arrive."""
+    for path in paths:
+        site.hold(path)
+    worker = crawl(*spider, **SHORT, **options)
+    site.await_visit(*paths)
+    worker.kill()
+    return worker
+
 
 @pytest.fixture(autouse=True)
 def _no_settings_from_the_shell(monkeypatch):
@@ -58,6 +85,7 @@ class ScriptedSite(Website):
         self.scripts = {}
         self.gates = {}
         self.posts = []
+        self.fallback = lambda path: html()
 
     def generate(self, pages, links, delay=0.0):
         self.paths = [f"/page/{number}" for number in range(pages)]
@@ -88,7 +116,7 @@ class ScriptedSite(Website):
             self.gates[path].wait()
         if path in self.paths:
             return super().respond(method, path, body)
-        answers = self.scripts.get(path, [(200, {}, html())])
+        answers = self.scripts.get(path) or [(200, {}, self.fallback(path))]
         return answers[min(visit, len(answers)) - 1]
 
 
@@ -120,10 +148,9 @@ def crawl(server, site, enter, tmp_path):
         } | {name: value for name, value in options.items() if name.isupper()}
         arguments = {name: value for name, value in options.items() if name.islower()}
         folder = tmp_path / f"worker-{next(numbers)}"
-        urls = [site.url + path for path in start]
-        return enter(
-            Worker(folder, f"tests.spiders.{spider}", settings, start_urls=urls, **arguments)
-        )
+        urls = [site.url + each if each.startswith("/") else each for each in start]
+        spider = spider if "." in spider else f"tests.spiders.{spider}"
+        return enter(Worker(folder, spider, settings, start_urls=urls, **arguments))
 
     return start
 

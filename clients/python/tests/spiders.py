@@ -6,12 +6,14 @@ import signal
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from scrapy import Request, signals
+from scrapy import Field, Item, Request, signals
 from scrapy.downloadermiddlewares.retry import get_retry_request
 from scrapy.exceptions import CloseSpider, DontCloseSpider, DropItem, IgnoreRequest
+from scrapy.extensions.feedexport import BlockingFeedStorage
 from scrapy.http import JsonRequest
 from scrapy.linkextractors import LinkExtractor
-from scrapy.spiders import CrawlSpider, Rule
+from scrapy.loader import ItemLoader
+from scrapy.spiders import CrawlSpider, Rule, SitemapSpider
 from scrapy.utils.request import fingerprint
 from scrapy_redis.spiders import RedisSpider
 
@@ -78,7 +80,7 @@ class Detailed(Follow):
             headers={"X-Mine": "yes"},
             callback=self.detail,
             cb_kwargs={"label": "kept"},
-            meta={"mine": {"n": [1, None]}, "unsafe": {1, 2}},
+            meta={"mine": {"n": [1, None]}, "pair": ("a", {1})},
         )
 
     def detail(self, response, label):
@@ -87,45 +89,8 @@ class Detailed(Follow):
             "class": type(request).__name__,
             "header": request.headers["X-Mine"].decode(),
             "label": label,
-            "meta": {name: response.meta.get(name) for name in ("mine", "unsafe", "depth")},
+            "meta": repr([response.meta[name] for name in ("mine", "pair", "depth")]),
         }
-
-
-class NeedsUnsafeMeta(Follow):
-    def parse(self, response):
-        yield response.follow("/api", self.detail, meta={"unsafe": {1}})
-
-    def detail(self, response):
-        yield {"path": str(response.meta["unsafe"])}
-
-
-class NeedsTuple(Follow):
-    def parse(self, response):
-        yield response.follow("/api", self.detail, cb_kwargs={"pair": ("a", 1)})
-
-    def detail(self, response, pair):
-        yield {"path": {pair: "/api"}[pair]}
-
-
-class PassesUnsafeMetaOn(NeedsUnsafeMeta):
-    def detail(self, response):
-        yield response.follow("/next", self.last, meta=response.meta)
-
-    def last(self, response):
-        yield from super().detail(response)
-
-
-class ToleratesLostMeta(Follow):
-    def parse(self, response):
-        yield from response.follow_all(css="a", callback=self.done, meta={"unsafe": {1}})
-
-    def done(self, response):
-        yield {"path": path_of(response)}
-
-
-class LongLambda(Follow):
-    def parse(self, response):
-        yield from response.follow_all(css="a", callback=lambda _: None)
 
 
 class AsksAgain(Follow):
@@ -203,6 +168,123 @@ class Closes(Follow):
         yield from super().parse(response)
 
 
+class ClosesInErrback(Follow):
+    def parse(self, response):
+        yield {"path": path_of(response)}
+        yield from response.follow_all(css="a", errback=self.give_up)
+
+    def give_up(self, failure):
+        raise CloseSpider("banned")
+        yield
+
+
+class AsksForStartAgain(Follow):
+    def parse(self, response):
+        yield Request(response.url, self.again)
+
+    def again(self, response):
+        yield {"path": path_of(response)}
+
+
+class PostsLogin(AsksForStartAgain):
+    def parse(self, response):
+        yield response.follow("/session", self.again, method="POST", body="user=me")
+
+
+class TwoHandlers(AsksForStartAgain):
+    def parse(self, response):
+        for meta in ({}, {"download_handler": "http"}, {"download_handler": "https"}):
+            yield response.follow("/a", self.again, meta=meta)
+
+
+class FiltersStart(Follow):
+    async def start(self):
+        for url in self.start_urls:
+            yield Request(url)
+
+
+class Versions(Follow):
+    """A link's fragment is its version."""
+
+    def parse(self, response):
+        yield {"path": path_of(response)}
+        for link in response.css("a::attr(href)").getall():
+            yield response.follow(link, meta={"firstseen_version": link.partition("#")[2]})
+
+
+class Sitemaps(SitemapSpider):
+    name = "site"
+    parse = Follow.parse
+
+    def __init__(self, start_urls):
+        super().__init__(sitemap_urls=start_urls)
+
+
+class Product(Item):
+    path = Field()
+    carried = Field()
+
+
+class CarriesItem(Follow):
+    def parse(self, response):
+        for link in response.css("a::attr(href)").getall():
+            yield response.follow(link, self.detail, **self.carry(link))
+
+    def carry(self, link):
+        return {"meta": {"item": Product(carried=link)}}
+
+    def detail(self, response, item=None):
+        item = item or response.meta.get("item")
+        item["path"] = path_of(response)
+        yield item
+
+
+class PassesItem(CarriesItem):
+    def carry(self, link):
+        return {"cb_kwargs": {"item": Product(carried=link)}}
+
+
+class CarriesLoader(CarriesItem):
+    def carry(self, link):
+        loader = ItemLoader(Product())
+        loader.add_value("carried", link)
+        return {"meta": {"loader": loader}}
+
+    def detail(self, response):
+        (carried,) = response.meta["loader"].get_collected_values("carried")
+        yield Product(path=path_of(response), carried=carried)
+
+
+class Lambdas(Follow):
+    """No request of it has a copy. Each item has the paths that led to it."""
+
+    async def start(self):
+        yield Request(self.start_urls[0], lambda reply: self.visit(reply, ""), dont_filter=True)
+
+    def visit(self, response, trail):
+        trail += path_of(response)
+        yield {"path": trail}
+        yield from response.follow_all(css="a", callback=lambda reply: self.visit(reply, trail))
+
+
+class SameUrlTwice(Follow):
+    def parse(self, response):
+        for name in ("one", "two"):
+            yield response.follow("/api", lambda _, name=name: {"path": name}, dont_filter=True)
+
+
+class Files(Follow):
+    def parse(self, response):
+        yield {"path": path_of(response), "file_urls": [response.urljoin("file.txt")]}
+        yield from response.follow_all(css="a")
+
+
+class Unexportable(Follow):
+    def parse(self, response):
+        yield {"path": path_of(response), "odd": object() if path_of(response) == "/odd" else 1}
+        yield from response.follow_all(css="a")
+
+
 class Dies(Follow):
     def parse(self, response):
         if path_of(response) == "/poison":
@@ -216,6 +298,13 @@ class Rules(CrawlSpider):
 
     def parse_page(self, response):
         yield {"path": path_of(response)}
+
+
+class Books(CrawlSpider):
+    name = "site"
+    allowed_domains = ("127.0.0.1",)
+    rules = (Rule(LinkExtractor(allow=r":\d+/(book|nomicon)/"), "parse_page", follow=True),)
+    parse_page = Rules.parse_page
 
 
 class FedByRedis(RedisSpider):
@@ -252,6 +341,29 @@ class Drops:
         if path_of(request) == "/dropped-late":
             raise IgnoreRequest
         return response
+
+
+class Bans:
+    def process_response(self, request, response):
+        if response.status == 404:
+            raise CloseSpider("banned")
+        return response
+
+
+class SwallowsErrors:
+    def process_spider_exception(self, response, exception):
+        return []
+
+
+class Remote(BlockingFeedStorage):
+    """Uploads to a folder, if that exists."""
+
+    def __init__(self, uri, *, feed_options=None):
+        self.path = Path(urlsplit(uri).path)
+
+    def _store_in_thread(self, file):
+        file.seek(0)
+        self.path.write_bytes(file.read())
 
 
 class SendsBack:

@@ -10,10 +10,7 @@ from redis import Redis
 from firstseen import Client
 from harness.processes import PACKAGE, Process, Worker, scrapy_redis_settings, wait_for
 
-
-def assert_nothing_left(seen):
-    params = seen.params()
-    assert (params["unfinished"], params["set_aside"], params["leases"]) == (0, 0, 0)
+from .conftest import STOCK, assert_nothing_left, html, page_keys
 
 
 def test_two_workers_fetch_every_page_exactly_once(site, crawl, queue, seen):
@@ -26,32 +23,11 @@ def test_two_workers_fetch_every_page_exactly_once(site, crawl, queue, seen):
     for gate in gates:
         gate.set()
     stats = [worker.wait() for worker in workers]
-    assert site.visits == dict.fromkeys(site.paths, 1)
-    assert sorted(workers[0].paths + workers[1].paths) == sorted(site.paths)
-    assert sum(each.get("firstseen/acked", 0) for each in stats) == 120
+    # As in stock Scrapy, a link to a start URL is followed.
+    expected = sorted([*site.paths, "/page/0", "/page/60"])
+    assert sorted(site.visits.elements()) == sorted(workers[0].paths + workers[1].paths) == expected
+    assert sum(each.get("firstseen/acked", 0) for each in stats) == 122
     assert_nothing_left(seen)
-
-
-def test_start_urls_are_fetched_once_and_the_other_worker_waits(site, crawl):
-    site.page("/", "/", "/a")
-    gate = site.hold("/")
-    first = crawl()
-    site.await_visit("/")
-    second = crawl()
-    second.wait_for_log("Skipping start requests")
-    assert second.running
-    gate.set()
-    first.wait()
-    assert second.wait()["firstseen/start_filtered"] == 1
-    assert site.visits == {"/": 1, "/a": 1}
-
-
-def test_a_start_request_with_its_own_dont_filter_is_fetched_by_each_worker(site, crawl, seen):
-    site.page("/", "/", "/a")
-    for _ in range(2):
-        crawl("LogsIn").wait()
-    assert site.visits == {"/": 2, "/a": 1}
-    assert seen.params()["count"] == 2
 
 
 def test_a_page_with_300_links_is_one_call(site, crawl, proxy):
@@ -59,11 +35,11 @@ def test_a_page_with_300_links_is_one_call(site, crawl, proxy):
     stats = crawl(FIRSTSEEN_SERVER=proxy.url).wait()
     assert len(site.visits) == 152
     # One is for the start URL.
-    assert proxy.count(b"/check-and-add") == stats["firstseen/claim_calls"] == 2
+    assert proxy.count(b'"payloads"') == stats["firstseen/claim_calls"] == 2
     assert stats["dupefilter/filtered"] == 149
 
 
-def test_redirects(site, crawl, queue, seen):
+def redirects(site):
     site.page("/", "/gate", "/b", "/flaky", "/out", "/chain", "/loop", "/d", "/d/", "/s?b=1&a=2")
     site.script("/gate", "/gate", 200)
     site.script("/flaky", 503, "/b")
@@ -75,14 +51,74 @@ def test_redirects(site, crawl, queue, seen):
     site.script("/loop", "/loop")
     site.script("/d", "/d/")
     site.script("/s?b=1&a=2", "/s?a=2&b=1")
-    worker = crawl(REDIRECT_MAX_TIMES=3, **queue)
-    stats = worker.wait()
-    assert sorted(worker.paths) == ["/", "/b", "/d/", "/end", "/gate", "/out", "/s"]
-    again = {path: count for path, count in site.visits.items() if count > 1}
-    assert again == {"/gate": 2, "/flaky": 2, "/out": 2, "/loop": 4}
-    assert stats["firstseen/failed"] == stats["firstseen/failed/ignored"] == 1
-    assert not [key for key in seen.export() if "once" in key]
+
+
+def own_retry(site):
+    site.page("/", "/b", "/flaky", "/busy")
+    site.script("/flaky", 418, "/b")
+    site.script("/busy", 418, 200)
+
+
+def login(site):
+    site.script("/session", "/")
+
+
+def growing_pager(site):
+    def page(path):
+        base, _, number = path.rpartition("&p=")
+        return html(*(f"{base}&&p={n}" for n in (int(number) - 1, int(number) + 1) if 0 < n < 4))
+
+    site.page("/", "/list?cat=tea&p=1")
+    site.fallback = page
+
+
+def facets(site):
+    site.page("/", "/shop?all")
+    site.fallback = lambda path: html(
+        *(f"{path}&size={n}" for n in range(6) if f"={n}" not in path)
+    )
+
+
+def plain(site):
+    site.page("/", "/a")
+
+
+@pytest.mark.parametrize(
+    ("spider", "build", "fetches"),
+    [
+        ("Follow", redirects, None),
+        ("RetriesItself", own_retry, None),
+        ("AsksForStartAgain", plain, 2),
+        ("PostsLogin", login, 3),
+        ("Follow", growing_pager, 4),
+        ("Follow", facets, 65),
+        ("TwoHandlers", plain, None),
+    ],
+)
+def test_as_in_stock_scrapy(site, crawl, seen, spider, build, fetches):
+    build(site)
+    results = []
+    for settings in (STOCK, {}):
+        site.visits.clear()
+        worker = crawl(spider, **settings)
+        worker.wait()
+        results.append((site.visits.total(), sorted(worker.paths)))
+    assert results[0] == results[1]
+    assert fetches in (None, site.visits.total())
     assert_nothing_left(seen)
+
+
+def test_the_projects_own_dupefilter_is_refused(site, crawl):
+    worker = crawl(DUPEFILTER_CLASS="scrapy.dupefilters.BaseDupeFilter")
+    worker.wait_for_log("DUPEFILTER_CLASS is .* set REQUEST_FINGERPRINTER_CLASS")
+    worker.process.wait(60)
+    assert not site.visits
+
+
+def test_an_older_scrapy_is_refused():
+    code = "import scrapy; scrapy.version_info = (2, 15, 2); import firstseen.scrapy"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "needs Scrapy 2.16 or later" in result.stderr
 
 
 def test_start_urls_may_all_redirect_through_one_page(site, crawl, queue, seen):
@@ -93,15 +129,6 @@ def test_start_urls_may_all_redirect_through_one_page(site, crawl, queue, seen):
     worker = crawl(**options)
     worker.wait()
     assert sorted(worker.paths) == paths
-    assert crawl(**options).wait()["firstseen/start_filtered"] == 3
-    assert_nothing_left(seen)
-
-
-def test_a_callbacks_own_retry_does_not_let_a_redirect_escape(site, crawl, seen):
-    site.page("/", "/b", "/flaky")
-    site.script("/flaky", 418, "/b")
-    assert "firstseen/failed" not in crawl("RetriesItself").wait()
-    assert site.visits == {"/": 1, "/b": 1, "/flaky": 2}
     assert_nothing_left(seen)
 
 
@@ -115,31 +142,11 @@ def test_a_redirect_that_only_drops_a_dropped_parameter_is_followed(site, crawl,
     assert site.visits == {"/": 1, "/a?utm_source=x": 1, "/a": 1}
 
 
-def test_pages_that_fail_for_good_are_acknowledged_and_counted(site, crawl, seen, refusing):
-    site.page("/", "/404", "/503", "/private", "/dropped-early", "/dropped-late", refusing)
-    site.script("/404", 404)
-    site.script("/503", 503)
-    site.scripts["/robots.txt"] = [(200, {}, "User-agent: *\nDisallow: /private")]
-    stats = crawl(ROBOTSTXT_OBEY=True, DOWNLOADER_MIDDLEWARES={"tests.spiders.Drops": 500}).wait()
-    prefix = "firstseen/failed/"
-    failed = {name.removeprefix(prefix): n for name, n in stats.items() if name.startswith(prefix)}
-    assert failed == {
-        "http_404": 1,
-        "http_503": 1,
-        "robots_txt": 1,
-        "ignored": 2,
-        "download_error": 1,
-    }
-    assert site.visits["/503"] == 3
-    assert stats["firstseen/acked"] == 7
-    assert_nothing_left(seen)
-
-
 def test_links_that_filters_drop_are_never_claimed(site, crawl, seen):
     site.page("/", "/a", site.url.replace("127.0.0.1", "localhost") + "/off", "/" + "x" * 3000)
     site.page("/a", "/too-deep")
     crawl(DEPTH_LIMIT=1, allowed_domains=["127.0.0.1"]).wait()
-    assert sorted(seen.export()) == [site.url + "/", site.url + "/a"]
+    assert page_keys(seen) == [site.url + "/a"]
 
 
 def test_an_errback_sees_failures_only_and_its_links_are_claimed(site, crawl, seen, refusing):
@@ -148,36 +155,21 @@ def test_an_errback_sees_failures_only_and_its_links_are_claimed(site, crawl, se
     site.script("/moved", "/")
     worker = crawl("Errback")
     worker.wait()
-    assert sorted(worker.paths) == ["/", "/fallback", "failed /404", "failed /refused"]
-    assert_nothing_left(seen)
-
-
-def test_a_callback_that_raises_keeps_its_links(site, crawl, seen):
-    site.page("/", "/a")
-    site.page("/a", "/b")
-    assert crawl("Raises").wait()["firstseen/failed/callback_error"] == 3
-    assert site.visits == {"/": 1, "/a": 1, "/b": 1}
-    assert_nothing_left(seen)
-
-
-def test_a_pipeline_that_raises_counts_as_a_failure(site, crawl, seen):
-    site.page("/", "/broken", "/unwanted")
-    stats = crawl(ITEM_PIPELINES={"tests.spiders.FailingPipeline": 1}).wait()
-    assert stats["firstseen/failed"] == stats["firstseen/failed/pipeline_error"] == 1
-    assert_nothing_left(seen)
+    assert sorted(worker.paths) == ["/", "/", "/fallback", "failed /404", "failed /refused"]
+    assert [(each.key, each.reason) for each in seen.set_aside()] == [(refusing, "download_error")]
 
 
 def test_an_idle_handler_that_schedules_seen_requests_lets_the_crawl_end(site, crawl, queue):
     crawl("SchedulesWhenIdle", **queue).wait()
-    assert site.visits == {"/": 1, "/last": 1}
+    assert site.visits == {"/": 2, "/last": 1}
 
 
 def test_an_idle_handler_gets_a_page_again_once_its_key_is_removed(site, crawl, seen):
-    worker = crawl("SchedulesWhenIdle", visits=3, DUPEFILTER_DEBUG=True, LOG_LEVEL="DEBUG")
+    worker = crawl("SchedulesWhenIdle", visits=4, DUPEFILTER_DEBUG=True, LOG_LEVEL="DEBUG")
     worker.wait_for_log(r"(?s)(Filtered duplicate request: \S+ \S+/last.*){6}")
     seen.remove([site.url + "/last"])
     worker.wait()
-    assert site.visits == {"/": 1, "/last": 2}
+    assert site.visits == {"/": 2, "/last": 2}
 
 
 def test_copied_meta_does_not_pass_for_a_claim(site, crawl, seen):
@@ -185,7 +177,7 @@ def test_copied_meta_does_not_pass_for_a_claim(site, crawl, seen):
     site.page("/a", "/", "/a", "/b")
     site.page("/b", "/", "/a", "/b")
     crawl("CopiesMeta").wait()
-    assert site.visits == {"/": 1, "/a": 1, "/b": 1}
+    assert site.visits == {"/": 2, "/a": 2, "/b": 1}
     assert_nothing_left(seen)
 
 
@@ -193,7 +185,7 @@ def test_dont_filter_is_honoured_and_leaves_no_key(site, crawl, queue, seen):
     site.page("/", "/a")
     crawl("Unfiltered", **queue).wait()
     assert site.visits == {"/": 1, "/a": 2}
-    assert list(seen.export()) == [site.url + "/"]
+    assert page_keys(seen) == []
     assert_nothing_left(seen)
 
 
@@ -211,9 +203,8 @@ def test_the_projects_own_fingerprinter_decides(site, crawl):
 
 def test_requests_too_awkward_to_store_are_still_fetched_once(crawl, queue, seen):
     worker = crawl("Awkward", URLLENGTH_LIMIT=0, **queue)
-    assert worker.wait()["firstseen/unrestorable"] == 2
+    worker.wait()
     assert sorted(worker.paths) == ["/lambda", "/large", "/long"]
-    assert "callback is not a method of the spider" in worker.log
     assert_nothing_left(seen)
 
 
@@ -302,7 +293,7 @@ def test_commands_that_try_a_spider_leave_the_service_alone(site, proxy, enter, 
 def test_a_set_with_the_wrong_kind_of_key_stops_the_crawl(site, crawl, seen):
     seen.put_set(keys="bytes")
     worker = crawl()
-    worker.wait("firstseen_error")
+    assert worker.wait("firstseen_error")["finish_reason_error"]
     assert "change FIRSTSEEN_KEYS" in worker.log
     assert not site.visits
 

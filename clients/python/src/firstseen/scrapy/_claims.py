@@ -1,119 +1,189 @@
 """Decides which of the requests that wait for the scheduler are new."""
 
 import logging
-from collections.abc import Callable
+import re
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 from scrapy import Request, Spider
+from scrapy.settings import BaseSettings
 
 from .. import FirstseenError
-from . import _payload
-from ._keys import Keys, shortened, single_use
+from ._copies import Payload, copy_of, stub
+from ._flights import Flight
+from ._keys import Keys, digest, short_key, start_key, temporary_key
+from ._replays import Replays, recipe, step
+from ._run import Run
 from ._service import Service
 from ._ticket import Ticket
+from ._values import NoCopy
 
 logger = logging.getLogger("firstseen.scrapy")
 
+_VERSION_BYTES = 256
 
-@dataclass
+
+@dataclass(eq=False)
 class Candidate:
     request: Request
+    key: str
+    """The key of its page, which its ticket may not have."""
     ticket: Ticket
-    even_if_seen: bool = False
-    """Its key is recorded as seen, but it is fetched either way."""
+    filtered: bool
+    once_per: Literal["run", "crawl"] | None = None
+    parent: Ticket | None = None
+    occurrence: int | None = None
+    """Which of its parent's requests for this key it is; ``None`` for a redirect."""
     new: bool = False
-
-    @property
-    def filtered(self) -> bool:
-        """Whether its key alone decides if it is fetched."""
-        return not self.even_if_seen and len(self.ticket["trail"]) == 1
-
-    def make_single_use(self) -> None:
-        self.ticket["key"] = single_use(self.ticket["trail"][-1])
-        self.ticket["single_use"] = True
+    is_dequeued: bool = False
+    """It has been through the queue already."""
+    identity: object = None
+    """Of two candidates with one identity, the second is a duplicate."""
 
 
 class Claims:
     def __init__(
-        self, service: Service, keys: Keys, spider: Spider, count: Callable[[str], None]
+        self, spider: Spider, service: Service, keys: Keys, run: Run, replays: Replays
     ) -> None:
+        self._spider = spider
         self._service = service
         self._keys = keys
-        self._spider = spider
-        self._count = count
-        self._warned: set[str] = set()
+        self._run = run
+        self._replays = replays
+        self._revisit = _patterns(spider.settings)
+        self._has_warned = False
+
+    def candidate(
+        self, request: Request, key: str, source: Flight | None, *, filtered: bool
+    ) -> Candidate:
+        """It has no payload until ``copy`` is called."""
+        candidate = Candidate(request, key, Ticket(key, {}), filtered)
+        is_start = source is None and request.meta.get("is_start_request")
+        if source is not None:
+            candidate.parent = source.ticket
+            if request is not source.result:
+                candidate.occurrence = source.asked[key]
+        if not filtered:
+            # Scrapy, not the spider, put dont_filter on start_urls, which all workers share.
+            if is_start and type(self._spider).start is Spider.start:
+                candidate.ticket.key, candidate.once_per = start_key(key, request.url), "run"
+            else:
+                candidate.ticket.key = temporary_key(key)
+        elif (version := request.meta.get("firstseen_version")) is not None:
+            text = str(version).encode(errors="backslashreplace")
+            candidate.ticket.version = (
+                text.decode() if len(text) <= _VERSION_BYTES else digest(text)
+            )
+        elif self._is_revisited(request):
+            candidate.once_per = "run"
+        elif source is not None and request is source.result:
+            # A page that is fetched again must not stop at its redirect.
+            candidate.ticket.version = source.ticket.version
+        elif is_start:
+            candidate.once_per = "crawl"
+        candidate.identity = candidate.ticket.key, candidate.ticket.version, candidate.once_per
+        return candidate
+
+    def copy(self, candidate: Candidate) -> None:
+        """At once, as the spider may go on to change an item that the request holds."""
+        try:
+            candidate.ticket.payload = copy_of(candidate.request, self._spider)
+        except NoCopy as reason:
+            logger.debug("%s has no copy, as %s", candidate.request, reason)
+            candidate.ticket.payload = self._recipe(candidate)
 
     async def settle(self, candidates: list[Candidate]) -> None:
         """Marks as ``new`` the candidates that this worker now holds. Usually one call."""
-        firsts: dict[str, Candidate] = {}
         for each in candidates:
-            firsts.setdefault(each.ticket["key"], each)
-        await self._claim(list(firsts.values()))
-        wanted = [each for each in candidates if not each.new and await self._must_fetch(each)]
-        for each in wanted:
-            each.make_single_use()
-        await self._claim(wanted)
+            if each.once_per:
+                version = self._run.id if each.once_per == "run" else self._run.crawl
+                each.ticket.version = version or None
+        await self._claim(await self._not_stored_as_spelled(candidates))
+        if self._service.drops_params:
+            again = [each for each in candidates if not each.new and _only_changes_query(each)]
+            for each in again:
+                each.ticket.key = temporary_key(each.key)
+            await self._claim(again)
 
-    async def _must_fetch(self, candidate: Candidate) -> bool:
-        """Whether a duplicate is unfiltered, or duplicates a page that redirected to it."""
-        ticket = candidate.ticket
-        if ticket["single_use"]:
-            # Only our own try can have stored this key, under a lease that then lapsed.
+    def _is_revisited(self, request: Request) -> bool:
+        if not self._revisit:
             return False
-        *earlier, key = ticket["trail"]
-        if candidate.even_if_seen or key in earlier:
-            return True
-        # Only the server knows whether /a?utm=1 and /a are one key. If so they have one entry.
-        alike = [each for each in earlier if self._keys.may_be_equal(each, key)]
-        if not alike:
-            return False
-        entry, *entries = await self._service.lookup([key, *alike])
-        return entry is None or any(
-            each and each["first_seen"] == entry["first_seen"] for each in entries
-        )
+        is_sitemap = getattr(request.callback, "__name__", None) == "_parse_sitemap"
+        return is_sitemap or any(pattern.search(request.url) for pattern in self._revisit)
+
+    def _recipe(self, each: Candidate) -> Payload:
+        if each.parent is None:
+            made = self._replays.root_recipe(each.request, each.key, filtered=each.filtered)
+        elif each.occurrence is None:
+            made = recipe(each.parent.payload)
+        else:
+            made = recipe(each.parent.payload, step(each.parent.payload, each.key, each.occurrence))
+        return {"url": each.request.url} | made
+
+    async def _not_stored_as_spelled(self, candidates: list[Candidate]) -> list[Candidate]:
+        spellings = {
+            each: spelling
+            for each in candidates
+            if each.filtered and each.ticket.version is None
+            if (spelling := self._keys.as_spelled(each.request, each.key))
+        }
+        answers = await self._service.check(list(spellings.values()))
+        stored = {each for each, is_stored in zip(spellings, answers, strict=True) if is_stored}
+        return [each for each in candidates if each not in stored]
 
     async def _claim(self, candidates: list[Candidate]) -> None:
-        """The server rejects a key or a payload for its size, so each gives way to a stand-in."""
-        keys = {id(each): each.ticket["key"] for each in candidates}
-        for short_key, form in product((False, True), ("whole", "url", "bare")):
-            if not candidates:
-                return
-            if short_key:
-                for each in candidates:
-                    each.ticket["key"] = shortened(keys[id(each)])
-            payloads = [self._payload(each, form) for each in candidates]
-            answers = await self._service.claim([c.ticket["key"] for c in candidates], payloads)
-            for each, payload, new in zip(candidates, payloads, answers, strict=True):
+        while candidates:
+            # One call takes one version for a key.
+            firsts: dict[str, Candidate] = {}
+            for each in candidates:
+                firsts.setdefault(each.ticket.key, each)
+            later = [each for each in candidates if firsts[each.ticket.key] is not each]
+            answers = await self._service.claim([each.ticket for each in firsts.values()])
+            for each, new in zip(firsts.values(), answers, strict=True):
                 each.new = bool(new)
-                if new and "unrestorable" in payload:
-                    self._warn(each.request, payload["unrestorable"])
-            candidates = [c for c, new in zip(candidates, answers, strict=True) if new is None]
-        if candidates:
-            raise FirstseenError("the server's limits on keys and payloads are too low for Scrapy")
+            rejected = [c for c, new in zip(firsts.values(), answers, strict=True) if new is None]
+            # A check rejects a key for its own length alone.
+            checks = await self._service.check([each.ticket.key for each in rejected])
+            for each, check in zip(rejected, checks, strict=True):
+                self._shrink(each, key_fits=check is not None)
+            candidates = rejected + later
 
-    def _payload(self, candidate: Candidate, form: str) -> dict[str, Any]:
-        if form != "whole":
-            reason = "it is past the server's limit on a payload"
-            return _payload.stub(candidate.request, reason, with_url=form == "url")
-        try:
-            payload = _payload.describe(candidate.request, self._spider)
-        except _payload.Unrestorable as reason:
-            return _payload.stub(candidate.request, str(reason))
+    def _shrink(self, candidate: Candidate, *, key_fits: bool) -> None:
+        """Puts a stand-in for whatever is past the server's limits."""
         ticket = candidate.ticket
-        unusual = ticket["single_use"] or ticket["unfiltered"] or ticket["inexact"]
-        if unusual or len(ticket["trail"]) > 1:
-            payload["ticket"] = ticket
-        return payload
+        if not key_fits and ticket.key == candidate.key:
+            ticket.key = short_key(ticket.key)
+        elif not key_fits or ticket.payload.keys() == {"unrestorable"}:
+            raise FirstseenError("the server's limits on keys and payloads are too low for Scrapy")
+        elif "spider" in ticket.payload:
+            ticket.payload = self._recipe(candidate)
+        elif "url" in ticket.payload:
+            del ticket.payload["url"]
+        else:
+            ticket.payload = stub("it is past the server's limit on a payload")
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "If this worker stops before it has scraped %s, the page will be set aside, "
+                    "as the server's max_payload_bytes is too low to store how it was made. No "
+                    "more such requests will be logged",
+                    candidate.request,
+                )
 
-    def _warn(self, request: Request, reason: str) -> None:
-        self._count("unrestorable")
-        if reason not in self._warned:
-            self._warned.add(reason)
-            logger.warning(
-                "No other worker could take over %s, as %s. If this worker stops first, the page "
-                "will be set aside. No more such requests will be logged",
-                request,
-                reason,
-            )
+
+def _patterns(settings: BaseSettings) -> list[re.Pattern[str]]:
+    patterns: Any = settings["FIRSTSEEN_REVISIT"] or []
+    with suppress(TypeError, re.error):
+        # A comma may be part of a pattern, so text is not split as for Scrapy's own lists.
+        is_one = isinstance(patterns, str | re.Pattern)
+        return [re.compile(each) for each in ([patterns] if is_one else patterns)]
+    raise ValueError(f"FIRSTSEEN_REVISIT is {patterns!r}: give it regular expressions for URLs")
+
+
+def _only_changes_query(candidate: Candidate) -> bool:
+    """Whether it is a redirect that ``drop_params`` may have given the key of its own source."""
+    url, sources = candidate.request.url, candidate.request.meta.get("redirect_urls", ())
+    if candidate.parent is None or candidate.occurrence is not None or url in sources:
+        return False
+    return any(url.partition("?")[0] == source.partition("?")[0] for source in sources)

@@ -2,63 +2,114 @@
 
 import hashlib
 import json
-import posixpath
+import re
 import secrets
-from urllib.parse import unquote, urlsplit
 
 from scrapy import Request
 from scrapy.crawler import Crawler
 from scrapy.utils.request import RequestFingerprinter
 from w3lib.url import canonicalize_url
 
-# A `url` set keeps a fragment that starts with `!` under any settings.
+# A `url` set keeps a fragment that starts with `!`, and Scrapy's canonical URLs have none.
 _MARK = "#!firstseen:"
+
+# Two URLs of this form that Scrapy tells apart are also two keys to the server. It would merge
+# others with their like: a default port, a dot segment, an IP address that is spelled oddly.
+_PLAIN_URL = re.compile(
+    r"""
+    (?: http(?!://[^/]*:80/) | https(?!://[^/]*:443/) ) ://
+    (?: (?:[a-z0-9_-]+\.)* [a-z][a-z0-9_-]* | (?:(?:0|[1-9]\d*)\.){3} (?:0|[1-9]\d*) )
+    (?: :[1-9]\d* )?
+    (?: / (?!\.\.?(?:[/?]|$))
+        (?: [\w.~!$&'()*+,;=:@|\[\]-] | %(?!2[DE]|3\d|[46][1-9A-F]|[57][0-9A]|5F|7E)[0-9A-F]{2} )*
+    )+
+    (?: \?.+ )?
+    """,
+    re.ASCII | re.VERBOSE,
+)
+
+# All that Scrapy's own fingerprint may depend on beside the method, the URL and the body.
+_FINGERPRINTED_META = ("download_handler", "verbatim_url")
 
 
 class Keys:
     """Makes keys in the way that ``FIRSTSEEN_KEYS`` asks for."""
 
     def __init__(self, crawler: Crawler) -> None:
-        fingerprinter = crawler.request_fingerprinter
-        assert fingerprinter is not None
-        # A project's own fingerprinter may tell apart requests that have one URL.
-        usual = "url" if type(fingerprinter) is RequestFingerprinter else "fingerprint"
+        assert crawler.request_fingerprinter is not None
+        self._fingerprint = crawler.request_fingerprinter.fingerprint
+        # A project's own fingerprinter may give two URLs one fingerprint.
+        is_stock = type(crawler.request_fingerprinter) is RequestFingerprinter
+        usual = "url" if is_stock else "fingerprint"
         self.mode: str = crawler.settings.get("FIRSTSEEN_KEYS") or usual
         modes = {
-            "url": _url_key,
-            "fingerprint": lambda request: fingerprinter.fingerprint(request).hex(),
+            "url": self._url_key,
+            "fingerprint": lambda request: self._fingerprint(request).hex(),
             "scrapy-redis": _scrapy_redis_key,
         }
         if self.mode not in modes:
             raise ValueError(f"FIRSTSEEN_KEYS is {self.mode!r}: use one of {', '.join(modes)}")
         self.of = modes[self.mode]
-        # Scrapy's own fingerprints ignore the order of query parameters too.
+        # With `sort_query`, an operator can look a URL up without sorting its parameters.
         self.set_settings = (
             {"keys": "url", "sort_query": True} if self.mode == "url" else {"keys": "bytes"}
         )
 
-    def may_be_equal(self, one: str, other: str) -> bool:
-        """False only if the set's URL rules cannot make these two different strings one key."""
-        return self.mode == "url" and _page(one) == _page(other)
+    def as_spelled(self, request: Request, key: str) -> str | None:
+        """The other key that the request may be stored under: 0.1.0 kept a URL's spelling."""
+        url, _, fragment = request.url.partition("#")
+        canonical, mark, content = key.partition(_MARK)
+        if self.mode != "url" or content != _content(request) or _MARK in request.url:
+            return None
+        if not content and fragment.startswith(("/", "!")):
+            url = request.url
+        return None if url == canonical else url + mark + content
+
+    def _url_key(self, request: Request) -> str:
+        url, content = canonicalize_url(request.url), _content(request)
+        if not _PLAIN_URL.fullmatch(url) or self._depends_on_meta(request):
+            content = self._fingerprint(request).hex()
+        return url + _MARK + content if content else url
+
+    def _depends_on_meta(self, request: Request) -> bool:
+        if not any(request.meta.get(name) for name in _FINGERPRINTED_META):
+            return False
+        bare = Request(request.url, method=request.method, body=request.body)
+        return self._fingerprint(request) != self._fingerprint(bare)
 
 
-def single_use(key: str) -> str:
-    """A key that nobody has claimed, to track a request that must not be filtered."""
-    return f"{key.partition('#')[0]}{_MARK}once:{secrets.token_hex(12)}"
+def start_key(key: str, url: str) -> str:
+    """The key of one of ``start_urls``, which a link to the same page must not collide with."""
+    return _derived(key, f"start:{digest(url.encode())}")
 
 
-def shortened(key: str) -> str:
+def temporary_key(key: str) -> str:
+    """A key that nobody has claimed, which is removed when its request is done."""
+    return _derived(key, f"once:{secrets.token_hex(12)}")
+
+
+def is_temporary(key: str) -> bool:
+    return f"{_MARK}once:" in key
+
+
+def short_key(key: str) -> str:
     """Stands in for a key that is past the server's limit."""
-    return f"firstseen:sha256:{_digest(key.encode())}"
+    return f"firstseen:sha256:{digest(key.encode())}"
 
 
-def _url_key(request: Request) -> str:
-    url = request.url
-    verbatim = request.meta.get("verbatim_url") or _MARK in url
-    if request.method == "GET" and not request.body and not verbatim:
-        return url
-    content = _digest(request.body) + (_digest(url.encode()) if verbatim else "")
-    return f"{url.partition('#')[0]}{_MARK}{request.method}:{content}"
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _derived(key: str, tag: str) -> str:
+    """The tag makes it unique. The start of the URL lets an operator find it with its site."""
+    return key.partition("#")[0][:200] + _MARK + tag
+
+
+def _content(request: Request) -> str:
+    if request.method == "GET" and not request.body:
+        return ""
+    return f"{request.method}:{digest(request.body)}"
 
 
 def _scrapy_redis_key(request: Request) -> str:
@@ -69,14 +120,3 @@ def _scrapy_redis_key(request: Request) -> str:
         "url": canonicalize_url(request.url),
     }
     return hashlib.sha1(json.dumps(parts).encode(), usedforsecurity=False).hexdigest()
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
-
-
-def _page(key: str) -> tuple[object, ...]:
-    parts = urlsplit(key)
-    path = unquote(parts.path).replace("\\", "/") or "/"
-    folder = path.endswith(("/", "/.", "/.."))
-    return parts.scheme, parts.hostname, posixpath.normpath(path), folder, key.partition(_MARK)[2]

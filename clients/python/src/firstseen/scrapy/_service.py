@@ -1,11 +1,14 @@
-"""A worker's link to the service: one lease at a time, and calls that outlast an outage."""
+"""A worker's link to the service: its leases, and calls that outlast an outage."""
 
 import asyncio
 import logging
 import re
 import secrets
+import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from scrapy.crawler import Crawler
 
@@ -19,12 +22,19 @@ from .. import (
     UnknownSet,
     Work,
 )
+from .._batch import Batch
 from .._http import backoff
-from ._keys import Keys
+from ._keys import Keys, is_temporary
+from ._ticket import Ticket
 
 T = TypeVar("T")
 
+Purpose: TypeAlias = Literal["pages", "feeds"]
+"""Pages that only wait for a feed have a lease apart, so that no crash is blamed on them."""
+
 logger = logging.getLogger("firstseen.scrapy")
+
+_KEYS_PER_CALL = 10_000
 
 
 class Service:
@@ -37,9 +47,13 @@ class Service:
         self.set_name: str = settings.get("FIRSTSEEN_SET") or usual_name
         self.lease_seconds = settings.getfloat("FIRSTSEEN_LEASE_SECONDS", 30)
         self.paused = True
+        self.last_answer = time.monotonic()
+        self.has_taken_pages = False
+        """Whether the present lease for pages may hold any."""
+        self.drops_params = False
         self._count = count
-        self._lease: AsyncLease | None = None
-        self._client = AsyncClient(
+        self._leases: dict[Purpose, AsyncLease] = {}
+        self.client = AsyncClient(
             settings.get("FIRSTSEEN_SERVER"),
             set=self.set_name,
             token=settings.get("FIRSTSEEN_WORKER_TOKEN"),
@@ -53,7 +67,7 @@ class Service:
             params = await self.params()
         except UnknownSet:
             logger.warning("There is no set %r yet, so every page is new", self.set_name)
-            await self._patiently(lambda: self._client.put_set(**keys.set_settings))
+            await self.call(self.client.put_set, **keys.set_settings)
             params = await self.params()
         if params["keys"] != keys.set_settings["keys"]:
             raise FirstseenError(
@@ -61,71 +75,72 @@ class Service:
                 f"{keys.mode!r} needs {keys.set_settings['keys']} keys: change FIRSTSEEN_KEYS, "
                 "or name another set in FIRSTSEEN_SET"
             )
+        sets = await self.call(self.client.sets)
+        self.drops_params = any(s["name"] == self.set_name and s.get("drop_params") for s in sets)
         logger.info("Using the set %r, which holds %d keys", self.set_name, params["count"])
 
     async def params(self) -> dict[str, Any]:
-        return await self._patiently(self._client.params)
+        return await self.call(self.client.params)
 
-    async def claim(self, keys: list[str], payloads: list[Any]) -> Sequence[bool | None]:
+    async def check(self, keys: list[str]) -> Sequence[bool | None]:
+        return await self.call(self.client.check, keys) if keys else []
+
+    async def claim(
+        self, tickets: list[Ticket], purpose: Purpose = "pages"
+    ) -> Sequence[bool | None]:
         """Whether each key is new; ``None`` if it, or its payload, was rejected."""
-        self._count("claim_calls")
-        return await self._leased(
-            lambda lease, once: _despite_rejections(
-                lease.check_and_add(keys, payloads, idempotency_key=once)
-            )
-        )
+        work = [Work(each.key, each.payload, each.version) for each in tickets]
+        answers = await self._leased(purpose, AsyncLease.check_and_add, work)
+        self.has_taken_pages |= purpose == "pages"
+        for ticket in tickets:
+            ticket.lease = self._leases[purpose].id
+        return answers
 
-    async def lookup(self, keys: list[str]) -> list[Any]:
-        return await self._patiently(lambda: _despite_rejections(self._client.lookup(keys)))
+    async def reclaim(self, limit: int) -> list[Ticket]:
+        work = await self._leased("pages", AsyncLease.reclaim, limit)
+        self.has_taken_pages |= bool(work)
+        lease = self._leases["pages"].id
+        return [Ticket(str(each.key), each.payload, each.version, lease) for each in work]
 
-    async def finish(self, keys: list[str], single_use_keys: list[str]) -> None:
-        # The only keys that can be rejected here are those that were never claimed.
-        if keys:
-            await self._patiently(lambda: _despite_rejections(self._client.ack(keys)))
-        if single_use_keys:
-            await self._patiently(lambda: _despite_rejections(self._client.remove(single_use_keys)))
+    async def ack(self, tickets: list[Ticket]) -> None:
+        if work := [_work(each) for each in tickets if not is_temporary(each.key)]:
+            await self.call(self.client.ack, work)
+        await self.remove([each.key for each in tickets if is_temporary(each.key)])
 
-    async def reclaim(self, limit: int) -> list[Work]:
-        return await self._leased(lambda lease, once: lease.reclaim(limit, idempotency_key=once))
+    async def remove(self, keys: list[str]) -> None:
+        for start in range(0, len(keys), _KEYS_PER_CALL):
+            await self.call(self.client.remove, keys[start : start + _KEYS_PER_CALL])
 
-    async def fail(self, keys: list[str], reason: str) -> None:
-        await self._leased(lambda lease, _: _despite_rejections(lease.fail(keys, reason)))
+    async def set_aside(self, failures: list[tuple[Ticket, str]]) -> None:
+        """A page whose lease has ended is left alone. It is reclaimed, and has another try."""
+        groups = defaultdict(list)
+        for ticket, reason in failures:
+            if ticket.lease is not None:
+                groups[ticket.lease, reason].append(_work(ticket))
+        for (lease, reason), work in groups.items():
+            await self.call(self._fail, lease, work, reason)
+
+    async def replace_lease(self) -> None:
+        """Gives up the pages that it holds. A worker always has a lease, which shows it to run."""
+        old = self._leases.get("pages")
+        self._leases["pages"] = await self.call(self.client.lease, self.lease_seconds)
+        self.has_taken_pages = False
+        if old is not None:
+            await self.call(old.release)
 
     async def release(self) -> None:
-        """Gives up the lease. The next call that needs one opens another."""
-        lease, self._lease = self._lease, None
-        if lease is not None:
-            await self._patiently(lease.release)
+        while self._leases:
+            await self.call(self._leases.popitem()[1].release)
 
-    async def close(self) -> None:
-        await self._client.aclose()
-
-    async def _leased(self, call: Callable[[AsyncLease, str], Awaitable[T]]) -> T:
-        """Every try under one lease has one idempotency key, so a lost answer is given again.
-
-        If the lease lapses after a try has landed, that try's keys come back as duplicates here,
-        and as work from a later reclaim.
-        """
-        once = secrets.token_hex(16)
-
-        async def under_lease() -> T:
-            while True:
-                self._lease = self._lease or await self._client.lease(self.lease_seconds)
-                try:
-                    return await call(self._lease, once)
-                except LeaseLapsed:
-                    logger.warning("The lease lapsed, so some pages may be fetched twice")
-                    self._count("leases_lapsed")
-                    self._lease = None
-
-        return await self._patiently(under_lease)
-
-    async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def call(self, method: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
+        """A key that is rejected has ``None`` for its answer."""
         pauses = backoff()
         failures = 0
         while True:
             try:
-                result = await call()
+                result = await method(*args, **options)
+            except KeysRejected as error:
+                result = error.answers
             except Unavailable as error:
                 self.paused = True
                 failures += 1
@@ -134,16 +149,34 @@ class Service:
                     logger.warning("Pausing until firstseen is back: %s", error)
                     self._count("pauses")
                 await asyncio.sleep(next(pauses))
-            else:
-                if failures >= 2:
-                    logger.info("firstseen is back")
-                self.paused = False
-                return result
+                continue
+            if failures >= 2:
+                logger.info("firstseen is back")
+            self.paused, self.last_answer = False, time.monotonic()
+            return result
+
+    async def _fail(self, lease: str, work: list[Work], reason: str) -> int:
+        """Under any worker's lease, which the public client has no call for."""
+        batch = Batch(work).to_report(None)
+        return await self.client._run(self.client._set.fail(lease, batch, reason, 0, False))
+
+    async def _leased(self, purpose: Purpose, method: Callable[..., Awaitable[T]], what: Any) -> T:
+        """Every try under one lease has one idempotency key, so a lost answer is given again.
+
+        If the lease lapses after a try has landed, that try's keys come back as duplicates here,
+        and as work from a later reclaim.
+        """
+        repeatable = partial(method, idempotency_key=secrets.token_hex(16))
+        while True:
+            if purpose not in self._leases:
+                self._leases[purpose] = await self.call(self.client.lease, self.lease_seconds)
+            try:
+                return await self.call(repeatable, self._leases[purpose], what)
+            except LeaseLapsed:
+                logger.warning("The lease lapsed, so some pages may be fetched twice")
+                self._count("leases_lapsed")
+                del self._leases[purpose]
 
 
-async def _despite_rejections(call: Awaitable[T]) -> T:
-    try:
-        return await call
-    except KeysRejected as error:
-        answers: T = error.answers
-        return answers
+def _work(ticket: Ticket) -> Work:
+    return Work(ticket.key, None, ticket.version)

@@ -6,189 +6,188 @@ led to has been claimed, with its payload, under a lease.
 
 import asyncio
 import logging
-import math
 import time
-from collections import deque
 
-from scrapy import Request, signals
 from scrapy.core.scheduler import BaseScheduler
 from scrapy.crawler import Crawler
 
-from .. import Work
-from ._claims import Candidate, Claims
-from ._engine import Engine
-from ._flights import Flights
+from .. import FirstseenError
+from ._acks import Acks, Ended
+from ._claims import Claims
+from ._feeds import Feeds
+from ._flights import FAILURES, Flight, Flights
+from ._frontier import Frontier
 from ._keys import Keys
-from ._outcomes import Flight
-from ._payload import Unrestorable, restore
+from ._replays import Replays
+from ._run import Run
 from ._service import Service
-from ._ticket import META_KEY, Ticket, issue
+from ._summary import log_nothing_new, log_summary
+from ._ticket import Ticket
+from ._values import NoCopy
 
 logger = logging.getLogger("firstseen.scrapy")
 
-# How long links wait for the rest of their page, and how often an idle worker looks for work.
-LINGER_SECONDS = 1.0
 POLL_SECONDS = 0.5
+# How long `start` may keep a worker from taking pages over, and the service may keep it open.
+START_SECONDS = 5
+CLOSE_SECONDS = 10
 
 
 class Worker:
-    def __init__(self, crawler: Crawler, queue: BaseScheduler, keys: Keys) -> None:
+    def __init__(self, crawler: Crawler, queue: BaseScheduler) -> None:
         assert crawler.spider is not None
         assert crawler.stats is not None
-        self._crawler = crawler
-        self._spider = crawler.spider
+        settings = crawler.settings
         self._stats = crawler.stats
-        self._queue = queue
-        self._keys = keys
-        self.engine = Engine(crawler)
-        self.service = Service(crawler, self.count)
-        self.flights = Flights(crawler, self.engine, self.count)
-        self._claims = Claims(self.service, keys, self._spider, self.count)
-        self._most_reclaims = crawler.settings.getint("CONCURRENT_REQUESTS") or 100
-        self._patience = crawler.settings.getfloat(
-            "FIRSTSEEN_IDLE_SECONDS", self.service.lease_seconds
-        )
-        self._log_duplicates = crawler.settings.getbool("DUPEFILTER_DEBUG")
-        self.waiting: list[Candidate] = []
-        """Not yet claimed."""
-        self.local: deque[Flight] = deque()
-        """Claimed, and to be fetched by this worker ahead of the queue."""
-        self.hungry = False
-        """Whether the engine's last call for a request found the queue empty."""
-        self.crawl_over = False
-        self.resting = False
-        """Whether it is between two rounds of calls, the last of which went well."""
-        self._just_seen: set[str] = set()
-        self._warned_inexact: set[str] = set()
-        self._stopping = False
+        self._keys = Keys(crawler)
         self._wanted = asyncio.Event()
-        self._waiting_since = 0.0
-        self._page_ended = False
-        self._next_reclaim = self._next_census = 0.0
-        self._stalled_since = 0.0
-        self._fewest_unfinished = math.inf
+        self._service = service = Service(crawler, self._count)
+        self._run = Run(service, settings.getfloat("FIRSTSEEN_IDLE_SECONDS", service.lease_seconds))
+        self._replays = Replays(crawler.spider)
+        self.flights = Flights(crawler, self._on_end)
+        self.feeds = Feeds(crawler, self._wanted.set, self._abort)
+        self._acks = Acks(service, self.feeds, self._count)
+        claims = Claims(crawler.spider, service, self._keys, self._run, self._replays)
+        self.frontier = Frontier(crawler, queue, self._keys, claims, self._acks, self._wanted.set)
+        self.ready = asyncio.Event()
+        """Set once requests can be claimed."""
+        self.start_deadline = 0.0
+        self._most_reclaims = settings.getint("CONCURRENT_REQUESTS") or 100
+        self._reclaims_ended = 0
+        self._next_reclaim = 0.0
+        self._has_been_idle = False
+        self._resting = False
+        self._over_at: int | None = None
+        self._stopping = False
+        self._task: asyncio.Task[None] | None = None
+        self._aborting: asyncio.Task[None] | None = None
 
-    def count(self, name: str, count: int = 1) -> None:
-        self._stats.inc_value(f"firstseen/{name}", count)
+    def start(self) -> None:
+        self._task = asyncio.get_event_loop().create_task(self._work())
 
-    def offer(self, candidate: Candidate) -> bool:
-        """Takes a request to be claimed, unless the service has only just called it a duplicate.
+    def next_flight(self) -> Flight | None:
+        if self._aborting or self._service.paused or not self.ready.is_set():
+            return None
+        return self.frontier.pop()
 
-        Scrapy closes only when ``spider_idle`` leaves nothing pending, so a handler that keeps
-        scheduling a seen request has to be refused on the spot.
-        """
-        if candidate.filtered and candidate.ticket["key"] in self._just_seen:
-            self._note_duplicate(candidate.request)
-            return False
-        if not self.waiting:
-            self._waiting_since = time.monotonic()
-            self._wanted.set()
-        self.waiting.append(candidate)
-        self.crawl_over = False
-        self._next_census = 0.0
-        return True
+    def is_busy(self) -> bool:
+        return not self._resting or self.frontier.has_pending()
 
-    def note_activity(self) -> None:
-        self.crawl_over = False
-        self._next_census = 0.0
-        self._fewest_unfinished = math.inf
-        self._just_seen.clear()
+    def may_close(self) -> bool:
+        """Whether the crawl was over when last looked at, and nothing has happened since."""
+        is_over = self._over_at == self.frontier.events
+        self._resting = is_over
+        return is_over
 
-    def sweep(self) -> None:
-        if self.flights.sweep():
-            self._page_ended = True
-            self._wanted.set()
-
-    def enqueue(self, request: Request, ticket: Ticket) -> None:
-        """Hands a claimed request to the wrapped scheduler."""
-        request.meta[META_KEY] = ticket
-        self.hungry = False
-        try:
-            accepted = self._queue.enqueue_request(request)
-        except Exception:
-            logger.exception("The scheduler could not take %s, so it is fetched here", request)
-            self.local.append(Flight(request, ticket))
-            return
-        if not accepted:
-            self.flights.finished.append(ticket)
-            self._announce_drop(request)
-
-    def stop(self) -> None:
+    async def close(self, reason: str) -> None:
+        """Reports what is left to report, for as long as the service keeps answering."""
         self._stopping = True
         self._wanted.set()
+        began = time.monotonic()
+        while self._task is not None and not self._task.done():
+            await asyncio.wait([self._task], timeout=POLL_SECONDS)
+            if time.monotonic() - max(began, self._service.last_answer) > CLOSE_SECONDS:
+                logger.warning("Closing without firstseen: unacknowledged pages stay unfinished")
+                self._task.cancel()
+                await asyncio.wait([self._task])
+        await self._service.client.aclose()
+        log_summary(self._stats.get_stats(), self._service.set_name)
+        is_fruitless = not self.frontier.has_found_new and not self._reclaims_ended
+        if (
+            reason == "finished"
+            and is_fruitless
+            and (self._run.is_joined or not self._run.is_first)
+        ):
+            log_nothing_new(self._service.set_name, is_joined=self._run.is_joined)
 
-    async def run(self) -> None:
-        while not self._stopping:
-            self._wanted.clear()
-            if not self.waiting:
-                # Keys expire and are removed, so an old answer must not refuse a request.
-                self._just_seen.clear()
-            self.sweep()
+    def _count(self, name: str, count: int = 1) -> None:
+        if count:
+            self._stats.inc_value(f"firstseen/{name}", count)
+
+    def _abort(self, cause: str) -> None:
+        if self._aborting is None:
+            logger.critical("Stopping the crawl, as %s. Its pages stay unfinished", cause)
+            self._stats.set_value("finish_reason_error", True)
+            closing = self.flights.close_with_error("firstseen_error")
+            self._aborting = asyncio.get_running_loop().create_task(closing)
+
+    async def _work(self) -> None:
+        try:
+            await self._open()
+            while not self._stopping:
+                await self._round()
             await self._flush()
-            if self.hungry and not self.waiting and not self.engine.closing:
-                await self._reclaim()
-                await self._take_census()
-            self.resting = True
-            self.engine.wake()
-            timer = asyncio.get_running_loop().call_later(POLL_SECONDS, self._wanted.set)
-            await self._wanted.wait()
-            timer.cancel()
-            self.resting = False
-        self.sweep()
-        self._page_ended = True
+            self._stats.set_value(
+                "firstseen/set_aside", (await self._service.params())["set_aside"]
+            )
+        except Exception as error:
+            if not isinstance(error, FirstseenError):
+                logger.exception("The firstseen add-on has failed")
+            self._abort(str(error))
+        try:
+            await self._service.release()
+        except FirstseenError as error:
+            logger.debug("Could not release a lease: %s", error)
+
+    async def _open(self) -> None:
+        service = self._service
+        await service.open_set(self._keys)
+        await self._run.join()
+        await self.feeds.open(is_first_run=self._run.is_first)
+        if requeued := await service.call(service.client.requeue, reasons=FAILURES):
+            logger.info("Trying again the %d pages that failed before", requeued)
+            self._count("requeued", requeued)
+        self.start_deadline = time.monotonic() + START_SECONDS
+        self.ready.set()
+
+    async def _round(self) -> None:
+        self._wanted.clear()
+        if not self._is_idle():
+            await self._run.note_busy()
         await self._flush()
-        await self.service.release()
+        # What `start` asks for comes first, as it may log in.
+        self._has_been_idle |= self._is_idle() and time.monotonic() >= self.start_deadline
+        if self._has_been_idle and self._has_room():
+            await self._reclaim()
+            await self._take_census()
+        self._resting = True
+        self.flights.wake_engine()
+        timer = asyncio.get_running_loop().call_later(POLL_SECONDS, self._wanted.set)
+        await self._wanted.wait()
+        timer.cancel()
+        self._resting = False
 
     async def _flush(self) -> None:
-        # Taken before the candidates are, so all that these pages led to is among them or claimed.
-        finished = self.flights.finished[:]
-        lingered = time.monotonic() - self._waiting_since >= LINGER_SECONDS
-        due = self._page_ended or finished or lingered or not self.engine.scraping
-        self._page_ended = False
-        if self.waiting and due:
-            candidates = self.waiting[:]
-            await self._claims.settle(candidates)
-            del self.waiting[: len(candidates)]
-            self._waiting_since = time.monotonic()
-            for each in candidates:
-                self._admit(each)
-            self.engine.wake()
-            if self.waiting:
-                self._wanted.set()
-        if finished:
-            await self.service.finish(
-                [ticket["key"] for ticket in finished if not ticket["single_use"]],
-                [ticket["key"] for ticket in finished if ticket["single_use"]],
-            )
-            del self.flights.finished[: len(finished)]
-            self.count("acked", len(finished))
+        # Counted before the claims are made, so all that these pages led to is among them.
+        ended = len(self._acks.ended)
+        if await self.frontier.claim(may_wait=not ended and bool(self.flights.scraping)):
+            self.flights.wake_engine()
+        await self._acks.report(ended)
 
-    def _admit(self, candidate: Candidate) -> None:
-        request = candidate.request
-        if candidate.new:
-            self.count("claimed")
-            self.note_activity()
-            self.enqueue(request, candidate.ticket)
+    def _on_end(self, flight: Flight) -> None:
+        self._wanted.set()
+        self._reclaims_ended += flight.reclaimed and not flight.continued
+        if flight.interrupted:
+            self._count("left_unfinished")
+        elif flight.continued:
             return
-        ticket = candidate.ticket
-        if not (self.flights or ticket["start"] or ticket["single_use"]):
-            self._just_seen.add(ticket["trail"][-1])
-        self._note_duplicate(request)
-        self._announce_drop(request)
+        elif flight.outputs is not None:
+            self._count("replayed")
+            for ticket, is_nearer in self._replays.end(flight):
+                if is_nearer:
+                    self._take_over(ticket)
+                else:
+                    self._refuse(
+                        ticket, f"{flight.request} has not led to it again", flight.failure
+                    )
+        else:
+            self._end(flight.ticket, flight.failure, flight)
 
-    def _note_duplicate(self, request: Request) -> None:
-        self._stats.inc_value("dupefilter/filtered")
-        if request.meta.get("is_start_request") and META_KEY not in request.meta:
-            if not self._stats.get_value("firstseen/start_filtered"):
-                logger.info("Skipping start requests that the set has seen, such as %s", request)
-            self.count("start_filtered")
-        elif self._log_duplicates:
-            logger.debug("Filtered duplicate request: %s", request)
-
-    def _announce_drop(self, request: Request) -> None:
-        self._crawler.signals.send_catch_log(
-            signals.request_dropped, request=request, spider=self._spider
-        )
+    def _end(self, ticket: Ticket, failure: str | None, flight: Flight | None = None) -> None:
+        self._acks.ended.append(Ended(ticket, failure, frozenset(flight.feeds if flight else ())))
+        if failure:
+            self._count("failed")
+            self._count(f"failed/{failure}")
 
     async def _reclaim(self) -> None:
         """Takes only what can be fetched at once, which leaves the rest to other workers.
@@ -196,75 +195,67 @@ class Worker:
         It begins with one page and takes more as they end, so that a page that kills its workers
         is soon found alone.
         """
-        window = min(1 + self.flights.reclaims_ended, self._most_reclaims)
-        room = window - self.flights.reclaims_running() - len(self.local)
+        running = sum(flight.reclaimed for flight in self.flights.all())
+        running += sum(1 for _ in self._replays.waiting())
+        room = min(1 + self._reclaims_ended, self._most_reclaims) - running
         if room <= 0 or time.monotonic() < self._next_reclaim:
             return
-        work = await self.service.reclaim(room)
-        if not work:
+        tickets = await self._service.reclaim(room)
+        if not tickets:
             self._next_reclaim = time.monotonic() + POLL_SECONDS
             return
         self._wanted.set()
-        self.note_activity()
-        # A shared queue may have given this worker the same page already.
-        in_hand = self.flights.keys()
-        for each in work:
-            if each.key not in in_hand:
-                self._take_over(each)
-
-    def _take_over(self, work: Work) -> None:
-        key = str(work.key)
-        try:
-            request = restore(work.payload, self._spider)
-        except Unrestorable as reason:
-            logger.error("Cannot take over %s, as %s. It will be set aside", key, reason)
-            self.flights.abandoned.add(key)
-            self.count("left_unfinished")
-            return
-        ticket = work.payload.get("ticket") or issue(
-            request, [self._keys.of(request)], unfiltered=False
-        )
-        ticket["key"] = key
-        if changed := work.payload.get("inexact"):
-            ticket["inexact"] = True
-            self._warn_inexact(request, ", ".join(changed))
-        self.local.append(Flight(request, ticket, reclaimed=True))
-        self.count("reclaimed")
-
-    def _warn_inexact(self, request: Request, changed: str) -> None:
-        self.count("inexact")
-        if changed not in self._warned_inexact:
-            self._warned_inexact.add(changed)
-            logger.warning(
-                "Took over %s, but its copy lost or changed %s. If its callback or a pipeline "
-                "raises, the page will be set aside. No more such requests will be logged",
-                request,
-                changed,
+        # A lapse or a shared queue may have given this worker the same page already.
+        in_hand = {
+            (each.key, each.version): each
+            for each in (
+                *(flight.ticket for flight in self.flights.all()),
+                *(ended.ticket for ended in self._acks.ended),
+                *self._replays.waiting(),
             )
+        }
+        for ticket in tickets:
+            if twin := in_hand.get((ticket.key, ticket.version)):
+                twin.lease = ticket.lease
+            elif not self._acks.hold_again(ticket):
+                self._count("reclaimed")
+                self._take_over(ticket)
 
-    def _idle(self) -> bool:
-        busy = self.waiting or self.local or self.flights or self.flights.finished
-        return self.hungry and not busy
+    def _take_over(self, ticket: Ticket) -> None:
+        try:
+            if flight := self._replays.flight_for(ticket):
+                self.frontier.push_first(flight)
+        except NoCopy as cause:
+            self._refuse(ticket, str(cause))
+
+    def _refuse(self, ticket: Ticket, cause: str, failure: str | None = None) -> None:
+        logger.error("Cannot take over %s, as %s", ticket.key, cause)
+        self._reclaims_ended += 1
+        self._end(ticket, failure or "not_restored")
+
+    def _has_room(self) -> bool:
+        frontier = self.frontier
+        return frontier.is_drained and not frontier.has_pending() and not self.flights.closing
+
+    def _is_idle(self) -> bool:
+        return self._has_room() and not self.flights.all() and not self._acks.ended
 
     async def _take_census(self) -> None:
         """Finds out whether the crawl is over, or waits for keys that nobody is working on."""
-        if not self._idle() or time.monotonic() < self._next_census:
+        events = self.frontier.events
+        if not self._is_idle():
             return
-        params = await self.service.params()
-        if not self._idle():
-            return
-        now, unfinished = time.monotonic(), params["unfinished"]
-        self._next_census = now + POLL_SECONDS / 2
-        self._stats.set_value("firstseen/set_aside", params["set_aside"])
-        self.crawl_over = unfinished == 0
-        if unfinished < self._fewest_unfinished:
-            self._fewest_unfinished, self._stalled_since = unfinished, now
-        # This lease may hold pages that another worker took from a shared queue and died with.
-        stalled = now - self._stalled_since >= self._patience
-        if unfinished and (stalled or unfinished <= len(self.flights.abandoned)):
-            await self.service.fail(list(self.flights.abandoned), "not_taken_over")
-            await self.service.release()
-            self.count("leases_given_up")
-            self.flights.abandoned.clear()
-            self._stalled_since, self._next_reclaim = now, 0.0
-            self._wanted.set()
+        params, held = await self._service.params(), self._acks.held()
+        self._over_at = None
+        if params["unfinished"] <= held and not params["reclaimable"]:
+            self._over_at = events
+        elif await self._run.is_quiet() and self._is_idle():
+            if self._service.has_taken_pages:
+                # It may hold pages that another worker took from a shared queue and died with.
+                await self._service.replace_lease()
+                self._count("leases_given_up")
+                self._next_reclaim = 0.0
+                self._wanted.set()
+            elif held and not params["reclaimable"]:
+                # The other workers' pages wait for their feeds too, which closing stores.
+                self._over_at = events

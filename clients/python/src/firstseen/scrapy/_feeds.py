@@ -1,0 +1,200 @@
+"""Follows items into Scrapy's feed exports, to learn when they are safe."""
+
+import asyncio
+import logging
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from scrapy import Spider, signals
+from scrapy.crawler import Crawler
+from scrapy.exporters import CsvItemExporter, JsonLinesItemExporter
+from scrapy.extensions.feedexport import FeedExporter, FeedSlot, FileFeedStorage, StdoutFeedStorage
+from scrapy.utils.defer import ensure_awaitable
+
+from .. import FirstseenError
+from ._flights import current_flight, wrap
+
+logger = logging.getLogger("firstseen.scrapy")
+
+
+class Feed:
+    """One output: a whole feed, or one batch of it."""
+
+    def __init__(self, slot: FeedSlot, on_close: Callable[["Feed", str | None], None]) -> None:
+        self.slot = slot
+        self.path: Path | None = None
+        """Where it is, if it is a local file."""
+        self.streams = False
+        """Whether each item can be read as soon as it is written."""
+        self.stored = False
+        self._on_close = on_close
+        self._target: IO[bytes] | None = None
+        self._prepared = False
+        wrap(slot, "start_exporting", self._take_item)
+
+    @property
+    def safe(self) -> bool:
+        """Whether the items that it has taken would outlive this process."""
+        return self.streams or self.stored
+
+    def flush(self) -> None:
+        """After each item, so that a kill tears no line and workers can append to one file."""
+        if self.streams and self.slot.file is not None and not self.slot.file.closed:
+            self.slot.file.flush()
+
+    def sync(self) -> None:
+        # The project may have moved a stored file away.
+        if self.path is not None:
+            with suppress(FileNotFoundError), self.path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+    def _take_item(self, start_exporting: Callable[[], Any]) -> Any:
+        """Scrapy calls this before each item. It may replace a slot's storage until the first."""
+        if not self._prepared:
+            self._prepared = True
+            self._prepare()
+        if flight := current_flight():
+            flight.feeds.add(self)
+        return start_exporting()
+
+    def _prepare(self) -> None:
+        # Exact classes, as a subclass may buffer, or upload the file once it is closed.
+        slot, storage = self.slot, self.slot.storage
+        self.streams = (
+            type(storage) in (FileFeedStorage, StdoutFeedStorage)
+            and slot.exporters[slot.format] in (JsonLinesItemExporter, CsvItemExporter)
+            and not slot.feed_options.get("postprocessing")
+        )
+        wrap(storage, "store", self._store)
+        if type(storage) is FileFeedStorage:
+            wrap(storage, "open", self._open_file)
+
+    def _open_file(self, open_file: Callable[[Spider], IO[bytes]], spider: Spider) -> IO[bytes]:
+        file = open_file(spider)
+        path = Path(file.name)
+        if not path.is_file():
+            return file
+        self.path = path
+        if self.streams or "a" not in file.mode:
+            return file
+        # A kill must not leave half of an archive for the next run to append to.
+        self._target = file
+        return tempfile.TemporaryFile(dir=path.parent)
+
+    async def _store(self, store: Callable[[IO[bytes]], Any], file: IO[bytes]) -> None:
+        try:
+            if self._target is not None:
+                await asyncio.to_thread(_append, file, self._target)
+            await ensure_awaitable(store(self._target or file))
+        except Exception as error:
+            self._on_close(self, f"could not be stored ({error!r})")
+            raise
+        self.stored = True
+        self._on_close(self, None)
+
+
+class Feeds:
+    def __init__(
+        self, crawler: Crawler, on_stored: Callable[[], None], stop: Callable[[str], None]
+    ) -> None:
+        self._settings = crawler.settings
+        self._on_stored = on_stored
+        self._stop = stop
+        self._broken = False
+        self._feeds: dict[FeedSlot, Feed] = {}
+        self.exporter = crawler.get_extension(FeedExporter)
+        if self.exporter is not None:
+            wrap(self.exporter, "_start_new_batch", self._new_feed)
+            # Scrapy only logs a handler's error, so the handler is called from here.
+            crawler.signals.disconnect(self.exporter.item_scraped, signals.item_scraped)
+            crawler.signals.connect(self._export, signals.item_scraped)
+
+    async def open(self, *, is_first_run: bool) -> None:
+        """Finds a feed that cannot be written before any page is fetched."""
+        exporter = self.exporter
+        if exporter is None and not (self._settings["FEEDS"] or self._settings["FEED_URI"]):
+            return
+        if exporter is None or len(exporter.slots) < len(exporter.feeds):
+            raise FirstseenError("Scrapy has not set up every feed in FEEDS: see its error above")
+        for slot in exporter.slots:
+            if not is_first_run and _would_erase(slot):
+                logger.warning(
+                    "Overwriting %s, although the pages of earlier runs are not fetched again. "
+                    "To keep each run's items, append with -o or put %%(time)s in the name",
+                    slot.uri,
+                )
+            if slot.store_empty:
+                try:
+                    await ensure_awaitable(slot.start_exporting())
+                except Exception as error:
+                    exporter.slots.remove(slot)
+                    raise FirstseenError(_trouble(slot, f"cannot be opened ({error})")) from error
+
+    async def sync(self, feeds: Iterable[Feed]) -> None:
+        """An acknowledgement outlives a power cut, so its items must too."""
+        for feed in feeds:
+            if feed.path is not None:
+                await asyncio.to_thread(feed.sync)
+
+    def _new_feed(self, start_new_batch: Callable[..., FeedSlot], **arguments: Any) -> FeedSlot:
+        slot = start_new_batch(**arguments)
+        self._feeds[slot] = Feed(slot, self._on_close)
+        return slot
+
+    async def _export(self, item: Any, spider: Spider) -> None:
+        assert self.exporter is not None
+        flight = current_flight()
+        try:
+            await ensure_awaitable(self.exporter.item_scraped(item=item, spider=spider))
+            for feed in self._feeds.values():
+                feed.flush()
+        except OSError as error:
+            self._break(f"a feed cannot be written ({error})")
+            raise
+        except Exception as error:
+            if flight:
+                flight.note_error("feed_error", error)
+            raise
+        finally:
+            if flight:
+                for feed in flight.feeds:
+                    if feed.slot.exporter is None:
+                        self._break(_trouble(feed.slot, "cannot be opened"))
+                flight.interrupted |= self._broken
+
+    def _on_close(self, feed: Feed, trouble: str | None) -> None:
+        del self._feeds[feed.slot]
+        if trouble:
+            self._break(_trouble(feed.slot, trouble))
+        else:
+            self._on_stored()
+
+    def _break(self, message: str) -> None:
+        self._broken = True
+        self._stop(message)
+
+
+def _trouble(slot: FeedSlot, trouble: str) -> str:
+    # A remote feed's address may hold a password.
+    return f"the feed {slot.uri.rpartition('@')[2]} {trouble}"
+
+
+def _would_erase(slot: FeedSlot) -> bool:
+    storage = slot.storage
+    if not isinstance(storage, FileFeedStorage) or storage.write_mode != "wb":
+        return False
+    return os.path.isfile(storage.path) and os.path.getsize(storage.path) > 0
+
+
+def _append(source: IO[bytes], target: IO[bytes]) -> None:
+    """In one write, which another worker's cannot come between."""
+    with source:
+        source.flush()
+        if source.tell():
+            with mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+                target.write(whole)

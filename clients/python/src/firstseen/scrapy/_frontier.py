@@ -1,0 +1,210 @@
+"""The requests on their way to the engine: first to be claimed, then in the project's scheduler.
+
+Links, start requests, redirects, retries, an errback's output and ``engine.crawl`` all arrive
+here, and only after every filter has passed them. So nothing is claimed and then dropped, and
+nothing gets by unclaimed.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sized
+from itertools import islice
+
+from scrapy import Request, signals
+from scrapy.core.scheduler import BaseScheduler
+from scrapy.crawler import Crawler
+
+from ._acks import Acks, Ended
+from ._claims import Candidate, Claims
+from ._flights import Flight, current_flight
+from ._keys import Keys
+from ._replays import step
+from ._ticket import Ticket, attach, detach
+
+logger = logging.getLogger("firstseen.scrapy")
+
+# How long links wait for the rest of their page.
+LINGER_SECONDS = 1.0
+
+
+class Frontier:
+    def __init__(
+        self,
+        crawler: Crawler,
+        queue: BaseScheduler,
+        keys: Keys,
+        claims: Claims,
+        acks: Acks,
+        wake_worker: Callable[[], None],
+    ) -> None:
+        assert crawler.spider is not None
+        assert crawler.stats is not None
+        self._signals = crawler.signals
+        self._spider = crawler.spider
+        self._stats = crawler.stats
+        self._queue = queue
+        self._keys = keys
+        self._claims = claims
+        self._acks = acks
+        self._wake_worker = wake_worker
+        self._log_duplicates = crawler.settings.getbool("DUPEFILTER_DEBUG")
+        self._waiting: dict[object, Candidate] = {}
+        self._waiting_since = 0.0
+        self._just_seen: set[object] = set()
+        self._first: deque[Flight] = deque()
+        self._has_warned = False
+        self.is_drained = False
+        """Whether the engine last found the queue empty, and nothing has been put in it since."""
+        self.is_queue_closed = False
+        self.has_found_new = False
+        """Whether it has fetched anything but the requests that every run begins with."""
+        self.events = 0
+        """Grows with each request that arrives or leaves."""
+
+    def __len__(self) -> int:
+        queued = len(self._queue) if isinstance(self._queue, Sized) else 0
+        return len(self._waiting) + len(self._first) + queued
+
+    def has_pending(self) -> bool:
+        """Apart from those in the project's scheduler."""
+        return bool(self._waiting or self._first)
+
+    def push(self, request: Request) -> bool:
+        """Most duplicates are taken here, and reported later by ``request_dropped``."""
+        filtered = not (request.meta.pop("skip_dupefilter_once", False) or request.dont_filter)
+        key, source = self._keys.of(request), current_flight()
+        if source is None:
+            return self._offer(self._claims.candidate(request, key, None, filtered=filtered))
+        is_retry = not filtered and key == self._keys.of(source.request)
+        if request is source.result and (is_retry or source.remade):
+            self._continue(source, request)
+            return True
+        source.retried |= is_retry
+        source.asked[key] += 1
+        if source.outputs is not None:
+            source.outputs[step(source.ticket.payload, key, source.asked[key])] = request
+            if not filtered:
+                return True
+        return self._offer(self._claims.candidate(request, key, source, filtered=filtered))
+
+    def push_first(self, flight: Flight) -> None:
+        """For a claimed request that this worker is to fetch, ahead of the queue."""
+        self.events += 1
+        self._first.append(flight)
+
+    def pop(self) -> Flight | None:
+        if self._first:
+            return self._first.popleft()
+        request = self._queue.next_request()
+        self.is_drained = request is None
+        if request is None:
+            return None
+        self.events += 1
+        self._just_seen.clear()
+        ticket = detach(request)
+        if ticket is not None and ticket.payload:
+            self.has_found_new |= not request.meta.get("is_start_request")
+            return Flight(request, ticket)
+        # It was queued before the add-on was turned on or upgraded, and is claimed now.
+        request.meta.pop("is_start_request", None)
+        candidate = self._claims.candidate(request, self._keys.of(request), None, filtered=False)
+        candidate.is_dequeued = self.has_found_new = True
+        self._offer(candidate)
+        if ticket is not None:
+            self._acks.ended.append(Ended(ticket))
+        return None
+
+    async def claim(self, *, may_wait: bool) -> bool:
+        """Claims the requests that wait, and says whether there were any."""
+        if not self._waiting:
+            # Keys expire and are removed, so an old answer must not refuse a request.
+            self._just_seen.clear()
+            return False
+        if may_wait and time.monotonic() - self._waiting_since < LINGER_SECONDS:
+            return False
+        candidates = list(self._waiting.values())
+        self._stats.inc_value("firstseen/claim_calls")
+        await self._claims.settle(candidates)
+        self._waiting = dict(islice(self._waiting.items(), len(candidates), None))
+        self._waiting_since = time.monotonic()
+        for each in candidates:
+            self._admit(each)
+        if self._waiting:
+            self._wake_worker()
+        return True
+
+    def _offer(self, candidate: Candidate) -> bool:
+        """Scrapy closes only when ``spider_idle`` leaves nothing pending, so a handler that keeps
+        scheduling a seen request has to be refused on the spot.
+        """
+        identity = candidate.identity
+        if identity in self._waiting or identity in self._just_seen:
+            self._note_duplicate(candidate.request)
+            return False
+        self._claims.copy(candidate)
+        if not self._waiting:
+            self._waiting_since = time.monotonic()
+            self._wake_worker()
+        self._waiting[identity] = candidate
+        self.events += 1
+        return True
+
+    def _admit(self, candidate: Candidate) -> None:
+        request = candidate.request
+        if not candidate.new:
+            if candidate.parent is None:
+                self._just_seen.add(candidate.identity)
+            self._note_duplicate(request)
+            self._announce_drop(request)
+            return
+        self._stats.inc_value("firstseen/claimed")
+        if candidate.is_dequeued:
+            self.push_first(Flight(request, candidate.ticket))
+        else:
+            self._enqueue(request, candidate.ticket)
+
+    def _continue(self, source: Flight, request: Request) -> None:
+        source.continued = True
+        if source.remade or source.reclaimed:
+            self.push_first(
+                Flight(request, source.ticket, source.reclaimed, source.remade, source.outputs)
+            )
+        else:
+            self._enqueue(request, source.ticket)
+
+    def _enqueue(self, request: Request, ticket: Ticket) -> None:
+        if self.is_queue_closed:
+            return
+        self.is_drained = False
+        request = attach(ticket, request)
+        try:
+            is_accepted = self._queue.enqueue_request(request)
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "The scheduler could not take %s (%r), so this worker will fetch it. No more "
+                    "such requests will be logged",
+                    request,
+                    error,
+                )
+            detach(request)
+            self.has_found_new = True
+            self.push_first(Flight(request, ticket))
+            return
+        if not is_accepted:
+            self._acks.ended.append(Ended(ticket))
+            self._announce_drop(request)
+
+    def _note_duplicate(self, request: Request) -> None:
+        self._stats.inc_value("dupefilter/filtered")
+        if request.meta.get("is_start_request") and "redirect_urls" not in request.meta:
+            if not self._stats.get_value("firstseen/start_filtered"):
+                logger.info("Skipping start requests that a worker has taken, such as %s", request)
+            self._stats.inc_value("firstseen/start_filtered")
+        elif self._log_duplicates:
+            logger.debug("Filtered duplicate request: %s", request)
+
+    def _announce_drop(self, request: Request) -> None:
+        self._signals.send_catch_log(signals.request_dropped, request=request, spider=self._spider)

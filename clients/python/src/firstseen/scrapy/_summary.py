@@ -1,0 +1,42 @@
+"""What a worker says at its end about pages that the user may be missing."""
+
+import logging
+from typing import Any
+
+logger = logging.getLogger("firstseen.scrapy")
+
+_FAILED = "firstseen/failed/"
+
+
+def log_summary(stats: dict[str, Any], set_name: str) -> None:
+    failures = {name.removeprefix(_FAILED): n for name, n in stats.items() if _FAILED in name}
+    if failures:
+        logger.warning(
+            "%d pages failed and are set aside (%s). The next run tries them again",
+            sum(failures.values()),
+            ", ".join(f"{reason}: {count}" for reason, count in sorted(failures.items())),
+        )
+    if (others := stats.get("firstseen/set_aside", 0) - sum(failures.values())) > 0:
+        logger.warning(
+            "%d pages that this worker did not try are set aside: GET /sets/%s/set-aside says why. "
+            "Those that kept killing workers wait for a POST /sets/%s/requeue",
+            others,
+            set_name,
+            set_name,
+        )
+
+
+def log_nothing_new(set_name: str, *, is_joined: bool) -> None:
+    if is_joined:
+        logger.warning(
+            "This worker found nothing new. It joined a run that had begun, whose start URLs "
+            "other workers took. With Scrapy's own scheduler, give each worker its own start URLs"
+        )
+        return
+    logger.warning(
+        "Nothing was new: the set %r holds every page that the start requests led to, from "
+        "earlier runs. To look for new pages in listings and sitemaps, set FIRSTSEEN_REVISIT. To "
+        "start afresh, name another set in FIRSTSEEN_SET, or delete this one with DELETE /sets/%s",
+        set_name,
+        set_name,
+    )

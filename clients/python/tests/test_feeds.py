@@ -1,0 +1,132 @@
+"""A page is not done until its items are safe in every feed."""
+
+from collections import Counter
+
+import pytest
+import scrapy
+
+from harness.feeds import feed_settings, read_feeds
+from harness.processes import wait_for
+
+from .conftest import SHORT, assert_nothing_left
+
+REMOTE = {"FEED_STORAGES": {"remote": "tests.spiders.Remote"}}
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def exported(folder):
+    return Counter(item["path"] for item in read_feeds(folder))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "gzip"])
+def test_the_survivor_exports_a_killed_workers_items(site, crawl, queue, seen, out, kind):
+    site.generate(pages=200, links=10, delay=0.02)
+    options = SHORT | queue | feed_settings(out, kind)
+    gates = [site.hold(path) for path in ("/page/0", "/page/100")]
+    victim, survivor = [crawl(start=[path], **options) for path in ("/page/0", "/page/100")]
+    site.hold("/page/1")
+    site.await_visit("/page/0", "/page/100")
+    for gate in gates:
+        gate.set()
+    wait_for(lambda: len(victim.paths) >= 20 and site.visits["/page/1"], "the middle of the crawl")
+    victim.kill()
+    site.gates["/page/1"].set()
+    survivor.wait()
+    assert exported(out).keys() == set(site.paths)
+    assert_nothing_left(seen)
+
+
+@pytest.mark.parametrize("kind", ["gzip", "batches"])
+def test_workers_that_wait_for_their_feeds_all_finish(site, crawl, queue, seen, out, kind):
+    site.generate(pages=90, links=5, delay=0.02)
+    starts = ["/page/0", "/page/30", "/page/60"]
+    gates = [site.hold(path) for path in starts]
+    workers = [crawl(start=[path], **SHORT, **queue, **feed_settings(out, kind)) for path in starts]
+    site.await_visit(*starts)
+    for gate in gates:
+        gate.set()
+    for worker in workers:
+        worker.wait()
+    assert exported(out) == Counter(site.paths + starts)
+    assert_nothing_left(seen)
+
+
+@pytest.mark.parametrize("kind", ["csv", "json", "batches", "remote"])
+def test_what_a_kill_takes_from_a_feed_is_scraped_again(site, crawl, seen, out, kind):
+    for number in range(20):
+        site.page(f"/{number}", f"/{number + 1}")
+    site.hold("/20")
+    out.mkdir()
+    remote = REMOTE | {"FEEDS": {f"remote://{out}/%(batch_time)s.jsonl": {"format": "jsonlines"}}}
+    options = SHORT | {"start": ["/0"]} | (remote if kind == "remote" else feed_settings(out, kind))
+    victim = crawl(**options)
+    site.await_visit("/20")
+    # Scrapy 2.16 stores no batch before the end.
+    batched = 7 if scrapy.version_info >= (2, 20) else 21
+    unfinished = {"csv": 1, "batches": batched}.get(kind, 21)
+    wait_for(lambda: seen.params()["unfinished"] == unfinished, "the stored pages to be done")
+    victim.kill()
+    assert crawl(**options).wait()["firstseen/reclaimed"] == unfinished
+    assert exported(out).keys() == {f"/{number}" for number in range(21)}
+
+
+def test_held_pages_outlast_a_lapse_without_a_second_fetch(site, crawl, proxy, seen, out):
+    site.page("/", "/a")
+    site.page("/a", "/b")
+    gate = site.hold("/b")
+    worker = crawl(FIRSTSEEN_SERVER=proxy.url, **SHORT, **feed_settings(out, "json"))
+    site.await_visit("/b")
+    proxy.cut_off = True
+    wait_for(lambda: seen.params()["leases"] == 0, "the leases to lapse")
+    proxy.cut_off = False
+    gate.set()
+    worker.wait()
+    assert exported(out) == site.visits == {"/": 1, "/a": 1, "/b": 1}
+    assert_nothing_left(seen)
+
+
+UNWRITABLE = [
+    ("file/items.jsonl", {}),
+    ("file/items.jsonl", {"store_empty": False}),
+    ("items.jsonl", {"format": "unknown"}),
+]
+if scrapy.version_info >= (2, 20):
+    UNWRITABLE += [("file", {"mode": "create"}), ("file", {"mode": "create", "store_empty": False})]
+
+
+@pytest.mark.parametrize(("name", "options"), UNWRITABLE)
+def test_a_feed_that_cannot_be_opened_stops_the_crawl(site, crawl, tmp_path, name, options):
+    site.page("/", "/a")
+    (tmp_path / "file").write_text("mine")
+    worker = crawl(FEEDS={str(tmp_path / name): {"format": "jsonlines"} | options})
+    stats = worker.wait("firstseen_error")
+    assert stats["finish_reason_error"]
+    assert "firstseen/acked" not in stats
+    assert "CRITICAL: Stopping the crawl" in worker.log
+    assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_pages_of_a_feed_that_cannot_be_stored_are_left_for_the_next_run(site, crawl, out):
+    site.page("/", "/a", "/b")
+    options = REMOTE | {"FEEDS": {f"remote://me:secret@{out}/items.jsonl": {"format": "jsonlines"}}}
+    first = crawl(**options)
+    assert first.wait()["finish_reason_error"]
+    (line,) = [line for line in first.log.splitlines() if "CRITICAL" in line]
+    assert "could not be stored" in line
+    assert "secret" not in line
+    out.mkdir()
+    crawl(**options).wait()
+    assert exported(out).keys() == {"/", "/a", "/b"}
+
+
+def test_an_item_that_cannot_be_exported_fails_its_page_alone(site, crawl, seen, out):
+    site.page("/", "/odd", "/a")
+    crawl("Unexportable", **feed_settings(out, "jsonl")).wait()
+    assert [(each.key, each.reason) for each in seen.set_aside()] == [
+        (site.url + "/odd", "feed_error")
+    ]
+    assert exported(out).keys() == {"/", "/a"}
