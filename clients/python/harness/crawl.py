@@ -1,7 +1,6 @@
 """One Scrapy worker, which writes its items and stats into the working folder."""
 
 import json
-import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -37,12 +36,11 @@ SETTINGS = {
     "TELNETCONSOLE_ENABLED": False,
 }
 
-if __name__ == "__main__":
-    job = json.loads(sys.argv[1])
-    settings = SETTINGS | job["settings"]
-    settings["ITEM_PIPELINES"] = SETTINGS["ITEM_PIPELINES"] | settings["ITEM_PIPELINES"]
-    process = AsyncCrawlerProcess(settings)
-    crawler = process.create_crawler(load_object(job["spider"]))
-    process.crawl(crawler, **job["arguments"])
+
+def crawl(spider, settings, arguments):
+    pipelines = SETTINGS["ITEM_PIPELINES"] | settings.get("ITEM_PIPELINES", {})
+    process = AsyncCrawlerProcess(SETTINGS | settings | {"ITEM_PIPELINES": pipelines})
+    crawler = process.create_crawler(load_object(spider))
+    process.crawl(crawler, **arguments)
     process.start()
     Path("stats").write_text(json.dumps(crawler.stats.get_stats(), default=str))

@@ -1,18 +1,32 @@
 """Starts and stops firstseen, Redis and Scrapy workers."""
 
+import importlib
 import json
+import multiprocessing
 import os
 import re
 import shutil
 import socket
 import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1]
+
+# Importing these takes longer than most of the tests' crawls, so workers are forked after it.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    [
+        "aiohttp.web",
+        "firstseen.scrapy",
+        "scrapy.downloadermiddlewares.cookies",
+        "scrapy.downloadermiddlewares.retry",
+        "scrapy.extensions.telnet",
+        "scrapy_redis.spiders",
+    ]
+)
 
 
 def wait_for(condition, what, seconds=60):
@@ -21,6 +35,14 @@ def wait_for(condition, what, seconds=60):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
     return result
+
+
+def clean_environment():
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("FIRSTSEEN_") and not name.lower().endswith("_proxy")
+    }
 
 
 def free_port():
@@ -46,14 +68,9 @@ class Process:
         self.process = None
 
     def spawn(self, command, **env):
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("FIRSTSEEN_") and not name.lower().endswith("_proxy")
-        }
         with open(self.folder / "log", "w") as log:
             self.process = subprocess.Popen(
-                command, stdout=log, stderr=log, cwd=self.folder, env=inherited | env
+                command, stdout=log, stderr=log, cwd=self.folder, env=clean_environment() | env
             )
 
     @property
@@ -122,13 +139,44 @@ def scrapy_redis_settings(url):
     }
 
 
+class Fork:
+    """A forked process with the methods of `subprocess.Popen`."""
+
+    def __init__(self, function, *arguments):
+        self._process = FORKS.Process(target=function, args=arguments)
+        self._process.start()
+        self.kill = self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        assert self.poll() is not None, "the process is still running"
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self._process.pid, number)
+
+
+def run_worker(folder, job):
+    os.chdir(folder)
+    for name in os.environ.keys() - clean_environment().keys():
+        del os.environ[name]
+    with open("log", "a") as log:
+        for output in (1, 2):
+            os.dup2(log.fileno(), output)
+    importlib.import_module("harness.crawl").crawl(**json.loads(job))
+
+
 class Worker(Process):
     """Runs a spider, given by its import path, in `harness.crawl`."""
 
     def __init__(self, folder, spider, settings, **arguments):
         super().__init__(folder)
         job = json.dumps({"spider": spider, "settings": settings, "arguments": arguments})
-        self.spawn([sys.executable, "-m", "harness.crawl", job], PYTHONPATH=str(PACKAGE))
+        (folder / "log").touch()
+        self.process = Fork(run_worker, folder, job)
 
     @property
     def items(self):

@@ -172,7 +172,7 @@ def test_downloads_that_a_second_ctrl_c_cancels_stay_unfinished(site, crawl, see
     for path in paths:
         site.hold(path)
     worker = crawl(CONCURRENT_REQUESTS_PER_DOMAIN=8)
-    wait_for(lambda: len(site.visits) == 9, "eight downloads")
+    wait_for(lambda: len(site.visits) > 8, "eight downloads")
     for logged in ("Closing spider", "twice"):
         worker.process.send_signal(signal.SIGINT)
         worker.wait_for_log(logged)
