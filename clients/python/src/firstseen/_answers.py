@@ -84,7 +84,7 @@ class Parts:
 
 
 class Export:
-    """Splits a stream at line feeds. httpx would also split at U+2028, which a key may hold."""
+    """Splits a stream at line feeds alone, since a key may hold U+2028."""
 
     def __init__(self) -> None:
         self._rest = b""

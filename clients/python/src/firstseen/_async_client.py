@@ -12,12 +12,12 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-import httpx
-
-from . import _answers, _http
+from . import _answers
+from ._async_transport import AsyncTransport
 from ._batch import Batch
 from ._errors import FirstseenError, LeaseLapsed
-from ._protocol import Call, Operation, SetProtocol
+from ._http import Call, Endpoint, FailedTry, Retries
+from ._protocol import Operation, SetProtocol
 from ._types import Claims, Duration, Key, SetAside, Work, Worked, seconds
 from ._worker import Links, Worker, deferring_sigterm, to_queue
 
@@ -41,7 +41,7 @@ class AsyncClient:
         batch_size: int = 10_000,
     ) -> None:
         self._set = SetProtocol(set, batch_size)
-        self._http = httpx.AsyncClient(**_http.httpx_options(server, token, ca_file, timeout))
+        self._transport = AsyncTransport(Endpoint(server, token, ca_file, timeout))
         self._retry_for = retry_for
         self._renewals: builtins.set[asyncio.Task[None]] = builtins.set()
 
@@ -199,23 +199,20 @@ class AsyncClient:
 
     async def export(self) -> AsyncIterator[Key]:
         """Streams every live key. A stream that is cut raises ``Unavailable``."""
-        call = Call("GET", f"{self._set.path}/export")
-        async with aclosing(await self._send(call, stream=True)) as response:
-            export = _answers.Export()
-            try:
-                async for chunk in response.aiter_bytes():
-                    for key in export.feed(chunk):
-                        yield key
-            except httpx.RequestError as error:
-                raise _http.cut_short(error) from error
-            export.end()
+        start = partial(self._transport.stream, Call("GET", f"{self._set.path}/export"))
+        export = _answers.Export()
+        async with aclosing(await self._retry(start)) as chunks:
+            async for chunk in chunks:
+                for key in export.feed(chunk):
+                    yield key
+        export.end()
 
     async def aclose(self) -> None:
         """Closes the connections. A lease that was not released lapses in its own time."""
         for renewal in self._renewals:
             renewal.cancel()
         await asyncio.gather(*self._renewals, return_exceptions=True)
-        await self._http.aclose()
+        await self._transport.close()
 
     async def __aenter__(self) -> AsyncClient:
         return self
@@ -228,7 +225,9 @@ class AsyncClient:
             call = next(operation)
             while True:
                 try:
-                    answer = _http.answer(await self._send(call))
+                    answer = (
+                        await self._retry(partial(self._transport.send, call), call.retried)
+                    ).value
                 except FirstseenError as error:
                     call = operation.throw(error)
                 else:
@@ -237,18 +236,13 @@ class AsyncClient:
             result: T = finished.value
             return result
 
-    async def _send(self, call: Call, *, stream: bool = False) -> httpx.Response:
-        retries = _http.Retries(self._retry_for if call.retried else 0)
-        while True:
-            try:
-                response = await self._http.send(_http.build(self._http, call), stream=stream)
-                if response.is_success:
-                    return response
-                await response.aread()
-            except httpx.RequestError as error:
-                await asyncio.sleep(retries.after_error(error))
-            else:
-                await asyncio.sleep(retries.after_status(response))
+    async def _retry(
+        self, try_once: Callable[[], Awaitable[T | FailedTry]], retried: bool = True
+    ) -> T:
+        retries = Retries(self._retry_for if retried else 0)
+        while isinstance(reply := await try_once(), FailedTry):  # noqa: ASYNC110
+            await asyncio.sleep(retries.pause_after(reply))
+        return reply
 
 
 class AsyncLease:

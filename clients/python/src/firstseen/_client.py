@@ -11,14 +11,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
-import httpx
-
-from . import _answers, _http
+from . import _answers
 from ._batch import Batch
 from ._errors import FirstseenError, LeaseLapsed
-from ._protocol import Call, Operation, SetProtocol
+from ._http import Call, Endpoint, FailedTry, Retries
+from ._protocol import Operation, SetProtocol
+from ._transport import Transport
 from ._types import Claims, Duration, Key, SetAside, Work, Worked, seconds
 from ._worker import Links, Worker, deferring_sigterm, to_queue
 
@@ -51,7 +52,7 @@ class Client:
         batch_size: int = 10_000,
     ) -> None:
         self._set = SetProtocol(set, batch_size)
-        self._http = httpx.Client(**_http.httpx_options(server, token, ca_file, timeout))
+        self._transport = Transport(Endpoint(server, token, ca_file, timeout))
         self._retry_for = retry_for
 
     def check_and_add(
@@ -212,18 +213,16 @@ class Client:
 
     def export(self) -> Iterator[Key]:
         """Streams every live key. A stream that is cut raises ``Unavailable``."""
-        with closing(self._send(Call("GET", f"{self._set.path}/export"), stream=True)) as response:
-            export = _answers.Export()
-            try:
-                for chunk in response.iter_bytes():
-                    yield from export.feed(chunk)
-            except httpx.RequestError as error:
-                raise _http.cut_short(error) from error
-            export.end()
+        start = partial(self._transport.stream, Call("GET", f"{self._set.path}/export"))
+        export = _answers.Export()
+        with closing(self._retry(start)) as chunks:
+            for chunk in chunks:
+                yield from export.feed(chunk)
+        export.end()
 
     def close(self) -> None:
         """Closes the connections. A lease that was not released lapses in its own time."""
-        self._http.close()
+        self._transport.close()
 
     def __enter__(self) -> Client:
         return self
@@ -236,7 +235,7 @@ class Client:
             call = next(operation)
             while True:
                 try:
-                    answer = _http.answer(self._send(call))
+                    answer = self._retry(partial(self._transport.send, call), call.retried).value
                 except FirstseenError as error:
                     call = operation.throw(error)
                 else:
@@ -245,18 +244,11 @@ class Client:
             result: T = finished.value
             return result
 
-    def _send(self, call: Call, *, stream: bool = False) -> httpx.Response:
-        retries = _http.Retries(self._retry_for if call.retried else 0)
-        while True:
-            try:
-                response = self._http.send(_http.build(self._http, call), stream=stream)
-                if response.is_success:
-                    return response
-                response.read()
-            except httpx.RequestError as error:
-                time.sleep(retries.after_error(error))
-            else:
-                time.sleep(retries.after_status(response))
+    def _retry(self, try_once: Callable[[], T | FailedTry], retried: bool = True) -> T:
+        retries = Retries(self._retry_for if retried else 0)
+        while isinstance(reply := try_once(), FailedTry):
+            time.sleep(retries.pause_after(reply))
+        return reply
 
 
 class Lease:
@@ -328,7 +320,6 @@ class Lease:
             except FirstseenError as error:
                 logger.debug("Could not renew lease %s: %s", self.id, error)
             except RuntimeError:
-                # What httpx raises once the client is closed.
-                if not client._http.is_closed:
+                if not client._transport.is_closed:
                     raise
                 return

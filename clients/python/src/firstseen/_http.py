@@ -1,13 +1,13 @@
-"""What both clients do around httpx: its options, the reading of answers, and when to retry."""
+"""HTTP without I/O: the server's address, the reading of answers, and when to retry."""
 
+import json
 import os
 import random
 import ssl
 import time
-from collections.abc import Iterator
-from typing import Any
-
-import httpx
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlsplit
 
 from ._errors import (
     Conflict,
@@ -18,9 +18,13 @@ from ._errors import (
     Unavailable,
     UnknownSet,
 )
-from ._protocol import Call
 
 DEFAULT_SERVER = "http://127.0.0.1:7331"
+
+# A connection that has been idle for longer is dropped before the server or a gateway drops it.
+IDLE_SECONDS = 5.0
+# A body is written in pieces with a timeout each, so that only silence ends a slow upload.
+PIECE_BYTES = 64 << 10
 
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _ERRORS_BY_CODE: dict[str | None, type[Refused]] = {
@@ -30,54 +34,106 @@ _ERRORS_BY_CODE: dict[str | None, type[Refused]] = {
 }
 
 
-def httpx_options(
-    server: str | None, token: str | None, ca_file: str | os.PathLike[str] | None, timeout: float
-) -> dict[str, Any]:
-    server = server or os.environ.get("FIRSTSEEN_SERVER") or DEFAULT_SERVER
-    if not server.startswith(("http://", "https://")):
-        raise ValueError("the server's address must start with http:// or https://")
-    if token is None:
-        token = os.environ.get("FIRSTSEEN_WORKER_TOKEN") or os.environ.get("FIRSTSEEN_ADMIN_TOKEN")
-    # A token read from a file ends in a line break.
-    token = (token or "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise ValueError("the token must be one line of ASCII text")
-    ca_file = ca_file or os.environ.get("FIRSTSEEN_CA_FILE") or None
-    try:
-        trusted = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise ValueError(f"cannot read PEM certificates from {ca_file}: {error}") from error
-    return {
-        "base_url": server,
-        "headers": {"Authorization": f"Bearer {token}"} if token else {},
-        "verify": trusted,
-        "timeout": timeout,
-        # A crawler's HTTP_PROXY is meant for the sites that it visits, not for keys and tokens.
-        "trust_env": False,
-    }
+class Call(NamedTuple):
+    method: str
+    path: str
+    body: str | None = None
+    idempotency_key: str | None = None
+    timeout: float | None = None
+    """For one try, in place of the client's."""
+    retried: bool = True
 
 
-def build(http: httpx.Client | httpx.AsyncClient, call: Call) -> httpx.Request:
-    headers = {} if call.body is None else {"Content-Type": "application/json"}
-    if call.idempotency_key:
-        headers["Idempotency-Key"] = call.idempotency_key
-    timeout = call.timeout or http.timeout
-    return http.build_request(
-        call.method, call.path, content=call.body, headers=headers, timeout=timeout
-    )
+class Answer(NamedTuple):
+    value: Any
 
 
-def answer(response: httpx.Response) -> Any:
-    if response.status_code == 204:
-        return None
-    try:
-        return response.json()
-    except ValueError:
-        raise FirstseenError(f"{_origin(response.request)} did not answer in JSON") from None
+class FailedTry(NamedTuple):
+    kind: type[FirstseenError]
+    """``Unavailable`` if another try may succeed."""
+    detail: str
+    status: int = 0
+    code: str | None = None
+    retry_after: int = 0
+    cause: Exception | None = None
 
 
-def cut_short(error: httpx.RequestError) -> Unavailable:
-    return Unavailable(f"the export was cut short, so start it again: {error!r}")
+Reply = Answer | FailedTry
+
+BeforeBody = Callable[[], None]
+"""Runs once there is a connection. If it raises ``ConnectionError``, the body is not sent."""
+
+
+class Endpoint:
+    """One server: how to reach it, and what its responses mean."""
+
+    def __init__(
+        self,
+        server: str | None,
+        token: str | None,
+        ca_file: str | os.PathLike[str] | None,
+        timeout: float,
+    ) -> None:
+        url = urlsplit(server or os.environ.get("FIRSTSEEN_SERVER") or DEFAULT_SERVER)
+        if url.scheme not in ("http", "https") or not url.hostname:
+            raise ValueError("the server's address must start with http:// or https:// and a host")
+        if url.username is not None or url.query:
+            raise ValueError("the server's address cannot hold a user, a password or a query")
+        self.is_tls = url.scheme == "https"
+        self.host = url.hostname
+        self.port = url.port if url.port is not None else 443 if self.is_tls else 80
+        self.origin = f"{url.scheme}://{url.netloc}"
+        self.prefix = quote(url.path.rstrip("/"), safe="/%!$&'()*+,;=:@")
+        self.trusted = _trusted(ca_file or os.environ.get("FIRSTSEEN_CA_FILE") or None)
+        self.timeout = timeout
+        self._authorization = _authorization(token)
+
+    def headers(self, call: Call) -> dict[str, str]:
+        headers = dict(self._authorization)
+        if call.body is not None:
+            headers["Content-Type"] = "application/json"
+        if call.idempotency_key:
+            headers["Idempotency-Key"] = call.idempotency_key
+        return headers
+
+    def reply(self, status: int, retry_after: str, body: bytes) -> Reply:
+        if not 200 <= status < 300:
+            return self.refusal(status, retry_after, body)
+        try:
+            return Answer(None if status == 204 else json.loads(body))
+        except ValueError:
+            return FailedTry(FirstseenError, f"{self.origin} did not answer in JSON")
+
+    def refusal(self, status: int, retry_after: str, body: bytes) -> FailedTry:
+        try:
+            problem = json.loads(body)
+            detail, code = problem["detail"], problem.get("code")
+        except (ValueError, LookupError, TypeError):
+            detail, code = f"{self.origin} answered with status {status}", None
+        if status in _PASSING_STATUSES:
+            wanted = int(retry_after) if retry_after.isdecimal() else 0
+            return FailedTry(Unavailable, detail, status, code, wanted)
+        kind = Unauthorized if status in (401, 403) else _ERRORS_BY_CODE.get(code, Refused)
+        return FailedTry(kind, detail, status, code)
+
+    def no_answer(self, error: Exception) -> FailedTry:
+        cause = getattr(error, "certificate_error", error)
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            detail = (
+                f"the certificate of {self.origin} is not trusted ({cause.verify_message}): "
+                "for a private CA, set ca_file or FIRSTSEEN_CA_FILE"
+            )
+            return FailedTry(FirstseenError, detail, cause=error)
+        detail = f"no answer from {self.origin}: {_describe(error)}"
+        return FailedTry(Unavailable, detail, cause=error)
+
+
+def pieces(body: bytes) -> Iterator[bytes]:
+    return (body[start : start + PIECE_BYTES] for start in range(0, len(body), PIECE_BYTES))
+
+
+def cut_short(error: Exception) -> Unavailable:
+    return Unavailable(f"the export was cut short, so start it again: {_describe(error)}")
 
 
 def backoff() -> Iterator[float]:
@@ -89,42 +145,39 @@ def backoff() -> Iterator[float]:
 
 
 class Retries:
-    """Judges one call's failures: each method returns how long to pause, or raises."""
+    """Judges one call's failures."""
 
     def __init__(self, retry_for: float) -> None:
         self._deadline = time.monotonic() + retry_for
         self._pauses = backoff()
 
-    def after_error(self, error: httpx.RequestError) -> float:
-        cause: BaseException | None = error
-        while cause is not None:
-            if isinstance(cause, ssl.SSLCertVerificationError):
-                raise FirstseenError(
-                    f"the certificate of {_origin(error.request)} is not trusted "
-                    f"({cause.verify_message}): for a private CA, set ca_file or FIRSTSEEN_CA_FILE"
-                ) from error
-            cause = cause.__cause__ or cause.__context__
-        return self._pause(f"no answer from {_origin(error.request)}: {error!r}")
-
-    def after_status(self, response: httpx.Response) -> float:
-        status = response.status_code
-        try:
-            problem = response.json()
-            detail, code = problem["detail"], problem.get("code")
-        except (ValueError, LookupError, TypeError):
-            detail, code = f"{_origin(response.request)} answered with status {status}", None
-        if status in _PASSING_STATUSES:
-            wanted = response.headers.get("Retry-After", "")
-            return self._pause(detail, int(wanted) if wanted.isdecimal() else 0)
-        kind = Unauthorized if status in (401, 403) else _ERRORS_BY_CODE.get(code, Refused)
-        raise kind(detail, status, code)
-
-    def _pause(self, reason: str, at_least: float = 0) -> float:
+    def pause_after(self, failed: FailedTry) -> float:
+        """Raises if there is to be no other try."""
+        if issubclass(failed.kind, Refused):
+            raise failed.kind(failed.detail, failed.status, failed.code)
         left = self._deadline - time.monotonic()
-        if left <= 0:
-            raise Unavailable(reason)
-        return min(at_least + next(self._pauses), left)
+        if failed.kind is not Unavailable or left <= 0:
+            raise failed.kind(failed.detail) from failed.cause
+        return min(failed.retry_after + next(self._pauses), left)
 
 
-def _origin(request: httpx.Request) -> str:
-    return f"{request.url.scheme}://{request.url.netloc.decode()}"
+def _authorization(token: str | None) -> dict[str, str]:
+    if token is None:
+        token = os.environ.get("FIRSTSEEN_WORKER_TOKEN") or os.environ.get("FIRSTSEEN_ADMIN_TOKEN")
+    # A token read from a file ends in a line break.
+    token = (token or "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise ValueError("the token must be one line of ASCII text")
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def _trusted(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise ValueError(f"cannot read PEM certificates from {ca_file}: {error}") from error
+
+
+def _describe(error: Exception) -> str:
+    # The repr of some of aiohttp's errors holds the request's headers, and so the token.
+    return f"{type(error).__name__}: {error}"

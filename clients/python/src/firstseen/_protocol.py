@@ -7,31 +7,19 @@ returns the operation's result.
 import secrets
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
 from . import _answers
 from ._batch import Batch, to_json
 from ._errors import FirstseenError, Refused, Unavailable
+from ._http import Call
 from ._types import Claims, Duration, Key, SetAside, Work, duration_text, seconds
 
 T = TypeVar("T")
 
 REASON_BYTES = 256
 LONGEST_DELAY = 100 * 365 * 86400
-
-
-@dataclass(frozen=True)
-class Call:
-    method: str
-    path: str
-    body: str | None = None
-    idempotency_key: str | None = None
-    timeout: float | None = None
-    """For one try, in place of the client's."""
-    retried: bool = True
-
 
 Operation: TypeAlias = Generator[Call, Any, T]
 
