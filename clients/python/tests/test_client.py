@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import os
+import socket
 import threading
 import time
 from datetime import timedelta
@@ -144,6 +146,8 @@ def test_mistakes_are_refused_before_anything_is_claimed(connect, server):
     assert client.params()["count"] == 0
     with pytest.raises(ValueError, match="http://"):
         connect("127.0.0.1:7331")
+    with pytest.raises(ValueError, match="password"):
+        connect("http://me:secret@127.0.0.1:7331")
 
 
 def test_a_long_list_is_split_and_equal_parts_are_not_retries(connect, proxy):
@@ -160,6 +164,12 @@ def test_a_list_past_the_default_byte_limit_is_split(client):
 @pytest.mark.server_env(FIRSTSEEN_MAX_KEYS="3")
 def test_a_server_with_lower_limits_gets_smaller_parts(client):
     assert client.check_and_add([*"abcdefghij", "a"]) == [True] * 10 + [False]
+
+
+@pytest.mark.server_env(FIRSTSEEN_MAX_BODY_BYTES="1MiB")
+def test_a_body_that_is_refused_while_it_is_being_sent_is_halved(client):
+    keys = [f"{number:016000}" for number in range(250)]
+    assert client.check_and_add(keys) == [True] * 250
 
 
 def test_a_bad_key_raises_and_the_others_answers_are_kept(connect, server):
@@ -203,6 +213,52 @@ def test_a_cut_export_raises(connect, proxy):
     proxy.answer_limit = 5000
     with pytest.raises(firstseen.Unavailable, match="cut short"):
         list(client.export())
+
+
+@pytest.mark.parametrize("size", [1, 30_000_000], ids=["answer", "upload"])
+def test_silence_ends_a_try(connect, enter, size):
+    silent = enter(socket.create_server(("127.0.0.1", 0)))
+    client = connect(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.1, retry_for=0)
+    with pytest.raises(firstseen.Unavailable, match="Timeout"):
+        client.check_and_add(["x" * size])
+
+
+def test_a_connection_that_the_server_closed_is_not_used(connect, server):
+    client = connect(server.url, retry_for=0)
+    client.add(["a"])
+    server.kill()
+    server.start()
+    assert client.check_and_add(["a", "b"]) == [False, True]
+
+
+def test_a_forked_process_opens_its_own_connection(enter, server):
+    client = enter(firstseen.Client(server.url, retry_for=0, timeout=5))
+    client.add(["a"])
+
+    def hears_its_own_answers(size):
+        return all(client.check(["a"] * size) == [True] * size for _ in range(100))
+
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(not hears_its_own_answers(1))
+        finally:
+            os._exit(1)
+    assert hears_its_own_answers(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_path_prefix_is_kept_and_a_redirect_is_not_followed(connect, site):
+    site.script("/a%20b/sets/default/check", "/elsewhere")
+    with pytest.raises(firstseen.Refused, match="302"):
+        connect(f"{site.url}/a b/").check(["a"])
+    assert list(site.visits) == ["/a%20b/sets/default/check"]
+
+
+def test_an_answer_that_is_not_http_does_not_show_the_token(connect, site):
+    site.respond = lambda *_: (1, {}, "")
+    with pytest.raises(firstseen.Unavailable) as raised:
+        connect(site.url, token=WORKER, retry_for=0).check(["a"])
+    assert WORKER not in str(raised.value)
 
 
 def test_gateway_errors_are_retried_and_a_web_page_is_no_answer(connect, site):

@@ -20,9 +20,9 @@ def field(answer: Any, name: str, kind: type) -> Any:
 
 def column(answer: Any, name: str, kinds: tuple[type, ...], length: int | None = None) -> list[Any]:
     values: list[Any] = field(answer, name, list)
-    if length is not None and len(values) != length:
-        raise unexpected(f"has {len(values)} values in {name!r} for {length} keys")
-    if not all(isinstance(each, kinds) for each in values):
+    if length is not None:
+        _check_length(values, name, length)
+    if not all(issubclass(kind, kinds) for kind in set(map(type, values))):
         raise unexpected(f"has a value of the wrong type in {name!r}")
     return values
 
@@ -42,9 +42,33 @@ def per_key(answer: Any, name: str, length: int, rejected: dict[int, str]) -> li
     if name == "entries":
         return column(answer, name, (dict, type(None)), length)
     values = column(answer, name, (bool, type(None)), length)
-    if any(each is None and index not in rejected for index, each in enumerate(values)):
+    nulls = (index for index, each in enumerate(values) if each is None)
+    if not all(index in rejected for index in nulls):
         raise unexpected(f"has a null in {name!r} for a key that it does not reject")
     return values
+
+
+def share(answer: Any, start: int, stop: int, total: int) -> Any:
+    """What the answer to a merged request says of the keys from ``start`` to ``stop``."""
+    if not isinstance(answer, dict):
+        return answer
+    own = dict(answer)
+    for name, values in answer.items():
+        if name == "rejected":
+            own[name] = [
+                {"index": index - start, "detail": detail}
+                for index, detail in rejections(answer, total).items()
+                if start <= index < stop
+            ]
+        elif isinstance(values, list):
+            _check_length(values, name, total)
+            own[name] = values[start:stop]
+    return own
+
+
+def _check_length(values: list[Any], name: str, length: int) -> None:
+    if len(values) != length:
+        raise unexpected(f"has {len(values)} values in {name!r} for {length} keys")
 
 
 class Parts:

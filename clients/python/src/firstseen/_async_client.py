@@ -16,7 +16,8 @@ from . import _answers
 from ._async_transport import AsyncTransport
 from ._batch import Batch
 from ._errors import FirstseenError, LeaseLapsed
-from ._http import Call, Endpoint, FailedTry, Retries
+from ._http import Answer, Call, Endpoint, FailedTry, Reply, Retries
+from ._merge import Member, Merger
 from ._protocol import Operation, SetProtocol
 from ._types import Claims, Duration, Key, SetAside, Work, Worked, seconds
 from ._worker import Links, Worker, deferring_sigterm, to_queue
@@ -42,6 +43,7 @@ class AsyncClient:
     ) -> None:
         self._set = SetProtocol(set, batch_size)
         self._transport = AsyncTransport(Endpoint(server, token, ca_file, timeout))
+        self._merger = Merger(batch_size)
         self._retry_for = retry_for
         self._renewals: builtins.set[asyncio.Task[None]] = builtins.set()
 
@@ -225,9 +227,7 @@ class AsyncClient:
             call = next(operation)
             while True:
                 try:
-                    answer = (
-                        await self._retry(partial(self._transport.send, call), call.retried)
-                    ).value
+                    answer = (await self._answer(call)).value
                 except FirstseenError as error:
                     call = operation.throw(error)
                 else:
@@ -236,6 +236,29 @@ class AsyncClient:
             result: T = finished.value
             return result
 
+    def _answer(self, call: Call | Member) -> Awaitable[Answer]:
+        if isinstance(call, Member):
+            return self._retry(partial(self._try_member, call))
+        return self._retry(partial(self._transport.send, call), call.retried)
+
+    async def _try_member(self, member: Member) -> Reply:
+        """Tasks gather for one turn of the loop."""
+        if not member.may_join:
+            return await self._transport.send(member.call)
+        woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # The future is cancelled at once with its task, which runs again only later.
+        group = self._merger.join(member, partial(_wake, woken), woken.cancelled)
+        if group.leader is not member:
+            await woken
+        else:
+            reply = None
+            try:
+                await asyncio.sleep(0)
+                reply = await self._transport.send(self._merger.close(group), group.before_body)
+            finally:
+                self._merger.settle(group, reply)
+        return group.reply or await self._transport.send(member.call)
+
     async def _retry(
         self, try_once: Callable[[], Awaitable[T | FailedTry]], retried: bool = True
     ) -> T:
@@ -243,6 +266,11 @@ class AsyncClient:
         while isinstance(reply := await try_once(), FailedTry):  # noqa: ASYNC110
             await asyncio.sleep(retries.pause_after(reply))
         return reply
+
+
+def _wake(future: asyncio.Future[None]) -> None:
+    if not future.cancelled():
+        future.set_result(None)
 
 
 class AsyncLease:

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import chain
+from json.encoder import encode_basestring_ascii
 from operator import add
 from typing import Any
 
@@ -21,10 +23,24 @@ class Batch:
     def __init__(self, keys: Iterable[Key | Work]) -> None:
         if isinstance(keys, str | bytes | Work):
             raise TypeError("keys must be a list of keys: write [key] for a single one")
-        sent = list(keys)
-        self._work = {at: each for at, each in enumerate(sent) if isinstance(each, Work)}
-        self.keys = [_encode(each.key if isinstance(each, Work) else each) for each in sent]
+        sent: list[Any] = list(keys)
+        self._work: dict[int, Work] = {}
+        try:
+            # Keys are nearly always all text, for which this is several times faster.
+            self.keys = list(map(encode_basestring_ascii, sent))
+        except TypeError:
+            self._work = {at: each for at, each in enumerate(sent) if isinstance(each, Work)}
+            self.keys = [_encode(each.key if isinstance(each, Work) else each) for each in sent]
         self.columns = {"keys": self.keys}
+
+    @classmethod
+    def join(cls, batches: list["Batch"]) -> "Batch":
+        """The batches have the same columns."""
+        joined = cls(())
+        for name in batches[0].columns:
+            column = joined.columns.setdefault(name, [])
+            column += chain.from_iterable(each.columns[name] for each in batches)
+        return joined
 
     def to_claim(
         self,

@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 from . import _answers
 from ._batch import Batch
 from ._errors import FirstseenError, LeaseLapsed
-from ._http import Call, Endpoint, FailedTry, Retries
+from ._http import Answer, Call, Endpoint, FailedTry, Reply, Retries
+from ._merge import PATIENCE, Member, Merger
 from ._protocol import Operation, SetProtocol
 from ._transport import Transport
 from ._types import Claims, Duration, Key, SetAside, Work, Worked, seconds
@@ -53,6 +54,7 @@ class Client:
     ) -> None:
         self._set = SetProtocol(set, batch_size)
         self._transport = Transport(Endpoint(server, token, ca_file, timeout))
+        self._merger = Merger(batch_size)
         self._retry_for = retry_for
 
     def check_and_add(
@@ -235,7 +237,7 @@ class Client:
             call = next(operation)
             while True:
                 try:
-                    answer = self._retry(partial(self._transport.send, call), call.retried).value
+                    answer = self._answer(call).value
                 except FirstseenError as error:
                     call = operation.throw(error)
                 else:
@@ -243,6 +245,31 @@ class Client:
         except StopIteration as finished:
             result: T = finished.value
             return result
+
+    def _answer(self, call: Call | Member) -> Answer:
+        if isinstance(call, Member):
+            return self._retry(partial(self._try_member, call))
+        return self._retry(partial(self._transport.send, call), call.retried)
+
+    def _try_member(self, member: Member) -> Reply:
+        """Threads gather while an earlier request is under way."""
+        if not member.may_join:
+            return self._transport.send(member.call)
+        asleep, has_left, reply = threading.Lock(), False, None
+        asleep.acquire()
+        group = self._merger.join(member, asleep.release, lambda: has_left)
+        try:
+            if group.leader is not member:
+                asleep.acquire()
+            else:
+                if group.is_behind:
+                    asleep.acquire(timeout=PATIENCE)
+                reply = self._transport.send(self._merger.close(group), group.before_body)
+        finally:
+            has_left = True
+            if group.leader is member:
+                self._merger.settle(group, reply)
+        return group.reply or self._transport.send(member.call)
 
     def _retry(self, try_once: Callable[[], T | FailedTry], retried: bool = True) -> T:
         retries = Retries(self._retry_for if retried else 0)

@@ -9,11 +9,31 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
 from ssl import SSLEOFError
+from typing import Any
 
 from . import _http
 from ._http import BeforeBody, Call, Endpoint, FailedTry, Reply
 
 _ERRORS = (OSError, HTTPException)
+
+
+class _Connection(HTTPConnection):
+    """Writes a request's headers with its body, so that the server wakes once."""
+
+    _unsent = b""
+
+    def send(self, data: Any) -> None:
+        self._unsent += data
+        if len(self._unsent) >= _http.PIECE_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        unsent, self._unsent = self._unsent, b""
+        super().send(unsent)
+
+
+class _TlsConnection(_Connection, HTTPSConnection):
+    pass
 
 
 class Transport:
@@ -23,7 +43,7 @@ class Transport:
         self.is_closed = False
         self._endpoint = endpoint
         # Each with the process that used it last, and when.
-        self._idle: deque[tuple[HTTPConnection, int, float]] = deque()
+        self._idle: deque[tuple[_Connection, int, float]] = deque()
 
     def send(self, call: Call, before_body: BeforeBody | None = None) -> Reply:
         connection = self._take()
@@ -60,7 +80,7 @@ class Transport:
             while True:
                 self._idle.pop()[0].close()
 
-    def _take(self) -> HTTPConnection:
+    def _take(self) -> _Connection:
         if self.is_closed:
             raise RuntimeError("the client is closed")
         with suppress(IndexError):
@@ -73,11 +93,11 @@ class Transport:
                 connection.close()
         endpoint = self._endpoint
         if endpoint.is_tls:
-            return HTTPSConnection(endpoint.host, endpoint.port, context=endpoint.trusted)
-        return HTTPConnection(endpoint.host, endpoint.port)
+            return _TlsConnection(endpoint.host, endpoint.port, context=endpoint.trusted)
+        return _Connection(endpoint.host, endpoint.port)
 
     def _request(
-        self, connection: HTTPConnection, call: Call, before_body: BeforeBody | None
+        self, connection: _Connection, call: Call, before_body: BeforeBody | None
     ) -> HTTPResponse:
         timeout = call.timeout or self._endpoint.timeout
         if connection.sock is None:
@@ -94,10 +114,11 @@ class Transport:
         # A server that refuses a body hangs up without reading it, but its answer can be read.
         with suppress(ConnectionError, SSLEOFError):
             connection.request(call.method, self._endpoint.prefix + call.path, pieces, headers)
+            connection.flush()
         return connection.getresponse()
 
 
-def _chunks(connection: HTTPConnection, response: HTTPResponse) -> Generator[bytes, None, None]:
+def _chunks(connection: _Connection, response: HTTPResponse) -> Generator[bytes, None, None]:
     with closing(connection), response:
         try:
             while chunk := response.read1(_http.PIECE_BYTES):

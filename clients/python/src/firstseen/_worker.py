@@ -119,7 +119,7 @@ class Worker:
             logger.warning("Some links of %r were not queued: %s", work.key, error)
             rejected = len(error.rejected)
         # Only now is the key done. A crash before this brings it back.
-        yield from self._set.count("/ack", Batch([work]).to_report(None), "acked")
+        yield from self._set.finish(Batch([work]).to_report(None))
         with self._counting:
             self.worked.finished += 1
             self.worked.rejected += rejected
