@@ -83,6 +83,7 @@ class Group:
 
     def settle(self, reply: Reply | None) -> None:
         self.reply = None if self._is_withdrawn else reply
+        # An interrupted leader's body may still be on its way to the connection.
         self._is_withdrawn = True
         if self._shared and self._is_sent and not _did_nothing(reply):
             start, total = 0, sum(len(each.batch.keys) for each in self.members)
