@@ -145,6 +145,13 @@ def test_the_repeat_of_a_refused_call_claims_only_its_own_keys(together, enter, 
     assert client.check_and_add(["b"]) == [True]
 
 
+def test_calls_that_may_have_landed_do_not_go_alone(together, proxy, site):
+    proxy.upstream = site.server_address
+    site.script("/sets/default/check-and-add", 502, 400)
+    assert [each.status for each in together(claim("a"), claim("b"))] == [400, 400]
+    assert len({body for _, body in site.posts}) == 1
+
+
 def test_a_merged_answer_of_the_wrong_length_fails_every_call(together, proxy, site):
     proxy.upstream = site.server_address
     site.scripts["/sets/default/check-and-add"] = [(200, {}, '{"new": [false]}')]

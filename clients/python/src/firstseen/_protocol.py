@@ -202,7 +202,8 @@ class SetProtocol:
             try:
                 answer = yield member
             except Refused as error:
-                if error.status not in _BODY_STATUSES:
+                # A 400 can come of a cut body, so it does not show that no earlier try landed.
+                if error.status not in ((413,) if member.seat else _BODY_STATUSES):
                     raise
                 member.seat = None
             else:
