@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::admission::Permit;
 use crate::Error;
+use crate::engine::Verdict;
 use crate::model::{BatchBuilder, KeyBatch, KeyKind, KeyRules, Versions};
 
 #[derive(Debug, Clone, Copy)]
@@ -102,20 +103,31 @@ pub enum Selection {
 }
 
 /// The answer to a request with keys.
-pub struct Answer<T> {
+pub struct Answer<T, P = Permit> {
     pub value: T,
     /// Knows which keys were rejected.
     pub keys: Arc<KeyBatch>,
     pub single: bool,
-    /// The request's memory, which the caller keeps until it has passed the answer on.
-    pub permit: Permit,
+    /// The request's memory, which the caller keeps until it has passed the answer on. Merged
+    /// claims have one permit between them, and `()` here.
+    pub permit: P,
 }
 
 /// One value for each key sent, in order, with `None` for a rejected key.
 pub type ByPosition<T> = Vec<Option<T>>;
 
-impl Answer<()> {
-    pub(super) fn with<T>(self, value: T) -> Answer<T> {
+impl<P> Answer<(), P> {
+    /// Moves a request's keys into an answer that has no value yet.
+    pub(super) fn take_keys(request: &mut KeysRequest, permit: P) -> Self {
+        Self {
+            value: (),
+            keys: Arc::new(std::mem::take(&mut request.keys)),
+            single: request.single,
+            permit,
+        }
+    }
+
+    pub(super) fn with<T>(self, value: T) -> Answer<T, P> {
         Answer {
             value,
             keys: self.keys,
@@ -125,9 +137,18 @@ impl Answer<()> {
     }
 
     /// Gives each position the value of its key. `values` follow the batch's distinct keys.
-    pub(super) fn by_position<T: Clone>(self, values: &[T]) -> Answer<ByPosition<T>> {
+    pub(super) fn by_position<T: Clone>(self, values: &[T]) -> Answer<ByPosition<T>, P> {
         let places = self.keys.places();
         let value = places.map(|place| Some(values[place?.0].clone())).collect();
+        self.with(value)
+    }
+
+    /// Like `by_position`, except that a repeated key is a duplicate after its first position.
+    pub(super) fn new_at_first_position(
+        self,
+        verdicts: &[Verdict],
+    ) -> Answer<ByPosition<Verdict>, P> {
+        let value = Vec::from_iter(self.keys.new_at_first_position(|index| verdicts[index]));
         self.with(value)
     }
 }

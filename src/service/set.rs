@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::admission::{Budget, LARGE_BODY, hold};
+use futures_util::future::join_all;
+
+use super::admission::{Budget, LARGE_BODY, Permit, hold};
 use super::columns;
 use super::request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading};
 use super::roles::{Operation, Role};
@@ -17,6 +19,9 @@ const BYTES_PER_KEY: usize = 256;
 
 /// Any key may bring a payload with it, so a lookup asks the engine for this many at a time.
 const LOOKUP_STEP: usize = 128;
+
+/// The operation's name in a retry id.
+const CHECK_AND_ADD: &[u8] = b"check-and-add";
 
 pub struct SetService<'a> {
     pub(super) set: Arc<dyn KeySet>,
@@ -34,11 +39,39 @@ impl SetService<'_> {
         idempotency_key: Option<&[u8]>,
     ) -> Result<Answer<ByPosition<Verdict>>, S::Error> {
         let (answer, verdicts) = self
-            .claim_as(b"check-and-add", source, idempotency_key)
+            .claim_as(CHECK_AND_ADD, source, idempotency_key)
             .await?;
-        let by_position =
-            Vec::from_iter(answer.keys.new_at_first_position(|index| verdicts[index]));
-        Ok(answer.with(by_position))
+        Ok(answer.new_at_first_position(&verdicts))
+    }
+
+    /// Runs several claims at once, each with the retry id that `claim` would give it, so that any
+    /// of them can be retried alone. They race for a common key as separate requests do.
+    ///
+    /// They are read on this thread, so together they must be no longer than `LARGE_BODY`.
+    pub async fn claim_merged<S: KeySource>(
+        &self,
+        sources: Vec<(S, String)>,
+    ) -> Result<(Vec<Answer<ByPosition<Verdict>, ()>>, Permit), S::Error> {
+        self.role.authorise(Operation::Claim)?;
+        // One reservation, since claims that each held a part could wait for each other.
+        let sizes = Vec::from_iter(sources.iter().map(|(source, _)| self.size(source)));
+        let cost = sizes.iter().map(|&size| self.cost(Operation::Claim, size));
+        let permit = self.budget.reserve(cost.sum()).await?;
+
+        // None starts until all have been read, so a mistake in one leaves the set as it was.
+        let mut claiming = Vec::with_capacity(sources.len());
+        for ((source, idempotency_key), size) in sources.into_iter().zip(sizes) {
+            let mut request = read(&source, self.set.rules(), self.limits, size)?;
+            let answer = Answer::take_keys(&mut request, ());
+            let idempotency_key = Some(idempotency_key.as_bytes());
+            let claim = terms(CHECK_AND_ADD, &answer.keys, request, idempotency_key)?;
+            claiming.push(async move {
+                let verdicts = self.run_claim(&answer.keys, claim).await?;
+                Ok(answer.new_at_first_position(&verdicts))
+            });
+        }
+        let answers: Result<_> = join_all(claiming).await.into_iter().collect();
+        Ok((answers?, permit))
     }
 
     /// The same claim, answered with the number of new keys.
@@ -51,8 +84,7 @@ impl SetService<'_> {
         Ok(answer.with(count(&new) as u64))
     }
 
-    /// Returns the admitted keys, and whether each distinct one is new. `name` goes into the retry
-    /// id, which is stored.
+    /// Returns the admitted keys, and whether each distinct one is new.
     async fn claim_as<S: KeySource>(
         &self,
         name: &[u8],
@@ -60,48 +92,16 @@ impl SetService<'_> {
         idempotency_key: Option<&[u8]>,
     ) -> Result<(Answer<()>, Vec<Verdict>), S::Error> {
         let (answer, request) = self.admit(Operation::Claim, source).await?;
-        let keys = &answer.keys;
-        if request.queue && request.lease.is_some() {
-            Err(Error::Invalid("send `lease` or `queue`, not both: queued keys wait for whichever lease reclaims them".into()))?;
-        }
-        let lease: Option<LeaseId> = request.lease.as_deref().map(str::parse).transpose()?;
-        let payloads = request.payloads.unwrap_or_default();
+        let claim = terms(name, &answer.keys, request, idempotency_key)?;
+        let new = self.run_claim(&answer.keys, claim).await?;
+        Ok((answer, new))
+    }
 
-        let retry_id = idempotency_key.map(|idempotency_key| {
-            let digest = keys.digest().to_le_bytes();
-            let lease = lease.map_or(0, |id| id.0.get()).to_le_bytes();
-            let ttl = request.ttl.map_or(0, millis).to_le_bytes();
-            let payloads =
-                (payloads.iter()).map(|json| json.as_deref().unwrap_or("null").as_bytes());
-            let parts = [idempotency_key, name, &digest, &lease, &ttl];
-            let versions = keys.versions().map(|all| all.digest().to_le_bytes());
-            let options = [
-                request.queue.then_some(&b"queue"[..]),
-                versions.as_ref().map(|digest| &digest[..]),
-            ];
-            RetryId::of(
-                parts
-                    .into_iter()
-                    .chain(payloads)
-                    .chain(options.into_iter().flatten()),
-            )
-        });
-        // A repeated key keeps the payload of its first position.
-        let payloads = (payloads.into_iter().zip(keys.places()))
-            .filter_map(|(payload, place)| matches!(place, Some((_, true))).then_some(payload));
-        let claim = Claim {
-            retry_id,
-            ttl: request.ttl,
-            holder: lease
-                .map(Holder::Lease)
-                .or(request.queue.then_some(Holder::Queue(0))),
-            payloads: payloads.collect(),
-        };
-
+    async fn run_claim(&self, keys: &Arc<KeyBatch>, claim: Claim) -> Result<Vec<Verdict>> {
         let new = self.set.claim(keys.clone(), claim).await?;
         let valid = keys.positions() - keys.rejected().len();
         self.set.counters().claimed(valid, count(&new));
-        Ok((answer, new))
+        Ok(new)
     }
 
     /// Whether each key is stored. Exact.
@@ -217,8 +217,28 @@ impl SetService<'_> {
         source: S,
     ) -> Result<(Answer<()>, KeysRequest), S::Error> {
         self.role.authorise(operation)?;
+        let size @ (bytes, _) = self.size(&source);
+        let permit = self.budget.reserve(self.cost(operation, size)).await?;
+
+        let (set, limits) = (self.set.clone(), *self.limits);
+        let read = move || read(&source, set.rules(), &limits, size);
+        let mut request = if bytes <= LARGE_BODY {
+            read()?
+        } else {
+            // The permits bound how many of these run at once.
+            blocking(move || Ok(read())).await??
+        };
+        Ok((Answer::take_keys(&mut request, permit), request))
+    }
+
+    /// A source's bytes, and the most keys that will be read from it.
+    fn size(&self, source: &impl KeySource) -> (usize, usize) {
         let (bytes, keys) = source.size();
-        let keys = keys.min(self.limits.max_keys);
+        (bytes, keys.min(self.limits.max_keys))
+    }
+
+    /// The memory that a request of this size expands to.
+    fn cost(&self, operation: Operation, (bytes, keys): (usize, usize)) -> usize {
         // Each byte is in the source, the batch and the write to the store. Escaping can triple a
         // URL, and its spelling is kept too.
         let copies = if self.key_kind() == KeyKind::Url {
@@ -226,31 +246,61 @@ impl SetService<'_> {
         } else {
             3
         };
-        let mut cost = copies * bytes + BYTES_PER_KEY * keys;
-        cost += match operation {
+        let from_the_store = match operation {
             Operation::Lookup => (keys * self.limits.max_payload_bytes).min(MAX_WORK_BYTES),
             // It may read a page of the list, whatever its own size.
             Operation::Requeue => MAX_WORK_BYTES,
             _ => 0,
         };
-        let permit = self.budget.reserve(cost).await?;
-
-        let (set, limits) = (self.set.clone(), *self.limits);
-        let read = move || read(&source, set.rules(), &limits, (bytes, keys));
-        let mut request = if bytes <= LARGE_BODY {
-            read()?
-        } else {
-            // The permits bound how many of these run at once.
-            blocking(move || Ok(read())).await??
-        };
-        let answer = Answer {
-            value: (),
-            keys: Arc::new(std::mem::take(&mut request.keys)),
-            single: request.single,
-            permit,
-        };
-        Ok((answer, request))
+        copies * bytes + BYTES_PER_KEY * keys + from_the_store
     }
+}
+
+/// What a request asks of the engine. `name` goes into the retry id, which is stored.
+fn terms(
+    name: &[u8],
+    keys: &KeyBatch,
+    request: KeysRequest,
+    idempotency_key: Option<&[u8]>,
+) -> Result<Claim> {
+    if request.queue && request.lease.is_some() {
+        Err(Error::Invalid(
+            "send `lease` or `queue`, not both: queued keys wait for whichever lease reclaims them"
+                .into(),
+        ))?;
+    }
+    let lease: Option<LeaseId> = request.lease.as_deref().map(str::parse).transpose()?;
+    let payloads = request.payloads.unwrap_or_default();
+
+    let retry_id = idempotency_key.map(|idempotency_key| {
+        let digest = keys.digest().to_le_bytes();
+        let lease = lease.map_or(0, |id| id.0.get()).to_le_bytes();
+        let ttl = request.ttl.map_or(0, millis).to_le_bytes();
+        let payloads = (payloads.iter()).map(|json| json.as_deref().unwrap_or("null").as_bytes());
+        let parts = [idempotency_key, name, &digest, &lease, &ttl];
+        let versions = keys.versions().map(|all| all.digest().to_le_bytes());
+        let options = [
+            request.queue.then_some(&b"queue"[..]),
+            versions.as_ref().map(|digest| &digest[..]),
+        ];
+        RetryId::of(
+            parts
+                .into_iter()
+                .chain(payloads)
+                .chain(options.into_iter().flatten()),
+        )
+    });
+    // A repeated key keeps the payload of its first position.
+    let payloads = (payloads.into_iter().zip(keys.places()))
+        .filter_map(|(payload, place)| matches!(place, Some((_, true))).then_some(payload));
+    Ok(Claim {
+        retry_id,
+        ttl: request.ttl,
+        holder: lease
+            .map(Holder::Lease)
+            .or(request.queue.then_some(Holder::Queue(0))),
+        payloads: payloads.collect(),
+    })
 }
 
 fn read<S: KeySource>(

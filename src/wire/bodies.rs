@@ -28,6 +28,7 @@ pub mod field {
     pub const ACKED: &str = "acked";
     pub const FAILED: &str = "failed";
     pub const REQUEUED: &str = "requeued";
+    pub const ANSWERS: &str = "answers";
     pub const REJECTED: &str = "rejected";
 }
 

@@ -1,7 +1,7 @@
 //! Reading and writing bodies, with errors that name the field at fault.
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::problem::{Code, Problem};
 
@@ -43,10 +43,13 @@ pub fn settings<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
             "this path takes a few settings, in a body of at most {MAX_SETTINGS_BYTES} bytes"
         )));
     }
-    let text = match body.trim_ascii() {
+    read(match body.trim_ascii() {
         b"" => "{}",
         _ => object_text(body)?,
-    };
+    })
+}
+
+pub fn read<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Problem> {
     let mut reader = serde_json::Deserializer::from_str(text);
     let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
         let field = error.path().iter().next().map(ToString::to_string);

@@ -3,6 +3,7 @@
 pub mod bodies;
 pub mod json;
 pub mod key;
+pub mod merged;
 pub mod parse;
 pub mod problem;
 mod values;

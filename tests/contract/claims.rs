@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::set::{Set, keys, race, sorted};
 
@@ -54,6 +54,50 @@ pub fn another_body_is_another_request(set: &Set) {
     }
     let added = set.post_as("r", "/add", json!({"keys": ["a", "b"]}));
     assert_eq!(added.ok()["added"], 0);
+}
+
+/// Sends the bodies as the claims `r0`, `r1` and so on of one request, and returns their answers.
+fn merged(set: &Set, bodies: &[Value]) -> Value {
+    let claim = |(at, body)| json!({"idempotency_key": format!("r{at}"), "body": body});
+    let claims = Value::from_iter(bodies.iter().enumerate().map(claim));
+    let reply = set.post("/check-and-add/merged", json!({"claims": claims}));
+    reply.ok()["answers"].take()
+}
+
+pub fn a_merged_claim_is_retried_alone(set: &Set) {
+    set.create(json!({})).claim(["old", "stale"]);
+    let bodies = [
+        json!({"keys": ["a", "old", "a", ""], "ttl": "1h"}),
+        json!({"keys": ["b", "stale"], "version": "2", "queue": true, "payloads": [{"n": 1}, 2]}),
+        json!({"key": "c", "lease": set.lease("1h")}),
+    ];
+    let rejected = json!([{"index": 3, "detail": "the key is empty"}]);
+    let answers = json!([
+        {"new": [true, false, false, null], "rejected": rejected},
+        {"new": [true, true], "changed": [false, true]},
+        {"new": true},
+    ]);
+    let alone = |at: usize| {
+        set.post_as(&format!("r{at}"), "/check-and-add", bodies[at].clone())
+            .ok()
+    };
+    // One claim lands alone before the merged request does, and the others after it.
+    assert_eq!(alone(2), answers[2]);
+    assert_eq!(merged(set, &bodies), answers);
+    assert_eq!(Value::from_iter((0..3).map(alone)), answers);
+    assert_eq!(merged(set, &bodies), answers);
+    assert_eq!(set.entry("b")["payload"], json!({"n": 1}));
+}
+
+pub fn one_of_two_merged_claims_wins_their_common_key(set: &Set) {
+    set.create(json!({"keys": "url"}));
+    let bodies = ["http://a.example/", "HTTP://A.example/#top"].map(|url| json!({"keys": [url]}));
+    let answers = merged(set, &bodies);
+    assert_ne!(answers[0], answers[1]);
+    for at in [1, 0] {
+        let again = set.claim_as(&format!("r{at}"), bodies[at].clone());
+        assert_eq!(json!({"new": again}), answers[at]);
+    }
 }
 
 pub fn a_bad_key_spares_its_batch(set: &Set) {

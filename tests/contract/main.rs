@@ -43,6 +43,8 @@ macro_rules! replicas {
                 a_key_is_new_once,
                 a_retry_gets_its_first_answer,
                 another_body_is_another_request,
+                a_merged_claim_is_retried_alone,
+                one_of_two_merged_claims_wins_their_common_key,
                 a_bad_key_spares_its_batch,
                 any_bytes_are_a_key,
                 a_large_batch_keeps_its_order,

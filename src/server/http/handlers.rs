@@ -16,10 +16,10 @@ use crate::wire::bodies::{
     CheckQuery, Health, NewLease, Opened, Rebuilding, ReclaimBody, ReleaseQuery, Renewed,
     SetAsideList, SetAsideQuery, Sets, WorkList, field,
 };
-use crate::wire::json;
 use crate::wire::key::JsonKey;
 use crate::wire::parse::Shape;
 use crate::wire::problem::Problem;
+use crate::wire::{json, merged};
 
 pub type Reply = Result<Response, Problem>;
 
@@ -27,6 +27,12 @@ pub async fn check_and_add(mut call: Call<'_>) -> Reply {
     let (set, keys) = (call.set().await?, call.keys(Shape::Claim));
     let new = set.claim(keys, call.idempotency_key()?).await?;
     Ok(respond::verdicts(new))
+}
+
+pub async fn check_and_add_merged(call: Call<'_>) -> Reply {
+    let set = call.set().await?;
+    let (answers, permit) = set.claim_merged(merged::split(&call.body)?).await?;
+    Ok(respond::merged(&answers, permit))
 }
 
 pub async fn add(mut call: Call<'_>) -> Reply {

@@ -59,6 +59,10 @@ fn describe(handler: &str) -> Description {
             "Only the request that owns a key, or its retry, hears `true`. A key that is repeated \
              in one\nbatch is new at its first position only."],
             "Claim", &[["200", "Whether each key is new", "New"]]),
+        "check_and_add_merged" => (["keys", "Make several claims in one request",
+            "Each is the claim that `/check-and-add` makes of that body and `Idempotency-Key`, and \
+             can be\nretried there alone. If one fails, the request fails, and others may have landed."],
+            "MergedClaims", &[["200", "Each claim's answer, in order", "MergedAnswers"]]),
         "add" => (["keys", "Claim each key, and count the new ones", ""],
             "Claim", &[["200", "How many keys were new", "Added"]]),
         "check" => (["keys", "Ask whether each key is stored", "Exact, and changes nothing."],

@@ -5,7 +5,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::engine::Verdict;
 use crate::model::KeyBatch;
@@ -18,41 +18,64 @@ use crate::wire::problem::Problem;
 /// The size of a connection's own buffer. A body or an answer that fits in it is not charged.
 pub const CONNECTION_BUFFER: usize = 32 << 10;
 
-/// A list with one value for each key, or the value alone for a single key.
 pub fn per_key<T: Serialize>(field: &'static str, answer: Answer<ByPosition<T>>) -> Response {
-    columns(
-        &[(field, &answer.value)],
-        &answer.keys,
-        answer.single,
-        answer.permit,
-    )
+    let columns = Columns(&[(field, &answer.value)], &answer.keys, answer.single);
+    with_permit(&columns, room(&answer.keys), answer.permit)
 }
 
-/// `new`, and `changed` beside it if the request has versions.
 pub fn verdicts(answer: Answer<ByPosition<Verdict>>) -> Response {
-    let column =
-        |is: fn(Verdict) -> bool| Vec::from_iter(answer.value.iter().map(|one| one.map(is)));
-    let (new, keys) = (column(Verdict::is_new), &answer.keys);
-    if keys.versions().is_none() {
-        return columns(&[(field::NEW, &new)], keys, answer.single, answer.permit);
-    }
-    let changed = column(|verdict| verdict == Verdict::Changed);
-    let both = [(field::NEW, &new), (field::CHANGED, &changed)];
-    columns(&both, keys, answer.single, answer.permit)
+    let verdicts = Verdicts(&answer.value, &answer.keys, answer.single);
+    with_permit(&verdicts, room(&answer.keys), answer.permit)
 }
 
-fn columns<T: Serialize, const N: usize>(
-    columns: &[(&'static str, &ByPosition<T>); N],
-    keys: &KeyBatch,
-    single: bool,
-    permit: Permit,
-) -> Response {
-    if single {
-        let values = columns.map(|(field, column)| (field, column.first()));
-        return with_permit(&KeysAnswer(&values, keys.rejected()), 0, permit);
+pub fn merged(answers: &[Answer<ByPosition<Verdict>, ()>], permit: Permit) -> Response {
+    let each = (answers.iter()).map(|answer| Verdicts(&answer.value, &answer.keys, answer.single));
+    let room = answers.iter().map(|answer| room(&answer.keys)).sum();
+    let body = KeysAnswer(&[(field::ANSWERS, Vec::from_iter(each))], &[]);
+    with_permit(&body, room, permit)
+}
+
+/// About the length of an answer with a flag for each key, and another for each version.
+fn room(keys: &KeyBatch) -> usize {
+    let columns = if keys.versions().is_some() { 2 } else { 1 };
+    columns * "false,".len() * keys.positions()
+}
+
+/// `new`, and `changed` beside it if the request has versions. The rest is as in `Columns`.
+struct Verdicts<'a>(&'a ByPosition<Verdict>, &'a KeyBatch, bool);
+
+impl Serialize for Verdicts<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let Self(verdicts, keys, single) = *self;
+        let column =
+            |is: fn(Verdict) -> bool| Vec::from_iter(verdicts.iter().map(|one| one.map(is)));
+        let new = column(Verdict::is_new);
+        if keys.versions().is_none() {
+            return Columns(&[(field::NEW, &new)], keys, single).serialize(out);
+        }
+        let changed = column(|verdict| verdict == Verdict::Changed);
+        let both = [(field::NEW, &new), (field::CHANGED, &changed)];
+        Columns(&both, keys, single).serialize(out)
     }
-    let room = N * "false,".len() * keys.positions();
-    with_permit(&KeysAnswer(columns, keys.rejected()), room, permit)
+}
+
+/// Named lists with one value for each of these keys. If the flag is set, the request had a single
+/// key, and each value stands alone.
+struct Columns<'a, T, const N: usize>(
+    &'a [(&'static str, &'a ByPosition<T>); N],
+    &'a KeyBatch,
+    bool,
+);
+
+impl<T: Serialize, const N: usize> Serialize for Columns<'_, T, N> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let Self(columns, keys, single) = *self;
+        if single {
+            let values = columns.map(|(field, column)| (field, column.first()));
+            return KeysAnswer(&values, keys.rejected()).serialize(out);
+        }
+        KeysAnswer(columns, keys.rejected()).serialize(out)
+    }
 }
 
 pub fn count(field: &'static str, answer: Answer<u64>) -> Response {

@@ -44,6 +44,7 @@ macro_rules! routes {
 /// Rows are tried in order, so the busiest come first.
 pub static ROUTES: &[Route] = routes! {
     POST   "/check-and-add"     check_and_add "check-and-add" Some(Claim),        PER_SET;
+    POST   "/check-and-add/merged" check_and_add_merged "check-and-add" Some(Claim), PER_SET;
     POST   "/check"             check         "check"         Some(Check),        PER_SET | QUERY;
     POST   "/add"               add           "add"           Some(Claim),        PER_SET;
     POST   "/ack"               ack           "ack"           Some(UseLease),     PER_SET;

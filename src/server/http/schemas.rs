@@ -4,12 +4,13 @@ use serde_json::{Map, Value, json};
 
 use crate::model::{MAX_REASON_BYTES, MAX_VERSION_BYTES};
 use crate::wire::bodies::field;
+use crate::wire::merged::MAX_CLAIMS;
 
 pub fn named(schema: &str) -> Value {
     json!({"$ref": format!("#/components/schemas/{schema}")})
 }
 
-pub fn bodies(max_keys: usize) -> [(&'static str, Value); 7] {
+pub fn bodies(max_keys: usize) -> [(&'static str, Value); 8] {
     let text = json!({"type": "string", "minLength": 1});
     let number = json!({"type": "integer", "minimum": 0, "description": "In an integer set."});
     let hex = json!({
@@ -83,9 +84,21 @@ pub fn bodies(max_keys: usize) -> [(&'static str, Value); 7] {
         "sort_query": {"type": ["boolean", "null"]},
         "drop_params": {"type": ["array", "null"], "items": text, "maxItems": 256},
     }});
+    let claim = json!({
+        "type": "object", "required": ["idempotency_key", "body"], "additionalProperties": false,
+        "properties": {
+            "idempotency_key": {"type": "string", "pattern": "^[!-~]([ -~]*[!-~])?$", "description": "Random text, fresh for each claim."},
+            "body": named("Claim"),
+        },
+    });
+    let merged = json!({
+        "type": "object", "required": ["claims"], "additionalProperties": false,
+        "properties": {"claims": {"type": "array", "maxItems": MAX_CLAIMS, "items": claim}},
+    });
     [
         ("Keys", one_of(&keys, json!({}))),
         ("Claim", one_of(&keys, with_versions(terms))),
+        ("MergedClaims", merged),
         ("Ack", one_of(&keys, with_versions(json!({})))),
         ("Failure", failure),
         (
@@ -100,7 +113,7 @@ pub fn bodies(max_keys: usize) -> [(&'static str, Value); 7] {
     ]
 }
 
-pub fn answers() -> [(&'static str, Value); 8] {
+pub fn answers() -> [(&'static str, Value); 9] {
     let answer = |field: &str, schema: &Value| {
         let rejected = json!({"type": "array", "items": named("Rejected")});
         let properties = [
@@ -118,8 +131,13 @@ pub fn answers() -> [(&'static str, Value); 8] {
     let count = json!({"type": "integer", "minimum": 0});
     let mut new = answer(field::NEW, &flags);
     new["properties"][field::CHANGED] = flags.clone();
+    let merged = json!({
+        "type": "object", "required": [field::ANSWERS],
+        "properties": {field::ANSWERS: {"type": "array", "items": named("New")}},
+    });
     [
         ("New", new),
+        ("MergedAnswers", merged),
         (
             "Checked",
             json!({"oneOf": [answer(field::PRESENT, &flags), answer(field::MAYBE, &flags)]}),
