@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import random
+import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -66,11 +67,12 @@ def test_calls_share_a_request_and_the_first_wins_a_key(together, proxy):
 
 def test_calls_with_other_terms_do_not_share(together, client, proxy):
     queued = [methodcaller("queue", [key], [key * 2]) for key in "de"]
-    together(claim("a"), claim("b", ttl="1h"), claim("c", idempotency_key="mine"), *queued)
+    together(claim("a"), claim("b", ttl="1h"), claim("c", idempotency_key='my "key"'), *queued)
     a, b, _, d, e = client.lookup(list("abcde"))
     assert (list(a), "expires_at" in b) == (["first_seen"], True)
     assert (d["payload"], e["payload"]) == ("dd", "ee")
-    assert len(proxy.requests) == 4
+    assert len(proxy.requests) == 3
+    assert client.check_and_add(["c"], idempotency_key='my "key"') == [True]
 
 
 def test_each_version_of_a_key_is_new_however_the_key_is_spelled(together, client, proxy):
@@ -83,7 +85,7 @@ def test_each_version_of_a_key_is_new_however_the_key_is_spelled(together, clien
     )
     assert (first, same, other, mixed) == ([True], [True, False], [True], [True, True])
     assert (first.changed, same.changed) == ([True], [False, False])
-    assert len(proxy.requests) == 3
+    assert len(proxy.requests) == 1
 
 
 def test_a_rejected_key_fails_only_its_own_call(together, proxy):
@@ -94,7 +96,9 @@ def test_a_rejected_key_fails_only_its_own_call(together, proxy):
     )
     assert (good, after) == ([True], [True])
     assert (list(bad.rejected), bad.answers) == ([1, 2], [True, None, None])
-    assert len(proxy.requests) == 1
+    good, bad = together(methodcaller("check", ["a"]), methodcaller("check", ["b", ""]))
+    assert (good, list(bad.rejected), bad.answers) == ([True], [1], [True, None])
+    assert len(proxy.requests) == 2
 
 
 @pytest.mark.server_env(FIRSTSEEN_MAX_KEYS="3", FIRSTSEEN_MAX_BODY_BYTES="20KiB")
@@ -116,24 +120,45 @@ def test_a_lost_answer_is_asked_for_again(together, proxy):
     assert together(claim("a"), claim("a", "b")) == [[True], [False, True]]
 
 
+@pytest.fixture
+def fail_together(together, proxy):
+    """Returns the idempotency keys of calls that share a request and get no answer."""
+
+    def run(*calls, has_landed, **options):
+        proxy.lose_answer, proxy.cut_off = lambda _: True, not has_landed
+        errors = together(*calls, retry_for=0, **options)
+        assert {type(each) for each in errors} == {firstseen.Unavailable}
+        assert proxy.count(b"/merged") == len(proxy.requests) == has_landed
+        return [each.idempotency_key for each in errors]
+
+    return run
+
+
 @pytest.mark.parametrize("has_landed", [True, False])
-def test_another_client_repeats_a_merged_call_with_its_errors_key(
-    together, client, proxy, has_landed
+def test_one_of_two_repeats_hears_that_their_common_url_is_new(
+    fail_together, enter, server, has_landed
 ):
+    client = enter(firstseen.Client(server.url, set="urls"))
+    client.put_set(keys="url")
     client.add(["old"])
-    proxy.lose_answer, proxy.cut_off = lambda _: True, not has_landed
-    calls = [["a", "old"], ["a", "b"], ["c"]]
-    errors = together(*(claim(*keys) for keys in calls), retry_for=0)
-    assert {type(each) for each in errors} == {firstseen.Unavailable}
-    keys = [each.idempotency_key for each in errors]
-    with pytest.raises(ValueError, match="other arguments"):
-        client.check_and_add(["d"], idempotency_key=keys[0])
-    with pytest.raises(ValueError, match="damaged"):
-        client.check_and_add(calls[0], idempotency_key=keys[0][:64])
-    (failed_again,) = together(claim("c", idempotency_key=keys[2]), retry_for=0)
-    keys[2] = failed_again.idempotency_key
-    again = [client.check_and_add(calls[n], idempotency_key=keys[n]) for n in (2, 1, 0)]
-    assert again == [[True], [False, True], [True, False]]
+    calls = [["http://a.example/", "old", "same"], ["HTTP://A.example/#top", "own", "same"]]
+    keys = fail_together(*(claim(*each) for each in calls), has_landed=has_landed, set="urls")
+    assert all(re.fullmatch("[0-9a-f]{32}", key) for key in keys)
+    for _ in range(2):
+        second, first = (client.check_and_add(calls[n], idempotency_key=keys[n]) for n in (1, 0))
+        assert first == [has_landed, False, has_landed]
+        assert second == [not has_landed, True, not has_landed]
+
+
+@pytest.mark.parametrize("has_landed", [True, False])
+def test_a_late_repeat_leaves_the_other_calls_keys_alone(fail_together, client, has_landed):
+    calls = claim("mine", version="1"), claim("removed", "changed", version="1")
+    key, _ = fail_together(*calls, has_landed=has_landed)
+    client.remove(["removed"])
+    client.check_and_add(["changed"], version="2")
+    assert client.check_and_add(["mine"], version="1", idempotency_key=key) == [True]
+    removed, changed = client.lookup(["removed", "changed"])
+    assert (removed, changed["version"]) == (None, "2")
 
 
 def test_the_repeat_of_a_refused_call_claims_only_its_own_keys(together, enter, server):
@@ -145,17 +170,18 @@ def test_the_repeat_of_a_refused_call_claims_only_its_own_keys(together, enter, 
     assert client.check_and_add(["b"]) == [True]
 
 
-def test_calls_that_may_have_landed_do_not_go_alone(together, proxy, site):
+def test_calls_go_alone_to_a_server_that_cannot_merge(together, proxy, site):
     proxy.upstream = site.server_address
-    site.script("/sets/default/check-and-add", 502, 400)
-    assert [each.status for each in together(claim("a"), claim("b"))] == [400, 400]
-    assert len({body for _, body in site.posts}) == 1
+    site.script("/sets/default/check-and-add/merged", 404)
+    site.scripts["/sets/default/check-and-add"] = [(200, {}, '{"new": [true]}')]
+    assert together(claim("a"), claim("b")) == [[True], [True]]
 
 
 def test_a_merged_answer_of_the_wrong_length_fails_every_call(together, proxy, site):
     proxy.upstream = site.server_address
-    site.scripts["/sets/default/check-and-add"] = [(200, {}, '{"new": [false]}')]
-    assert all("the answer" in str(each) for each in together(claim("a"), claim("b")))
+    site.respond = lambda *_: (200, {}, '{"answers": [{"new": [false]}], "present": [false]}')
+    for call in (claim("a"), methodcaller("check", ["a"])):
+        assert all("the answer has 1 values" in str(each) for each in together(call, call))
 
 
 @pytest.mark.parametrize("cancelled", ["a", "b"], ids=["leader", "follower"])

@@ -48,27 +48,34 @@ def per_key(answer: Any, name: str, length: int, rejected: dict[int, str]) -> li
     return values
 
 
-def share(answer: Any, start: int, stop: int, total: int) -> Any:
-    """What the answer to a merged request says of the keys from ``start`` to ``stop``."""
+def nth(answer: Any, index: int, total: int) -> Any:
+    """One claim's answer, from that to ``total`` merged claims."""
+    answers = field(answer, "answers", list)
+    _check_length(answers, "answers", total)
+    return answers[index]
+
+
+def share(answer: Any, span: range, total: int) -> Any:
+    """What the answer about ``total`` keys says of those in ``span``."""
     if not isinstance(answer, dict):
         return answer
     own = dict(answer)
     for name, values in answer.items():
         if name == "rejected":
             own[name] = [
-                {"index": index - start, "detail": detail}
+                {"index": index - span.start, "detail": detail}
                 for index, detail in rejections(answer, total).items()
-                if start <= index < stop
+                if index in span
             ]
         elif isinstance(values, list):
             _check_length(values, name, total)
-            own[name] = values[start:stop]
+            own[name] = values[span.start : span.stop]
     return own
 
 
 def _check_length(values: list[Any], name: str, length: int) -> None:
     if len(values) != length:
-        raise unexpected(f"has {len(values)} values in {name!r} for {length} keys")
+        raise unexpected(f"has {len(values)} values in {name!r}, not {length}")
 
 
 class Parts:

@@ -257,7 +257,7 @@ class AsyncClient:
                 reply = await self._transport.send(self._merger.close(group), group.before_body)
             finally:
                 self._merger.settle(group, reply)
-        return group.reply or await self._transport.send(member.call)
+        return group.reply_to(member) or await self._transport.send(member.call)
 
     async def _retry(
         self, try_once: Callable[[], Awaitable[T | FailedTry]], retried: bool = True

@@ -269,7 +269,7 @@ class Client:
             has_left = True
             if group.leader is member:
                 self._merger.settle(group, reply)
-        return group.reply or self._transport.send(member.call)
+        return group.reply_to(member) or self._transport.send(member.call)
 
     def _retry(self, try_once: Callable[[], T | FailedTry], retried: bool = True) -> T:
         retries = Retries(self._retry_for if retried else 0)

@@ -1,21 +1,20 @@
-"""Which concurrent calls share a request, and what each does next, without I/O.
+"""Which concurrent calls share a request, and what each hears of it, without I/O.
 
-A group gets one try. If that cannot have taken effect, each member goes on alone. Otherwise a
-member that needs another try repeats the whole request, since nothing else is a retry to the
-server. So the members' retries, deadlines and cancellations are independent.
+A merged request carries each claim whole, with its own idempotency key, so the same claim sent
+alone is its retry. A group therefore gets one try, after which each member goes on alone.
 """
 
 import os
-import secrets
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ._batch import Batch
-from ._http import Call, FailedTry, Reply
-from ._seat import Seat
+from . import _answers
+from ._batch import Batch, to_json
+from ._errors import Refused
+from ._http import Answer, Call, FailedTry, Reply
 
-# These bound what is sent again after a lost answer, and the length of an error's key.
+# Within the server's limits on merged claims.
 MOST_MEMBERS = 64
 MOST_BYTES = 128 << 10
 
@@ -26,25 +25,15 @@ PATIENCE = 0.001
 class Member:
     """A call whose keys fit in one request."""
 
-    def __init__(
-        self, alone: Call, batch: Batch, terms: dict[str, Any], seat: Seat | None = None
-    ) -> None:
-        self.alone = alone
+    def __init__(self, call: Call, batch: Batch, terms: dict[str, Any]) -> None:
+        self.call = call
         self.batch = batch
         self.terms = terms
-        self.size = len(alone.body or "")
-        versions = set(batch.columns.get("versions", ()))
-        # A request takes one version for a key, and only the server knows which keys are equal.
-        self.may_join = not seat and len(versions) <= 1 and self.size <= MOST_BYTES
+        self.size = len(call.body or "") + len(call.idempotency_key or "")
+        self.may_join = self.size <= MOST_BYTES
         # A forked process must not wait for a leader that stayed in its parent.
-        self.kind: Hashable = (os.getpid(), alone.path, *terms.items(), *batch.columns, *versions)
-        """Calls of one kind get the same answers together as they would one after another."""
-        self.seat = seat
-        """Set once a shared request may have taken effect."""
-
-    @property
-    def call(self) -> Call:
-        return self.seat.call if self.seat else self.alone
+        self.kind: Hashable = (os.getpid(), call.path, *terms.items(), *batch.columns)
+        """Only calls of one kind are merged."""
 
 
 class Group:
@@ -58,40 +47,52 @@ class Group:
         self.members: dict[Member, Callable[[], bool]] = {}
         """Each with a test of whether its caller has left."""
         self.wakers: list[Callable[[], object]] = []
-        self.reply: Reply | None = None
-        """``None`` if each member has yet to make its first try."""
-        self._shared: Call | None = None
-        self._is_sent = self._is_withdrawn = False
+        self._is_claim = leader.call.idempotency_key is not None
+        self._reply: Reply | None = None
+        self._is_withdrawn = False
+        # For each member of a merged request, its claim's or its keys' indexes in the answer.
+        self._spans: dict[Member, range] = {}
+        self._length = 0
 
     def call(self) -> Call:
-        alone = self.leader.alone
         self.members = {each: left for each, left in self.members.items() if not left()}
         if len(self.members) == 1:
-            return alone
+            return self.leader.call
+        for each in self.members:
+            start = self._length
+            self._length += 1 if self._is_claim else len(each.batch.keys)
+            self._spans[each] = range(start, self._length)
+        path = self.leader.call.path
+        if self._is_claim:
+            claims = ",".join([_as_claim(each.call) for each in self.members])
+            return Call("POST", f"{path}/merged", f'{{"claims":[{claims}]}}')
         batch = Batch.join([each.batch for each in self.members])
-        body = batch.body(range(len(batch.keys)), self.leader.terms)
-        key = alone.idempotency_key and secrets.token_hex(16)
-        self._shared = Call("POST", alone.path, body, key)
-        return self._shared
+        return Call("POST", path, batch.body(range(self._length), self.leader.terms))
 
     def before_body(self) -> None:
         """A connection can take long to open, and a caller who left meanwhile claims nothing."""
         if self._is_withdrawn or any(left() for left in self.members.values()):
             self._is_withdrawn = True
             raise ConnectionAbortedError("a merged call was cancelled")
-        self._is_sent = True
 
     def settle(self, reply: Reply | None) -> None:
-        self.reply = None if self._is_withdrawn else reply
+        self._reply = None if self._is_withdrawn else reply
         # An interrupted leader's body may still be on its way to the connection.
         self._is_withdrawn = True
-        if self._shared and self._is_sent and not _did_nothing(reply):
-            start, total = 0, sum(len(each.batch.keys) for each in self.members)
-            for each in self.members:
-                stop = start + len(each.batch.keys)
-                each.seat, start = Seat(self._shared, start, stop, total), stop
         for wake in self.wakers:
             wake()
+
+    def reply_to(self, member: Member) -> Reply | None:
+        """``None`` if the member is to try alone at once."""
+        reply, span = self._reply, self._spans.get(member)
+        if reply is None or span is None:
+            return reply
+        if isinstance(reply, FailedTry):
+            # A refusal may be of another member, or of the merging itself.
+            return None if issubclass(reply.kind, Refused) else reply
+        if self._is_claim:
+            return Answer(_answers.nth(reply.value, span.start, self._length))
+        return Answer(_answers.share(reply.value, span, self._length))
 
 
 class Merger:
@@ -146,5 +147,5 @@ class Merger:
         )
 
 
-def _did_nothing(reply: Reply | None) -> bool:
-    return isinstance(reply, FailedTry) and (reply.status // 100 == 4 or reply.code == "overloaded")
+def _as_claim(call: Call) -> str:
+    return f'{{"idempotency_key":{to_json(call.idempotency_key)},"body":{call.body}}}'

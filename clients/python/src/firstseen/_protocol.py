@@ -5,12 +5,12 @@ returns the operation's result.
 """
 
 import secrets
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
-from . import _answers, _seat
+from . import _answers
 from ._batch import Batch, to_json
 from ._errors import FirstseenError, Refused, Unavailable
 from ._http import Call
@@ -21,9 +21,6 @@ T = TypeVar("T")
 
 REASON_BYTES = 256
 LONGEST_DELAY = 100 * 365 * 86400
-
-# The refusals that one call's keys can bring upon a merged request.
-_BODY_STATUSES = (400, 413, 422)
 
 Operation: TypeAlias = Generator[Call | Member, Any, T]
 
@@ -53,37 +50,28 @@ class SetProtocol:
         self, batch: Batch, ttl: Duration | None, idempotency_key: str | None, **holder: str | bool
     ) -> Operation[Claims]:
         """``holder`` is a ``lease``, ``queue=True`` or nothing."""
-        path, terms, key = "/check-and-add", _ttl(ttl) | holder, _checked(idempotency_key)
-        member = None
-        if key.startswith(_seat.PREFIX):
-            alone = self._call(path, batch, range(len(batch.keys)), terms, None)
-            seat, key = _seat.from_key(key, alone)
-            member = Member(alone, batch, terms, seat)
-        elif not idempotency_key:
-            member = self._member(path, batch, terms, key)
-        try:
-            parts = yield from self._merged(member, path, batch, terms, key)
+
+        def operation(key: str) -> Operation[Claims]:
+            terms = _ttl(ttl) | holder
+            parts = yield from self._in_parts("/check-and-add", batch, terms, key, merge=True)
             new = Claims(parts.per_key("new"))
             has_versions = "versions" in batch.columns
             new.changed = parts.per_key("changed") if has_versions else [False] * len(new)
             return parts.result(new)
-        except FirstseenError as error:
-            if member and member.seat:
-                key = _seat.to_key(member.seat, key, member.alone)
-            error.idempotency_key = key
-            raise
+
+        return _repeatable(idempotency_key, operation)
 
     def add(self, batch: Batch, ttl: Duration | None) -> Operation[int]:
         parts = yield from self._in_parts("/add", batch, _ttl(ttl), _fresh_key())
         return parts.result(parts.count("added"))
 
     def per_key(self, path: str, batch: Batch, field: str) -> Operation[list[Any]]:
-        parts = yield from self._merged(self._member(path, batch, {}), path, batch, {})
+        parts = yield from self._in_parts(path, batch, {}, merge=True)
         return parts.result(parts.per_key(field))
 
     def finish(self, batch: Batch) -> Operation[None]:
         """An acknowledgement that can be merged, since it does not ask for its own count."""
-        parts = yield from self._merged(self._member("/ack", batch, {}), "/ack", batch, {})
+        parts = yield from self._in_parts("/ack", batch, {}, merge=True)
         parts.result(parts.count("acked"))
 
     def count(self, path: str, batch: Batch, field: str, **terms: Any) -> Operation[int]:
@@ -157,12 +145,11 @@ class SetProtocol:
             yield Call("DELETE", path, timeout=5, retried=False)
 
     def reclaim(self, lease: str, limit: int, idempotency_key: str | None) -> Operation[list[Work]]:
-        key, body = _checked(idempotency_key), to_json({"lease": lease, "limit": limit})
-        try:
+        def operation(key: str) -> Operation[list[Work]]:
+            body = to_json({"lease": lease, "limit": limit})
             return _work((yield Call("POST", f"{self.path}/reclaim", body, key)))
-        except FirstseenError as error:
-            error.idempotency_key = key
-            raise
+
+        return _repeatable(idempotency_key, operation)
 
     def set_aside(self, limit: int | None) -> Operation[list[SetAside]]:
         found: list[SetAside] = []
@@ -180,50 +167,28 @@ class SetProtocol:
                 return found
             cursor = quote(_answers.field(answer, "cursor", str))
 
-    def _member(
-        self, path: str, batch: Batch, terms: dict[str, Any], idempotency_key: str | None = None
-    ) -> Member | None:
-        if not 0 < len(batch.keys) <= self._batch_size:
-            return None
-        alone = self._call(path, batch, range(len(batch.keys)), terms, idempotency_key)
-        member = Member(alone, batch, terms)
-        return member if member.may_join else None
-
-    def _merged(
+    def _in_parts(
         self,
-        member: Member | None,
         path: str,
         batch: Batch,
         terms: dict[str, Any],
         idempotency_key: str | None = None,
+        merge: bool = False,
     ) -> Operation[_answers.Parts]:
-        """Sends a batch as a member if it is one, and else by itself."""
-        if member:
-            try:
-                answer = yield member
-            except Refused as error:
-                # A 400 can come of a cut body, so it does not show that no earlier try landed.
-                if error.status not in ((413,) if member.seat else _BODY_STATUSES):
-                    raise
-                member.seat = None
-            else:
-                if seat := member.seat:
-                    answer = _answers.share(answer, seat.start, seat.stop, seat.total)
-                parts = _answers.Parts()
-                parts.add(answer, len(batch.keys))
-                return parts
-        return (yield from self._in_parts(path, batch, terms, idempotency_key))
+        """Sends a batch in order, halving any part that is past this server's limits.
 
-    def _in_parts(
-        self, path: str, batch: Batch, terms: dict[str, Any], idempotency_key: str | None = None
-    ) -> Operation[_answers.Parts]:
-        """Sends a batch in order, halving any part that is past this server's limits."""
+        With ``merge``, a batch of one part may share its request with other calls.
+        """
         parts = _answers.Parts()
         waiting = list(batch.spans(self._batch_size))[::-1]
         while waiting:
             span = waiting.pop()
+            # Two parts may hold the same keys, and the second must not pass for the first's retry.
+            part_key = idempotency_key and f"{idempotency_key}.{span.start}"
+            call = Call("POST", self.path + path, batch.body(span, terms), part_key)
+            is_whole = len(span) == len(batch.keys)
             try:
-                answer = yield self._call(path, batch, span, terms, idempotency_key)
+                answer = yield Member(call, batch, terms) if merge and is_whole else call
             except Refused as error:
                 if error.status != 413:
                     raise
@@ -234,18 +199,6 @@ class SetProtocol:
             else:
                 parts.add(answer, len(span))
         return parts
-
-    def _call(
-        self,
-        path: str,
-        batch: Batch,
-        span: range,
-        terms: dict[str, Any],
-        idempotency_key: str | None,
-    ) -> Call:
-        # Two parts may hold the same keys, and the second must not pass for the first's retry.
-        part_key = idempotency_key and f"{idempotency_key}.{span.start}"
-        return Call("POST", self.path + path, batch.body(span, terms), part_key)
 
 
 def _work(answer: Any) -> list[Work]:
@@ -267,9 +220,13 @@ def _fresh_key() -> str:
     return secrets.token_hex(16)
 
 
-def _checked(key: str | None) -> str:
-    """The caller's idempotency key, or else a fresh one."""
+def _repeatable(key: str | None, operation: Callable[[str], Operation[T]]) -> Operation[T]:
+    """Runs an operation under one idempotency key, which its error hands to the caller."""
     key = key or _fresh_key()
     if not (key.isascii() and key.isprintable()) or key != key.strip():
         raise ValueError("idempotency_key must be one line of ASCII text, with no space at an end")
-    return key
+    try:
+        return (yield from operation(key))
+    except FirstseenError as error:
+        error.idempotency_key = key
+        raise
