@@ -4,8 +4,10 @@ import asyncio
 import inspect
 import os
 import socket
+import socketserver
 import threading
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 
@@ -14,7 +16,7 @@ import trustme
 
 import firstseen
 from firstseen._types import seconds
-from harness.processes import Firstseen, wait_for
+from harness.processes import Firstseen, serving, wait_for
 
 WORKER, ADMIN = "worker-secret-0123456789", "admin-secret-0123456789"
 
@@ -221,6 +223,31 @@ def test_silence_ends_a_try(connect, enter, size):
     client = connect(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.1, retry_for=0)
     with pytest.raises(firstseen.Unavailable, match="Timeout"):
         client.check_and_add(["x" * size])
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_whole"),
+    [
+        ("HTTP/1.1 103 Early Hints\r\n\r\n{ok}content-length: 19\r\n\r\n{body}", True),
+        ("{ok}Transfer-Encoding: chunked\r\n\r\n13\r\n{body}\r\n0\r\n\r\n", True),
+        ("{ok}\r\n{body}", True),
+        ("{ok}Transfer-Encoding: chunked\r\n\r\n13\r\n{body}\r\n", False),
+        ("{ok}Content-Length: 20\r\n\r\n{body}", False),
+        ("{ok}Content-", False),
+    ],
+)
+def test_a_gateway_may_frame_an_answer_in_any_way(connect, enter, answer, is_whole):
+    class Gateway(socketserver.BaseRequestHandler):
+        def handle(self):
+            while (data := self.request.recv(1000)) and not data.endswith(b"}"):
+                pass
+            text = answer.format(ok="HTTP/1.1 200 OK\r\n", body='{"present": [true]}')
+            self.request.sendall(text.encode())
+
+    gateway = enter(serving(socketserver.TCPServer(("127.0.0.1", 0), Gateway)))
+    client = connect(f"http://127.0.0.1:{gateway.server_address[1]}", retry_for=0)
+    with nullcontext() if is_whole else pytest.raises(firstseen.Unavailable):
+        assert client.check(["a"]) == [True]
 
 
 def test_a_connection_that_the_server_closed_is_not_used(connect, server):

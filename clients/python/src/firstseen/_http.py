@@ -82,6 +82,7 @@ class Endpoint:
         self.is_tls = url.scheme == "https"
         self.host = url.hostname
         self.port = url.port if url.port is not None else 443 if self.is_tls else 80
+        self.authority = url.netloc.encode("idna").decode()
         self.origin = f"{url.scheme}://{url.netloc}"
         self.prefix = quote(url.path.rstrip("/"), safe="/%!$&'()*+,;=:@")
         self.trusted = _trusted(ca_file or os.environ.get("FIRSTSEEN_CA_FILE") or None)
