@@ -107,10 +107,17 @@ def sync_every_write(client):
     wait_for(is_rewritten, "Redis's log")
 
 
+class OnRedis(Firstseen):
+    def spawn(self, command, **env):
+        """The flag for a data folder would override FIRSTSEEN_STORE."""
+        super().spawn(command[: command.index("--data-dir")], **env)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each side of a round")
+    parser.add_argument("--on-redis", action="store_true", help="firstseen uses that Redis too")
     options = parser.parse_args()
     if not HIREDIS_AVAILABLE:
         raise SystemExit("install hiredis, without which redis-py is slower")
@@ -118,18 +125,21 @@ def main():
     with ExitStack() as stack:
         enter = stack.enter_context
         folder = Path(enter(tempfile.TemporaryDirectory()))
-        server, store = enter(Firstseen(folder / "firstseen")), enter(Redis(folder / "redis"))
+        store = enter(Redis(folder / "redis"))
+        redis_client = enter(redis.from_url(store.url))
+        sync_every_write(redis_client)
+        start = partial(OnRedis, FIRSTSEEN_STORE=store.url) if options.on_redis else Firstseen
+        server = enter(start(folder / "firstseen"))
         loop = asyncio.new_event_loop()
         stack.callback(loop.close)
         run = loop.run_until_complete
-        client, redis_client = enter(firstseen.Client(server.url)), enter(redis.from_url(store.url))
+        client = enter(firstseen.Client(server.url))
         async_client, async_redis = (
             firstseen.AsyncClient(server.url),
             redis.asyncio.from_url(store.url),
         )
         for each in (async_client, async_redis):
             stack.callback(lambda each=each: run(each.aclose()))
-        sync_every_write(redis_client)
         sides = {
             "blocking": (in_threads, [client.check_and_add, partial(sadd, redis_client)]),
             "asyncio": (
