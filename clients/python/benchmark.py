@@ -7,16 +7,19 @@ import argparse
 import itertools
 import tempfile
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack
 from datetime import datetime, timezone
 from pathlib import Path
 
 from demo.website import Website
+from harness.feeds import feed_settings, read_feeds
 from harness.processes import Firstseen, Redis, Worker, scrapy_redis_settings, serving, wait_for
 from harness.proxy import Proxy
 
 PAGES, LINKS = 234, 76
+OUTAGE_SECONDS = 10
 SETUPS = ["scrapy-redis", "firstseen+scrapy-redis", "firstseen"]
 
 
@@ -24,13 +27,15 @@ class GatedSite(Website):
     def __init__(self, delay):
         super().__init__(pages=PAGES, links=LINKS, delay=delay)
         self.opened = threading.Event()
+        self.is_down = False
 
     def respond(self, *request):
         self.opened.wait()
-        return super().respond(*request)
+        answer = super().respond(*request)
+        return (503, {}, "down") if self.is_down else answer
 
 
-def crawl(setup, *, latency=0.0, page_delay=0.0, kill=False):
+def crawl(setup, *, latency=0.0, page_delay=0.0, fault=None):
     with ExitStack() as stack:
         enter = stack.enter_context
         folder = Path(enter(tempfile.TemporaryDirectory()))
@@ -44,32 +49,44 @@ def crawl(setup, *, latency=0.0, page_delay=0.0, kill=False):
             service = enter(Firstseen(folder / "firstseen"))
             proxy = proxies["firstseen"] = enter(serving(Proxy(service.port, latency)))
             settings |= {"ADDONS": {"firstseen.scrapy.Addon": 0}, "FIRSTSEEN_SERVER": proxy.url}
-            if kill:
+            if fault == "kill":
                 settings["FIRSTSEEN_LEASE_SECONDS"] = 3
-        # A stock worker closes when it finds the queue empty, so each waits on a page of its own.
         workers = []
+
+        def start_worker(path):
+            home = folder / f"worker-{len(workers)}"
+            options = settings | feed_settings(folder / "feeds" / home.name, "jsonl")
+            worker = Worker(home, "harness.crawl.Follow", options, start_urls=[site.url + path])
+            workers.append(enter(worker))
+            return worker
+
+        # A stock worker closes when it finds the queue empty, so each waits on a page of its own.
         for path in ("/page/0", f"/page/{PAGES // 2}"):
-            home, urls = folder / f"worker-{len(workers)}", [site.url + path]
-            workers.append(enter(Worker(home, "harness.crawl.Follow", settings, start_urls=urls)))
+            start_worker(path)
             wait_for(lambda path=path: site.visits[path], "a worker's first request")
         start = datetime.now(timezone.utc)
         site.opened.set()
-        if kill:
+        if fault:
             wait_for(lambda: len(workers[0].paths) >= PAGES // 6, "a sixth of the pages")
-            workers[0].kill()
-        stats = [worker.wait() for worker in workers[1 if kill else 0 :]]
-        scraped = Counter(path for worker in workers for path in worker.paths)
-        if kill:
-            return {
-                "lost": PAGES - len(scraped),
-                "scraped twice": sum(count > 1 for count in scraped.values()),
-            }
+            if fault == "kill":
+                workers[0].kill()
+            else:
+                site.is_down = True
+                time.sleep(OUTAGE_SECONDS)
+                site.is_down = False
+        stats = [worker.wait() for worker in workers[1 if fault == "kill" else 0 :]]
+        if fault:
+            start_worker("/page/0").wait()
+        feeds = (folder / "feeds").iterdir()
+        items = Counter(item["path"] for feed in feeds for item in read_feeds(feed))
+        if fault:
+            return {"items lost": PAGES - len(items), "items repeated": items.total() - len(items)}
         end = max(datetime.fromisoformat(each["finish_time"]) for each in stats)
         return {
-            "pages": [len(worker.paths) for worker in workers],
+            "items": items.total(),
             "seconds": round((end - start).total_seconds(), 1),
             "dedup calls": sum(
-                proxy.count(b"SADD") + proxy.count(b"/check-and-add") for proxy in proxies.values()
+                proxy.count(b"SADD") + proxy.count(b'"payloads"') for proxy in proxies.values()
             ),
         } | {f"round trips to {name}": len(proxy.requests) for name, proxy in proxies.items()}
 
@@ -77,7 +94,8 @@ def crawl(setup, *, latency=0.0, page_delay=0.0, kill=False):
 MEASURES = {
     "plain": {},
     "latency": {"latency": 0.002},
-    "kill": {"page_delay": 0.1, "kill": True},
+    "kill": {"page_delay": 0.1, "fault": "kill"},
+    "outage": {"page_delay": 0.1, "fault": "outage"},
 }
 
 if __name__ == "__main__":
