@@ -203,6 +203,10 @@ class FiltersStart(Follow):
             yield Request(url)
 
 
+class FiltersStartAndCloses(FiltersStart, Closes):
+    pass
+
+
 class Versions(Follow):
     """A link's fragment is its version."""
 
@@ -271,6 +275,43 @@ class SameUrlTwice(Follow):
     def parse(self, response):
         for name in ("one", "two"):
             yield response.follow("/api", lambda _, name=name: {"path": name}, dont_filter=True)
+
+
+class ReusesDict(Follow):
+    async def parse(self, response):
+        data = {}
+        for data["path"] in ("/a", "/b"):
+            yield response.follow(data["path"], self.done, cb_kwargs={"data": data})
+            await asyncio.sleep(0.05)
+
+    def done(self, response, data):
+        yield data
+
+
+class Session(Follow):
+    """Logs in with two requests. Each item says whether that had been done."""
+
+    is_logged_in = False
+
+    async def start(self):
+        yield Request(self.start_urls[0] + "login", self.form, dont_filter=True)
+
+    def form(self, response):
+        yield response.follow("/session", self.enter, method="POST", dont_filter=True)
+
+    def enter(self, response):
+        self.is_logged_in = True
+        yield response.follow("/")
+
+    def parse(self, response):
+        yield {"path": path_of(response), "is_logged_in": self.is_logged_in}
+        yield from response.follow_all(css="a")
+
+
+class UnfilteredPager(Follow):
+    def parse(self, response):
+        yield {"path": path_of(response)}
+        yield from response.follow_all(css="a", dont_filter=True)
 
 
 class Files(Follow):

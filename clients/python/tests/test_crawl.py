@@ -108,6 +108,21 @@ def test_as_in_stock_scrapy(site, crawl, seen, spider, build, fetches):
     assert_nothing_left(seen)
 
 
+def test_a_queue_that_copies_requests_has_each_as_it_was_yielded(crawl, redis):
+    worker = crawl("ReusesDict", **scrapy_redis_settings(redis.url))
+    worker.wait()
+    assert sorted(worker.paths) == ["/a", "/b"]
+
+
+def test_pages_that_redirect_to_each_other_end(site, crawl, seen):
+    site.page("/", "/a", "/b")
+    site.script("/a", "/b")
+    site.script("/b", "/a")
+    crawl(FIRSTSEEN_IDLE_SECONDS=0.5).wait()
+    assert site.visits == {"/": 1, "/a": 1, "/b": 1}
+    assert_nothing_left(seen)
+
+
 def test_the_projects_own_dupefilter_is_refused(site, crawl):
     worker = crawl(DUPEFILTER_CLASS="scrapy.dupefilters.BaseDupeFilter")
     worker.wait_for_log("DUPEFILTER_CLASS is .* set REQUEST_FINGERPRINTER_CLASS")

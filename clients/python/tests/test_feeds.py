@@ -8,7 +8,7 @@ import scrapy
 from harness.feeds import feed_settings, read_feeds
 from harness.processes import wait_for
 
-from .conftest import SHORT, assert_nothing_left
+from .conftest import SHORT, assert_nothing_left, killed_at
 
 REMOTE = {"FEED_STORAGES": {"remote": "tests.spiders.Remote"}}
 
@@ -72,6 +72,43 @@ def test_what_a_kill_takes_from_a_feed_is_scraped_again(site, crawl, seen, out, 
     victim.kill()
     assert crawl(**options).wait()["firstseen/reclaimed"] == unfinished
     assert exported(out).keys() == {f"/{number}" for number in range(21)}
+
+
+@pytest.mark.parametrize("spider", ["UnfilteredPager", "Lambdas"])
+def test_a_held_chain_is_not_scraped_again_for_each_of_its_pages(site, crawl, out, spider):
+    for number in range(30):
+        site.page(f"/{number}", f"/{number + 1}")
+    killed_at(site, crawl, ["/30"], spider, start=["/0"], **feed_settings(out, "json"))
+    site.visits.subtract(site.visits.keys() - {"/30"})
+    crawl(spider, start=["/0"], **feed_settings(out, "json")).wait()
+    assert len(exported(out)) == 31
+    assert site.visits.total() < 100
+
+
+def test_an_idle_handler_lets_workers_that_wait_for_their_feeds_finish(site, crawl, out):
+    gate = site.hold("/a/")
+    options = SHORT | feed_settings(out, "json")
+    workers = [crawl("SchedulesWhenIdle", start=[path], **options) for path in ("/a/", "/b/")]
+    site.await_visit("/a/", "/b/")
+    gate.set()
+    for worker in workers:
+        worker.wait()
+    assert exported(out).keys() == {"/a/", "/b/", "/a/last", "/b/last"}
+
+
+def test_an_earlier_runs_file_is_not_overwritten(site, crawl, out):
+    site.page("/", "/a")
+    for _ in range(2):
+        crawl(FEEDS={str(out / "items.jsonl"): {"format": "jsonlines", "overwrite": True}}).wait()
+    assert exported(out) == {"/": 2, "/a": 1}
+    assert (out / "items.jsonl").read_text() == '{"path": "/"}\n'
+
+
+def test_no_item_is_joined_to_a_torn_line(crawl, out):
+    out.mkdir()
+    (out / "items.jsonl").write_text('{"pa')
+    crawl(**feed_settings(out, "jsonl")).wait()
+    assert (out / "items.jsonl").read_text() == '{"pa\n{"path": "/"}\n'
 
 
 def test_held_pages_outlast_a_lapse_without_a_second_fetch(site, crawl, proxy, seen, out):

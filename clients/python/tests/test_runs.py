@@ -6,7 +6,9 @@ import signal
 import pytest
 import scrapy
 from redis import Redis
+from scrapy.settings import Settings
 
+from firstseen.scrapy._claims import _patterns
 from harness.processes import scrapy_redis_settings, wait_for
 
 from .conftest import assert_nothing_left, scraped
@@ -76,6 +78,68 @@ def test_listings_are_fetched_once_in_each_run_and_articles_once_ever(site, craw
     assert visits_of_a_run(site, crawl, **options) == listings | {"/story/new": 1}
 
 
+@pytest.mark.parametrize("text", [r"/a\d{1,3}$, [,;]b", r'["/a\\d{1,3}$", "[,;]b"]'])
+def test_listings_can_be_named_on_the_command_line(text):
+    patterns = _patterns(Settings({"FIRSTSEEN_REVISIT": text}))
+    assert [each.pattern for each in patterns] == [r"/a\d{1,3}$", "[,;]b"]
+
+
+def test_a_spider_that_closes_itself_starts_from_the_top_again(site, crawl):
+    site.page("/", "/banned")
+    for _ in range(2):
+        crawl("FiltersStartAndCloses").wait("banned")
+    assert site.visits["/"] == 2
+
+
+def test_every_worker_logs_in_before_it_takes_a_page(site, crawl, queue):
+    site.page("/", *(f"/{number}" for number in range(40)))
+    crawl("Session", CLOSESPIDER_PAGECOUNT=4, CONCURRENT_REQUESTS=2, **queue).wait(
+        "closespider_pagecount"
+    )
+    later = crawl("Session", **queue)
+    later.wait()
+    assert len(later.items) > 30
+    assert all(item["is_logged_in"] for item in later.items)
+
+
+def test_pages_that_redirect_to_an_error_page_fail_with_it(site, crawl, queue, seen):
+    paths = [f"/{number}" for number in range(20)]
+    site.page("/", *paths)
+    for path in paths:
+        site.script(path, "/maintenance", 200)
+    site.script("/maintenance", 503, 503, 503, 404)
+    assert crawl(**queue).wait()["firstseen/failed/redirect_failed"] == 20
+    later = crawl(**queue)
+    later.wait()
+    assert sorted(later.paths) == sorted(["/", *paths])
+    assert_nothing_left(seen)
+
+
+def test_failed_runs_leave_a_start_url_once(site, crawl, seen):
+    site.script("/", "/home")
+    site.script("/home", 503)
+    for _ in range(2):
+        crawl().wait()
+    assert len(seen.set_aside()) == 1
+    site.scripts.pop("/home")
+    assert visits_of_a_run(site, crawl) == {"/": 1, "/home": 1}
+
+
+def test_a_callbacks_own_retries_can_be_used_up(site, crawl, seen):
+    site.script("/", 418)
+    crawl("RetriesItself").wait()
+    assert [each.reason for each in seen.set_aside()] == ["retries_used_up"]
+
+
+def test_a_file_that_cannot_be_stored_fails_every_page_that_has_it(site, crawl, seen, tmp_path):
+    site.page("/", "/a")
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/full").write_text("not a folder")
+    pipelines = {"scrapy.pipelines.files.FilesPipeline": 1}
+    stats = crawl("Files", ITEM_PIPELINES=pipelines, FILES_STORE=str(tmp_path / "files")).wait()
+    assert stats["firstseen/failed"] == 2
+
+
 def test_sitemaps_are_listings(site, crawl):
     def sitemap(path, outer, inner, *links):
         entries = "".join(f"<{inner}><loc>{site.url}{link}</loc></{inner}>" for link in links)
@@ -116,7 +180,7 @@ def test_which_pages_are_done_and_which_have_failed(site, crawl, queue, seen, re
         "/broken": "pipeline_error",
         refusing: "download_error",
     }
-    assert "4 pages failed and are set aside (download_error: 1, http_403: 1" in worker.log
+    assert "are set aside: 4 (download_error: 1, http_403: 1" in worker.log
     site.scripts.clear()
     assert visits_of_a_run(site, crawl, **queue) == {"/": 1, "/503": 1, "/403": 1, "/broken": 1}
     assert [each.key for each in seen.set_aside()] == [refusing]
@@ -200,4 +264,4 @@ def test_a_set_and_a_queue_of_the_first_release_keep_working(site, crawl, seen, 
     worker.wait()
     assert site.visits == {"/": 1, "/new?b=1&a=2": 1, "/left?a=b%20c": 1, "/queued": 1}
     assert scraped(worker) == {"/", "/new", "/left", "/queued"}
-    assert [each.key for each in seen.set_aside()] == [site.url + "/partial"]
+    assert [each.payload["url"] for each in seen.set_aside()] == [site.url + "/partial"]

@@ -91,6 +91,18 @@ def test_a_request_that_cannot_be_made_waits_for_a_run_that_can(site, crawl, see
     assert later.paths == ["/a"]
 
 
+def test_a_request_that_cannot_be_made_can_be_claimed_by_another_link(site, crawl, seen):
+    site.page("/", "/a")
+    killed_at(site, crawl, ["/a"], "CarriesLoader")
+    site.page("/")
+    crawl("CarriesLoader").wait()
+    site.page("/older", "/a")
+    later = crawl("CarriesLoader", start=["/older"])
+    later.wait()
+    assert later.paths == ["/a"]
+    assert_nothing_left(seen)
+
+
 def test_a_request_whose_callback_is_gone_is_set_aside(site, crawl, seen):
     killed_at(site, crawl, ["/api?b=2&a=1"], "Detailed")
     heir = crawl()

@@ -1,5 +1,6 @@
 """Decides which of the requests that wait for the scheduler are new."""
 
+import json
 import logging
 import re
 from contextlib import suppress
@@ -59,14 +60,14 @@ class Claims:
     ) -> Candidate:
         """It has no payload until ``copy`` is called."""
         candidate = Candidate(request, key, Ticket(key, {}), filtered)
-        is_start = source is None and request.meta.get("is_start_request")
+        is_from_start = source is None and request.meta.get("is_start_request")
         if source is not None:
             candidate.parent = source.ticket
             if request is not source.result:
                 candidate.occurrence = source.asked[key]
         if not filtered:
             # Scrapy, not the spider, put dont_filter on start_urls, which all workers share.
-            if is_start and type(self._spider).start is Spider.start:
+            if is_from_start and type(self._spider).start is Spider.start:
                 candidate.ticket.key, candidate.once_per = start_key(key, request.url), "run"
             else:
                 candidate.ticket.key = temporary_key(key)
@@ -80,7 +81,7 @@ class Claims:
         elif source is not None and request is source.result:
             # A page that is fetched again must not stop at its redirect.
             candidate.ticket.version = source.ticket.version
-        elif is_start:
+        elif is_from_start:
             candidate.once_per = "crawl"
         candidate.identity = candidate.ticket.key, candidate.ticket.version, candidate.once_per
         return candidate
@@ -142,6 +143,8 @@ class Claims:
             answers = await self._service.claim([each.ticket for each in firsts.values()])
             for each, new in zip(firsts.values(), answers, strict=True):
                 each.new = bool(new)
+                if new:
+                    self._replays.used.add(each.request)
             rejected = [c for c, new in zip(firsts.values(), answers, strict=True) if new is None]
             # A check rejects a key for its own length alone.
             checks = await self._service.check([each.ticket.key for each in rejected])
@@ -174,11 +177,14 @@ class Claims:
 
 def _patterns(settings: BaseSettings) -> list[re.Pattern[str]]:
     patterns: Any = settings["FIRSTSEEN_REVISIT"] or []
-    with suppress(TypeError, re.error):
-        # A comma may be part of a pattern, so text is not split as for Scrapy's own lists.
-        is_one = isinstance(patterns, str | re.Pattern)
-        return [re.compile(each) for each in ([patterns] if is_one else patterns)]
-    raise ValueError(f"FIRSTSEEN_REVISIT is {patterns!r}: give it regular expressions for URLs")
+    with suppress(TypeError, ValueError, re.error):
+        if not isinstance(patterns, str):
+            return [re.compile(each) for each in patterns]
+        # As given with `-s`: JSON, or a list whose commas are not those of `{1,3}` or `[,;]`.
+        is_json = re.match(r"""\s*\[\s*["']""", patterns)
+        texts = json.loads(patterns) if is_json else re.split(r",(?![^[{]*[]}])", patterns)
+        return [re.compile(text.strip()) for text in texts if text.strip()]
+    raise ValueError(f"FIRSTSEEN_REVISIT is {patterns!r}: give it a list of regular expressions")
 
 
 def _only_changes_query(candidate: Candidate) -> bool:

@@ -57,8 +57,8 @@ def stub(reason: str) -> Payload:
     return {"unrestorable": reason}
 
 
-def restore(payload: Any, spider: Spider) -> Request:
-    if not isinstance(payload, dict) or not payload.keys() & {"url", "unrestorable"}:
+def restore(payload: Payload, spider: Spider) -> Request:
+    if not payload.keys() & {"url", "unrestorable"}:
         raise NoCopy("it was not claimed by this add-on")
     if "unrestorable" in payload:
         raise NoCopy(payload["unrestorable"])

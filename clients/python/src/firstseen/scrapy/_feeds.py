@@ -5,6 +5,7 @@ import logging
 import mmap
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -21,20 +22,23 @@ from ._flights import current_flight, wrap
 
 logger = logging.getLogger("firstseen.scrapy")
 
+_IF_IT_EXISTS = ': put %(batch_time)s in its name, or for JSON Lines set FEED_MODE = "append"'
+
 
 class Feed:
     """One output: a whole feed, or one batch of it."""
 
-    def __init__(self, slot: FeedSlot, on_close: Callable[["Feed", str | None], None]) -> None:
+    def __init__(self, slot: FeedSlot, feeds: "Feeds") -> None:
         self.slot = slot
         self.path: Path | None = None
         """Where it is, if it is a local file."""
         self.streams = False
         """Whether each item can be read as soon as it is written."""
         self.stored = False
-        self._on_close = on_close
+        self.is_wanted = False
+        """Whether Scrapy has tried to open it."""
+        self._feeds = feeds
         self._target: IO[bytes] | None = None
-        self._prepared = False
         wrap(slot, "start_exporting", self._take_item)
 
     @property
@@ -55,8 +59,8 @@ class Feed:
 
     def _take_item(self, start_exporting: Callable[[], Any]) -> Any:
         """Scrapy calls this before each item. It may replace a slot's storage until the first."""
-        if not self._prepared:
-            self._prepared = True
+        if not self.is_wanted:
+            self.is_wanted = True
             self._prepare()
         if flight := current_flight():
             flight.feeds.add(self)
@@ -68,19 +72,28 @@ class Feed:
         self.streams = (
             type(storage) in (FileFeedStorage, StdoutFeedStorage)
             and slot.exporters[slot.format] in (JsonLinesItemExporter, CsvItemExporter)
-            and not slot.feed_options.get("postprocessing")
+            and "postprocessing" not in slot.feed_options
         )
         wrap(storage, "store", self._store)
         if type(storage) is FileFeedStorage:
             wrap(storage, "open", self._open_file)
 
     def _open_file(self, open_file: Callable[[Spider], IO[bytes]], spider: Spider) -> IO[bytes]:
+        storage = self.slot.storage
+        assert isinstance(storage, FileFeedStorage)
+        path, mode = Path(storage.path), storage.write_mode
+        has_items = path.is_file() and path.stat().st_size > 0
+        if has_items and mode == "wb" and not self._feeds.is_first_run:
+            _keep(path)
         file = open_file(spider)
-        path = Path(file.name)
         if not path.is_file():
             return file
         self.path = path
-        if self.streams or "a" not in file.mode:
+        if mode != "ab":
+            return file
+        if self.streams:
+            if has_items and not _ends_in_line_feed(path):
+                file.write(b"\n")
             return file
         # A kill must not leave half of an archive for the next run to append to.
         self._target = file
@@ -92,10 +105,10 @@ class Feed:
                 await asyncio.to_thread(_append, file, self._target)
             await ensure_awaitable(store(self._target or file))
         except Exception as error:
-            self._on_close(self, f"could not be stored ({error!r})")
+            self._feeds.on_close(self, f"could not be stored ({error!r})")
             raise
         self.stored = True
-        self._on_close(self, None)
+        self._feeds.on_close(self, None)
 
 
 class Feeds:
@@ -106,6 +119,7 @@ class Feeds:
         self._on_stored = on_stored
         self._stop = stop
         self._broken = False
+        self.is_first_run = False
         self._feeds: dict[FeedSlot, Feed] = {}
         self.exporter = crawler.get_extension(FeedExporter)
         if self.exporter is not None:
@@ -114,7 +128,7 @@ class Feeds:
             crawler.signals.disconnect(self.exporter.item_scraped, signals.item_scraped)
             crawler.signals.connect(self._export, signals.item_scraped)
 
-    async def open(self, *, is_first_run: bool) -> None:
+    async def open(self) -> None:
         """Finds a feed that cannot be written before any page is fetched."""
         exporter = self.exporter
         if exporter is None and not (self._settings["FEEDS"] or self._settings["FEED_URI"]):
@@ -122,18 +136,14 @@ class Feeds:
         if exporter is None or len(exporter.slots) < len(exporter.feeds):
             raise FirstseenError("Scrapy has not set up every feed in FEEDS: see its error above")
         for slot in exporter.slots:
-            if not is_first_run and _would_erase(slot):
-                logger.warning(
-                    "Overwriting %s, although the pages of earlier runs are not fetched again. "
-                    "To keep each run's items, append with -o or put %%(time)s in the name",
-                    slot.uri,
-                )
             if slot.store_empty:
                 try:
                     await ensure_awaitable(slot.start_exporting())
                 except Exception as error:
                     exporter.slots.remove(slot)
-                    raise FirstseenError(_trouble(slot, f"cannot be opened ({error})")) from error
+                    remedy = _IF_IT_EXISTS if isinstance(error, FileExistsError) else ""
+                    trouble = _trouble(slot, f"cannot be opened ({error}){remedy}")
+                    raise FirstseenError(trouble) from error
 
     async def sync(self, feeds: Iterable[Feed]) -> None:
         """An acknowledgement outlives a power cut, so its items must too."""
@@ -143,7 +153,7 @@ class Feeds:
 
     def _new_feed(self, start_new_batch: Callable[..., FeedSlot], **arguments: Any) -> FeedSlot:
         slot = start_new_batch(**arguments)
-        self._feeds[slot] = Feed(slot, self._on_close)
+        self._feeds[slot] = Feed(slot, self)
         return slot
 
     async def _export(self, item: Any, spider: Spider) -> None:
@@ -161,13 +171,13 @@ class Feeds:
                 flight.note_error("feed_error", error)
             raise
         finally:
+            for feed in self._feeds.values():
+                if feed.is_wanted and feed.slot.exporter is None:
+                    self._break(_trouble(feed.slot, "cannot be opened"))
             if flight:
-                for feed in flight.feeds:
-                    if feed.slot.exporter is None:
-                        self._break(_trouble(feed.slot, "cannot be opened"))
                 flight.interrupted |= self._broken
 
-    def _on_close(self, feed: Feed, trouble: str | None) -> None:
+    def on_close(self, feed: Feed, trouble: str | None) -> None:
         del self._feeds[feed.slot]
         if trouble:
             self._break(_trouble(feed.slot, trouble))
@@ -184,11 +194,21 @@ def _trouble(slot: FeedSlot, trouble: str) -> str:
     return f"the feed {slot.uri.rpartition('@')[2]} {trouble}"
 
 
-def _would_erase(slot: FeedSlot) -> bool:
-    storage = slot.storage
-    if not isinstance(storage, FileFeedStorage) or storage.write_mode != "wb":
-        return False
-    return os.path.isfile(storage.path) and os.path.getsize(storage.path) > 0
+def _keep(path: Path) -> None:
+    """Its items come from pages that are done, which no run would export again."""
+    written = time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime(path.stat().st_mtime))
+    descriptor, kept = tempfile.mkstemp(prefix=f"{path.name}.{written}.", dir=path.parent)
+    os.close(descriptor)
+    path.resolve().replace(kept)
+    logger.warning("This run exports only new pages, so the earlier %s is kept as %s", path, kept)
+
+
+def _ends_in_line_feed(path: Path) -> bool:
+    """A full disk or a power cut may have torn its last line."""
+    with path.open("rb") as file:
+        # In UTF-16 and UTF-32, zeros follow it.
+        file.seek(-1, os.SEEK_END)
+        return file.read(1) in (b"\n", b"\0")
 
 
 def _append(source: IO[bytes], target: IO[bytes]) -> None:

@@ -6,6 +6,7 @@ error came from. So a few of the engine's methods are wrapped, and each request 
 """
 
 import inspect
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
@@ -19,6 +20,7 @@ from scrapy.exceptions import IgnoreRequest, StopDownload
 from scrapy.http import Response
 from scrapy.pipelines.media import MediaPipeline
 from scrapy.spidermiddlewares.httperror import HttpError
+from scrapy.utils.defer import deferred_from_coro, ensure_awaitable
 from scrapy.utils.misc import arg_to_iter
 from twisted.python.failure import Failure
 
@@ -30,6 +32,8 @@ FAILURES = [
     "feed_error",
     "not_restored",
     "pipeline_error",
+    "redirect_failed",
+    "retries_used_up",
     *(f"http_{status}" for status in range(200, 600)),
 ]
 """The reasons for which the add-on sets a page aside."""
@@ -39,7 +43,8 @@ _REFUSALS = {401, 403, 407, 408, 429}
 # The project has chosen not to download the page, or not all of it.
 _CHOICES = IgnoreRequest, StopDownload
 
-_current: ContextVar["Flight | None"] = ContextVar("firstseen_flight", default=None)
+# Weak, as a connection keeps the context that opened it, and Scrapy limits the responses alive.
+_current: ContextVar["weakref.ref[Flight] | None"] = ContextVar("firstseen_flight", default=None)
 
 
 @dataclass(eq=False)
@@ -51,8 +56,8 @@ class Flight:
     reclaimed: bool = False
     remade: bool = False
     """Its payload is a recipe, which stands for its redirects too."""
-    outputs: dict[str, Request] | None = None
-    """Set in a replay, which is scraped for its requests alone."""
+    is_replay: bool = False
+    """It is scraped for its requests alone."""
 
     result: Request | Response | Failure | None = None
     """What the downloader made of it."""
@@ -64,7 +69,13 @@ class Flight:
     """A retry or a redirect has taken over its ticket."""
     retried: bool = False
     """Its callback or errback has asked for it again."""
+    target: Ticket | None = None
+    """Where a temporary redirect has sent it."""
+    has_run_out: bool = False
+    """Something wanted to retry it, and had no retries left."""
     ended: bool = False
+    outputs: dict[str, Request] = field(default_factory=dict)
+    """If it was remade, the requests that it has led to, by their steps."""
     asked: Counter[str] = field(default_factory=Counter)
     """How often it has led to each key."""
     downloads: set[bytes] = field(default_factory=set)
@@ -79,7 +90,8 @@ class Flight:
 
 def current_flight() -> Flight | None:
     """The flight on whose behalf the calling code runs."""
-    flight = _current.get()
+    reference = _current.get()
+    flight = None if reference is None else reference()
     return None if flight is None or flight.ended else flight
 
 
@@ -100,6 +112,7 @@ class Flights:
         self._failed_downloads: set[bytes] = set()
         self.scraping: set[Flight] = set()
         self.closing = False
+        self.is_closed_by_page = False
         self._takes_error = "error" in inspect.signature(engine.close_spider_async).parameters
         wrap(engine, "_handle_downloader_output", self._handle)
         wrap(engine, "close_spider_async", self._close)
@@ -108,17 +121,24 @@ class Flights:
         for pipeline in engine.scraper.itemproc.middlewares:
             if isinstance(pipeline, MediaPipeline):
                 wrap(pipeline, "get_media_requests", self._media_requests)
+                if (store := getattr(pipeline, "store", None)) is not None:
+                    wrap(store, "persist_file", self._persist_file)
+        wrap(crawler.stats, "inc_value", self._count)
         crawler.signals.connect(self._on_spider_error, signals.spider_error)
         crawler.signals.connect(self._on_item_error, signals.item_error)
+
+    def __len__(self) -> int:
+        return len(self._downloading) + len(self.scraping)
 
     def all(self) -> list[Flight]:
         return [*self._downloading.values(), *self.scraping]
 
     def hand_out(self, flight: Flight | None) -> Request | None:
         """For ``next_request``: the download that the engine begins next inherits the context."""
-        _current.set(flight)
         if flight is None:
+            _current.set(None)
             return None
+        _current.set(weakref.ref(flight))
         if flight.request in self._downloading:
             flight.request = flight.request.copy()
         self._downloading[flight.request] = flight
@@ -128,6 +148,10 @@ class Flights:
         """Makes the engine ask the scheduler now, not at its next heartbeat five seconds on."""
         if not self.closing and self._engine._slot is not None:
             self._engine._slot.nextcall.schedule()
+
+    def is_stalled(self) -> bool:
+        """Whether the engine holds back with nothing in hand, as it does for memory."""
+        return not self and self._engine.needs_backout()
 
     async def close_with_error(self, reason: str) -> None:
         _current.set(None)
@@ -140,7 +164,7 @@ class Flights:
         flight.result = result
         self.scraping.add(flight)
         context = copy_context()
-        context.run(_current.set, flight)
+        context.run(_current.set, weakref.ref(flight))
         return context.run(handle, result, request).addBoth(self._end, flight)
 
     def _end(self, outcome: Any, flight: Flight) -> Any:
@@ -149,11 +173,13 @@ class Flights:
         if isinstance(outcome, Failure):
             flight.note_error("download_error", outcome.value)
         failure = None if flight.retried else self._failure(flight.result, flight.reached_callback)
-        if not flight.downloads.isdisjoint(self._failed_downloads):
-            failure = failure or "download_error"
-        # A download that fails while the engine closes may have been cancelled.
-        flight.interrupted |= self.closing and failure == "download_error"
         flight.failure = failure or flight.failure
+        if flight.has_run_out:
+            flight.note_error("retries_used_up", None)
+        if not flight.downloads.isdisjoint(self._failed_downloads):
+            flight.note_error("download_error", None)
+        # A download that fails while the engine closes may have been cancelled.
+        flight.interrupted |= self.closing and flight.failure == "download_error"
         flight.result = None
         self._on_end(flight)
         return outcome
@@ -173,16 +199,14 @@ class Flights:
         self.closing = True
         is_bystander = reason == "shutdown" or str(reason).startswith("closespider_")
         if (flight := current_flight()) and not is_bystander:
-            flight.interrupted = True
+            flight.interrupted = self.is_closed_by_page = True
         return close(reason=reason, **rest)
 
     async def _download(self, download: Callable[..., Any], request: Request) -> Any:
         """Media pipelines swallow a failed download, and export the item without its file."""
-        flight = current_flight()
-        if flight is None or flight.result is None or request.meta.get("dont_obey_robotstxt"):
-            return await download(request)
-        fingerprint = self._fingerprint(request)
-        flight.downloads.add(fingerprint)
+        flight, reference = current_flight(), _current.get()
+        # Its retries are not the page's.
+        _current.set(None)
         result = None
         try:
             result = await download(request)
@@ -190,10 +214,14 @@ class Flights:
             result = Failure()  # type: ignore[no-untyped-call]
             raise
         finally:
-            if result is None or self._failure(result, False):
-                self._failed_downloads.add(fingerprint)
-            else:
-                self._failed_downloads.discard(fingerprint)
+            _current.set(reference)
+            if flight and flight.result is not None and not request.meta.get("dont_obey_robotstxt"):
+                fingerprint = self._fingerprint(request)
+                flight.downloads.add(fingerprint)
+                if result is None or self._failure(result, False):
+                    self._failed_downloads.add(fingerprint)
+                else:
+                    self._failed_downloads.discard(fingerprint)
         return result
 
     def _media_requests(self, get: Callable[..., Any], *arguments: Any) -> list[Request]:
@@ -203,10 +231,31 @@ class Flights:
             flight.downloads.update(map(self._fingerprint, requests))
         return requests
 
+    def _persist_file(self, persist: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        flight = current_flight()
+
+        async def watched() -> Any:
+            try:
+                return await ensure_awaitable(persist(*arguments, **options))
+            except Exception as error:
+                if flight:
+                    flight.note_error("pipeline_error", error)
+                    self._failed_downloads |= flight.downloads
+                raise
+
+        # A Deferred runs even for a pipeline that does not await it.
+        return deferred_from_coro(watched())
+
+    def _count(self, inc_value: Callable[..., None], key: str, *rest: Any, **options: Any) -> None:
+        """This stat is all that ``get_retry_request`` leaves when it gives up."""
+        if key.endswith("/max_reached") and (flight := current_flight()):
+            flight.has_run_out = True
+        inc_value(key, *rest, **options)
+
     async def _process_item(self, process: Callable[..., Any], item: Any, *, response: Any) -> None:
         """The items of a page that is replayed have been exported before."""
         flight = current_flight()
-        if flight is None or flight.outputs is None:
+        if flight is None or not flight.is_replay:
             await process(item, response=response)
 
     def _on_spider_error(self, failure: Failure) -> None:

@@ -9,23 +9,28 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sized
+from contextlib import suppress
 from itertools import islice
 
 from scrapy import Request, signals
-from scrapy.core.scheduler import BaseScheduler
+from scrapy.core.scheduler import BaseScheduler, Scheduler
 from scrapy.crawler import Crawler
 
 from ._acks import Acks, Ended
 from ._claims import Candidate, Claims
+from ._copies import copy_of, restore
 from ._flights import Flight, current_flight
-from ._keys import Keys
+from ._keys import Keys, is_start
 from ._replays import step
 from ._ticket import Ticket, attach, detach
+from ._values import NoCopy
 
 logger = logging.getLogger("firstseen.scrapy")
 
 # How long links wait for the rest of their page.
 LINGER_SECONDS = 1.0
+# More than a login takes. The rest of a long list of start URLs is shared through the queue.
+OPENING_REQUESTS = 16
 
 
 class Frontier:
@@ -48,12 +53,19 @@ class Frontier:
         self._claims = claims
         self._acks = acks
         self._wake_worker = wake_worker
+        # To `isinstance`, any object with a scheduler's methods is a `Scheduler`.
+        is_in_memory = Scheduler in type(queue).__mro__ and not crawler.settings["JOBDIR"]
+        self._queue_copies = not is_in_memory
         self._log_duplicates = crawler.settings.getbool("DUPEFILTER_DEBUG")
         self._waiting: dict[object, Candidate] = {}
         self._waiting_since = 0.0
         self._just_seen: set[object] = set()
         self._first: deque[Flight] = deque()
-        self._has_warned = False
+        self._warned: set[str] = set()
+        self._opening_requests = 0
+        self.opening_deadline = 0.0
+        self.has_started = False
+        """Whether ``start`` has yielded anything, or ended."""
         self.is_drained = False
         """Whether the engine last found the queue empty, and nothing has been put in it since."""
         self.is_queue_closed = False
@@ -76,26 +88,32 @@ class Frontier:
         key, source = self._keys.of(request), current_flight()
         if source is None:
             return self._offer(self._claims.candidate(request, key, None, filtered=filtered))
-        is_retry = not filtered and key == self._keys.of(source.request)
-        if request is source.result and (is_retry or source.remade):
+        if request is source.result and (not filtered or source.remade):
             self._continue(source, request)
             return True
-        source.retried |= is_retry
         source.asked[key] += 1
-        if source.outputs is not None:
+        if source.remade:
             source.outputs[step(source.ticket.payload, key, source.asked[key])] = request
-            if not filtered:
-                return True
-        return self._offer(self._claims.candidate(request, key, source, filtered=filtered))
+        is_retry = not filtered and key == self._keys.of(source.request)
+        source.retried |= is_retry
+        # The first try has claimed such requests, and nothing would tell their twins from them.
+        if not filtered and (source.is_replay or (source.ticket.has_led_on and not is_retry)):
+            return True
+        candidate = self._claims.candidate(request, key, source, filtered=filtered)
+        if request is source.result and self._is_temporary_redirect(request, key):
+            source.target = candidate.ticket
+        return self._offer(candidate)
 
     def push_first(self, flight: Flight) -> None:
         """For a claimed request that this worker is to fetch, ahead of the queue."""
         self.events += 1
         self._first.append(flight)
 
-    def pop(self) -> Flight | None:
+    def pop(self, *, has_flights: bool) -> Flight | None:
         if self._first:
             return self._first.popleft()
+        if self._is_opening(has_flights=has_flights):
+            return None
         request = self._queue.next_request()
         self.is_drained = request is None
         if request is None:
@@ -155,23 +173,56 @@ class Frontier:
         if not candidate.new:
             if candidate.parent is None:
                 self._just_seen.add(candidate.identity)
+            elif request.method == "POST" and is_start(candidate.parent.key):
+                self._warn_once(
+                    "Dropped %s as seen. If it logs in, give it dont_filter=True", request
+                )
             self._note_duplicate(request)
             self._announce_drop(request)
             return
         self._stats.inc_value("firstseen/claimed")
-        if candidate.is_dequeued:
+        if candidate.is_dequeued or (not candidate.filtered and self._takes_to_open()):
             self.push_first(Flight(request, candidate.ticket))
         else:
-            self._enqueue(request, candidate.ticket)
+            self._enqueue(self._as_offered(candidate), candidate.ticket)
+
+    def _as_offered(self, candidate: Candidate) -> Request:
+        """A queue that copies requests would have done so before the spider changed their data."""
+        payload = candidate.ticket.payload
+        if self._queue_copies and "spider" in payload:
+            with suppress(NoCopy):
+                if copy_of(candidate.request, self._spider) != payload:
+                    return restore(payload, self._spider)
+        return candidate.request
+
+    def _is_temporary_redirect(self, request: Request, key: str) -> bool:
+        """One that returns to its own chain is not: it ends there, as in stock Scrapy."""
+        reasons, urls = request.meta.get("redirect_reasons"), request.meta.get("redirect_urls", ())
+        if not reasons or reasons[-1] in (301, 308):
+            return False
+        return all(self._keys.of(request.replace(url=url)) != key for url in urls)
 
     def _continue(self, source: Flight, request: Request) -> None:
+        """The ticket stays, so that another try would begin with the first request again."""
         source.continued = True
-        if source.remade or source.reclaimed:
-            self.push_first(
-                Flight(request, source.ticket, source.reclaimed, source.remade, source.outputs)
-            )
+        if source.remade or source.reclaimed or self._takes_to_open():
+            traits = source.reclaimed, source.remade, source.is_replay
+            self.push_first(Flight(request, source.ticket, *traits))
         else:
             self._enqueue(request, source.ticket)
+
+    def _is_opening(self, *, has_flights: bool) -> bool:
+        """A worker's first unfiltered requests may log it in, so the queue waits for them."""
+        if time.monotonic() < self.opening_deadline:
+            is_claiming = any(not each.filtered for each in self._waiting.values())
+            if has_flights or is_claiming or not self.has_started:
+                return True
+        self.opening_deadline = 0
+        return False
+
+    def _takes_to_open(self) -> bool:
+        self._opening_requests += 1
+        return bool(self.opening_deadline) and self._opening_requests <= OPENING_REQUESTS
 
     def _enqueue(self, request: Request, ticket: Ticket) -> None:
         if self.is_queue_closed:
@@ -181,14 +232,7 @@ class Frontier:
         try:
             is_accepted = self._queue.enqueue_request(request)
         except Exception as error:
-            if not self._has_warned:
-                self._has_warned = True
-                logger.warning(
-                    "The scheduler could not take %s (%r), so this worker will fetch it. No more "
-                    "such requests will be logged",
-                    request,
-                    error,
-                )
+            self._warn_once("The scheduler refused %s (%r), so it is fetched here", request, error)
             detach(request)
             self.has_found_new = True
             self.push_first(Flight(request, ticket))
@@ -205,6 +249,11 @@ class Frontier:
             self._stats.inc_value("firstseen/start_filtered")
         elif self._log_duplicates:
             logger.debug("Filtered duplicate request: %s", request)
+
+    def _warn_once(self, message: str, *arguments: object) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(f"{message}. No more such requests will be logged", *arguments)
 
     def _announce_drop(self, request: Request) -> None:
         self._signals.send_catch_log(signals.request_dropped, request=request, spider=self._spider)

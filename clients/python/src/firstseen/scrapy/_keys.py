@@ -88,6 +88,10 @@ def temporary_key(key: str) -> str:
     return _derived(key, f"once:{secrets.token_hex(12)}")
 
 
+def is_start(key: str) -> bool:
+    return f"{_MARK}start:" in key
+
+
 def is_temporary(key: str) -> bool:
     return f"{_MARK}once:" in key
 

@@ -22,9 +22,13 @@ class SpiderMiddleware:
         """``start`` may pop its seeds from a queue, so it runs only once they can be claimed."""
         worker = worker_of(self._crawler)
         await worker.ready.wait()
-        async for each in start:
-            yield each
-        worker.start_deadline = 0
+        try:
+            async for each in start:
+                worker.frontier.has_started = True
+                yield each
+        finally:
+            worker.frontier.has_started = True
+            worker.start_deadline = 0
 
     def process_spider_input(self, response: Response) -> None:
         if flight := current_flight():

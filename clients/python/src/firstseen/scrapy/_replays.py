@@ -7,8 +7,7 @@ names a request that the spider makes by itself, as in ``start``.
 
 import json
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from itertools import chain
+from weakref import WeakSet
 
 from scrapy import Request, Spider
 
@@ -19,7 +18,7 @@ from ._ticket import Ticket
 from ._values import NoCopy
 
 # The requests of one page are reclaimed at about the same time, and share a replay.
-_PAGES_KEPT = 100
+_PAGES_KEPT = 16
 
 
 def step(parent: Payload, key: str, occurrence: int) -> str:
@@ -41,10 +40,16 @@ class Replays:
         self._roots: dict[str, Request] = {}
         self._root_counts: Counter[str] = Counter()
         self._outputs: OrderedDict[str, dict[str, Request]] = OrderedDict()
+        self.used: WeakSet[Request] = WeakSet()
+        """Requests that have been claimed. Their callbacks may have changed what they hold."""
         self._waiting: dict[str, list[Ticket]] = {}
 
-    def waiting(self) -> Iterator[Ticket]:
-        return chain.from_iterable(self._waiting.values())
+    def waiting(self) -> list[Ticket]:
+        return [ticket for tickets in self._waiting.values() for ticket in tickets]
+
+    def forget(self) -> None:
+        """Lets go of the responses that the kept requests may refer to."""
+        self._outputs.clear()
 
     def root_recipe(self, request: Request, key: str, *, filtered: bool) -> Payload:
         """Keeps a request that no page made. Every worker's ``start`` makes the same ones."""
@@ -54,9 +59,9 @@ class Replays:
         return {"origin": None, "steps": [name]}
 
     def flight_for(self, ticket: Ticket) -> Flight | None:
-        """The ticket's own flight, or else a replay that brings it nearer, unless one is on."""
+        """The ticket's own flight, or a replay of an ancestor; ``None`` if one is under way."""
         payload = ticket.payload
-        if not isinstance(payload, dict) or "steps" not in payload:
+        if "steps" not in payload:
             return Flight(restore(payload, self._spider), ticket, reclaimed=True)
         path = _path(payload)
         for depth in reversed(range(len(path))):
@@ -66,24 +71,24 @@ class Replays:
                 return None
             if (request := self._take(payload, path, depth)) is None:
                 continue
+            waiting = self._waiting.setdefault(path[depth], [])
             if not is_ancestor:
                 return Flight(request, ticket, reclaimed=True, remade=True)
-            self._waiting[path[depth]] = [ticket]
+            waiting.append(ticket)
             ancestor = Ticket("", {"origin": payload["origin"], "steps": path[1 : depth + 1]})
-            return Flight(request, ancestor, remade=True, outputs={})
+            return Flight(request, ancestor, remade=True, is_replay=True)
         raise NoCopy("it has no copy, and the spider has not made it again")
 
-    def end(self, replay: Flight) -> list[tuple[Ticket, bool]]:
-        """The tickets that waited for a replay, and whether it led to the next step of each."""
-        assert replay.outputs is not None
-        steps = replay.ticket.payload["steps"]
-        name = _path(replay.ticket.payload)[-1]
-        self._outputs[name] = replay.outputs
-        self._outputs.move_to_end(name)
+    def end(self, remade: Flight) -> list[tuple[Ticket, bool]]:
+        """The tickets that waited for a flight, and whether it led to the next step of each."""
+        depth, name = len(remade.ticket.payload["steps"]), _path(remade.ticket.payload)[-1]
+        if remade.outputs:
+            self._outputs[name] = remade.outputs
+            self._outputs.move_to_end(name)
         if len(self._outputs) > _PAGES_KEPT:
             self._outputs.popitem(last=False)
-        tickets = self._waiting.pop(name)
-        return [(each, each.payload["steps"][len(steps)] in replay.outputs) for each in tickets]
+        tickets = self._waiting.pop(name, [])
+        return [(each, each.payload["steps"][depth] in remade.outputs) for each in tickets]
 
     def _take(self, payload: Payload, path: list[str], depth: int) -> Request | None:
         """A callback may change what its request holds, so a page's output serves only once."""
@@ -92,7 +97,8 @@ class Replays:
             return None if origin is None else restore(origin, self._spider)
         if path[depth] in self._roots:
             return self._roots[path[depth]].copy()
-        return self._outputs.get(path[depth - 1], {}).pop(path[depth], None)
+        request = self._outputs.get(path[depth - 1], {}).pop(path[depth], None)
+        return None if request is None or request in self.used else request
 
 
 def _path(payload: Payload) -> list[str]:

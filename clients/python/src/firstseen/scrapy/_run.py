@@ -1,7 +1,8 @@
 """What the workers of one set agree on, through three keys in it.
 
 A *run* begins when a worker starts while no other has a lease. A *crawl* is a run together with the
-runs that resume it, which are those that begin while pages are unfinished.
+runs that resume it, which are those that begin while pages are unfinished, unless the spider itself
+had closed the last one.
 """
 
 import asyncio
@@ -29,8 +30,9 @@ class Run:
         """Empty in a set's first crawl."""
         self.is_joined = False
         """Whether another worker began it."""
-        self.is_first = True
-        """Whether the set was empty until it began."""
+        self.is_first = False
+        """Whether this worker found the set empty."""
+        self._has_ended = False
 
     async def join(self) -> None:
         """One worker at a time, or two that start together would each begin a run."""
@@ -41,13 +43,16 @@ class Run:
         self.is_joined = await self._read() and params["leases"] > 0
         if not self.is_joined:
             self.is_first = params["count"] <= 1
-            is_resumed = self.id and params["unfinished"]
+            is_resumed = self.id and params["unfinished"] and not self._has_ended
             self.id = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())}-{secrets.token_hex(4)}"
             if not is_resumed:
                 self.crawl = "" if self.is_first else self.id
-            await self._write(_RUN, f"{self.id} {self.crawl}", _FOR_EVER)
+            await self._write(_RUN, f"{self.id} {self.crawl} ", _FOR_EVER)
         await service.replace_lease()
         await service.remove([_JOINING])
+
+    async def end_crawl(self) -> None:
+        await self._write(_RUN, f"{self.id} {self.crawl} ended", _FOR_EVER)
 
     async def note_busy(self) -> None:
         if time.monotonic() >= self._next_beat:
@@ -66,7 +71,8 @@ class Run:
     async def _read(self) -> bool:
         (entry,) = await self._service.call(self._service.client.lookup, [_RUN])
         if entry is not None:
-            self.id, _, self.crawl = entry.get("version", "").partition(" ")
+            self.id, self.crawl, ended, *_ = f"{entry.get('version', '')}  ".split(" ")
+            self._has_ended = bool(ended)
         return entry is not None
 
     async def _write(self, key: str, version: str | None, ttl: float | str) -> bool:

@@ -24,6 +24,7 @@ from .. import (
 )
 from .._batch import Batch
 from .._http import backoff
+from ._copies import Payload
 from ._keys import Keys, is_temporary
 from ._ticket import Ticket
 
@@ -35,6 +36,7 @@ Purpose: TypeAlias = Literal["pages", "feeds"]
 logger = logging.getLogger("firstseen.scrapy")
 
 _KEYS_PER_CALL = 10_000
+_LED_ON = "has_led_on"
 
 
 class Service:
@@ -89,18 +91,28 @@ class Service:
         self, tickets: list[Ticket], purpose: Purpose = "pages"
     ) -> Sequence[bool | None]:
         """Whether each key is new; ``None`` if it, or its payload, was rejected."""
-        work = [Work(each.key, each.payload, each.version) for each in tickets]
+        work = [Work(each.key, _stored(each), each.version) for each in tickets]
         answers = await self._leased(purpose, AsyncLease.check_and_add, work)
         self.has_taken_pages |= purpose == "pages"
         for ticket in tickets:
             ticket.lease = self._leases[purpose].id
         return answers
 
+    async def claim_stand_ins(self, tickets: list[Ticket], purpose: Purpose) -> None:
+        """For temporary keys that take over the payloads of other keys."""
+        if tickets and None in await self.claim(tickets, purpose):
+            raise FirstseenError("the server's max_payload_bytes is too low for a request's copy")
+
     async def reclaim(self, limit: int) -> list[Ticket]:
         work = await self._leased("pages", AsyncLease.reclaim, limit)
         self.has_taken_pages |= bool(work)
         lease = self._leases["pages"].id
-        return [Ticket(str(each.key), each.payload, each.version, lease) for each in work]
+        # Another program may have put keys in the set.
+        payloads = [each.payload if isinstance(each.payload, dict) else {} for each in work]
+        return [
+            Ticket(str(each.key), payload, each.version, lease, payload.pop(_LED_ON, False))
+            for each, payload in zip(work, payloads, strict=True)
+        ]
 
     async def ack(self, tickets: list[Ticket]) -> None:
         if work := [_work(each) for each in tickets if not is_temporary(each.key)]:
@@ -146,7 +158,7 @@ class Service:
                 failures += 1
                 # A single failure is usually a connection that the server closed as idle.
                 if failures == 2:
-                    logger.warning("Pausing until firstseen is back: %s", error)
+                    logger.warning("Pausing until firstseen is back (FIRSTSEEN_SERVER): %s", error)
                     self._count("pauses")
                 await asyncio.sleep(next(pauses))
                 continue
@@ -176,6 +188,10 @@ class Service:
                 logger.warning("The lease lapsed, so some pages may be fetched twice")
                 self._count("leases_lapsed")
                 del self._leases[purpose]
+
+
+def _stored(ticket: Ticket) -> Payload:
+    return ticket.payload | {_LED_ON: True} if ticket.has_led_on else ticket.payload
 
 
 def _work(ticket: Ticket) -> Work:

@@ -12,13 +12,13 @@ def log_summary(stats: dict[str, Any], set_name: str) -> None:
     failures = {name.removeprefix(_FAILED): n for name, n in stats.items() if _FAILED in name}
     if failures:
         logger.warning(
-            "%d pages failed and are set aside (%s). The next run tries them again",
+            "Pages that failed and are set aside: %d (%s). The next run tries them again",
             sum(failures.values()),
             ", ".join(f"{reason}: {count}" for reason, count in sorted(failures.items())),
         )
     if (others := stats.get("firstseen/set_aside", 0) - sum(failures.values())) > 0:
         logger.warning(
-            "%d pages that this worker did not try are set aside: GET /sets/%s/set-aside says why. "
+            "Other pages that are set aside: %d. GET /sets/%s/set-aside says why. "
             "Those that kept killing workers wait for a POST /sets/%s/requeue",
             others,
             set_name,

@@ -19,6 +19,8 @@ class Ticket:
     version: str | None = None
     lease: str | None = None
     """The lease that holds the key, which with a shared queue may be another worker's."""
+    has_led_on: bool = False
+    """Whether an earlier try has claimed all that the page leads to."""
 
 
 def attach(ticket: Ticket, request: Request) -> Request:

@@ -22,14 +22,13 @@ from ._replays import Replays
 from ._run import Run
 from ._service import Service
 from ._summary import log_nothing_new, log_summary
-from ._ticket import Ticket
-from ._values import NoCopy
+from ._takeover import Takeover
 
 logger = logging.getLogger("firstseen.scrapy")
 
 POLL_SECONDS = 0.5
-# How long `start` may keep a worker from taking pages over, and the service may keep it open.
-START_SECONDS = 5
+# How long a worker's own start may keep it from other pages, and the service may keep it open.
+START_SECONDS = 10
 CLOSE_SECONDS = 10
 
 
@@ -49,12 +48,15 @@ class Worker:
         self._acks = Acks(service, self.feeds, self._count)
         claims = Claims(crawler.spider, service, self._keys, self._run, self._replays)
         self.frontier = Frontier(crawler, queue, self._keys, claims, self._acks, self._wanted.set)
+        self._takeover = Takeover(
+            service, self.flights, self.frontier, self._replays, self._acks, self._count
+        )
         self.ready = asyncio.Event()
         """Set once requests can be claimed."""
         self.start_deadline = 0.0
         self._most_reclaims = settings.getint("CONCURRENT_REQUESTS") or 100
-        self._reclaims_ended = 0
-        self._next_reclaim = 0.0
+        self._next_reclaim = self._next_follow = 0.0
+        self._has_said_why = False
         self._has_been_idle = False
         self._resting = False
         self._over_at: int | None = None
@@ -68,7 +70,7 @@ class Worker:
     def next_flight(self) -> Flight | None:
         if self._aborting or self._service.paused or not self.ready.is_set():
             return None
-        return self.frontier.pop()
+        return self.frontier.pop(has_flights=bool(self.flights))
 
     def is_busy(self) -> bool:
         return not self._resting or self.frontier.has_pending()
@@ -87,17 +89,14 @@ class Worker:
         while self._task is not None and not self._task.done():
             await asyncio.wait([self._task], timeout=POLL_SECONDS)
             if time.monotonic() - max(began, self._service.last_answer) > CLOSE_SECONDS:
-                logger.warning("Closing without firstseen: unacknowledged pages stay unfinished")
+                logger.error("Closing without firstseen: unacknowledged pages stay unfinished")
+                self._stats.set_value("finish_reason_error", True)
                 self._task.cancel()
                 await asyncio.wait([self._task])
         await self._service.client.aclose()
         log_summary(self._stats.get_stats(), self._service.set_name)
-        is_fruitless = not self.frontier.has_found_new and not self._reclaims_ended
-        if (
-            reason == "finished"
-            and is_fruitless
-            and (self._run.is_joined or not self._run.is_first)
-        ):
+        has_found_new = self.frontier.has_found_new or self._takeover.pages_ended
+        if reason == "finished" and not has_found_new and not self._run.is_first:
             log_nothing_new(self._service.set_name, is_joined=self._run.is_joined)
 
     def _count(self, name: str, count: int = 1) -> None:
@@ -117,9 +116,13 @@ class Worker:
             while not self._stopping:
                 await self._round()
             await self._flush()
-            self._stats.set_value(
-                "firstseen/set_aside", (await self._service.params())["set_aside"]
-            )
+            await self._acks.follow_redirects()
+            if self._acks.held():
+                self._abort("a feed was not stored")
+            if self.flights.is_closed_by_page:
+                await self._run.end_crawl()
+            params = await self._service.params()
+            self._stats.set_value("firstseen/set_aside", params["set_aside"])
         except Exception as error:
             if not isinstance(error, FirstseenError):
                 logger.exception("The firstseen add-on has failed")
@@ -133,20 +136,28 @@ class Worker:
         service = self._service
         await service.open_set(self._keys)
         await self._run.join()
-        await self.feeds.open(is_first_run=self._run.is_first)
+        self.feeds.is_first_run = self._run.is_first
+        await self.feeds.open()
         if requeued := await service.call(service.client.requeue, reasons=FAILURES):
-            logger.info("Trying again the %d pages that failed before", requeued)
+            logger.info("Pages that failed before, and are tried again: %d", requeued)
             self._count("requeued", requeued)
-        self.start_deadline = time.monotonic() + START_SECONDS
+        self.start_deadline = self.frontier.opening_deadline = time.monotonic() + START_SECONDS
         self.ready.set()
 
     async def _round(self) -> None:
         self._wanted.clear()
-        if not self._is_idle():
-            await self._run.note_busy()
+        has_ended_pages = bool(self._acks.ended)
         await self._flush()
+        # After the claims, since an idle handler's duplicates are no work.
+        if has_ended_pages or not self._is_idle():
+            await self._run.note_busy()
+        if self.flights.is_stalled():
+            self._replays.forget()
         # What `start` asks for comes first, as it may log in.
         self._has_been_idle |= self._is_idle() and time.monotonic() >= self.start_deadline
+        if self._is_idle() or time.monotonic() >= self._next_follow:
+            self._next_follow = time.monotonic() + POLL_SECONDS
+            await self._acks.follow_redirects()
         if self._has_been_idle and self._has_room():
             await self._reclaim()
             await self._take_census()
@@ -166,79 +177,33 @@ class Worker:
 
     def _on_end(self, flight: Flight) -> None:
         self._wanted.set()
-        self._reclaims_ended += flight.reclaimed and not flight.continued
         if flight.interrupted:
             self._count("left_unfinished")
-        elif flight.continued:
+        if flight.interrupted or flight.continued:
             return
-        elif flight.outputs is not None:
+        if flight.is_replay:
             self._count("replayed")
-            for ticket, is_nearer in self._replays.end(flight):
-                if is_nearer:
-                    self._take_over(ticket)
-                else:
-                    self._refuse(
-                        ticket, f"{flight.request} has not led to it again", flight.failure
-                    )
         else:
-            self._end(flight.ticket, flight.failure, flight)
-
-    def _end(self, ticket: Ticket, failure: str | None, flight: Flight | None = None) -> None:
-        self._acks.ended.append(Ended(ticket, failure, frozenset(flight.feeds if flight else ())))
-        if failure:
-            self._count("failed")
-            self._count(f"failed/{failure}")
+            feeds = frozenset(flight.feeds)
+            self._acks.ended.append(Ended(flight.ticket, flight.failure, feeds, flight.target))
+        self._takeover.on_end(flight)
 
     async def _reclaim(self) -> None:
-        """Takes only what can be fetched at once, which leaves the rest to other workers.
-
-        It begins with one page and takes more as they end, so that a page that kills its workers
-        is soon found alone.
-        """
-        running = sum(flight.reclaimed for flight in self.flights.all())
-        running += sum(1 for _ in self._replays.waiting())
-        room = min(1 + self._reclaims_ended, self._most_reclaims) - running
+        """Takes only what can be fetched at once, which leaves the rest to other workers."""
+        room = self._takeover.room(self._most_reclaims)
         if room <= 0 or time.monotonic() < self._next_reclaim:
             return
-        tickets = await self._service.reclaim(room)
-        if not tickets:
+        if await self._takeover.reclaim(room):
+            self._wanted.set()
+        else:
             self._next_reclaim = time.monotonic() + POLL_SECONDS
-            return
-        self._wanted.set()
-        # A lapse or a shared queue may have given this worker the same page already.
-        in_hand = {
-            (each.key, each.version): each
-            for each in (
-                *(flight.ticket for flight in self.flights.all()),
-                *(ended.ticket for ended in self._acks.ended),
-                *self._replays.waiting(),
-            )
-        }
-        for ticket in tickets:
-            if twin := in_hand.get((ticket.key, ticket.version)):
-                twin.lease = ticket.lease
-            elif not self._acks.hold_again(ticket):
-                self._count("reclaimed")
-                self._take_over(ticket)
-
-    def _take_over(self, ticket: Ticket) -> None:
-        try:
-            if flight := self._replays.flight_for(ticket):
-                self.frontier.push_first(flight)
-        except NoCopy as cause:
-            self._refuse(ticket, str(cause))
-
-    def _refuse(self, ticket: Ticket, cause: str, failure: str | None = None) -> None:
-        logger.error("Cannot take over %s, as %s", ticket.key, cause)
-        self._reclaims_ended += 1
-        self._end(ticket, failure or "not_restored")
 
     def _has_room(self) -> bool:
         frontier = self.frontier
         return frontier.is_drained and not frontier.has_pending() and not self.flights.closing
 
     def _is_idle(self) -> bool:
-        return self._has_room() and not self.flights.all() and not self._acks.ended
+        return self._has_room() and not self.flights and not self._acks.ended
 
     async def _take_census(self) -> None:
         """Finds out whether the crawl is over, or waits for keys that nobody is working on."""
@@ -250,7 +215,9 @@ class Worker:
         if params["unfinished"] <= held and not params["reclaimable"]:
             self._over_at = events
         elif await self._run.is_quiet() and self._is_idle():
-            if self._service.has_taken_pages:
+            if self._acks.drop_redirects():
+                self._wanted.set()
+            elif self._service.has_taken_pages:
                 # It may hold pages that another worker took from a shared queue and died with.
                 await self._service.replace_lease()
                 self._count("leases_given_up")
@@ -259,3 +226,10 @@ class Worker:
             elif held and not params["reclaimable"]:
                 # The other workers' pages wait for their feeds too, which closing stores.
                 self._over_at = events
+        elif not self._has_said_why and not params["reclaimable"]:
+            self._has_said_why = True
+            logger.info(
+                "Waiting while other workers have unfinished pages (%d). If one has died, they are "
+                "taken over when its lease lapses",
+                params["unfinished"] - held,
+            )
