@@ -96,12 +96,13 @@ def test_an_idle_handler_lets_workers_that_wait_for_their_feeds_finish(site, cra
     assert exported(out).keys() == {"/a/", "/b/", "/a/last", "/b/last"}
 
 
-def test_an_earlier_runs_file_is_not_overwritten(site, crawl, out):
+@pytest.mark.parametrize(("kind", "overwrite"), [("jsonl", True), ("json", False)])
+def test_an_earlier_runs_file_is_neither_erased_nor_spoilt(site, crawl, out, kind, overwrite):
     site.page("/", "/a")
     for _ in range(2):
-        crawl(FEEDS={str(out / "items.jsonl"): {"format": "jsonlines", "overwrite": True}}).wait()
+        crawl(FEEDS={str(out / f"items.{kind}"): {"format": kind, "overwrite": overwrite}}).wait()
     assert exported(out) == {"/": 2, "/a": 1}
-    assert (out / "items.jsonl").read_text() == '{"path": "/"}\n'
+    assert "/a" not in (out / f"items.{kind}").read_text()
 
 
 def test_no_item_is_joined_to_a_torn_line(crawl, out):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import mmap
 import os
+import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -13,7 +14,12 @@ from typing import IO, Any
 
 from scrapy import Spider, signals
 from scrapy.crawler import Crawler
-from scrapy.exporters import CsvItemExporter, JsonLinesItemExporter
+from scrapy.exporters import (
+    CsvItemExporter,
+    JsonItemExporter,
+    JsonLinesItemExporter,
+    XmlItemExporter,
+)
 from scrapy.extensions.feedexport import FeedExporter, FeedSlot, FileFeedStorage, StdoutFeedStorage
 from scrapy.utils.defer import ensure_awaitable
 
@@ -83,7 +89,9 @@ class Feed:
         assert isinstance(storage, FileFeedStorage)
         path, mode = Path(storage.path), storage.write_mode
         has_items = path.is_file() and path.stat().st_size > 0
-        if has_items and mode == "wb" and not self._feeds.is_first_run:
+        is_document = self.slot.exporters[self.slot.format] in (JsonItemExporter, XmlItemExporter)
+        would_spoil = mode == "wb" or (mode == "ab" and is_document)
+        if has_items and would_spoil and not self._feeds.is_first_run:
             _keep(path)
         file = open_file(spider)
         if not path.is_file():
@@ -197,9 +205,9 @@ def _trouble(slot: FeedSlot, trouble: str) -> str:
 def _keep(path: Path) -> None:
     """Its items come from pages that are done, which no run would export again."""
     written = time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime(path.stat().st_mtime))
-    descriptor, kept = tempfile.mkstemp(prefix=f"{path.name}.{written}.", dir=path.parent)
-    os.close(descriptor)
-    path.resolve().replace(kept)
+    real = path.resolve()
+    stem, dot, suffixes = real.name.partition(".")
+    kept = real.rename(real.with_name(f"{stem}.{written}-{secrets.token_hex(3)}{dot}{suffixes}"))
     logger.warning("This run exports only new pages, so the earlier %s is kept as %s", path, kept)
 
 
