@@ -42,8 +42,7 @@ def per_key(answer: Any, name: str, length: int, rejected: dict[int, str]) -> li
     if name == "entries":
         return column(answer, name, (dict, type(None)), length)
     values = column(answer, name, (bool, type(None)), length)
-    nulls = (index for index, each in enumerate(values) if each is None)
-    if not all(index in rejected for index in nulls):
+    if values.count(None) != sum(values[index] is None for index in rejected):
         raise unexpected(f"has a null in {name!r} for a key that it does not reject")
     return values
 

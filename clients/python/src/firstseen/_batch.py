@@ -1,8 +1,9 @@
 """The keys of one call, as the bodies of its requests."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import accumulate, chain
 from json.encoder import encode_basestring_ascii
 from operator import add
 from typing import Any
@@ -79,18 +80,17 @@ class Batch:
         return self._add("versions", versions)
 
     def spans(self, most_keys: int) -> Iterator[range]:
-        start = size = 0
         sizes = list(map(len, self.keys))
         for column in self.columns.values():
             if column is not self.keys:
                 sizes = list(map(add, sizes, map(len, column)))
-        for index, more in enumerate(sizes):
-            if index > start and (index - start == most_keys or size + more > BATCH_BYTES):
-                yield range(start, index)
-                start, size = index, 0
-            size += more
-        if self.keys:
-            yield range(start, len(self.keys))
+        offsets = [0, *accumulate(sizes)]
+        start = 0
+        while start < len(sizes):
+            fits = bisect_right(offsets, offsets[start] + BATCH_BYTES) - 1
+            stop = max(start + 1, min(fits, start + most_keys))
+            yield range(start, stop)
+            start = stop
 
     def body(self, span: range, terms: dict[str, Any]) -> str:
         fields = [f'"{name}":{to_json(value)}' for name, value in terms.items()]
