@@ -107,12 +107,6 @@ def sync_every_write(client):
     wait_for(is_rewritten, "Redis's log")
 
 
-class OnRedis(Firstseen):
-    def spawn(self, command, **env):
-        """The flag for a data folder would override FIRSTSEEN_STORE."""
-        super().spawn(command[: command.index("--data-dir")], **env)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -128,8 +122,8 @@ def main():
         store = enter(Redis(folder / "redis"))
         redis_client = enter(redis.from_url(store.url))
         sync_every_write(redis_client)
-        start = partial(OnRedis, FIRSTSEEN_STORE=store.url) if options.on_redis else Firstseen
-        server = enter(start(folder / "firstseen"))
+        env = {"FIRSTSEEN_STORE": store.url} if options.on_redis else {}
+        server = enter(Firstseen(folder / "firstseen", **env))
         loop = asyncio.new_event_loop()
         stack.callback(loop.close)
         run = loop.run_until_complete

@@ -114,19 +114,22 @@ class Firstseen(Process):
     def start(self):
         """A restart keeps the port and the data."""
         listen = f"127.0.0.1:{self.port}"
-        self.spawn([self.binary, "serve", "--listen", listen, "--data-dir", "data"], **self.env)
+        folder = [] if "FIRSTSEEN_STORE" in self.env else ["--data-dir", "data"]
+        self.spawn([self.binary, "serve", "--listen", listen, *folder], **self.env)
         found = self.wait_for_log(r"listening on (https?://127\.0\.0\.1:(\d+))")
         self.url, self.port = found[1], int(found[2])
 
 
 class Redis(Process):
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
         super().__init__(folder)
         binary = shutil.which("redis-server")
         assert binary, "redis-server is not on PATH"
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
-        self.spawn([binary, "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""])
+        self.spawn(
+            [binary, "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *options]
+        )
         self.wait_for_log("Ready to accept")
 
 

@@ -54,9 +54,13 @@ def enter():
 
 @pytest.fixture
 def server(request, enter, tmp_path):
-    """Takes its environment from the test's `server_env` mark."""
+    """Takes its environment from the test's `server_env` mark, and its store from a parameter."""
     mark = request.node.get_closest_marker("server_env")
-    return enter(Firstseen(tmp_path / "server", **(mark.kwargs if mark else {})))
+    env = dict(mark.kwargs if mark else {})
+    if getattr(request, "param", None) == "shared store":
+        store = Redis(tmp_path / "store", "--appendonly", "yes", "--appendfsync", "always")
+        env["FIRSTSEEN_STORE"] = enter(store).url
+    return enter(Firstseen(tmp_path / "server", **env))
 
 
 @pytest.fixture

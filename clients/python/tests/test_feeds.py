@@ -22,7 +22,11 @@ def exported(folder):
     return Counter(item["path"] for item in read_feeds(folder))
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "gzip"])
+@pytest.mark.parametrize(
+    ("kind", "server"),
+    [("jsonl", "folder"), ("gzip", "folder"), ("gzip", "shared store")],
+    indirect=["server"],
+)
 def test_the_survivor_exports_a_killed_workers_items(site, crawl, queue, seen, out, kind):
     site.generate(pages=200, links=10, delay=0.02)
     options = SHORT | queue | feed_settings(out, kind)

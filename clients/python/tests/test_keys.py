@@ -48,10 +48,17 @@ def test_the_server_tells_apart_what_scrapy_does(seen):
     keys, sent = keys_for("url"), list(requests(random.Random(13)))
     seen.put_set(**keys.set_settings)
     fingerprints = set()
-    for request, new in zip(sent, seen.check_and_add(map(keys.of, sent)), strict=True):
+    versions = [fingerprint(request).hex() for request in sent]
+    claims = seen.check_and_add(map(keys.of, sent), versions=versions)
+    assert not any(claims.changed)
+    for request, new in zip(sent, claims, strict=True):
         assert new == (fingerprint(request) not in fingerprints), (request, request.meta)
         fingerprints.add(fingerprint(request))
     assert 3000 < len(fingerprints) < len(sent) / 2
+    spelled = {keys.as_spelled(each, keys.of(each)): fingerprint(each).hex() for each in sent}
+    del spelled[None]
+    for (key, version), entry in zip(spelled.items(), seen.lookup(spelled), strict=True):
+        assert entry is None or entry["version"] == version, key
 
 
 @pytest.mark.parametrize(

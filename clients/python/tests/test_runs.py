@@ -63,6 +63,7 @@ def test_a_run_with_nothing_to_do_says_how_to_start_afresh(site, crawl, seen):
     assert visits_of_a_run(site, crawl) == {"/": 1, "/a": 1}
 
 
+@pytest.mark.parametrize("server", ["folder", "shared store"], indirect=True)
 def test_listings_are_fetched_once_in_each_run_and_articles_once_ever(site, crawl, queue):
     options = queue | {"FIRSTSEEN_REVISIT": [r"/news\?page=\d{1,3}$", "/sport$"]}
     pager = [f"/news?page={number}" for number in (1, 2, 3)]
