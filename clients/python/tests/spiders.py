@@ -46,6 +46,11 @@ class Errback(Follow):
         yield Request(self.start_urls[0] + "fallback")
 
 
+class RetriesInErrback(Errback):
+    def fall_back(self, failure):
+        yield failure.request.replace(dont_filter=True)
+
+
 class Unfiltered(Follow):
     """Asks twice for each link of the start page."""
 
@@ -311,6 +316,13 @@ class Session(Follow):
 class UnfilteredPager(Follow):
     def parse(self, response):
         yield {"path": path_of(response)}
+        yield from response.follow_all(css="a", dont_filter=True)
+
+
+class ItemOrDetour(Follow):
+    def parse(self, response):
+        if not response.css("a[href='/detour']"):
+            yield {"path": path_of(response)}
         yield from response.follow_all(css="a", dont_filter=True)
 
 

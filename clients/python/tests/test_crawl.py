@@ -118,7 +118,7 @@ def test_pages_that_redirect_to_each_other_end(site, crawl, seen):
     site.page("/", "/a", "/b")
     site.script("/a", "/b")
     site.script("/b", "/a")
-    crawl(FIRSTSEEN_IDLE_SECONDS=0.5).wait()
+    crawl().wait()
     assert site.visits == {"/": 1, "/a": 1, "/b": 1}
     assert_nothing_left(seen)
 

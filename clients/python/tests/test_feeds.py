@@ -89,6 +89,38 @@ def test_a_held_chain_is_not_scraped_again_for_each_of_its_pages(site, crawl, ou
     assert site.visits.total() < 100
 
 
+def test_a_held_page_may_lead_elsewhere_on_its_second_try(site, crawl, out):
+    site.page("/", "/a")
+    site.page("/a", "/b")
+    site.page("/b", "/c")
+    killed_at(site, crawl, ["/c"], "ItemOrDetour", **feed_settings(out, "json"))
+    site.page("/a", "/detour")
+    crawl("ItemOrDetour", start=[], **feed_settings(out, "json")).wait()
+    assert "/detour" in exported(out)
+
+
+@pytest.mark.server_env(FIRSTSEEN_MAX_PAYLOAD_BYTES="1024")
+def test_a_payload_at_the_servers_limit_can_be_held(site, crawl, out):
+    for length in range(600, 1000, 10):
+        site.page("/" + "a" * length, "/end")
+    paths = list(site.scripts)
+    crawl("UnfilteredPager", start=paths, **feed_settings(out, "json")).wait()
+    assert exported(out).keys() == {*paths, "/end"}
+
+
+def test_two_workers_cannot_overwrite_one_file(site, crawl, out):
+    feeds = {str(out / "items.jsonl"): {"format": "jsonlines", "overwrite": True}}
+    gate = site.hold("/")
+    first = crawl(FEEDS=feeds)
+    site.await_visit("/")
+    second = crawl(FEEDS=feeds)
+    second.wait("firstseen_error")
+    assert "another worker is writing to it" in second.log
+    gate.set()
+    first.wait()
+    assert exported(out) == {"/": 1}
+
+
 def test_an_idle_handler_lets_workers_that_wait_for_their_feeds_finish(site, crawl, out):
     gate = site.hold("/a/")
     options = SHORT | feed_settings(out, "json")
@@ -111,9 +143,9 @@ def test_an_earlier_runs_file_is_neither_erased_nor_spoilt(site, crawl, out, kin
 
 def test_no_item_is_joined_to_a_torn_line(crawl, out):
     out.mkdir()
-    (out / "items.jsonl").write_text('{"pa')
+    (out / "items.jsonl").write_text('{"pa\0')
     crawl(**feed_settings(out, "jsonl")).wait()
-    assert (out / "items.jsonl").read_text() == '{"pa\n{"path": "/"}\n'
+    assert (out / "items.jsonl").read_text() == '{"pa\0\n{"path": "/"}\n'
 
 
 def test_held_pages_outlast_a_lapse_without_a_second_fetch(site, crawl, proxy, seen, out):

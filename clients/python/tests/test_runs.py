@@ -108,11 +108,26 @@ def test_pages_that_redirect_to_an_error_page_fail_with_it(site, crawl, queue, s
     site.page("/", *paths)
     for path in paths:
         site.script(path, "/maintenance", 200)
-    site.script("/maintenance", 503, 503, 503, 404)
-    assert crawl(**queue).wait()["firstseen/failed/redirect_failed"] == 20
+    site.scripts["/maintenance"] = [(301, {"Location": "/maintenance/"}, "")]
+    site.script("/maintenance/", 503, 503, 503, 404)
+    assert crawl(**queue).wait()["firstseen/failed/redirect_failed"] == 21
     later = crawl(**queue)
     later.wait()
     assert sorted(later.paths) == sorted(["/", *paths])
+    assert_nothing_left(seen)
+    site.page("/", "/new")
+    site.script("/new", "/maintenance")
+    site.script("/maintenance/", 503)
+    crawl(**queue).wait()
+    assert site.url + "/new" in [each.key for each in seen.set_aside()]
+
+
+def test_an_errbacks_retry_that_succeeds_leaves_nothing_set_aside(site, crawl, seen):
+    site.page("/", "/a")
+    site.script("/a", 503, 503, 503, 200)
+    worker = crawl("RetriesInErrback")
+    worker.wait()
+    assert worker.paths == ["/", "/a"]
     assert_nothing_left(seen)
 
 

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import compress, islice
 
+from .. import FirstseenError
 from ._feeds import Feed, Feeds
 from ._keys import is_temporary, temporary_key
 from ._service import Service
@@ -79,7 +80,8 @@ class Acks:
         entries = await self._service.call(self._service.client.lookup, targets)
         done, failed = [], []
         for target, entry in zip(targets, entries, strict=True):
-            tickets, state = self._redirected.pop(target), entry and entry.get("state")
+            state = entry.get("state") if entry and not self._leads_back(target) else None
+            tickets = self._redirected.pop(target)
             if state == "set_aside":
                 failed += [(ticket, "redirect_failed") for ticket in tickets]
             elif state:
@@ -89,11 +91,21 @@ class Acks:
         await self._ack(done)
         await self._set_aside(failed)
 
-    def drop_redirects(self) -> bool:
-        """For pages that redirect to each other. Says whether any were waiting."""
+    def give_up_redirects(self) -> bool:
+        """For pages whose targets nobody is working on. Says whether any were waiting."""
         redirected, self._redirected = self._redirected, {}
-        self.ended += [Ended(ticket) for tickets in redirected.values() for ticket in tickets]
+        for tickets in redirected.values():
+            self.ended += [Ended(ticket, "redirect_failed") for ticket in tickets]
         return bool(redirected)
+
+    def _leads_back(self, target: str) -> bool:
+        """Whether the target is among the pages that wait for it, directly or not."""
+        keys, met = [target], set[str]()
+        while keys:
+            sources = {each.key for each in self._redirected.get(keys.pop(), ())} - met
+            met |= sources
+            keys += sources
+        return target in met
 
     async def _ack(self, tickets: list[Ticket]) -> None:
         await self._service.ack(tickets)
@@ -104,28 +116,29 @@ class Acks:
 
         So it comes back if this worker dies, whichever worker claimed it, and at no other time.
         """
-        holds = [
-            Ticket(temporary_key(each.ticket.key), each.ticket.payload, has_led_on=True)
-            for each in pages
+        holds = [replace(each.ticket, key=temporary_key(each.ticket.key)) for each in pages]
+        answers = await self._service.claim(holds, "feeds")
+        # Without `led_to`, a payload is one that the server has taken before.
+        too_large = [
+            replace(h, led_to=[]) for h, new in zip(holds, answers, strict=True) if new is None
         ]
-        await self._service.claim_stand_ins(holds, "feeds")
+        if None in await self._service.claim(too_large, "feeds"):
+            raise FirstseenError("the server's limits on keys and payloads are too low for Scrapy")
         await self._service.ack([each.ticket for each in pages])
         for page, hold in zip(pages, holds, strict=True):
             self._held[page.feeds].add(hold.key)
 
     async def _set_aside(self, failures: list[tuple[Ticket, str]]) -> None:
         """A page that cannot be made again gives its key up, so that a link can claim it afresh."""
-        freed, stand_ins = [], []
-        for index, (ticket, reason) in enumerate(failures):
+        stand_ins = {}
+        for ticket, reason in failures:
             self._count("failed", 1)
             self._count(f"failed/{reason}", 1)
             is_ours = ticket.payload.keys() & {"spider", "steps", "unrestorable"}
             if reason == "not_restored" and is_ours and not is_temporary(ticket.key):
                 payload = ticket.payload | {STANDS_FOR: ticket.key}
-                stand_in = replace(ticket, key=temporary_key(ticket.key), payload=payload)
-                failures[index] = stand_in, reason
-                freed.append(ticket.key)
-                stand_ins.append(stand_in)
-        await self._service.claim_stand_ins(stand_ins, "pages")
-        await self._service.remove(freed)
-        await self._service.set_aside(failures)
+                stand_ins[ticket.key] = Ticket(temporary_key(ticket.key), payload)
+        answers = await self._service.claim(list(stand_ins.values()))
+        freed = {key: stand_ins[key] for key in compress(stand_ins, answers)}
+        await self._service.remove(list(freed))
+        await self._service.set_aside([(freed.get(t.key, t), reason) for t, reason in failures])

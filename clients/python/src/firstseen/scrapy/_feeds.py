@@ -5,6 +5,7 @@ import logging
 import mmap
 import os
 import secrets
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -91,17 +92,25 @@ class Feed:
         has_items = path.is_file() and path.stat().st_size > 0
         is_document = self.slot.exporters[self.slot.format] in (JsonItemExporter, XmlItemExporter)
         would_spoil = mode == "wb" or (mode == "ab" and is_document)
-        if has_items and would_spoil and not self._feeds.is_first_run:
-            _keep(path)
+        if has_items and would_spoil:
+            with path.open("rb") as earlier:
+                _lock(earlier)
+            if not self._feeds.is_first_run:
+                _keep(path)
         file = open_file(spider)
         if not path.is_file():
             return file
+        if would_spoil:
+            _lock(file)
         self.path = path
         if mode != "ab":
             return file
         if self.streams:
-            if has_items and not _ends_in_line_feed(path):
-                file.write(b"\n")
+            # A full disk or a power cut may have torn its last line. The slice drops any BOM.
+            encoding = self.slot.feed_options["encoding"] or "utf-8"
+            line_feed = "\n".encode(encoding)[len("".encode(encoding)) :]
+            if has_items and not _ends_with(path, line_feed):
+                file.write(line_feed)
             return file
         # A kill must not leave half of an archive for the next run to append to.
         self._target = file
@@ -211,12 +220,20 @@ def _keep(path: Path) -> None:
     logger.warning("This run exports only new pages, so the earlier %s is kept as %s", path, kept)
 
 
-def _ends_in_line_feed(path: Path) -> bool:
-    """A full disk or a power cut may have torn its last line."""
+def _lock(file: IO[bytes]) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError("another worker is writing to it") from None
+
+
+def _ends_with(path: Path, end: bytes) -> bool:
     with path.open("rb") as file:
-        # In UTF-16 and UTF-32, zeros follow it.
-        file.seek(-1, os.SEEK_END)
-        return file.read(1) in (b"\n", b"\0")
+        file.seek(max(0, path.stat().st_size - len(end)))
+        return file.read() == end
 
 
 def _append(source: IO[bytes], target: IO[bytes]) -> None:

@@ -20,8 +20,9 @@ from scrapy.exceptions import IgnoreRequest, StopDownload
 from scrapy.http import Response
 from scrapy.pipelines.media import MediaPipeline
 from scrapy.spidermiddlewares.httperror import HttpError
-from scrapy.utils.defer import deferred_from_coro, ensure_awaitable
+from scrapy.utils.defer import deferred_from_coro
 from scrapy.utils.misc import arg_to_iter
+from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
 from ._ticket import Ticket
@@ -78,6 +79,8 @@ class Flight:
     """If it was remade, the requests that it has led to, by their steps."""
     asked: Counter[str] = field(default_factory=Counter)
     """How often it has led to each key."""
+    led_to: list[str] = field(default_factory=list)
+    """Names its unfiltered requests."""
     downloads: set[bytes] = field(default_factory=set)
     """The fingerprints of what its callback and its items' pipelines needed."""
     feeds: set[Any] = field(default_factory=set)
@@ -174,7 +177,7 @@ class Flights:
             flight.note_error("download_error", outcome.value)
         failure = None if flight.retried else self._failure(flight.result, flight.reached_callback)
         flight.failure = failure or flight.failure
-        if flight.has_run_out:
+        if flight.has_run_out and not flight.retried:
             flight.note_error("retries_used_up", None)
         if not flight.downloads.isdisjoint(self._failed_downloads):
             flight.note_error("download_error", None)
@@ -234,17 +237,18 @@ class Flights:
     def _persist_file(self, persist: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         flight = current_flight()
 
-        async def watched() -> Any:
-            try:
-                return await ensure_awaitable(persist(*arguments, **options))
-            except Exception as error:
-                if flight:
-                    flight.note_error("pipeline_error", error)
-                    self._failed_downloads |= flight.downloads
-                raise
+        def note(failure: Failure) -> Failure:
+            if flight:
+                flight.note_error("pipeline_error", failure.value)
+                self._failed_downloads |= flight.downloads
+            return failure
 
-        # A Deferred runs even for a pipeline that does not await it.
-        return deferred_from_coro(watched())
+        try:
+            result = deferred_from_coro(persist(*arguments, **options))
+        except Exception:
+            note(Failure())  # type: ignore[no-untyped-call]
+            raise
+        return result.addErrback(note) if isinstance(result, Deferred) else result
 
     def _count(self, inc_value: Callable[..., None], key: str, *rest: Any, **options: Any) -> None:
         """This stat is all that ``get_retry_request`` leaves when it gives up."""

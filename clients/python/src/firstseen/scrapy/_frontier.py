@@ -20,7 +20,7 @@ from ._acks import Acks, Ended
 from ._claims import Candidate, Claims
 from ._copies import copy_of, restore
 from ._flights import Flight, current_flight
-from ._keys import Keys, is_start
+from ._keys import Keys, digest, is_start
 from ._replays import step
 from ._ticket import Ticket, attach, detach
 from ._values import NoCopy
@@ -31,6 +31,11 @@ logger = logging.getLogger("firstseen.scrapy")
 LINGER_SECONDS = 1.0
 # More than a login takes. The rest of a long list of start URLs is shared through the queue.
 OPENING_REQUESTS = 16
+
+
+def is_temporary_redirect(request: Request) -> bool:
+    """Whether any redirect that led to it was temporary."""
+    return any(reason not in (301, 308) for reason in request.meta.get("redirect_reasons", ()))
 
 
 class Frontier:
@@ -96,11 +101,15 @@ class Frontier:
             source.outputs[step(source.ticket.payload, key, source.asked[key])] = request
         is_retry = not filtered and key == self._keys.of(source.request)
         source.retried |= is_retry
-        # The first try has claimed such requests, and nothing would tell their twins from them.
-        if not filtered and (source.is_replay or (source.ticket.has_led_on and not is_retry)):
-            return True
+        if not filtered:
+            name = digest(f"{key} {source.asked[key]}".encode())[:12]
+            source.led_to.append(name)
+            # An earlier try has claimed it, and no key would stop its twin.
+            if source.is_replay or (name in source.ticket.led_to and not is_retry):
+                return True
         candidate = self._claims.candidate(request, key, source, filtered=filtered)
-        if request is source.result and self._is_temporary_redirect(request, key):
+        is_detour = request is source.result and is_temporary_redirect(request)
+        if is_detour and not self._is_in_own_chain(request, key):
             source.target = candidate.ticket
         return self._offer(candidate)
 
@@ -195,12 +204,10 @@ class Frontier:
                     return restore(payload, self._spider)
         return candidate.request
 
-    def _is_temporary_redirect(self, request: Request, key: str) -> bool:
-        """One that returns to its own chain is not: it ends there, as in stock Scrapy."""
-        reasons, urls = request.meta.get("redirect_reasons"), request.meta.get("redirect_urls", ())
-        if not reasons or reasons[-1] in (301, 308):
-            return False
-        return all(self._keys.of(request.replace(url=url)) != key for url in urls)
+    def _is_in_own_chain(self, request: Request, key: str) -> bool:
+        """Such a redirect is dropped, as in stock Scrapy, so there is no target to wait for."""
+        urls = request.meta.get("redirect_urls", ())
+        return any(self._keys.of(request.replace(url=url)) == key for url in urls)
 
     def _continue(self, source: Flight, request: Request) -> None:
         """The ticket stays, so that another try would begin with the first request again."""

@@ -36,7 +36,7 @@ Purpose: TypeAlias = Literal["pages", "feeds"]
 logger = logging.getLogger("firstseen.scrapy")
 
 _KEYS_PER_CALL = 10_000
-_LED_ON = "has_led_on"
+_LED_TO = "led_to"
 
 
 class Service:
@@ -91,17 +91,14 @@ class Service:
         self, tickets: list[Ticket], purpose: Purpose = "pages"
     ) -> Sequence[bool | None]:
         """Whether each key is new; ``None`` if it, or its payload, was rejected."""
+        if not tickets:
+            return []
         work = [Work(each.key, _stored(each), each.version) for each in tickets]
         answers = await self._leased(purpose, AsyncLease.check_and_add, work)
-        self.has_taken_pages |= purpose == "pages"
+        self.has_taken_pages |= purpose == "pages" and any(answers)
         for ticket in tickets:
             ticket.lease = self._leases[purpose].id
         return answers
-
-    async def claim_stand_ins(self, tickets: list[Ticket], purpose: Purpose) -> None:
-        """For temporary keys that take over the payloads of other keys."""
-        if tickets and None in await self.claim(tickets, purpose):
-            raise FirstseenError("the server's max_payload_bytes is too low for a request's copy")
 
     async def reclaim(self, limit: int) -> list[Ticket]:
         work = await self._leased("pages", AsyncLease.reclaim, limit)
@@ -110,14 +107,15 @@ class Service:
         # Another program may have put keys in the set.
         payloads = [each.payload if isinstance(each.payload, dict) else {} for each in work]
         return [
-            Ticket(str(each.key), payload, each.version, lease, payload.pop(_LED_ON, False))
+            Ticket(str(each.key), payload, each.version, lease, payload.pop(_LED_TO, []))
             for each, payload in zip(work, payloads, strict=True)
         ]
 
     async def ack(self, tickets: list[Ticket]) -> None:
-        if work := [_work(each) for each in tickets if not is_temporary(each.key)]:
+        removed = {each.key for each in tickets if each.forget or is_temporary(each.key)}
+        if work := [_work(each) for each in tickets if each.key not in removed]:
             await self.call(self.client.ack, work)
-        await self.remove([each.key for each in tickets if is_temporary(each.key)])
+        await self.remove(list(removed))
 
     async def remove(self, keys: list[str]) -> None:
         for start in range(0, len(keys), _KEYS_PER_CALL):
@@ -191,7 +189,7 @@ class Service:
 
 
 def _stored(ticket: Ticket) -> Payload:
-    return ticket.payload | {_LED_ON: True} if ticket.has_led_on else ticket.payload
+    return ticket.payload | {_LED_TO: ticket.led_to} if ticket.led_to else ticket.payload
 
 
 def _work(ticket: Ticket) -> Work:

@@ -6,7 +6,7 @@ from itertools import compress
 
 from ._acks import STANDS_FOR, Acks, Ended
 from ._flights import Flight, Flights
-from ._frontier import Frontier
+from ._frontier import Frontier, is_temporary_redirect
 from ._replays import Replays
 from ._service import Service
 from ._ticket import Ticket
@@ -74,6 +74,9 @@ class Takeover:
     def _run(self, ticket: Ticket) -> None:
         try:
             if flight := self._replays.flight_for(ticket):
+                # It may be the site's error page. At the next outage it must be fetched again,
+                # or the pages that redirect to it would be done.
+                flight.ticket.forget = is_temporary_redirect(flight.request)
                 self._frontier.push_first(flight)
         except NoCopy as cause:
             self._refuse(ticket, str(cause))

@@ -1,7 +1,7 @@
 """What a request carries about its claim, through queues and to other workers."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from scrapy import Request
 
@@ -19,8 +19,10 @@ class Ticket:
     version: str | None = None
     lease: str | None = None
     """The lease that holds the key, which with a shared queue may be another worker's."""
-    has_led_on: bool = False
-    """Whether an earlier try has claimed all that the page leads to."""
+    led_to: list[str] = field(default_factory=list)
+    """Names the unfiltered requests that an earlier try has claimed."""
+    forget: bool = False
+    """Whether its key is removed when it is done."""
 
 
 def attach(ticket: Ticket, request: Request) -> Request:
@@ -28,7 +30,8 @@ def attach(ticket: Ticket, request: Request) -> Request:
     if _META_KEY in request.meta:
         # The spider gave one object twice.
         request = request.copy()
-    request.meta[_META_KEY] = json.dumps(vars(ticket), separators=(",", ":"))
+    fields = {name: value for name, value in vars(ticket).items() if value}
+    request.meta[_META_KEY] = json.dumps(fields, separators=(",", ":"))
     return request
 
 

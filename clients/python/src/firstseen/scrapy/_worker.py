@@ -30,6 +30,8 @@ POLL_SECONDS = 0.5
 # How long a worker's own start may keep it from other pages, and the service may keep it open.
 START_SECONDS = 10
 CLOSE_SECONDS = 10
+# It goes into a payload. A request that is left out is only fetched again.
+_MOST_LED_TO = 100
 
 
 class Worker:
@@ -184,6 +186,7 @@ class Worker:
         if flight.is_replay:
             self._count("replayed")
         else:
+            flight.ticket.led_to = flight.led_to[:_MOST_LED_TO]
             feeds = frozenset(flight.feeds)
             self._acks.ended.append(Ended(flight.ticket, flight.failure, feeds, flight.target))
         self._takeover.on_end(flight)
@@ -215,7 +218,7 @@ class Worker:
         if params["unfinished"] <= held and not params["reclaimable"]:
             self._over_at = events
         elif await self._run.is_quiet() and self._is_idle():
-            if self._acks.drop_redirects():
+            if self._acks.give_up_redirects():
                 self._wanted.set()
             elif self._service.has_taken_pages:
                 # It may hold pages that another worker took from a shared queue and died with.
