@@ -193,8 +193,10 @@ def test_pages_of_a_feed_that_cannot_be_stored_are_left_for_the_next_run(site, c
     assert "could not be stored" in line
     assert "secret" not in line
     out.mkdir()
-    crawl(**options).wait()
+    second = crawl(**options)
+    second.wait()
     assert exported(out).keys() == {"/", "/a", "/b"}
+    assert "may replace an earlier run's items" in second.log
 
 
 def test_an_item_that_cannot_be_exported_fails_its_page_alone(site, crawl, seen, out):

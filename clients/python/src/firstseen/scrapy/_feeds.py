@@ -153,6 +153,9 @@ class Feeds:
         if exporter is None or len(exporter.slots) < len(exporter.feeds):
             raise FirstseenError("Scrapy has not set up every feed in FEEDS: see its error above")
         for slot in exporter.slots:
+            if not self.is_first_run and _may_replace_remote_object(slot):
+                trouble = "may replace an earlier run's items: put %(batch_time)s in its name"
+                logger.warning("Only new pages are exported, and %s", _trouble(slot, trouble))
             if slot.store_empty:
                 try:
                     await ensure_awaitable(slot.start_exporting())
@@ -209,6 +212,13 @@ class Feeds:
 def _trouble(slot: FeedSlot, trouble: str) -> str:
     # A remote feed's address may hold a password.
     return f"the feed {slot.uri.rpartition('@')[2]} {trouble}"
+
+
+def _may_replace_remote_object(slot: FeedSlot) -> bool:
+    options = slot.feed_options
+    keeps = options.get("overwrite") is False or options.get("mode") in ("append", "create")
+    is_local = isinstance(slot.storage, FileFeedStorage | StdoutFeedStorage)
+    return not (is_local or keeps or "time)s" in slot.uri_template)
 
 
 def _keep(path: Path) -> None:
