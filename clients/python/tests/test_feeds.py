@@ -69,8 +69,8 @@ def test_what_a_kill_takes_from_a_feed_is_scraped_again(site, crawl, seen, out, 
     options = SHORT | {"start": ["/0"]} | (remote if kind == "remote" else feed_settings(out, kind))
     victim = crawl(**options)
     site.await_visit("/20")
-    # Scrapy 2.16 stores no batch before the end.
-    batched = 7 if scrapy.version_info >= (2, 20) else 21
+    # Before 2.18, Scrapy stores no batch until the end.
+    batched = 7 if scrapy.version_info >= (2, 18) else 21
     unfinished = {"csv": 1, "batches": batched}.get(kind, 21)
     wait_for(lambda: seen.params()["unfinished"] == unfinished, "the stored pages to be done")
     victim.kill()

@@ -127,6 +127,8 @@ class Flights:
                 if (store := getattr(pipeline, "store", None)) is not None:
                     wrap(store, "persist_file", self._persist_file)
         wrap(crawler.stats, "inc_value", self._count)
+        # Scrapy 2.16 looks for the method here first.
+        vars(crawler.stats)["_cached_inc_value"] = vars(crawler.stats)["inc_value"]
         crawler.signals.connect(self._on_spider_error, signals.spider_error)
         crawler.signals.connect(self._on_item_error, signals.item_error)
 
