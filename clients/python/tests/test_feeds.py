@@ -49,7 +49,8 @@ def test_workers_that_wait_for_their_feeds_all_finish(site, crawl, queue, seen, 
     site.generate(pages=90, links=5, delay=0.02)
     starts = ["/page/0", "/page/30", "/page/60"]
     gates = [site.hold(path) for path in starts]
-    workers = [crawl(start=[path], **SHORT, **queue, **feed_settings(out, kind)) for path in starts]
+    options = {"FIRSTSEEN_IDLE_SECONDS": 3} | queue | feed_settings(out, kind)
+    workers = [crawl(start=[path], **options) for path in starts]
     site.await_visit(*starts)
     for gate in gates:
         gate.set()
@@ -72,6 +73,7 @@ def test_what_a_kill_takes_from_a_feed_is_scraped_again(site, crawl, seen, out, 
     # Before 2.18, Scrapy stores no batch until the end.
     batched = 7 if scrapy.version_info >= (2, 18) else 21
     unfinished = {"csv": 1, "batches": batched}.get(kind, 21)
+    wait_for(lambda: "state" not in seen.lookup([site.url + "/19"])[0], "the last page's report")
     wait_for(lambda: seen.params()["unfinished"] == unfinished, "the stored pages to be done")
     victim.kill()
     assert crawl(**options).wait()["firstseen/reclaimed"] == unfinished
