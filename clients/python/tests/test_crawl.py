@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import scrapy
 from redis import Redis
 
 from firstseen import Client
@@ -92,7 +93,8 @@ def plain(site):
         ("PostsLogin", login, 3),
         ("Follow", growing_pager, 4),
         ("Follow", facets, 65),
-        ("TwoHandlers", plain, None),
+        # Before 2.20, the handler is no part of a fingerprint.
+        ("TwoHandlers", plain, 3 if scrapy.version_info >= (2, 20) else 2),
     ],
 )
 def test_as_in_stock_scrapy(site, crawl, seen, spider, build, fetches):

@@ -177,6 +177,12 @@ def test_a_page_is_fetched_again_when_its_version_changes(site, crawl, seen):
     assert seen.lookup([site.url + "/b"])[0]["version"] == "2"
 
 
+def test_an_empty_version_is_acknowledged_like_any_other(site, crawl, seen):
+    site.page("/", "/a")
+    assert visits_of_a_run(site, crawl, "Versions", FIRSTSEEN_IDLE_SECONDS=1) == {"/": 1, "/a": 1}
+    assert seen.lookup([site.url + "/a"])[0]["version"] == ""
+
+
 def test_which_pages_are_done_and_which_have_failed(site, crawl, queue, seen, refusing):
     done = ["/404", "/400", "/private", "/dropped-early", "/dropped-late", "/unwanted"]
     site.page("/", *done, "/503", "/403", "/broken", refusing)

@@ -30,7 +30,8 @@ def attach(ticket: Ticket, request: Request) -> Request:
     if _META_KEY in request.meta:
         # The spider gave one object twice.
         request = request.copy()
-    fields = {name: value for name, value in vars(ticket).items() if value}
+    # An empty version is a version, which the acknowledgement has to match.
+    fields = {name: value for name, value in vars(ticket).items() if value not in (None, [], False)}
     request.meta[_META_KEY] = json.dumps(fields, separators=(",", ":"))
     return request
 
