@@ -142,7 +142,10 @@ def test_start_urls_may_all_redirect_through_one_page(site, crawl, queue, seen):
     paths = ["/1", "/2", "/3"]
     for path in paths:
         site.script(path, "/consent", 200)
-    options = {"start": paths, "DOWNLOADER_MIDDLEWARES": {"tests.spiders.SendsBack": 700}} | queue
+    options = {
+        "start": paths,
+        "DOWNLOADER_MIDDLEWARES": {"tests.components.SendsBack": 700},
+    } | queue
     worker = crawl(**options)
     worker.wait()
     assert sorted(worker.paths) == paths
@@ -214,7 +217,7 @@ def test_requests_differ_by_method_and_body_and_keep_their_url(site, crawl, mode
 
 
 def test_the_projects_own_fingerprinter_decides(site, crawl):
-    crawl("Languages", REQUEST_FINGERPRINTER_CLASS="tests.spiders.ByLanguage").wait()
+    crawl("Languages", REQUEST_FINGERPRINTER_CLASS="tests.components.ByLanguage").wait()
     assert site.visits["/text"] == 2
 
 

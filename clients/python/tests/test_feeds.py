@@ -10,7 +10,7 @@ from harness.processes import wait_for
 
 from .conftest import SHORT, assert_nothing_left, killed_at
 
-REMOTE = {"FEED_STORAGES": {"remote": "tests.spiders.Remote"}}
+REMOTE = {"FEED_STORAGES": {"remote": "tests.components.Remote"}}
 
 
 @pytest.fixture

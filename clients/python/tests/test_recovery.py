@@ -164,7 +164,7 @@ def test_a_page_that_asks_for_itself_is_unfinished_until_it_ends(site, crawl, as
     if asker == "errback":
         options |= {
             "start": ["/dropped-late"],
-            "DOWNLOADER_MIDDLEWARES": {"tests.spiders.Drops": 5},
+            "DOWNLOADER_MIDDLEWARES": {"tests.components.Drops": 5},
         }
     assert crawl("AsksAgain", stall=True, **options).process.wait(120) == -signal.SIGKILL
     crawl("AsksAgain", **options).wait()
@@ -195,7 +195,7 @@ def test_unfiltered_requests_survive_a_kill(site, crawl, seen):
 def test_a_page_is_unfinished_while_its_item_is_in_a_pipeline(site, crawl):
     site.page("/", "/stuck")
     site.page("/stuck", "/child")
-    victim = crawl(ITEM_PIPELINES={"tests.spiders.StuckPipeline": 1}, **SHORT)
+    victim = crawl(ITEM_PIPELINES={"tests.components.StuckPipeline": 1}, **SHORT)
     wait_for(lambda: "/child" in victim.paths, "the stuck page's link")
     victim.kill()
     heir = crawl()

@@ -191,8 +191,8 @@ def test_which_pages_are_done_and_which_have_failed(site, crawl, queue, seen, re
     site.scripts["/robots.txt"] = [(200, {}, "User-agent: *\nDisallow: /private")]
     worker = crawl(
         ROBOTSTXT_OBEY=True,
-        DOWNLOADER_MIDDLEWARES={"tests.spiders.Drops": 500},
-        ITEM_PIPELINES={"tests.spiders.FailingPipeline": 1},
+        DOWNLOADER_MIDDLEWARES={"tests.components.Drops": 500},
+        ITEM_PIPELINES={"tests.components.FailingPipeline": 1},
         **queue,
     )
     assert worker.wait()["firstseen/acked"] == 1 + len(done)
@@ -208,7 +208,7 @@ def test_which_pages_are_done_and_which_have_failed(site, crawl, queue, seen, re
     assert [each.key for each in seen.set_aside()] == [refusing]
 
 
-@pytest.mark.parametrize("middlewares", [{}, {"tests.spiders.SwallowsErrors": 500}])
+@pytest.mark.parametrize("middlewares", [{}, {"tests.components.SwallowsErrors": 500}])
 def test_the_run_after_a_bug_is_fixed_has_every_item(site, crawl, seen, middlewares):
     site.page("/", "/a")
     site.page("/a", "/b")
@@ -235,7 +235,7 @@ def test_items_whose_file_could_not_be_downloaded_are_made_again(site, crawl, se
 
 CLOSERS = [("Closes", {}), ("ClosesInErrback", {})]
 if scrapy.version_info >= (2, 20):
-    CLOSERS.append(("Follow", {"DOWNLOADER_MIDDLEWARES": {"tests.spiders.Bans": 500}}))
+    CLOSERS.append(("Follow", {"DOWNLOADER_MIDDLEWARES": {"tests.components.Bans": 500}}))
 
 
 @pytest.mark.parametrize(("spider", "options"), CLOSERS)

@@ -8,7 +8,7 @@ from itertools import compress, islice
 from .. import FirstseenError
 from ._feeds import Feed, Feeds
 from ._keys import is_temporary, temporary_key
-from ._service import Service
+from ._service import LIMITS_TOO_LOW, Service
 from ._ticket import Ticket
 
 STANDS_FOR = "stands_for"
@@ -123,7 +123,7 @@ class Acks:
             replace(h, led_to=[]) for h, new in zip(holds, answers, strict=True) if new is None
         ]
         if None in await self._service.claim(too_large, "feeds"):
-            raise FirstseenError("the server's limits on keys and payloads are too low for Scrapy")
+            raise FirstseenError(LIMITS_TOO_LOW)
         await self._service.ack([each.ticket for each in pages])
         for page, hold in zip(pages, holds, strict=True):
             self._held[page.feeds].add(hold.key)

@@ -14,9 +14,10 @@ from .. import FirstseenError
 from ._copies import Payload, copy_of, stub
 from ._flights import Flight
 from ._keys import Keys, digest, short_key, start_key, temporary_key
+from ._messages import RequestWarnings
 from ._replays import Replays, recipe, step
 from ._run import Run
-from ._service import Service
+from ._service import LIMITS_TOO_LOW, Service
 from ._ticket import Ticket
 from ._values import NoCopy
 
@@ -53,7 +54,7 @@ class Claims:
         self._run = run
         self._replays = replays
         self._revisit = _patterns(spider.settings)
-        self._has_warned = False
+        self._warnings = RequestWarnings()
 
     def candidate(
         self, request: Request, key: str, source: Flight | None, *, filtered: bool
@@ -158,21 +159,18 @@ class Claims:
         if not key_fits and ticket.key == candidate.key:
             ticket.key = short_key(ticket.key)
         elif not key_fits or ticket.payload.keys() == {"unrestorable"}:
-            raise FirstseenError("the server's limits on keys and payloads are too low for Scrapy")
+            raise FirstseenError(LIMITS_TOO_LOW)
         elif "spider" in ticket.payload:
             ticket.payload = self._recipe(candidate)
         elif "url" in ticket.payload:
             del ticket.payload["url"]
         else:
             ticket.payload = stub("it is past the server's limit on a payload")
-            if not self._has_warned:
-                self._has_warned = True
-                logger.warning(
-                    "If this worker stops before it has scraped %s, the page will be set aside, "
-                    "as the server's max_payload_bytes is too low to store how it was made. No "
-                    "more such requests will be logged",
-                    candidate.request,
-                )
+            self._warnings.warn(
+                "If this worker stops before it has scraped %s, the page will be set aside, as "
+                "the server's max_payload_bytes is too low to store how it was made",
+                candidate.request,
+            )
 
 
 def _patterns(settings: BaseSettings) -> list[re.Pattern[str]]:

@@ -86,6 +86,10 @@ class Flight:
     feeds: set[Any] = field(default_factory=set)
     """The feeds that took its items."""
 
+    def followed_by(self, request: Request) -> "Flight":
+        """The flight of its retry or redirect, under the same ticket."""
+        return Flight(request, self.ticket, self.reclaimed, self.remade, self.is_replay)
+
     def note_error(self, reason: str, error: BaseException | None) -> None:
         if not isinstance(error, HttpError):
             self.failure = self.failure or reason

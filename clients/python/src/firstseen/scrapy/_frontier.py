@@ -21,6 +21,7 @@ from ._claims import Candidate, Claims
 from ._copies import copy_of, restore
 from ._flights import Flight, current_flight
 from ._keys import Keys, digest, is_start
+from ._messages import RequestWarnings
 from ._replays import step
 from ._ticket import Ticket, attach, detach
 from ._values import NoCopy
@@ -66,7 +67,7 @@ class Frontier:
         self._waiting_since = 0.0
         self._just_seen: set[object] = set()
         self._first: deque[Flight] = deque()
-        self._warned: set[str] = set()
+        self._warnings = RequestWarnings()
         self._opening_requests = 0
         self.opening_deadline = 0.0
         self.has_started = False
@@ -183,7 +184,7 @@ class Frontier:
             if candidate.parent is None:
                 self._just_seen.add(candidate.identity)
             elif request.method == "POST" and is_start(candidate.parent.key):
-                self._warn_once(
+                self._warnings.warn(
                     "Dropped %s as seen. If it logs in, give it dont_filter=True", request
                 )
             self._note_duplicate(request)
@@ -213,8 +214,7 @@ class Frontier:
         """The ticket stays, so that another try would begin with the first request again."""
         source.continued = True
         if source.remade or source.reclaimed or self._takes_to_open():
-            traits = source.reclaimed, source.remade, source.is_replay
-            self.push_first(Flight(request, source.ticket, *traits))
+            self.push_first(source.followed_by(request))
         else:
             self._enqueue(request, source.ticket)
 
@@ -239,7 +239,9 @@ class Frontier:
         try:
             is_accepted = self._queue.enqueue_request(request)
         except Exception as error:
-            self._warn_once("The scheduler refused %s (%r), so it is fetched here", request, error)
+            self._warnings.warn(
+                "The scheduler refused %s (%r), so it is fetched here", request, error
+            )
             detach(request)
             self.has_found_new = True
             self.push_first(Flight(request, ticket))
@@ -256,11 +258,6 @@ class Frontier:
             self._stats.inc_value("firstseen/start_filtered")
         elif self._log_duplicates:
             logger.debug("Filtered duplicate request: %s", request)
-
-    def _warn_once(self, message: str, *arguments: object) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning(f"{message}. No more such requests will be logged", *arguments)
 
     def _announce_drop(self, request: Request) -> None:
         self._signals.send_catch_log(signals.request_dropped, request=request, spider=self._spider)

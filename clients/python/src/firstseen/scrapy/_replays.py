@@ -23,7 +23,7 @@ _PAGES_KEPT = 16
 
 def step(parent: Payload, key: str, occurrence: int) -> str:
     """Unique to one request of one page, although a page may ask for a key many times."""
-    return _short_digest([_path(parent)[-1], key, occurrence])
+    return _short_digest([_name(parent), key, occurrence])
 
 
 def recipe(parent: Payload, *steps: str) -> Payload:
@@ -81,7 +81,7 @@ class Replays:
 
     def end(self, remade: Flight) -> list[tuple[Ticket, bool]]:
         """The tickets that waited for a flight, and whether it led to the next step of each."""
-        depth, name = len(remade.ticket.payload["steps"]), _path(remade.ticket.payload)[-1]
+        depth, name = len(remade.ticket.payload["steps"]), _name(remade.ticket.payload)
         if remade.outputs:
             self._outputs[name] = remade.outputs
             self._outputs.move_to_end(name)
@@ -99,6 +99,12 @@ class Replays:
             return self._roots[path[depth]].copy()
         request = self._outputs.get(path[depth - 1], {}).pop(path[depth], None)
         return None if request is None or request in self.used else request
+
+
+def _name(payload: Payload) -> str:
+    """The last of its path, without hashing the origin where a step names it."""
+    steps: list[str] = payload.get("steps", [])
+    return (steps or _path(payload))[-1]
 
 
 def _path(payload: Payload) -> list[str]:

@@ -35,6 +35,8 @@ Purpose: TypeAlias = Literal["pages", "feeds"]
 
 logger = logging.getLogger("firstseen.scrapy")
 
+LIMITS_TOO_LOW = "the server's limits on keys and payloads are too low for Scrapy"
+
 _KEYS_PER_CALL = 10_000
 _LED_TO = "led_to"
 

@@ -18,10 +18,10 @@ from ._feeds import Feeds
 from ._flights import FAILURES, Flight, Flights
 from ._frontier import Frontier
 from ._keys import Keys
+from ._messages import log_nothing_new, log_summary
 from ._replays import Replays
 from ._run import Run
 from ._service import Service
-from ._summary import log_nothing_new, log_summary
 from ._takeover import Takeover
 
 logger = logging.getLogger("firstseen.scrapy")

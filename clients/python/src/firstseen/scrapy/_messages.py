@@ -1,4 +1,4 @@
-"""What a worker says at its end about pages that the user may be missing."""
+"""What a worker tells the user about pages that may be missing."""
 
 import logging
 from typing import Any
@@ -6,6 +6,18 @@ from typing import Any
 logger = logging.getLogger("firstseen.scrapy")
 
 _FAILED = "firstseen/failed/"
+
+
+class RequestWarnings:
+    """Logs each kind of warning for the first request that it applies to."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+
+    def warn(self, message: str, *arguments: object) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            logger.warning(f"{message}. No more such requests will be logged", *arguments)
 
 
 def log_summary(stats: dict[str, Any], set_name: str) -> None:
