@@ -21,6 +21,16 @@ impl Folder {
         start_of(&self.restore_marker()).is_some_and(|bytes| bytes.is_empty())
     }
 
+    /// An empty file that is there while a repair is unfinished.
+    pub fn repair_marker(&self) -> PathBuf {
+        self.path().join("repairing")
+    }
+
+    /// Where a repair keeps the files that it could not read whole.
+    pub fn damaged(&self) -> PathBuf {
+        self.path().join("damaged")
+    }
+
     pub fn filters(&self) -> PathBuf {
         self.path().join(FILTERS)
     }

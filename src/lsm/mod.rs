@@ -15,6 +15,7 @@ mod memtable;
 mod merge;
 mod policy;
 mod recovery;
+mod repair;
 mod runs;
 mod sstable;
 mod sstable_writer;
@@ -24,8 +25,13 @@ pub mod wal;
 mod write_batch;
 
 pub use folder::Folder;
+pub use repair::{repair, verify};
 pub use tree::{LsmTree, WRITE_BUFFER};
 pub use write_batch::{Op, OpKind, WriteBatch};
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::Result;
 
@@ -44,10 +50,21 @@ pub trait OrderedMap: Send + Sync {
     /// once a later commit has succeeded.
     fn commit(&self, batch: &WriteBatch) -> Result<()>;
 
+    /// Fails if the disk is too full to take `bytes` of new data. A commit that only frees data
+    /// does not ask, and may use the reserve. Cheap.
+    fn check_room(&self, bytes: usize) -> Result<()>;
+
+    /// Replaces the rule for what merges may drop, and has the store look for such data. What was
+    /// garbage must stay so, also after a crash. Until it is dropped, reads still find it.
+    fn set_garbage(&self, garbage: Arc<dyn Garbage>);
+
+    /// The damage that reads, merges and the scrub have found, and that is still there.
+    fn damage(&self) -> Vec<Damage>;
+
     /// Called between commits a few times per second, for work that no commit would start.
     fn maintain(&self);
 
-    /// Fails while damage or a failed flush keeps the store from committing.
+    /// Fails while a full disk or a failed flush keeps the store from committing.
     fn health(&self) -> Result<()>;
 
     fn disk_use(&self) -> DiskUse;
@@ -66,6 +83,43 @@ pub trait Snapshot: Send + Sync {
     fn scan(&self, prefix: &[u8]) -> Scan {
         self.scan_from(prefix, prefix)
     }
+}
+
+/// Entries that nobody will read again, although they were never deleted.
+pub trait Garbage: Send + Sync {
+    /// Whether every key from `first` to `last`, both included, is garbage, whatever its value.
+    fn covers(&self, first: &[u8], last: &[u8]) -> bool;
+
+    /// Whether this value is as good as a deletion of its key.
+    fn has_expired(&self, key: &[u8], value: &[u8]) -> bool;
+}
+
+/// A part of a file that cannot be read.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Damage {
+    pub file: PathBuf,
+    /// What is wrong with it. It quotes no key.
+    pub detail: String,
+    pub loss: Loss,
+}
+
+/// What a piece of damage costs.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Loss {
+    /// It can be worked out from the rest.
+    Nothing,
+    /// Some entries in this range. Its bounds need not be whole keys.
+    Keys(Range<Vec<u8>>),
+    /// Whole commits, whose keys are unknown.
+    Commits,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct LsmOptions {
+    /// The size of a memtable, of which there are two at most.
+    pub write_buffer: u64,
+    /// The memory for tables' indexes and filters. Those that do not fit are read as needed.
+    pub index_memory: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default)]

@@ -44,8 +44,8 @@ struct Tail {
 }
 
 impl LsmTree {
-    /// `write_buffer` is the size of a memtable, of which there are two at most.
-    pub fn open(folder: Folder, write_buffer: u64) -> Result<Self> {
+    pub fn open(folder: Folder, options: super::LsmOptions) -> Result<Self> {
+        let write_buffer = options.write_buffer;
         let write_buffer = write_buffer.clamp(*WRITE_BUFFER.start(), *WRITE_BUFFER.end()) as usize;
         let (state, wal, mark) = recover(folder, write_buffer)?;
         let tree = Self {
@@ -141,6 +141,16 @@ impl OrderedMap for LsmTree {
         damage
             .or_else(|| self.state.background.lock().flush_failure.clone())
             .map_or(Ok(()), Err)
+    }
+
+    fn check_room(&self, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn set_garbage(&self, _: Arc<dyn super::Garbage>) {}
+
+    fn damage(&self) -> Vec<super::Damage> {
+        Vec::new()
     }
 
     fn disk_use(&self) -> DiskUse {

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use firstseen::internals::lsm::{DiskUse, OrderedMap, Scan, Slice, Snapshot, WriteBatch};
+use firstseen::internals::lsm::{
+    Damage, DiskUse, Garbage, OrderedMap, Scan, Slice, Snapshot, WriteBatch,
+};
 use firstseen::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 
@@ -105,6 +107,16 @@ impl OrderedMap for FakeDisk {
 
     fn health(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn check_room(&self, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn set_garbage(&self, _: Arc<dyn Garbage>) {}
+
+    fn damage(&self) -> Vec<Damage> {
+        Vec::new()
     }
 
     fn disk_use(&self) -> DiskUse {
