@@ -59,8 +59,8 @@ pub enum Error {
 
     /// A file of the data folder cannot be trusted.
     #[error(
-        "{} is damaged or missing ({detail}): put back a good copy of the data folder, or run \
-         `firstseen restore` with a backup into an empty one",
+        "{} is damaged or missing ({detail}): stop the server and run `firstseen repair`, or run \
+         `firstseen restore` with a backup into an empty folder",
         file.display()
     )]
     Damaged {

@@ -63,6 +63,11 @@ impl Console {
         }
     }
 
+    pub fn set_progress(&self, done_bytes: u64, total_bytes: u64) {
+        self.bar.set_length(total_bytes);
+        self.bar.set_position(done_bytes);
+    }
+
     pub fn summary(&self, summary: impl Display) {
         self.bar.finish_and_clear();
         if !self.quiet {

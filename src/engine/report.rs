@@ -21,6 +21,9 @@ pub struct Params {
     /// On a shared store: whether this replica is the set's only writer, and so uses its filter.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sole_writer: Option<bool>,
+    /// The damaged blocks that may hold data of this set, if any have been found.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub damage: Vec<String>,
 }
 
 /// A set's traffic since this process started.
@@ -76,4 +79,6 @@ pub struct EngineStats {
     pub cache_bytes: u64,
     pub disk_bytes: u64,
     pub disk_free_bytes: u64,
+    /// The name of the file of each damaged block.
+    pub damaged_files: Vec<String>,
 }

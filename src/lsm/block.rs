@@ -83,6 +83,22 @@ impl BlockReader {
         Ok(Some((shared, suffix)))
     }
 
+    /// Like `step`, and turns `key` from the last entry's key into the next one's.
+    #[inline]
+    pub fn step_key(&mut self, block: &[u8], key: &mut Vec<u8>) -> Result<bool, Malformed> {
+        let Some((shared, suffix)) = self.step(block)? else {
+            return Ok(false);
+        };
+        key.truncate(shared);
+        key.extend_from_slice(suffix);
+        Ok(true)
+    }
+
+    /// Where the present entry ends.
+    pub fn position(&self) -> usize {
+        self.next
+    }
+
     /// The present entry's value, or `None` for a deletion.
     #[inline]
     pub fn value<'a>(&self, block: &'a [u8]) -> Option<&'a [u8]> {

@@ -5,16 +5,21 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use super::DiskUse;
+use parking_lot::Mutex;
+
 use crate::{Error, Result};
 
 pub const LOG: &str = "log";
 pub const TABLE: &str = "table";
 
 /// A data folder that this process alone may use.
+///
+/// Both the folder and its `mark` are locked: a new folder has no `mark` yet, and on NFS only the
+/// lock of a regular file is seen by other hosts.
 pub struct Folder {
     path: PathBuf,
     handle: File,
+    locked_mark: Mutex<Option<File>>,
 }
 
 impl Folder {
@@ -22,23 +27,45 @@ impl Folder {
     pub fn lock(path: &Path) -> Result<Self> {
         check_meant(path)?;
         create(path).map_err(cannot("create", path))?;
-        let handle = File::open(path).map_err(cannot("open", path))?;
-        match handle.try_lock() {
-            Ok(()) => Ok(Self {
-                path: path.into(),
-                handle,
-            }),
-            Err(TryLockError::Error(error)) => Err(cannot("lock", path)(error)),
-            Err(TryLockError::WouldBlock) => Err(Error::Conflict(format!(
+        let folder = Self {
+            path: path.into(),
+            handle: File::open(path).map_err(cannot("open", path))?,
+            locked_mark: Mutex::default(),
+        };
+        folder.try_lock(&folder.handle)?;
+        // Whoever needs a `mark` that cannot be opened will say so.
+        if let Ok(mark) = File::options().write(true).open(folder.mark()) {
+            folder.try_lock(&mark)?;
+            *folder.locked_mark.lock() = Some(mark);
+        }
+        Ok(folder)
+    }
+
+    /// Creates and locks `mark`, unless it is locked already.
+    pub(super) fn lock_new_mark(&self) -> Result<()> {
+        let (mut locked, path) = (self.locked_mark.lock(), self.mark());
+        if locked.is_none() {
+            let mark = File::create_new(&path).map_err(cannot("create", &path))?;
+            self.try_lock(&mark)?;
+            *locked = Some(mark);
+        }
+        Ok(())
+    }
+
+    fn try_lock(&self, file: &File) -> Result<()> {
+        file.try_lock().map_err(|error| match error {
+            TryLockError::Error(error) => cannot("lock", &self.path)(error),
+            TryLockError::WouldBlock => Error::Conflict(format!(
                 "the data folder {} is in use by another firstseen process: stop that one, or \
                  choose another folder",
-                path.display()
-            ))),
-        }
+                self.path.display()
+            )),
+        })
     }
 
     pub fn unlock(&self) {
-        // Closing the handle would do the same, only later.
+        // Closing the handles would do the same, but a child process may have copies of them.
+        let _ = self.locked_mark.lock().take().map(|mark| mark.unlock());
         let _ = self.handle.unlock();
     }
 
@@ -48,6 +75,15 @@ impl Folder {
 
     pub fn manifest(&self) -> PathBuf {
         self.path.join("manifest")
+    }
+
+    /// The manifest once more, for a repair.
+    pub fn manifest_copy(&self) -> PathBuf {
+        self.path.join("manifest.copy")
+    }
+
+    pub fn reserve(&self) -> PathBuf {
+        self.path.join("reserve")
     }
 
     pub fn mark(&self) -> PathBuf {
@@ -87,6 +123,7 @@ impl Folder {
     pub fn store_files(&self) -> Result<Vec<PathBuf>> {
         let staged = self.manifest().with_extension("new");
         let mut files = vec![self.manifest(), staged, self.mark()];
+        files.extend([self.manifest_copy(), self.reserve()]);
         for extension in [LOG, TABLE] {
             let numbers = self.list(extension)?.into_iter();
             files.extend(numbers.map(|number| self.numbered(number, extension)));
@@ -94,8 +131,14 @@ impl Folder {
         Ok(files)
     }
 
+    /// Leaves `mark`, which holds the lock, empty.
     pub fn delete_store(&self) -> Result<()> {
-        self.store_files()?.iter().try_for_each(|file| remove(file))
+        if let Some(mark) = &*self.locked_mark.lock() {
+            mark.set_len(0).map_err(cannot("write", &self.mark()))?;
+        }
+        let mut files = self.store_files()?;
+        files.retain(|file| *file != self.mark());
+        files.iter().try_for_each(|file| remove(file))
     }
 
     /// Makes the creation, renaming and removal of files durable.
@@ -108,14 +151,12 @@ impl Folder {
         Some(disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
-    pub fn disk_use(&self) -> DiskUse {
-        let files = fs::read_dir(&self.path).into_iter().flatten();
-        DiskUse {
-            used_bytes: files
-                .filter_map(|file| Some(file.ok()?.metadata().ok()?.len()))
-                .sum(),
-            free_bytes: self.free_bytes().unwrap_or(0),
-        }
+    /// The size of its files, but for the reserve.
+    pub fn used_bytes(&self) -> u64 {
+        let files = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let data = files.filter(|file| file.path() != self.reserve());
+        data.filter_map(|file| Some(file.metadata().ok()?.len()))
+            .sum()
     }
 }
 

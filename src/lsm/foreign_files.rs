@@ -21,7 +21,7 @@ impl Folder {
         start_of(&self.restore_marker()).is_some_and(|bytes| bytes.is_empty())
     }
 
-    /// An empty file that is there while a repair is unfinished.
+    /// A file that is there while a repair is unfinished.
     pub fn repair_marker(&self) -> PathBuf {
         self.path().join("repairing")
     }
@@ -38,7 +38,14 @@ impl Folder {
     /// Refuses a folder with no store in which something else has one of a store's names.
     pub fn check_no_clash(&self) -> Result<()> {
         let names: &[&str] = match self.has_store()? {
-            false => &["manifest.new", "mark", FILTERS, RESTORING],
+            false => &[
+                "manifest.new",
+                "manifest.copy",
+                "mark",
+                "reserve",
+                FILTERS,
+                RESTORING,
+            ],
             true if self.list(LOG)?.is_empty() && self.list(TABLE)?.is_empty() => &["manifest"],
             true => &[],
         };

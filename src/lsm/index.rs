@@ -1,59 +1,15 @@
-//! What a table keeps in memory: a Bloom filter that spares most reads of it, and the place of the
-//! one block that may hold a key.
+//! A page of a table's index, which gives the place of the one block that may hold a key.
 //!
-//! The filter sets five bits in one word, so a probe costs one cache miss and lets 2% through.
-//! The index has each block's *bound*, a short key from its last one up to just below the next
-//! block's first. Bounds are kept in groups that are themselves blocks, with lengths for values.
+//! It has each block's *bound*, a short key from its last one up to just below the next block's
+//! first. Bounds are kept in groups that are themselves blocks, with lengths for values.
 
 use std::ops::Range;
 
 use super::block::{BlockReader, BlockWriter, Malformed};
 use crate::util::prefetch;
 
-const FILTER_BITS_PER_KEY: u64 = 10;
 const GROUP_BLOCKS: usize = 16;
 const PIVOTS: usize = 7;
-
-pub fn filter_bytes(keys: u64) -> usize {
-    (keys * FILTER_BITS_PER_KEY).div_ceil(64) as usize * 8
-}
-
-/// The word's place in bytes, and the bits that a hash sets in it.
-#[inline]
-fn filter_bits(filter: &[u8], hash: u64) -> (usize, u64) {
-    let word = (u128::from(hash) * (filter.len() / 8) as u128) >> 64;
-    (
-        8 * word as usize,
-        (0..5).fold(0, |bits, n| bits | 1 << (hash >> (6 * n) & 63)),
-    )
-}
-
-#[inline]
-pub fn filter_insert(filter: &mut [u8], hashes: &[u64]) {
-    hashes
-        .iter()
-        .for_each(|&hash| filter_prefetch(filter, hash));
-    for &hash in hashes {
-        let (at, bits) = filter_bits(filter, hash);
-        if let Some(word) = filter[at..].first_chunk_mut() {
-            *word = (u64::from_le_bytes(*word) | bits).to_le_bytes();
-        }
-    }
-}
-
-#[inline]
-pub fn filter_prefetch(filter: &[u8], hash: u64) {
-    prefetch(filter, filter_bits(filter, hash).0);
-}
-
-/// An empty filter lets everything through.
-#[inline]
-pub fn filter_passes(filter: &[u8], hash: u64) -> bool {
-    let (at, bits) = filter_bits(filter, hash);
-    filter[at..]
-        .first_chunk()
-        .is_none_or(|&word| u64::from_le_bytes(word) & bits == bits)
-}
 
 /// The stored form is the groups in turn, each after its length (`u32`).
 #[derive(Default)]
@@ -76,6 +32,11 @@ impl IndexWriter {
         }
     }
 
+    /// The bytes of the groups that are complete.
+    pub fn stored_len(&self) -> usize {
+        self.bytes.len()
+    }
+
     pub fn finish(mut self) -> Vec<u8> {
         if !self.group.bytes.is_empty() {
             self.end_group();
@@ -91,12 +52,26 @@ impl IndexWriter {
     }
 }
 
+/// Each block's bound and length.
+pub fn bounds(index: &[u8]) -> Result<Vec<(Vec<u8>, u64)>, Malformed> {
+    let (mut bounds, mut bound, mut at) = (Vec::new(), Vec::new(), 0);
+    while at < index.len() {
+        let (group, mut reader) = (group_at(index, at)?, BlockReader::default());
+        while reader.step_key(group, &mut bound)? {
+            bounds.push((bound.clone(), block_len(reader.value(group))));
+        }
+        at += 4 + group.len();
+    }
+    Ok(bounds)
+}
+
 /// Where each group of a stored index starts, and where its first block starts in the file.
 pub struct Groups(Vec<(usize, u64)>);
 
 impl Groups {
-    pub fn read(index: &[u8]) -> Result<Self, Malformed> {
-        let (mut groups, mut at, mut offset) = (Vec::new(), 0, 0);
+    /// `offset` is where the first block starts.
+    pub fn read(index: &[u8], mut offset: u64) -> Result<Self, Malformed> {
+        let (mut groups, mut at) = (Vec::new(), 0);
         while at < index.len() {
             groups.push((at, offset));
             let (group, mut reader) = (group_at(index, at)?, BlockReader::default());
@@ -127,6 +102,12 @@ impl Groups {
             blocks.found = blocks.reader.seek(group, key, passed)?.is_some();
         }
         Ok(blocks)
+    }
+
+    /// The place of the block that may hold `key`.
+    #[inline]
+    pub fn find(&self, index: &[u8], key: &[u8]) -> Result<Option<Range<u64>>, Malformed> {
+        self.seek(index, key)?.next(index)
     }
 
     /// How many groups start below `key`. In a large table each step of a binary search would wait
@@ -203,7 +184,7 @@ mod tests {
             let mut writer = IndexWriter::default();
             (0..blocks).for_each(|block| writer.add(&(2 * block + 1).to_be_bytes(), 10));
             let index = writer.finish();
-            let groups = Groups::read(&index).unwrap();
+            let groups = Groups::read(&index, 0).unwrap();
             for key in 0..2 * blocks + 2 {
                 let mut found = groups.seek(&index, &key.to_be_bytes()).unwrap();
                 let start = found.next(&index).unwrap().map(|place| place.start);

@@ -1,98 +1,144 @@
-//! The manifest: the folder's format version, and which tables hold which commits. Replacing it is
-//! the one atomic step of writing or merging tables.
+//! The manifest: the folder's format version, and which parts of which tables hold its commits.
+//! Replacing it is the one atomic step of a flush or a merge.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Write;
+use std::path::Path;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::folder::{Folder, cannot, cannot_read, damaged};
+use super::keys::KeyRange;
+use super::run::{self, Extent, Run};
+use super::table::{TableContext, TableMeta};
 use crate::{Error, Result};
 
 pub const HEADER: &str = "firstseen data format ";
 pub const FORMAT: u32 = 2;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Manifest {
-    /// The version of the files and of what the engine keeps in them. It is in the first line.
-    #[serde(skip)]
-    pub format: u32,
     /// Random. It seeds every hash and checksum, so that no key can pass for a frame and no other
     /// folder's file for one of ours.
     pub salt: u64,
-    /// The tables hold every commit up to this one, and the logs hold the rest.
+    /// The runs hold every commit up to this one, and the logs hold the rest.
     pub flushed: u64,
     /// Newest first.
-    pub tables: Vec<TableMeta>,
+    pub runs: Vec<Vec<ExtentMeta>>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TableMeta {
-    pub id: u64,
-    pub entries: u64,
-    /// How many of the entries are deletions.
-    pub deletions: u64,
-    /// The lengths of the file's three parts, in order.
-    pub block_bytes: u64,
-    pub index_bytes: usize,
-    pub filter_bytes: usize,
-    /// Of the index and of the filter.
-    pub checksums: [u64; 2],
+#[derive(Serialize, Deserialize)]
+pub struct ExtentMeta {
+    pub table: TableMeta,
+    start: String,
+    end: String,
+    pub cut: bool,
 }
 
-impl TableMeta {
-    pub fn file_bytes(&self) -> u64 {
-        self.block_bytes + (self.index_bytes + self.filter_bytes) as u64
+impl ExtentMeta {
+    fn of(extent: &Extent) -> Self {
+        Self {
+            table: extent.table.meta,
+            start: BASE64.encode(&extent.keys.start),
+            end: BASE64.encode(&extent.keys.end),
+            cut: extent.is_cut,
+        }
+    }
+
+    pub fn keys(&self) -> Option<KeyRange> {
+        Some(BASE64.decode(&self.start).ok()?..BASE64.decode(&self.end).ok()?)
     }
 }
 
-impl Manifest {
-    pub fn read(folder: &Folder) -> Result<Self> {
-        let path = folder.manifest();
-        let bytes = fs::read(&path).map_err(cannot_read(&path))?;
-        let mut lines = bytes
-            .split(|&byte| byte == b'\n')
-            .map(|line| str::from_utf8(line).ok());
-        let mut line = || lines.next().flatten();
-        let format = line().and_then(|line| line.strip_prefix(HEADER)?.parse::<u32>().ok());
-        if let Some(newer) = format.filter(|&format| format > FORMAT) {
-            return Err(Error::Conflict(format!(
+/// A manifest of any released format, whose checksum matches.
+pub struct ManifestText {
+    /// The version of the files and of what the engine keeps in them.
+    pub format: u32,
+    json: String,
+}
+
+impl ManifestText {
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = fs::read(path).map_err(cannot_read(path))?;
+        let text = String::from_utf8_lossy(&bytes);
+        let mut lines = text.lines();
+        let stated = lines
+            .next()
+            .and_then(|line| line.strip_prefix(HEADER)?.parse().ok());
+        let json = lines.next().unwrap_or_default();
+        let checksum = lines.next();
+        // The checksum covers the version too, so a damaged one does not pass for a newer one.
+        let format = (1..=FORMAT).find(|&format| encode(format, json).lines().last() == checksum);
+        match (format, stated.filter(|&stated: &u32| stated > FORMAT)) {
+            (Some(format), _) if encode(format, json).as_bytes() == bytes => Ok(Self {
+                format,
+                json: json.into(),
+            }),
+            (None, Some(newer)) => Err(Error::Conflict(format!(
                 "{} says data format {newer}, which is newer than this firstseen's format {FORMAT}: \
                  upgrade firstseen, or run `firstseen restore` with a backup into an empty folder",
                 path.display()
-            )));
+            ))),
+            _ => Err(damaged(path, "its checksum does not match")),
         }
-        let manifest = line().and_then(|json| serde_json::from_str::<Self>(json).ok());
-        let manifest = manifest.zip(format.filter(|&format| format > 0));
-        let manifest = manifest.map(|(manifest, format)| Self { format, ..manifest });
-        let manifest = manifest.filter(|manifest| manifest.encode().as_bytes() == bytes);
-        manifest.ok_or_else(|| damaged(&path, "its checksum does not match"))
     }
 
-    /// Writes it to a temporary file. The present manifest still applies.
-    pub fn stage(&self, folder: &Folder) -> Result<()> {
-        let path = folder.manifest().with_extension("new");
-        let written = File::create(&path).and_then(|mut file| {
-            file.write_all(self.encode().as_bytes())?;
-            file.sync_all()
-        });
-        written.map_err(cannot("write", &path))?;
-        folder.sync()
+    pub fn parse<T: DeserializeOwned>(&self, folder: &Folder) -> Result<T> {
+        serde_json::from_str(&self.json).map_err(|error| damaged(&folder.manifest(), error))
     }
+}
 
-    /// Renames the staged manifest into place. That is durable once the folder is synced.
-    pub fn switch(folder: &Folder) -> Result<()> {
-        let path = folder.manifest();
-        fs::rename(path.with_extension("new"), &path).map_err(cannot("replace", &path))
-    }
+/// Makes `runs` the folder's contents in place of `old`. Tables that are no longer listed are
+/// deleted with their last reader.
+pub fn write(context: &TableContext, flushed: u64, runs: &[Run], old: &[Run]) -> Result<()> {
+    let of_run = |run: &Run| run.extents.iter().map(ExtentMeta::of).collect();
+    let manifest = Manifest {
+        salt: context.salt,
+        flushed,
+        runs: runs.iter().map(of_run).collect(),
+    };
+    let json = serde_json::to_string(&manifest).expect("a manifest is plain data");
+    let (text, folder) = (encode(FORMAT, &json), &context.folder);
+    let (path, staged) = (folder.manifest(), folder.manifest().with_extension("new"));
+    let written = File::create(&staged).and_then(|mut file| {
+        file.write_all(text.as_bytes())?;
+        file.sync_all()
+    });
+    written
+        .map_err(cannot("write", &staged))
+        .inspect_err(|_| drop(fs::remove_file(&staged)))?;
+    folder.sync()?;
+    fs::rename(&staged, &path).map_err(cannot("replace", &path))?;
+    // Until the folder is synced, a restart may find either manifest.
+    run::extents(runs).for_each(|extent| extent.table.set_listed(true));
+    folder.sync()?;
+    write_copy(folder, text.as_bytes());
+    let listed = HashSet::<u64>::from_iter(run::extents(runs).map(|extent| extent.table.meta.id));
+    let unlisted = run::extents(old).filter(|extent| !listed.contains(&extent.table.meta.id));
+    unlisted.for_each(|extent| extent.table.set_listed(false));
+    Ok(())
+}
 
-    fn encode(&self) -> String {
-        let json = serde_json::to_string(self).expect("a manifest is plain data");
-        format!(
-            "{HEADER}{}\n{json}\n{:016x}\n",
-            self.format,
-            xxh3_64(json.as_bytes())
-        )
+/// Brings the copy up to date, as a crash may have left it behind.
+pub fn refresh_copy(folder: &Folder) {
+    if let Ok(text) = fs::read(folder.manifest())
+        && !fs::read(folder.manifest_copy()).is_ok_and(|copy| copy == text)
+    {
+        write_copy(folder, &text);
     }
+}
+
+/// Not synced, and allowed to fail: only a repair reads it, and checks it.
+fn write_copy(folder: &Folder, text: &[u8]) {
+    let _ = fs::write(folder.manifest_copy(), text);
+}
+
+fn encode(format: u32, json: &str) -> String {
+    let checksum = xxh3_64_with_seed(json.as_bytes(), u64::from(format) - 1);
+    format!("{HEADER}{format}\n{json}\n{checksum:016x}\n")
 }

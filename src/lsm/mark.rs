@@ -20,31 +20,36 @@ pub struct Mark {
 }
 
 impl Mark {
-    pub fn create(folder: &Folder, salt: u64) -> Result<()> {
+    pub fn create(folder: &Folder, salt: u64, commit: u64) -> Result<()> {
+        folder.lock_new_mark()?;
         let path = folder.mark();
         let written = File::create(&path).and_then(|file| {
-            file.write_all_at(&encode(0, salt), 0)?;
+            file.write_all_at(&encode(commit, salt), 0)?;
             file.sync_all()
         });
         written.map_err(cannot("write", &path))
     }
 
-    /// Also returns the commit that it marks.
-    pub fn open(folder: &Folder, salt: u64) -> Result<(Self, u64)> {
-        let path = folder.mark();
-        let file = File::options().read(true).write(true).open(&path);
-        let (file, mut bytes) = (file.map_err(cannot_read(&path))?, [0; 16]);
-        (file.read_exact_at(&mut bytes, 0)).map_err(cannot_read(&path))?;
+    /// The commit that it marks.
+    pub fn read(folder: &Folder, salt: u64) -> Result<u64> {
+        let (path, mut bytes) = (folder.mark(), [0; 16]);
+        let read = File::open(&path).and_then(|file| file.read_exact_at(&mut bytes, 0));
+        read.map_err(cannot_read(&path))?;
         let commit = u64::from_le_bytes(bytemuck::pod_read_unaligned(&bytes[..8]));
         if encode(commit, salt) != bytes {
             return Err(damaged(&path, "its checksum does not match"));
         }
-        let mark = Self {
-            file,
+        Ok(commit)
+    }
+
+    pub fn open(folder: &Folder, salt: u64) -> Result<Self> {
+        let path = folder.mark();
+        let file = File::options().write(true).open(&path);
+        Ok(Self {
+            file: file.map_err(cannot("write", &path))?,
             salt,
             unsynced: false,
-        };
-        Ok((mark, commit))
+        })
     }
 
     /// The commit is durable whatever happens here, and a mark that lags is still true.

@@ -11,6 +11,10 @@ pub trait Cursor: Send {
 
     /// `None` if the key was deleted.
     fn value(&self) -> Option<&[u8]>;
+
+    fn entry_bytes(&self) -> u64 {
+        (self.key().len() + self.value().map_or(0, <[u8]>::len)) as u64
+    }
 }
 
 pub struct MergingCursor {
@@ -19,6 +23,7 @@ pub struct MergingCursor {
     /// The sources that are not exhausted, by descending current key. No two are on the same key.
     order: Vec<usize>,
     started: bool,
+    hidden_bytes: u64,
 }
 
 impl MergingCursor {
@@ -27,7 +32,13 @@ impl MergingCursor {
             sources,
             order: Vec::new(),
             started: false,
+            hidden_bytes: 0,
         }
+    }
+
+    /// The size of the entries that it has passed over because a newer source has their key.
+    pub fn hidden_bytes(&self) -> u64 {
+        self.hidden_bytes
     }
 
     /// Advances a source and inserts it in `order`. Of two on one key, the older advances again.
@@ -41,6 +52,7 @@ impl MergingCursor {
                 Some(at) if self.sources[self.order[at]].key() == key => {
                     let other = self.order[at];
                     (self.order[at], place) = (place.min(other), place.max(other));
+                    self.hidden_bytes += self.sources[place].entry_bytes();
                 }
                 _ => {
                     self.order.insert(ahead.map_or(0, |at| at + 1), place);

@@ -2,35 +2,42 @@
 //! also names the engine's other files.
 //!
 //! On disk it is a log-structured merge tree. A commit is one synced append to a log, mirrored in a
-//! memtable; a full memtable is sorted into a table file, and tables are merged in the background.
+//! memtable. A full memtable is flushed to a sorted *run*, and runs are merged in the background.
+//! A run is cut into tables of bounded size, so a merge frees its inputs as it goes.
 
 pub mod block;
 mod compaction;
+mod contents;
+mod damage;
+mod flush;
 mod folder;
 mod foreign_files;
+mod format_1;
 pub mod index;
+pub mod keys;
 mod manifest;
 mod mark;
 mod memtable;
 mod merge;
-mod policy;
 mod recovery;
 mod repair;
-mod runs;
-mod sstable;
-mod sstable_writer;
+mod replay;
+mod reserve;
+mod run;
+mod run_writer;
 mod state;
+pub mod table;
 mod tree;
+mod version;
 pub mod wal;
 mod write_batch;
 
+pub use damage::{Damage, Loss};
 pub use folder::Folder;
-pub use repair::{repair, verify};
+pub use repair::{Repair, repair, verify};
 pub use tree::{LsmTree, WRITE_BUFFER};
 pub use write_batch::{Op, OpKind, WriteBatch};
 
-use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::Result;
@@ -40,6 +47,7 @@ pub type Slice = Box<[u8]>;
 /// Keys with their values, in ascending order of key. Its first error ends it.
 pub type Scan = Box<dyn Iterator<Item = Result<(Slice, Slice)>> + Send>;
 
+/// No key is empty or starts with the byte 255.
 pub trait OrderedMap: Send + Sync {
     /// Everything committed so far, and nothing later. Cheap.
     fn snapshot(&self) -> Box<dyn Snapshot>;
@@ -54,8 +62,8 @@ pub trait OrderedMap: Send + Sync {
     /// does not ask, and may use the reserve. Cheap.
     fn check_room(&self, bytes: usize) -> Result<()>;
 
-    /// Replaces the rule for what merges may drop, and has the store look for such data. What was
-    /// garbage must stay so, also after a crash. Until it is dropped, reads still find it.
+    /// Replaces the rule for what merges may drop, and has the store look for such data. Until it
+    /// is dropped, reads still find it.
     fn set_garbage(&self, garbage: Arc<dyn Garbage>);
 
     /// The damage that reads, merges and the scrub have found, and that is still there.
@@ -94,26 +102,6 @@ pub trait Garbage: Send + Sync {
     fn has_expired(&self, key: &[u8], value: &[u8]) -> bool;
 }
 
-/// A part of a file that cannot be read.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Damage {
-    pub file: PathBuf,
-    /// What is wrong with it. It quotes no key.
-    pub detail: String,
-    pub loss: Loss,
-}
-
-/// What a piece of damage costs.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Loss {
-    /// It can be worked out from the rest.
-    Nothing,
-    /// Some entries in this range. Its bounds need not be whole keys.
-    Keys(Range<Vec<u8>>),
-    /// Whole commits, whose keys are unknown.
-    Commits,
-}
-
 #[derive(Debug, Clone, Copy)]
 pub struct LsmOptions {
     /// The size of a memtable, of which there are two at most.
@@ -125,5 +113,6 @@ pub struct LsmOptions {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct DiskUse {
     pub used_bytes: u64,
+    /// What new data may still take.
     pub free_bytes: u64,
 }

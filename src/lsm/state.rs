@@ -1,54 +1,211 @@
 //! What the committing thread and the background workers share.
 //!
-//! Lock order: `manifest`, then `background`, then `runs`.
+//! Lock order: `flushed`, then `background`, then `version`.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, RwLock};
 
-use super::manifest::Manifest;
-use super::runs::Runs;
-use super::sstable::TableContext;
+use super::manifest;
+use super::memtable::Memtable;
+use super::reserve::{self, Footprint, Reserve};
+use super::run::Run;
+use super::table::TableContext;
+use super::version::Version;
+use super::{Garbage, LsmOptions};
 use crate::{Error, Result};
 
+/// With less room than this, the disk counts as full.
+const MIN_ROOM: i64 = 64 << 10;
+
 pub struct State {
-    pub tables: Arc<TableContext>,
-    /// Held while the list of tables changes.
-    pub manifest: Mutex<Manifest>,
+    pub context: Arc<TableContext>,
+    pub options: LsmOptions,
+    pub reserve: Reserve,
+    /// The last commit that the runs hold. Locked while they change.
+    flushed: Mutex<u64>,
+    footprint: Mutex<Footprint>,
     pub background: Mutex<Background>,
-    /// Signals a change of `background`, `runs` or `closing`.
+    /// Signals a change of `background`, `version` or `closing`.
     pub changed: Condvar,
-    pub runs: RwLock<Arc<Runs>>,
-    pub next_table: AtomicU64,
+    version: RwLock<Arc<Version>>,
     pub closing: AtomicBool,
 }
 
-#[derive(Default)]
 pub struct Background {
-    /// The ids of the tables that are being merged.
-    pub compacting: HashSet<u64>,
-    /// Whether a merge has failed since the last one that took in the oldest table.
-    pub compaction_failed: bool,
+    pub garbage: Arc<dyn Garbage>,
+    /// Whether the runs may have gained dead data since they were last surveyed.
+    pub wants_survey: bool,
+    /// Whether the compactor has work that shortens the list of runs, and that succeeds.
+    pub is_merging: bool,
+    /// Whether it has work that frees space, and that succeeds.
+    pub is_freeing: bool,
+    /// Why its last step failed.
+    pub merge_failure: Option<Error>,
     /// Why the oldest sealed memtable could not be written, until it is.
     pub flush_failure: Option<Error>,
 }
 
-impl State {
-    pub fn runs(&self) -> Arc<Runs> {
-        self.runs.read().clone()
+struct NoGarbage;
+
+impl Garbage for NoGarbage {
+    fn covers(&self, _: &[u8], _: &[u8]) -> bool {
+        false
     }
 
-    pub fn change_runs(&self, change: impl FnOnce(&mut Runs)) {
+    fn has_expired(&self, _: &[u8], _: &[u8]) -> bool {
+        false
+    }
+}
+
+impl State {
+    pub fn new(
+        context: Arc<TableContext>,
+        version: Version,
+        flushed: u64,
+        options: LsmOptions,
+    ) -> Self {
+        let state = Self {
+            reserve: Reserve::new(&context.folder),
+            context,
+            options,
+            flushed: flushed.into(),
+            footprint: Footprint::of(&version.runs).into(),
+            background: Mutex::new(Background {
+                garbage: Arc::new(NoGarbage),
+                wants_survey: true,
+                is_merging: false,
+                is_freeing: false,
+                merge_failure: None,
+                flush_failure: None,
+            }),
+            changed: Condvar::new(),
+            version: Arc::new(version).into(),
+            closing: false.into(),
+        };
+        state.load_summaries();
+        state.balance_reserve();
+        state
+    }
+
+    pub fn version(&self) -> Arc<Version> {
+        self.version.read().clone()
+    }
+
+    pub fn runs(&self) -> Arc<[Run]> {
+        self.version.read().runs.clone()
+    }
+
+    pub fn garbage(&self) -> Arc<dyn Garbage> {
+        self.background.lock().garbage.clone()
+    }
+
+    pub fn change_version(&self, change: impl FnOnce(&mut Version)) {
         let background = self.background.lock();
-        let old = self.runs();
-        let mut runs = Runs::clone(&old);
-        change(&mut runs);
-        *self.runs.write() = Arc::new(runs);
+        let old = self.version();
+        let mut version = Version::clone(&old);
+        change(&mut version);
+        *self.version.write() = Arc::new(version);
         self.changed.notify_all();
-        // The old runs are dropped after the lock, as that may unmap a memtable or delete tables.
+        // The old version is dropped after the lock, as that may unmap a memtable or delete tables.
         drop(background);
+    }
+
+    /// Changes the runs durably. If `flushed` is given, they now hold the oldest sealed memtable.
+    pub fn install(
+        &self,
+        flushed: Option<&Memtable>,
+        change: impl FnOnce(&mut Vec<Run>),
+    ) -> Result<()> {
+        let mut last_flushed = self.flushed.lock();
+        let old = self.runs();
+        let mut runs = old.to_vec();
+        change(&mut runs);
+        runs.retain(|run| !run.extents.is_empty());
+        let commit = flushed.map_or(*last_flushed, |memtable| memtable.next_commit() - 1);
+        manifest::write(&self.context, commit, &runs, &old)?;
+        *last_flushed = commit;
+        *self.footprint.lock() = Footprint::of(&runs);
+        self.choose_summaries(&mut runs);
+        self.change_version(|version| {
+            version.runs = runs.into();
+            if flushed.is_some() {
+                version.sealed.pop();
+            }
+        });
+        drop(last_flushed);
+        // A table's last holder deletes its file, which can be slow. Waiting spares a request that.
+        for _ in (0..50).take_while(|_| flushed.is_none() && Arc::strong_count(&old) > 1) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+
+    /// Loads the summaries that there was no memory for while older snapshots held it.
+    pub fn load_summaries(&self) {
+        let _unchanging = self.flushed.lock();
+        let mut runs = self.runs().to_vec();
+        if self.choose_summaries(&mut runs) {
+            self.change_version(|version| version.runs = runs.into());
+        }
+    }
+
+    /// Gives the memory for indexes to the newest runs, which most reads pass through. Returns
+    /// whether it loaded any.
+    fn choose_summaries(&self, runs: &mut [Run]) -> bool {
+        let limit = self.options.index_memory;
+        let (mut left, mut has_loaded, mut chosen) = (limit, false, HashMap::new());
+        for extent in runs.iter_mut().flat_map(|run| &mut run.extents) {
+            let (table, present) = (&extent.table, extent.summary.take());
+            let summary = chosen.entry(table.meta.id).or_insert_with(|| {
+                left = left.checked_sub(table.summary_bytes())?;
+                present.or_else(|| {
+                    let in_use = self.context.summary_bytes.load(Ordering::Relaxed);
+                    let fits = in_use + table.summary_bytes() <= limit && !table.has_flaws();
+                    let summary = fits.then(|| table.load_summary())??;
+                    has_loaded = true;
+                    Some(Arc::new(summary))
+                })
+            });
+            extent.summary = summary.clone();
+        }
+        has_loaded
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        *self.footprint.lock()
+    }
+
+    pub fn balance_reserve(&self) {
+        let needed = self.footprint().reserve(self.version().log_bytes());
+        self.reserve.balance(needed);
+    }
+
+    /// Runs work that writes about `bytes`, on the reserve if the disk has no room without it.
+    pub fn with_room<T>(&self, bytes: u64, work: impl FnOnce() -> T) -> T {
+        let needed = self.footprint().reserve(self.version().log_bytes());
+        let borrowed = self.reserve.borrow(bytes.saturating_add(needed));
+        let outcome = work();
+        drop(borrowed);
+        self.balance_reserve();
+        outcome
+    }
+
+    /// The bytes that new data may take.
+    pub fn room(&self) -> u64 {
+        (self.reserve.room() - MIN_ROOM).max(0) as u64
+    }
+
+    /// The size at which a new table ends.
+    pub fn table_bytes(&self) -> u64 {
+        reserve::table_bytes(
+            self.footprint().table_bytes,
+            self.room(),
+            self.options.write_buffer,
+        )
     }
 
     pub fn check_open(&self) -> Result<()> {

@@ -1,37 +1,49 @@
 //! The store in a data folder: commits, and the rotation from one write-ahead log to the next.
 
+use std::io::{self, ErrorKind};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::folder::Folder;
+use super::folder::{Folder, cannot};
 use super::mark::Mark;
 use super::memtable::Memtable;
 use super::recovery::recover;
-use super::runs::TreeSnapshot;
-use super::sstable::TableContext;
 use super::state::{State, closed};
-use super::wal::Wal;
-use super::{DiskUse, OrderedMap, Snapshot, WriteBatch, compaction, policy};
-use crate::Result;
-use crate::util::spawn;
+use super::version::TreeSnapshot;
+use super::wal::{MAX_PADDING, Wal};
+use super::{Damage, DiskUse, Garbage, LsmOptions, OrderedMap, Snapshot, WriteBatch};
+use super::{compaction, flush, run};
+use crate::util::{Size, spawn};
+use crate::{Error, Result};
 
 /// The sizes that a memtable may have.
 pub const WRITE_BUFFER: RangeInclusive<u64> = 4 << 10..=1 << 30;
 
-/// A log ends early only if it has this many deletions and is this old.
-const EARLY_FLUSH_DELETES: u64 = 500;
-const EARLY_FLUSH_GAP: Duration = Duration::from_secs(2);
+/// A log's frames and a memtable's offsets have 32 bits.
+const MAX_COMMIT_BYTES: usize = 2 << 30;
+
+/// A log ends at this age, so that what it makes dead leaves the disk even on an idle server.
+const LOG_LIFE: Duration = Duration::from_secs(1800);
+const LOG_LIFE_WITH_DEAD_DATA: Duration = Duration::from_secs(5);
+const LOG_LIFE_ON_A_FULL_DISK: Duration = Duration::from_millis(500);
+
+/// A commit of this size, such as a set's deletion, may take the last of the reserve.
+const SMALL_COMMIT: u64 = 4 << 10;
+/// How long a larger one waits on a full disk for merges to free some.
+const ROOM_WAIT: Duration = Duration::from_secs(30);
+const RECHECK: Duration = Duration::from_millis(100);
 
 pub struct LsmTree {
     state: Arc<State>,
     /// `None` once closed. Taken before any lock of `state`.
     tail: Mutex<Option<Tail>>,
-    write_buffer: usize,
+    /// Whether the rule for garbage has changed since the log began.
+    has_new_garbage: AtomicBool,
     workers: Mutex<Vec<JoinHandle<()>>>,
 }
 
@@ -44,10 +56,10 @@ struct Tail {
 }
 
 impl LsmTree {
-    pub fn open(folder: Folder, options: super::LsmOptions) -> Result<Self> {
-        let write_buffer = options.write_buffer;
-        let write_buffer = write_buffer.clamp(*WRITE_BUFFER.start(), *WRITE_BUFFER.end()) as usize;
-        let (state, wal, mark) = recover(folder, write_buffer)?;
+    pub fn open(folder: impl Into<Arc<Folder>>, mut options: LsmOptions) -> Result<Self> {
+        options.write_buffer =
+            (options.write_buffer).clamp(*WRITE_BUFFER.start(), *WRITE_BUFFER.end());
+        let (state, wal, mark) = recover(folder.into(), options)?;
         let tree = Self {
             state: Arc::new(state),
             tail: Mutex::new(Some(Tail {
@@ -56,12 +68,14 @@ impl LsmTree {
                 begun: Instant::now(),
                 ended: false,
             })),
-            write_buffer,
+            has_new_garbage: false.into(),
             workers: Mutex::default(),
         };
-        let flush: fn(&State) = compaction::flush_until_closed;
-        let compact = compaction::compact_until_closed;
-        for (name, work) in [("flush", flush), ("compact", compact), ("compact", compact)] {
+        let flush: fn(&State) = flush::flush_until_closed;
+        for (name, work) in [
+            ("flush", flush),
+            ("compact", compaction::compact_until_closed),
+        ] {
             let state = tree.state.clone();
             let worker = spawn(name, move || work(&state))?;
             tree.workers.lock().push(worker);
@@ -69,67 +83,170 @@ impl LsmTree {
         Ok(tree)
     }
 
+    /// On a small disk, logs and the reserve to flush them must leave room for the tables.
+    fn log_limit(&self) -> u64 {
+        let capacity = self.state.footprint().table_bytes + self.state.room();
+        (capacity / 48)
+            .max(256 << 10)
+            .min(self.state.options.write_buffer)
+    }
+
     /// Starts a log and a memtable with room for `batch`, once the last sealed one is on disk.
     fn rotate_wal(&self, tail: &mut Tail, batch: &WriteBatch) -> Result<()> {
-        while !self.state.runs().sealed.is_empty() {
-            self.health()?;
-            let mut background = self.state.background.lock();
-            if !self.state.runs().sealed.is_empty() {
-                let recheck = Duration::from_millis(100);
-                self.state.changed.wait_for(&mut background, recheck);
-            }
+        let state = &self.state;
+        let mut work = state.background.lock();
+        while !state.version().sealed.is_empty() {
+            state.check_open()?;
+            work.flush_failure.clone().map_or(Ok(()), Err)?;
+            state.changed.wait_for(&mut work, RECHECK);
         }
-        let full = self.state.runs().active.clone();
-        let first = full.next_commit();
-        let TableContext { folder, salt, .. } = &*self.state.tables;
-        let next = Memtable::new(first, self.write_buffer, std::slice::from_ref(batch), *salt)?;
+        drop(work);
+        let (full, salt) = (state.version().active.clone(), state.context.salt);
+        let (first, capacity) = (full.next_commit(), state.options.write_buffer as usize);
+        let next = Memtable::new(first, capacity, std::slice::from_ref(batch), salt)?;
         tail.ended = true;
-        tail.wal = Wal::open(folder, first, 0, *salt, self.write_buffer)?;
-        (tail.ended, tail.begun) = (false, Instant::now());
-        self.state.change_runs(|runs| {
-            runs.active = Arc::new(next);
+        tail.wal = state.with_room(0, || Wal::open(&state.context.folder, first, 0, salt))?;
+        tail.ended = false;
+        self.has_new_garbage.store(false, Ordering::Relaxed);
+        state.change_version(|version| {
+            version.active = Arc::new(next);
             // An empty memtable that is too small gives way to one under the same log's name.
-            runs.sealed
-                .extend((first > full.first_commit).then_some(full));
+            version.sealed.extend((!full.is_empty()).then_some(full));
         });
         Ok(())
+    }
+
+    /// Keeps commits that free data from using up the room that flushing and merging them takes:
+    /// they wait until what they have freed so far is back.
+    fn wait_for_room(&self, tail: &mut Tail, bytes: u64) -> Result<()> {
+        let (state, deadline) = (&self.state, Instant::now() + ROOM_WAIT);
+        // Once in the log, and once in the table that it is flushed to.
+        let fits = || {
+            let allowance = state.footprint().for_commits(state.version().log_bytes());
+            state.reserve.room() + allowance as i64 >= 2 * bytes as i64
+        };
+        if bytes <= SMALL_COMMIT || fits() {
+            return Ok(());
+        }
+        if !state.version().active.is_empty() {
+            self.rotate_wal(tail, &WriteBatch::default())?;
+        }
+        let mut work = state.background.lock();
+        while !fits() {
+            state.check_open()?;
+            let has_failed = work.flush_failure.is_some() || work.merge_failure.is_some();
+            if has_failed || Instant::now() > deadline {
+                return Err(self.disk_full());
+            }
+            if state.version().sealed.is_empty() && !work.wants_survey && !work.is_freeing {
+                break;
+            }
+            state.changed.wait_for(&mut work, RECHECK);
+        }
+        Ok(())
+    }
+
+    fn append(&self, wal: &mut Wal, commit: u64, batch: &WriteBatch) -> Result<()> {
+        let padding = MAX_PADDING
+            .min(self.log_limit() / 16)
+            .min(self.state.room() / 2);
+        let is_full = |error: &io::Error| {
+            matches!(
+                error.kind(),
+                ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+            )
+        };
+        let appended = match wal.append(commit, batch, padding) {
+            Err(error) if is_full(&error) => self
+                .state
+                .with_room(u64::MAX, || wal.append(commit, batch, 0)),
+            outcome => outcome,
+        };
+        appended.map_err(cannot("commit to", &wal.path))
+    }
+
+    fn disk_full(&self) -> Error {
+        Error::Unavailable(format!(
+            "No space left on device for new data in {}: remove keys, delete a set, or free some \
+             space on its disk",
+            self.state.context.folder.path().display()
+        ))
     }
 }
 
 impl OrderedMap for LsmTree {
     fn snapshot(&self) -> Box<dyn Snapshot> {
-        Box::new(TreeSnapshot::new(self.state.runs()))
+        Box::new(TreeSnapshot::new(self.state.version()))
     }
 
     fn commit(&self, batch: &WriteBatch) -> Result<()> {
+        let bytes = batch.as_bytes().len();
+        if bytes > MAX_COMMIT_BYTES {
+            let most = Size(MAX_COMMIT_BYTES as u64);
+            return Err(Error::TooLarge(format!(
+                "a commit may not exceed {most}: send less at once"
+            )));
+        }
         let mut tail = self.tail.lock();
         let tail = tail.as_mut().ok_or_else(closed)?;
-        self.health()?;
-        if tail.ended || !self.state.runs().active.has_room(batch) {
+        self.state.check_open()?;
+        self.wait_for_room(tail, bytes as u64)?;
+        let mut active = self.state.version().active.clone();
+        if tail.ended || !active.has_room(batch) || active.committed() as u64 > self.log_limit() {
             self.rotate_wal(tail, batch)?;
+            active = self.state.version().active.clone();
         }
-        let active = self.state.runs().active.clone();
         let commit = active.next_commit();
-        tail.wal.append(commit, batch)?;
+        if commit == active.first_commit {
+            tail.begun = Instant::now();
+        }
+        self.append(&mut tail.wal, commit, batch)?;
         tail.mark.advance(commit);
         active.apply(batch);
+        self.state.balance_reserve();
         Ok(())
     }
 
-    /// Ends the log early if it holds enough deletions, so that their space comes back when idle.
+    fn check_room(&self, bytes: usize) -> Result<()> {
+        if self.state.room() <= bytes as u64 {
+            return Err(self.disk_full());
+        }
+        Ok(())
+    }
+
+    fn set_garbage(&self, garbage: Arc<dyn Garbage>) {
+        self.has_new_garbage.store(true, Ordering::Relaxed);
+        let mut work = self.state.background.lock();
+        (work.garbage, work.wants_survey) = (garbage, true);
+        self.state.changed.notify_all();
+    }
+
+    fn damage(&self) -> Vec<Damage> {
+        let runs = self.state.runs();
+        let mut all = Vec::from_iter(
+            run::extents(&runs)
+                .flat_map(|it| it.damage())
+                .map(|it| it.1),
+        );
+        all.dedup();
+        all
+    }
+
     fn maintain(&self) {
         let Some(tail) = &mut *self.tail.lock() else {
             return;
         };
         tail.mark.sync();
-        let runs = self.state.runs();
-        let recent = runs.active.records_and_deletes();
-        let older = policy::entries_and_deletions(&runs.tables);
-        if recent.1 >= EARLY_FLUSH_DELETES
-            && policy::is_wasteful((recent.0 + older.0, recent.1 + older.1))
-            && runs.sealed.is_empty()
-            && tail.begun.elapsed() >= EARLY_FLUSH_GAP
-        {
+        self.state.balance_reserve();
+        let version = self.state.version();
+        let life = if self.state.room() == 0 {
+            LOG_LIFE_ON_A_FULL_DISK
+        } else if version.active.frees_data() || self.has_new_garbage.load(Ordering::Relaxed) {
+            LOG_LIFE_WITH_DEAD_DATA
+        } else {
+            LOG_LIFE
+        };
+        if !version.active.is_empty() && version.sealed.is_empty() && tail.begun.elapsed() >= life {
             // After a failure, the next commit tries again and reports it.
             let _ = self.rotate_wal(tail, &WriteBatch::default());
         }
@@ -137,34 +254,27 @@ impl OrderedMap for LsmTree {
 
     fn health(&self) -> Result<()> {
         self.state.check_open()?;
-        let damage = self.state.tables.damage.get().cloned();
-        damage
-            .or_else(|| self.state.background.lock().flush_failure.clone())
-            .map_or(Ok(()), Err)
-    }
-
-    fn check_room(&self, _: usize) -> Result<()> {
-        Ok(())
-    }
-
-    fn set_garbage(&self, _: Arc<dyn super::Garbage>) {}
-
-    fn damage(&self) -> Vec<super::Damage> {
-        Vec::new()
+        self.check_room(0)?;
+        let failure = self.state.background.lock().flush_failure.clone();
+        failure.map_or(Ok(()), Err)
     }
 
     fn disk_use(&self) -> DiskUse {
-        self.state.tables.folder.disk_use()
+        DiskUse {
+            used_bytes: self.state.context.folder.used_bytes(),
+            free_bytes: self.state.room(),
+        }
     }
 
     fn close(&self) {
         self.state.closing.store(true, Ordering::Relaxed);
-        self.state.change_runs(|_| {});
+        self.state.change_version(|_| {});
         let mut workers = self.workers.lock();
         workers.drain(..).for_each(|worker| drop(worker.join()));
         if let Some(mut tail) = self.tail.lock().take() {
             tail.mark.sync();
-            self.state.tables.folder.unlock();
+            tail.wal.trim();
+            self.state.context.folder.unlock();
         }
     }
 }

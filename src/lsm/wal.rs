@@ -11,52 +11,59 @@ use super::WriteBatch;
 use super::folder::{Folder, LOG, cannot};
 use crate::Result;
 
-/// The batch's length (`u32`) and its checksum (`u64`).
-const FRAME_HEADER: usize = 12;
+/// The batch's length (`u32`), the low half of the commit's number, and the checksum (`u64`).
+pub const FRAME_HEADER: usize = 16;
 
 /// A sync that does not grow the file skips the file system's journal, and takes a third to a half
 /// less. So a small frame that grows the log brings zeros for the next ones to overwrite.
-const PADDING: usize = 1 << 20;
+pub const MAX_PADDING: u64 = 1 << 20;
 const SMALL_FRAME: usize = 128 << 10;
 
-/// Appends the frame of a commit. The checksum also covers the commit's number.
-pub fn encode_frame(out: &mut Vec<u8>, salt: u64, commit: u64, batch: &[u8]) {
-    out.extend_from_slice(&(batch.len() as u32).to_le_bytes());
-    out.extend_from_slice(&xxh3_64_with_seed(batch, salt ^ commit).to_le_bytes());
-    out.extend_from_slice(batch);
+/// The checksum also covers the commit's number.
+pub fn frame_header(salt: u64, commit: u64, batch: &[u8]) -> [u8; FRAME_HEADER] {
+    let numbers = commit << 32 | batch.len() as u64;
+    bytemuck::cast([numbers, xxh3_64_with_seed(batch, salt ^ commit)].map(u64::to_le_bytes))
 }
 
 /// Takes this commit's frame off the front of `bytes`, if it is there and whole.
 pub fn decode_frame(bytes: &mut &[u8], salt: u64, commit: u64) -> Option<WriteBatch> {
-    let (len, rest) = bytes.split_first_chunk()?;
-    let (checksum, rest) = rest.split_first_chunk()?;
-    let (batch, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
-    if xxh3_64_with_seed(batch, salt ^ commit) != u64::from_le_bytes(*checksum) {
+    let (header, rest) = bytes.split_first_chunk()?;
+    let (batch, rest) = rest.split_at_checked(claimed(header).0)?;
+    if frame_header(salt, commit, batch) != *header {
         return None;
     }
     WriteBatch::decode(batch).inspect(|_| *bytes = rest)
 }
 
+/// The length of the batch and the low half of the commit's number, as a header gives them.
+pub fn claimed(header: &[u8; FRAME_HEADER]) -> (usize, u32) {
+    let numbers = u64::from_le_bytes(bytemuck::pod_read_unaligned(&header[..8]));
+    (numbers as u32 as usize, (numbers >> 32) as u32)
+}
+
+/// The offset and the number of the first sound frame whose commit comes after `commit`.
+pub fn find_later_frame(bytes: &[u8], salt: u64, commit: u64) -> Option<(usize, u64)> {
+    let most = (bytes.len() / FRAME_HEADER) as u64;
+    bytes.array_windows().enumerate().find_map(|(at, header)| {
+        let ahead = u64::from(claimed(header).1.wrapping_sub(commit as u32));
+        let later = (1..=most).contains(&ahead).then_some(commit + ahead)?;
+        decode_frame(&mut &bytes[at..], salt, later).map(|_| (at, later))
+    })
+}
+
 pub(super) struct Wal {
     file: File,
-    path: PathBuf,
+    pub path: PathBuf,
     salt: u64,
     /// Where the last good frame ends.
     end: u64,
     file_len: u64,
-    padding: usize,
 }
 
 impl Wal {
     /// Opens or makes a log to append to, and cuts off whatever follows `end`. What stays is
     /// synced, since a crash may have left its last frame in the page cache only.
-    pub fn open(
-        folder: &Folder,
-        first_commit: u64,
-        end: u64,
-        salt: u64,
-        limit: usize,
-    ) -> Result<Self> {
+    pub fn open(folder: &Folder, first_commit: u64, end: u64, salt: u64) -> Result<Self> {
         let path = folder.numbered(first_commit, LOG);
         let open = || {
             let file = File::options()
@@ -75,31 +82,33 @@ impl Wal {
             salt,
             end,
             file_len: end,
-            padding: PADDING.min(limit / 16),
         })
     }
 
-    pub fn append(&mut self, commit: u64, batch: &WriteBatch) -> Result<()> {
-        let mut bytes = Vec::with_capacity(FRAME_HEADER + batch.as_bytes().len());
-        encode_frame(&mut bytes, self.salt, commit, batch.as_bytes());
-        let end = self.end + bytes.len() as u64;
-        if end > self.file_len && bytes.len() < SMALL_FRAME {
-            bytes.resize(bytes.len() + self.padding, 0);
-        }
-        if let Err(error) = self.write(&bytes) {
-            // If this fails too, the next frame overwrites the failed one. Without the padding, no
-            // commit succeeds until the disk really has room again.
-            let _ = self.file.set_len(self.end);
-            self.file_len = self.end;
-            return Err(cannot("commit to", &self.path)(error));
-        }
-        self.file_len = self.file_len.max(self.end + bytes.len() as u64);
+    pub fn append(&mut self, commit: u64, batch: &WriteBatch, padding: u64) -> io::Result<()> {
+        let (batch, start) = (batch.as_bytes(), self.end);
+        let mut frame = frame_header(self.salt, commit, batch).to_vec();
+        let end = start + (FRAME_HEADER + batch.len()) as u64;
+        let written = if batch.len() < SMALL_FRAME {
+            frame.extend_from_slice(batch);
+            if end > self.file_len {
+                frame.resize(frame.len() + padding as usize, 0);
+            }
+            Ok(())
+        } else {
+            self.file.write_all_at(batch, start + FRAME_HEADER as u64)
+        };
+        let written = written.and_then(|()| self.file.write_all_at(&frame, start));
+        let synced = written.and_then(|()| self.file.sync_data());
+        synced.inspect_err(|_| self.trim())?;
+        self.file_len = self.file_len.max(end).max(start + frame.len() as u64);
         self.end = end;
         Ok(())
     }
 
-    fn write(&self, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(bytes, self.end)?;
-        self.file.sync_data()
+    /// Cuts off padding or a failed frame. If that fails, the next frame overwrites them.
+    pub fn trim(&mut self) {
+        let _ = self.file.set_len(self.end);
+        self.file_len = self.end;
     }
 }

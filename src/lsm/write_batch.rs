@@ -2,7 +2,7 @@
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OpKind {
-    /// A put of a key that the caller knows to be absent. If the key is deleted soon after,
+    /// A put of a key that the caller knows to be absent, or garbage. If the key is deleted soon after,
     /// neither write needs to reach a table.
     Insert = 1,
     Put = 2,

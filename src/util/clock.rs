@@ -11,6 +11,11 @@ pub const END_OF_TIME: Millis = 253_402_300_799_999;
 /// A clock that never runs backwards.
 pub trait Clock: Send + Sync {
     fn now(&self) -> Millis;
+
+    /// What the system's clock says, which may have been set since this one started.
+    fn wall(&self) -> Millis {
+        self.now()
+    }
 }
 
 /// Reads the wall clock once and counts elapsed time from there, so that a step of the system's
@@ -32,6 +37,10 @@ impl Default for SteadyClock {
 impl Clock for SteadyClock {
     fn now(&self) -> Millis {
         millis(self.wall_at_start + self.started.elapsed())
+    }
+
+    fn wall(&self) -> Millis {
+        millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
     }
 }
 

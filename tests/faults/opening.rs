@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use firstseen::internals::lsm::wal::encode_frame;
+use firstseen::internals::lsm::wal::{FRAME_HEADER, frame_header};
 use serde_json::json;
 
 use crate::folder::{Folder, Stop, used};
@@ -12,8 +12,7 @@ use crate::support::script::{History, server_on};
 fn a_torn_tail_of_the_log_is_dropped_and_written_over() {
     let sound = Folder::left_by(Stop::Kill);
     let log = sound.named("log").last().unwrap();
-    let mut frame = Vec::new();
-    encode_frame(&mut frame, 0, 0, &[1; 9000]);
+    let frame = [&frame_header(0, 0, &[1; 9000])[..], &[1; 9000]].concat();
     let hole = [&frame[..100], &[0; 4096], &frame[4196..]].concat();
     let tails = [&frame[..3], &frame[..5000], &hole, &[0xff; 64], &[0; 5000]];
     for tail in tails {
@@ -32,12 +31,11 @@ fn a_torn_tail_of_the_log_is_dropped_and_written_over() {
     }
 }
 
-/// A frame is a `u32` length, 8 bytes of checksum and that many bytes, of which the last may be
-/// zeros.
+/// A frame's header starts with the length of the rest, whose last bytes may be zeros.
 fn end_of_frames(log: &[u8]) -> usize {
     let (mut end, used) = (0, used(log));
     while end < used {
-        end += 12 + u32::from_le_bytes(*log[end..].first_chunk().unwrap()) as usize;
+        end += FRAME_HEADER + u32::from_le_bytes(*log[end..].first_chunk().unwrap()) as usize;
     }
     end
 }
@@ -61,6 +59,7 @@ fn a_newer_format_is_refused_untouched() {
 fn a_folder_with_a_file_that_a_store_would_replace_is_refused_untouched() {
     for name in [
         "mark",
+        "reserve",
         "manifest",
         "manifest.new",
         "restoring",

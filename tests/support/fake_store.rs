@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use firstseen::internals::engine::embedded::schema::{Space, StoredRow};
 use firstseen::internals::lsm::{
-    Damage, DiskUse, Garbage, OrderedMap, Scan, Slice, Snapshot, WriteBatch,
+    Damage, DiskUse, Garbage, OpKind, OrderedMap, Scan, Slice, Snapshot, WriteBatch,
 };
 use firstseen::{Error, Result};
 use parking_lot::{Condvar, Mutex};
@@ -22,6 +23,7 @@ struct State {
     powered: bool,
     stalled: bool,
     waiting: bool,
+    garbage: Option<Arc<dyn Garbage>>,
     rng: fastrand::Rng,
 }
 
@@ -34,6 +36,7 @@ impl FakeDisk {
             powered: true,
             stalled: false,
             waiting: false,
+            garbage: None,
             rng: fastrand::Rng::with_seed(seed),
         };
         Self(Arc::new((Mutex::new(state), Condvar::new())))
@@ -75,7 +78,10 @@ fn apply(map: &mut Map, batch: &WriteBatch) {
             Some(value) => map.insert(op.key.into(), value.into()),
             None => map.remove(op.key),
         };
-        let wrongly_fresh = op.kind == firstseen::internals::lsm::OpKind::Insert && old.is_some();
+        let may_be_swept = |value: &Slice| {
+            op.key[0] == Space::Row as u8 && StoredRow::decode(value).unwrap().is_swept(u64::MAX)
+        };
+        let wrongly_fresh = op.kind == OpKind::Insert && old.is_some_and(|old| !may_be_swept(&old));
         assert!(!wrongly_fresh, "an insert of {:?}, which was there", op.key);
     }
 }
@@ -100,6 +106,18 @@ impl OrderedMap for FakeDisk {
         }
         state.written = None;
         apply(&mut state.synced, batch);
+        // Merges drop garbage when they like.
+        let State {
+            synced,
+            garbage,
+            rng,
+            ..
+        } = &mut *state;
+        if let Some(garbage) = garbage.as_ref().filter(|_| rng.u8(..8) == 0) {
+            Arc::make_mut(synced).retain(|key, value| {
+                rng.bool() || !(garbage.covers(key, key) || garbage.has_expired(key, value))
+            });
+        }
         Ok(())
     }
 
@@ -113,7 +131,9 @@ impl OrderedMap for FakeDisk {
         Ok(())
     }
 
-    fn set_garbage(&self, _: Arc<dyn Garbage>) {}
+    fn set_garbage(&self, garbage: Arc<dyn Garbage>) {
+        self.0.0.lock().garbage = Some(garbage);
+    }
 
     fn damage(&self) -> Vec<Damage> {
         Vec::new()

@@ -31,6 +31,7 @@ pub async fn claim(
     let payloads = claim.payloads.iter().flatten().map(|payload| payload.len());
     let bytes = keys.memory_bytes() + payloads.sum::<usize>();
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
+        txn.check_room(bytes)?;
         take_free_keys(txn, set, &keys, &screen, &claim, &mut new).map(|()| new)
     };
     // Boxed, so that a batch of duplicates does not allocate and copy this large future.
@@ -49,6 +50,9 @@ fn take_free_keys(
         set.check_lease(lease, txn.now)?;
     }
     let ttl = claim.ttl.or(set.settings.read().ttl.map(|span| span.0));
+    if ttl.is_some() {
+        txn.core.time.check_not_behind()?;
+    }
     let expires_at = ttl.map(|ttl| txn.now.saturating_add(millis(ttl).max(1)).min(LAST_TIME));
     let free = (0..keys.len()).filter(|&index| screen.owners[index] == Owner::Nobody);
     let free = Vec::from_iter(free);

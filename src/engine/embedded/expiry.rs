@@ -5,6 +5,7 @@
 //! the rows, less that total, less the counts that are due but not yet folded.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::reads::SetReader;
 use super::schema::{self, Counts, SetId, Space};
@@ -14,49 +15,67 @@ use crate::Result;
 use crate::lsm::Snapshot;
 use crate::util::Millis;
 
-/// The most counts that one commit folds.
-const FOLD_STEP: usize = 50_000;
+/// The most counts that one commit folds. Their deletions must fit the reserve of a full disk.
+const FOLD_STEP: usize = 10_000;
 
 pub fn live_count(reader: &SetReader) -> Result<u64> {
     let (snapshot, set, now) = (&*reader.snapshot, reader.set, reader.now);
     let counts = read_counts(snapshot, set)?;
-    let due: Result<u64> = due(snapshot, set, &counts, now)
-        .map(|count| Ok(count?.1))
-        .sum();
-    Ok(counts.rows.saturating_sub(counts.expired + due?))
+    let mut gone = counts.expired;
+    for count in unfolded(snapshot, set, &counts) {
+        let (time, rows) = count?;
+        if time > now {
+            break;
+        }
+        gone += rows;
+    }
+    Ok(counts.rows.saturating_sub(gone))
 }
 
-pub fn has_due(snapshot: &dyn Snapshot, set: &SetState, now: Millis) -> bool {
-    due(snapshot, set.id, &set.counts(), now).next().is_some()
+pub fn may_have_due(counts: &Counts, now: Millis) -> bool {
+    counts.expiring > 0 && counts.next_expiry <= now
 }
 
 /// Must have its transaction to itself.
-pub fn fold(txn: &mut Txn<'_>, set: &Arc<SetState>) -> Result<()> {
-    for count in due(&*txn.snapshot, set.id, &set.counts(), txn.now).take(FOLD_STEP) {
-        let (time, rows) = count?;
-        txn.batch.delete(&Space::Expiry.key(set.id, &[time]));
-        let counts = txn.counts_mut(set);
-        counts.expiring = counts.expiring.saturating_sub(rows);
-        counts.expired += rows;
-        counts.folded_through = time;
+pub fn fold(txn: &mut Txn<'_>, sets: &[Arc<SetState>]) {
+    let until = txn.core.time.trusted();
+    let is_free = |set: &&Arc<SetState>| {
+        set.check_exists().is_ok() && !set.is_sweeping.load(Ordering::SeqCst)
+    };
+    for set in sets.iter().filter(is_free) {
+        let mut next_expiry = Millis::MAX;
+        for count in unfolded(&*txn.snapshot, set.id, &set.counts()) {
+            // Damage stops only this set's counts, and the store has reported it.
+            let Ok((time, rows)) = count else {
+                next_expiry = 0;
+                break;
+            };
+            if time > until || txn.batch.op_count() >= FOLD_STEP {
+                next_expiry = time;
+                break;
+            }
+            txn.batch.delete(&Space::Expiry.key(set.id, &[time]));
+            let counts = txn.counts_mut(set);
+            counts.expiring = counts.expiring.saturating_sub(rows);
+            counts.expired += rows;
+            counts.folded_through = time;
+        }
+        if next_expiry > set.counts().next_expiry {
+            txn.counts_mut(set).next_expiry = next_expiry;
+        }
     }
-    Ok(())
 }
 
-/// The times up to `now` that are not yet folded, each with the number of rows that expire then.
-fn due(
+/// The times that are not yet folded, each with the number of rows that expire then.
+fn unfolded(
     snapshot: &dyn Snapshot,
     set: SetId,
     counts: &Counts,
-    now: Millis,
 ) -> impl Iterator<Item = Result<(Millis, u64)>> + use<> {
-    let from = Space::Expiry.key(set, &[counts.folded_through + 1]);
-    let scan = (counts.expiring > 0).then(|| snapshot.scan_from(&Space::Expiry.prefix(set), &from));
-    let counts = scan.into_iter().flatten().map(|pair| {
+    let from = Space::Expiry.key(set, &[counts.next_expiry.max(counts.folded_through + 1)]);
+    let counts = snapshot.scan_from(&Space::Expiry.prefix(set), &from);
+    counts.map(|pair| {
         let (key, value) = pair?;
         Ok((schema::number_in(&key, 0)?, schema::decode_number(&value)?))
-    });
-    counts.take_while(
-        move |count: &Result<(Millis, u64)>| !matches!(count, Ok((time, _)) if *time > now),
-    )
+    })
 }

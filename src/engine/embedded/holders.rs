@@ -87,6 +87,13 @@ impl Holders {
         self.heads.remove(&Holder::Lease(id));
     }
 
+    /// Gives every open lease its whole time again.
+    pub fn restart_all(&mut self, now: Millis) {
+        for (id, ttl) in Vec::from_iter(self.open_leases()) {
+            self.start(id, ttl, now);
+        }
+    }
+
     pub fn lapse_all(&mut self) {
         self.open.values_mut().for_each(|lease| lease.deadline = 0);
         self.deadlines = self.open.keys().map(|&id| (0, id)).collect();

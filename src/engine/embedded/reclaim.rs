@@ -23,7 +23,7 @@ pub fn reclaim(
     if let Some(work) = replay(request, handle)? {
         return Ok(work);
     }
-    while refill::is_due(handle) {
+    while refill::is_due(&handle.set, handle.core.now()) {
         refill::step(handle, state)?;
         let holders = handle.set.holders.lock();
         let queued = (0..=MAX_LAPSES).map(|lapses| holders.held(Holder::Queue(lapses)));

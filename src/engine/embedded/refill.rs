@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::handle::EmbeddedSet;
 use super::leases;
 use super::schema::Space;
-use super::state::Reclaims;
+use super::state::{Reclaims, SetState};
 use super::step::{STEP_KEYS, Step};
 use super::writer::Grouping;
 use crate::Result;
@@ -17,8 +17,8 @@ use crate::util::Millis;
 /// The most ended leases that one step looks at.
 const STEP_LEASES: usize = 256;
 
-pub fn is_due(handle: &EmbeddedSet) -> bool {
-    let (holders, now) = (handle.set.holders.lock(), handle.core.now());
+pub fn is_due(set: &SetState, now: Millis) -> bool {
+    let holders = set.holders.lock();
     holders.lapsed(now).next().is_some()
         || holders.ended().next().is_some()
         || holders.may_have_due(now)
@@ -60,16 +60,17 @@ pub fn step(handle: &EmbeddedSet, state: &mut Reclaims) -> Result<()> {
 
     let max_attempts = handle.core.options.max_attempts;
     let (_, set_aside) = handle.write_blocking(Grouping::Grouped, move |txn, set| {
-        deletions.iter().for_each(|key| txn.batch.delete(key));
         let now = txn.now;
-        step.write(txn, set, |_, _, key| {
+        let written = step.write(txn, set, |_, _, key| {
             match endings.get(&key.holder) {
                 Some(&ending) => key.end_lease(ending, max_attempts, now),
                 None if key.turn <= now => key.enqueue(now),
                 None => return false,
             }
             true
-        })
+        })?;
+        deletions.iter().for_each(|key| txn.batch.delete(key));
+        Ok(written)
     })?;
     set_aside::log(&set.settings().name, set_aside, Cause::Lapse);
 

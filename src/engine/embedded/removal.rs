@@ -1,90 +1,132 @@
-//! Removal by key, by prefix and by expiry. Long removals go in steps, between which claims commit.
+//! Removal by key and by prefix. Long removals go in steps, between which claims commit.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::handle::EmbeddedSet;
-use super::schema::{self, PREFIX_LEN, StoredRow};
+use super::schema::{self, PREFIX_LEN, Space};
 use super::screen::{Need, Screen};
 use super::state::SetState;
 use super::txn::{RowKey, Txn};
 use super::writer::Grouping;
 use crate::Result;
-use crate::model::{BatchBuilder, KeyBatch, MAX_KEY_BYTES};
+use crate::lsm::keys::successor;
+use crate::model::{BatchBuilder, Holder, KeyBatch, MAX_KEY_BYTES};
 
 const STEP_KEYS: usize = 2000;
-const STEP_BYTES: usize = 1 << 20;
+/// Small enough for the reserve of a full disk.
+const STEP_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Which {
+enum Which {
     All,
     Expired,
 }
 
+/// One commit, unless the disk has no room for that.
 pub async fn remove(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
-    let screen = handle.screen(&keys, Need::Row).await?;
+    let screen = Arc::new(handle.screen(&keys, Need::Row).await?);
     if screen.rows().next().is_none() {
         return Ok(0);
     }
     let bytes = keys.memory_bytes();
-    handle
-        .write(Grouping::Grouped, bytes, move |txn, set| {
-            delete(txn, set, &keys, &screen, Which::All)
-        })
-        .await
+    let has_room = handle.core.store.check_room(2 * bytes).is_ok();
+    let steps = if has_room {
+        1
+    } else {
+        bytes.div_ceil(STEP_BYTES)
+    };
+    let (step_keys, mut removed) = (keys.len().div_ceil(steps), 0);
+    for start in (0..keys.len()).step_by(step_keys) {
+        let (keys, screen) = (keys.clone(), screen.clone());
+        let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
+            delete(
+                txn,
+                set,
+                (&keys, &screen),
+                start..start + step_keys,
+                Which::All,
+            )
+        };
+        removed += handle.write(Grouping::Grouped, bytes, job).await?;
+    }
+    Ok(removed)
 }
 
-/// Removes rows under a prefix, and returns how many of them were live. `check_running` is asked
-/// now and then, and its error ends the scan.
-pub fn remove_scanned(
+/// Returns how many of the rows were live.
+pub fn remove_prefix(handle: &EmbeddedSet, prefix: &[u8]) -> Result<u64> {
+    let rows = schema::row_key(handle.set.id, prefix);
+    remove_listed(handle, &rows, PREFIX_LEN, Which::All, || Ok(()))
+}
+
+/// An error of `check_running` ends the work.
+pub fn remove_expired_set_aside(
+    handle: &EmbeddedSet,
+    check_running: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let entries = Space::Unfinished.key(handle.set.id, &[Holder::SetAside.to_stored()]);
+    remove_listed(
+        handle,
+        &entries,
+        entries.len(),
+        Which::Expired,
+        check_running,
+    )
+    .map(drop)
+}
+
+/// Removes the keys that the store's keys under `prefix` name from their byte `key_start` on.
+fn remove_listed(
     handle: &EmbeddedSet,
     prefix: &[u8],
+    key_start: usize,
     which: Which,
     check_running: impl Fn() -> Result<()>,
 ) -> Result<u64> {
-    let now = handle.core.now();
-    let prefix = schema::row_key(handle.set.id, prefix);
-    let mut rows = handle.core.store.snapshot().scan(&prefix);
-    let mut removed = 0;
+    let (mut from, mut removed) = (prefix.to_vec(), 0);
     loop {
+        check_running()?;
         let mut step = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_KEYS, 0);
+        // Each step has its own snapshot, as one would keep the removed keys' tables on the disk.
+        let listed = handle.core.store.snapshot().scan_from(prefix, &from);
         let mut bytes = 0;
-        while step.positions() < STEP_KEYS && bytes < STEP_BYTES {
-            check_running()?;
-            let Some((key, value)) = rows.next().transpose()? else {
+        for pair in listed {
+            let key = pair?.0;
+            step.push_stored(&key[key_start..]);
+            bytes += key.len();
+            if step.positions() == STEP_KEYS || bytes >= STEP_BYTES {
+                from = successor(&key);
                 break;
-            };
-            if which == Which::All || !StoredRow::decode(&value)?.is_live(now) {
-                step.push_stored(&key[PREFIX_LEN..]);
-                bytes += key.len();
             }
         }
+        let is_last = step.positions() < STEP_KEYS && bytes < STEP_BYTES;
         let keys = step.finish();
-        if keys.is_empty() {
-            return handle.set.check_exists().map(|()| removed);
-        }
-        // The scan is old by now. Reading again here spares the writer from doing it.
+        // Reading the rows here spares the writer from doing it.
         let screen = handle.screen_blocking(&keys, Need::Row)?;
         removed += handle.write_blocking(Grouping::Grouped, move |txn, set| {
-            delete(txn, set, &keys, &screen, which)
+            delete(txn, set, (&keys, &screen), 0..keys.len(), which)
         })?;
+        if is_last {
+            return Ok(removed);
+        }
     }
 }
 
 fn delete(
     txn: &mut Txn<'_>,
     set: &Arc<SetState>,
-    keys: &KeyBatch,
-    screen: &Screen,
+    (keys, screen): (&KeyBatch, &Screen),
+    indexes: Range<usize>,
     which: Which,
 ) -> Result<u64> {
     let mut removed = 0;
-    for (index, _) in screen.rows() {
+    for (index, _) in screen.rows().filter(|row| indexes.contains(&row.0)) {
         let at = RowKey::in_batch(set, keys, index);
         let Some(old) = txn.row(at, screen, index)? else {
             continue;
         };
         let live = old.is_live(txn.now);
-        if which == Which::All || !live {
+        if which == Which::All || !old.is_live(txn.core.time.trusted()) {
             txn.write_row(at, Some(&old), None);
             removed += u64::from(live);
         }

@@ -7,10 +7,9 @@ use async_trait::async_trait;
 
 use super::handle::EmbeddedSet;
 use super::reclaim::reclaim;
-use super::removal::{self, Which};
 use super::screen::{Need, Owner};
 use super::writer::Grouping;
-use super::{claim, expiry, leases, refill, work};
+use super::{claim, damage, expiry, leases, refill, removal, work};
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
 use crate::model::{
     Ending, Failure, Holder, KeyBatch, KeyRules, LeaseId, Reclaim, SetSettings, UnfinishedKey,
@@ -65,13 +64,14 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn remove_prefix(&self, prefix: Vec<u8>) -> Result<u64> {
-        self.blocking(move |handle| removal::remove_scanned(handle, &prefix, Which::All, || Ok(())))
+        self.blocking(move |handle| removal::remove_prefix(handle, &prefix))
             .await
     }
 
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
         let id = LeaseId::random()?;
         self.write(Grouping::Grouped, 0, move |txn, set| {
+            txn.check_room(0)?;
             leases::open(txn, set, id, ttl);
             Ok(id)
         })
@@ -121,9 +121,10 @@ impl KeySet for EmbeddedSet {
         self.set.check_exists()?;
         let (counts, now) = (self.set.counts(), self.core.now());
         let live_count = |handle: &Self| expiry::live_count(&handle.reader()?);
-        let count = match counts.expiring {
-            0 => counts.rows.saturating_sub(counts.expired),
-            _ => self.blocking(live_count).await?,
+        let count = if expiry::may_have_due(&counts, now) {
+            self.blocking(live_count).await?
+        } else {
+            counts.rows.saturating_sub(counts.expired)
         };
         let (mut leases, delayed) = {
             let holders = self.set.holders.lock();
@@ -136,10 +137,13 @@ impl KeySet for EmbeddedSet {
             let due = self.blocking(move |handle| handle.reader()?.count_due(&head));
             leases.reclaimable = leases.unfinished.min(leases.reclaimable + due.await?);
         }
+        let mut filter = self.set.filter.stats(counts.rows);
+        filter.rebuilding &= damage::check_rows(&self.core, self.set.id).is_ok();
         Ok(Params {
             keys: self.set.rules.kind,
             count,
-            filter: self.set.filter.stats(counts.rows),
+            filter,
+            damage: damage::of_set(&self.core, self.set.id),
             traffic: self.set.counters.traffic(),
             leases,
             sole_writer: None,
@@ -152,6 +156,7 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn export(&self) -> Result<Chunks<Vec<u8>>> {
+        damage::check_rows(&self.core, self.set.id)?;
         self.blocking(|handle| Ok(handle.reader()?.export())).await
     }
 }

@@ -11,9 +11,10 @@ use parking_lot::{Mutex, RwLock};
 use super::cache::HotCache;
 use super::holders::Holders;
 use super::schema::{self, Counts, SetId, Space};
+use super::time::Time;
 use crate::engine::{EngineOptions, SetCounters};
 use crate::filter::{LiveFilter, MemoryBudget};
-use crate::lsm::{OrderedMap, Slice, Snapshot};
+use crate::lsm::{Damage, OrderedMap, Slice, Snapshot};
 use crate::model::{KeyRules, LeaseId, SetSettings};
 use crate::util::{Millis, Size, prefetch};
 use crate::{Error, Result};
@@ -25,8 +26,11 @@ pub struct Core {
     pub sets: RwLock<BTreeMap<String, Arc<SetState>>>,
     pub budget: Arc<MemoryBudget>,
     pub options: EngineOptions,
-    /// How far the clock was behind the last commit at start-up.
-    clock_lag: Millis,
+    pub time: Time,
+    /// Whether a set has been swept or deleted since the store was told what is garbage.
+    pub has_new_garbage: AtomicBool,
+    /// The store's damaged blocks, as of the last round of maintenance.
+    pub damage: RwLock<Vec<Damage>>,
 }
 
 impl Core {
@@ -45,7 +49,8 @@ impl Core {
         for set in sets.values() {
             *set.counts.lock() = read_counts(&*snapshot, set.id)?;
         }
-        let last_commit = sets.values().map(|set| set.counts().as_of).max();
+        let counts = sets.values().map(|set| set.counts());
+        let time = Time::start(options.clock.clone(), &*snapshot, counts)?;
         let cache = HotCache::new(options.cache_memory).map_err(|_| {
             let size = Size(options.cache_memory);
             Error::Invalid(format!(
@@ -56,7 +61,9 @@ impl Core {
             cache: RwLock::new(cache),
             stamps: Stamps::new(),
             sets: RwLock::new(sets),
-            clock_lag: last_commit.unwrap_or(0).saturating_sub(options.clock.now()),
+            time,
+            has_new_garbage: true.into(),
+            damage: RwLock::default(),
             store,
             budget,
             options,
@@ -67,9 +74,8 @@ impl Core {
         Ok(core)
     }
 
-    /// Never behind an earlier run's last commit, so an expired key stays expired.
     pub fn now(&self) -> Millis {
-        self.options.clock.now() + self.clock_lag
+        self.time.now()
     }
 
     pub fn find_set(&self, name: &str) -> Result<Arc<SetState>> {
@@ -147,6 +153,8 @@ pub struct SetState {
     pub holders: Mutex<Holders>,
     /// Held through a reclaim or a refill of the queue.
     pub reclaims: Arc<tokio::sync::Mutex<Reclaims>>,
+    /// While this is set, no expiry is folded.
+    pub is_sweeping: AtomicBool,
     pub deleted: AtomicBool,
 }
 
@@ -161,6 +169,7 @@ impl SetState {
             counts: Mutex::default(),
             holders: Mutex::default(),
             reclaims: Arc::default(),
+            is_sweeping: AtomicBool::new(false),
             deleted: AtomicBool::new(false),
         }
     }

@@ -107,6 +107,9 @@ impl Step {
         set: &Arc<SetState>,
         mut change: impl FnMut(&[u8], &mut Row, &mut Unfinished) -> bool,
     ) -> Result<(u64, u64)> {
+        if self.bytes > 0 {
+            txn.check_room(self.bytes)?;
+        }
         let (mut written, mut set_aside) = (0, 0);
         for (key, stored, unfinished) in self.keys {
             let (key, hash, holder) = (&key[..], set.rules.hash(&key), unfinished.holder);

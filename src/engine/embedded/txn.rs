@@ -170,9 +170,12 @@ impl<'a> Txn<'a> {
         let place = unfinished.map(Place::of);
         let new = new.map(|(row, _)| StoredRow { row, place });
         let changes = self.changes_of(at.set);
+        let swept_through = changes.counts.swept_through;
+        let old = old.filter(|old| !old.is_swept(swept_through));
+        let new = new.filter(|new| !new.is_swept(swept_through));
         old.inspect(|old| changes.count(old, -1));
         new.as_ref().inspect(|new| changes.count(new, 1));
-        // A filter holds every stored row, expired or not, so an overwrite leaves them alone.
+        // A filter holds every row until it is swept, so an overwrite leaves them alone.
         let kind = match (old, &new) {
             (_, None) => {
                 changes.removed.extend(old.map(|_| at.hash));
@@ -206,6 +209,18 @@ impl<'a> Txn<'a> {
         self.core.stamps.set(at.hash, self.number);
     }
 
+    /// Refuses a job that would add about `bytes` to a full disk. It must not have written yet.
+    pub fn check_room(&self, bytes: usize) -> Result<()> {
+        // Once in the log, and once in the reserve for its flush.
+        let bytes = 2 * (self.batch.as_bytes().len() + bytes);
+        self.core.store.check_room(bytes)
+    }
+
+    /// Counts a stored row that the counts do not know of.
+    pub fn count_row(&mut self, set: &Arc<SetState>, stored: &StoredRow) {
+        self.changes_of(set).count(stored, 1);
+    }
+
     /// Takes a row that expires at `time` out of the counts of expiring rows.
     pub fn uncount_expiry(&mut self, set: &Arc<SetState>, time: Millis) {
         self.changes_of(set).count_expiry(time, -1);
@@ -228,7 +243,7 @@ impl<'a> Txn<'a> {
     pub fn commit(mut self) -> Result<()> {
         let mut changes = std::mem::take(&mut self.changes);
         for changes in &mut changes {
-            changes.counts.as_of = self.now;
+            changes.counts.as_of = changes.counts.as_of.max(self.now);
             self.write_counts(changes)?;
             changes.cancel_opposites();
             // Before the rows are visible: a filter must never deny a stored key.
@@ -237,7 +252,10 @@ impl<'a> Txn<'a> {
         if self.batch.op_count() > 0 {
             // Likewise the cache must never hold a row that the store already shows as gone.
             self.update_cache(&self.replaced, |_| None);
-            self.core.store.commit(&self.batch)?;
+            let store = &self.core.store;
+            self.core
+                .time
+                .commit_with_jump(&mut self.batch, |batch| store.commit(batch))?;
             self.update_cache(&self.written, |value| StoredRow::decode(value).ok());
         }
         changes.into_iter().for_each(SetChanges::apply);
@@ -335,6 +353,7 @@ impl SetChanges {
             &mut self.counts.expired
         } else {
             *self.expiring_at.entry(time).or_default() += delta;
+            self.counts.next_expiry = self.counts.next_expiry.min(time);
             &mut self.counts.expiring
         };
         *count = count.saturating_add_signed(delta);

@@ -168,6 +168,7 @@ impl KeySet for RedisSet {
             traffic: mirror.counters.traffic(),
             leases: status.lease_stats(&leases),
             sole_writer: Some(sole_writer),
+            damage: Vec::new(),
         })
     }
 

@@ -44,6 +44,8 @@ struct Summary {
     commits: u64,
     records: usize,
     deletes: usize,
+    /// Puts that may hide an entry of a table.
+    overwrites: usize,
     /// The records' offsets by their key's first byte, so that a scan passes over other spaces.
     by_space: Vec<Vec<u32>>,
 }
@@ -126,6 +128,7 @@ impl Memtable {
             self.slots()[slot].store(hashes[at] >> 32 << 32 | offset as u64, Ordering::Release);
             summary.by_space[usize::from(op.key[0])].push(offset as u32);
             summary.deletes += usize::from(op.kind == OpKind::Delete);
+            summary.overwrites += usize::from(op.kind == OpKind::Put && previous.is_none());
             encoded = rest;
         }
         summary.records += batch.op_count();
@@ -143,10 +146,14 @@ impl Memtable {
         self.first_commit + self.summary.lock().commits
     }
 
-    /// How many records it has, and how many of them are deletions.
-    pub fn records_and_deletes(&self) -> (u64, u64) {
+    pub fn is_empty(&self) -> bool {
+        self.next_commit() == self.first_commit
+    }
+
+    /// Whether it makes a notable amount of data dead. Every commit overwrites a few totals.
+    pub fn frees_data(&self) -> bool {
         let summary = self.summary.lock();
-        (summary.records as u64, summary.deletes as u64)
+        summary.deletes > 0 || summary.overwrites > 64 + summary.records / 64
     }
 
     /// `Some(None)` if the key was deleted here.

@@ -1,5 +1,5 @@
 //! Prometheus metrics. Requests are counted as they end; everything else is read at each scrape.
-//! Labels hold only set names, which are plain, and words of our own.
+//! Labels hold only set names, which are plain, and file names and words of our own.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -102,11 +102,16 @@ fn register_server(
         ("filters_memory_limit_bytes", "The limit on all filters", stats.filter_limit_bytes),
         ("cache_memory_bytes", "The hot cache's memory", stats.cache_bytes),
         ("disk_used_bytes", "The data folder's size", stats.disk_bytes),
-        ("disk_free_bytes", "Free space on the data folder's disk", stats.disk_free_bytes),
+        ("disk_free_bytes", "The room for new data on the data folder's disk", stats.disk_free_bytes),
     ];
     for (name, help, value) in gauges {
         registry.register(name, help, ConstGauge::new(value));
     }
+    let damaged = Family::<Labels, Gauge>::default();
+    for file in &stats.damaged_files {
+        damaged.get_or_create(&vec![("file", file.clone())]).inc();
+    }
+    registry.register("damaged_blocks", "Damaged blocks that have been found", damaged);
 }
 
 type SetMetric<T> = (&'static str, &'static str, fn(&Params) -> T);

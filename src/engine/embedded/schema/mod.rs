@@ -8,6 +8,7 @@ mod values;
 pub use values::*;
 
 use crate::lsm::Snapshot;
+use crate::lsm::keys::{KeyRange, past_prefix};
 use crate::model::{Holder, Unfinished};
 use crate::util::Millis;
 use crate::{Error, Result};
@@ -27,7 +28,7 @@ pub enum Space {
     HolderCount = 6,
     Unfinished = 7,
     Receipt = 8,
-    /// Marks a deleted set whose other keys are still being cleared.
+    /// Marks a deleted set whose other keys may still be in the store.
     Dropped = 9,
 }
 
@@ -39,10 +40,13 @@ pub const UPGRADED: &[u8] = b"\0upgraded";
 /// The nonce of the saved filters. A clean stop writes it, and the next commit deletes it.
 pub const SAVED_FILTERS_NONCE: &[u8] = b"\0snapshots";
 
+/// Present while a jump of the clock is in doubt.
+pub const CLOCK_JUMP: &[u8] = b"\0clock";
+
 pub const PREFIX_LEN: usize = 5;
 
 impl Space {
-    /// The spaces that a deleted set leaves to be cleared in the background.
+    /// The spaces that a deleted set leaves for merges to drop.
     pub const CONTENTS: [Self; 6] = [
         Self::Row,
         Self::Expiry,
@@ -56,6 +60,11 @@ impl Space {
     pub fn prefix(self, set: SetId) -> [u8; PREFIX_LEN] {
         let [a, b, c, d] = set.to_be_bytes();
         [self as u8, a, b, c, d]
+    }
+
+    /// All of a set's keys in this space.
+    pub fn range(self, set: SetId) -> KeyRange {
+        self.prefix(set).into()..past_prefix(&self.prefix(set))
     }
 
     pub fn key(self, set: SetId, numbers: &[u64]) -> Vec<u8> {

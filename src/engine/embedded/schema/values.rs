@@ -35,6 +35,12 @@ impl StoredRow {
         self.expiry().is_none_or(|end| now < end)
     }
 
+    /// Whether it counts as absent in a set that is swept through this time.
+    #[inline]
+    pub fn is_swept(&self, through: Millis) -> bool {
+        self.place.is_none() && !self.is_live(through)
+    }
+
     #[inline]
     pub fn version(&self) -> Option<&str> {
         self.row.version.as_deref()
@@ -124,15 +130,19 @@ impl StoredLease {
 /// A set's totals, rewritten by each commit that touches the set.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Counts {
-    /// Rows in the store, expired ones too.
+    /// Rows in the store that are not swept, expired ones too.
     pub rows: u64,
     /// Rows that expire after `folded_through`; the `Expiry` space counts them by time.
     pub expiring: u64,
-    /// Rows that expired at or before `folded_through`.
+    /// Rows that expired after `swept_through`, and at or before `folded_through`.
     pub expired: u64,
     pub folded_through: Millis,
-    /// When this was written. The engine's clock never starts behind it.
+    /// The latest time at which this was written.
     pub as_of: Millis,
+    /// Finished rows that expired at or before this count as absent, and merges drop them.
+    pub swept_through: Millis,
+    /// None of the `expiring` rows expires before this.
+    pub next_expiry: Millis,
 }
 
 impl Counts {
@@ -143,10 +153,13 @@ impl Counts {
             self.expired,
             self.folded_through,
             self.as_of,
+            self.swept_through,
+            self.next_expiry,
         ];
         fields.map(u64::to_le_bytes).concat()
     }
 
+    /// Format 1 lacks the last two fields.
     pub fn decode(value: &[u8]) -> Result<Self> {
         let mut reader = FieldReader(value);
         Ok(Self {
@@ -155,6 +168,8 @@ impl Counts {
             expired: reader.number(8)?,
             folded_through: reader.number(8)?,
             as_of: reader.number(8)?,
+            swept_through: reader.number(8).unwrap_or(0),
+            next_expiry: reader.number(8).unwrap_or(0),
         })
     }
 }

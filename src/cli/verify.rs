@@ -1,0 +1,66 @@
+//! `firstseen verify`
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use super::backup::Contents;
+use super::console::ConsoleArgs;
+use super::files::InputFile;
+use super::{Failure, Outcome};
+use crate::engine::embedded;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  firstseen verify crawl.backup
+  firstseen verify --data-dir firstseen-data
+
+Reads everything and changes nothing. Exits with 0 if it is sound, and with 1 if it is damaged.")]
+pub struct VerifyArgs {
+    /// A file that `firstseen backup` wrote; `-` is standard input
+    #[arg(required_unless_present = "data_dir", conflicts_with = "data_dir")]
+    file: Option<PathBuf>,
+
+    /// A data folder that no server is using
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+
+    #[command(flatten)]
+    console: ConsoleArgs,
+}
+
+pub fn run(args: VerifyArgs) -> Outcome {
+    match (args.data_dir, args.file) {
+        (Some(dir), _) => verify_folder(&dir, &args.console),
+        (_, Some(dir)) if dir.is_dir() => Err(Failure::Usage(format!(
+            "{} is a folder: name a data folder with --data-dir",
+            dir.display()
+        ))),
+        (_, file) => verify_backup(&file.unwrap_or_default(), &args.console),
+    }
+}
+
+fn verify_folder(dir: &Path, console: &ConsoleArgs) -> Outcome {
+    let console = console.start(Some(0), false);
+    let damage = embedded::verify(dir, &|done, total| console.set_progress(done, total))?;
+    if damage.is_empty() {
+        console.summary(format_args!("found {} sound", dir.display()));
+        return Ok(ExitCode::SUCCESS);
+    }
+    console.bar.finish_and_clear();
+    // The exit code is the answer, whether or not anybody reads the list.
+    let _ = writeln!(io::stdout(), "{}", damage.join("\n"));
+    Err(Failure::new(format!(
+        "{} is damaged: run `firstseen repair`, or restore a backup into an empty folder",
+        dir.display()
+    )))
+}
+
+fn verify_backup(file: &Path, console: &ConsoleArgs) -> Outcome {
+    let source = InputFile::find(file)?;
+    let console = console.start(source.size, false);
+    let contents = Contents::of(console.bar.wrap_read(source.open()?));
+    let contents = contents.map_err(|error| format!("{}: {error}", source.name))?;
+    console.summary(format_args!("found {} sound, {contents},", source.name));
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,89 @@
+//! What the store's damage means for sets.
+
+use super::schema::{PREFIX_LEN, SetId, Space};
+use super::state::Core;
+use crate::Result;
+use crate::lsm::keys::{KeyRange, overlap};
+use crate::lsm::{Damage, Loss};
+use crate::model::{KeyKind, SetSettings};
+
+/// The store mends all other damage by itself.
+pub fn refresh(core: &Core) {
+    let mut damage = core.store.damage();
+    damage.retain(|damage| damage.loss != Loss::Nothing);
+    *core.damage.write() = damage;
+}
+
+/// Fails if a scan of the set's rows is known to.
+pub fn check_rows(core: &Core, set: SetId) -> Result<()> {
+    let damage = core.damage.read();
+    let found = damage
+        .iter()
+        .find(|damage| lost_in(damage, Space::Row, set).is_some());
+    found.map_or(Ok(()), |damage| Err(damage.to_error()))
+}
+
+/// A line for each damaged block that may hold data of the set.
+pub fn of_set(core: &Core, set: SetId) -> Vec<String> {
+    let damage = core.damage.read();
+    let touches = |damage: &&Damage| {
+        (Space::CONTENTS.iter()).any(|&space| lost_in(damage, space, set).is_some())
+    };
+    let line = |damage: &Damage| format!("{}: {}", file_name(damage), damage.detail);
+    damage.iter().filter(touches).map(line).collect()
+}
+
+pub fn file_names(core: &Core) -> Vec<String> {
+    core.damage.read().iter().map(file_name).collect()
+}
+
+/// What a set may have lost, for its operator. Unlike the rest, this quotes keys.
+pub fn describe_loss(damage: &Damage, id: SetId, set: &SetSettings) -> Vec<String> {
+    let mut losses = Vec::new();
+    if let Some(KeyRange { start, end }) = lost_in(damage, Space::Row, id) {
+        let all = Space::Row.range(id);
+        let key = |bound: &[u8]| show_key(&bound[PREFIX_LEN..], set.rules.kind);
+        let from = if start == all.start {
+            "the first".into()
+        } else {
+            key(&start)
+        };
+        let to = if end == all.end {
+            "the last".into()
+        } else {
+            key(&end)
+        };
+        losses.push(format!("keys from {from} to {to}"));
+    }
+    if lost_in(damage, Space::Unfinished, id).is_some() {
+        losses.push("payloads and attempts of unfinished keys".into());
+    }
+    if lost_in(damage, Space::Settings, id).is_some() {
+        losses.push("its settings, or their last change".into());
+    }
+    let line = |loss| format!("the set {:?} may have lost {loss}", set.name);
+    losses.into_iter().map(line).collect()
+}
+
+fn show_key(bound: &[u8], kind: KeyKind) -> String {
+    let bound = bound.strip_suffix(&[0]).unwrap_or(bound);
+    if kind == KeyKind::Integer {
+        let byte = |at| u64::from(bound.get(at).copied().unwrap_or(0));
+        return (0..8)
+            .fold(0, |number, at| number << 8 | byte(at))
+            .to_string();
+    }
+    format!("{:?}", String::from_utf8_lossy(bound))
+}
+
+fn lost_in(damage: &Damage, space: Space, set: SetId) -> Option<KeyRange> {
+    match &damage.loss {
+        Loss::Keys(lost) => overlap(lost, &space.range(set)),
+        Loss::Nothing | Loss::Commits => None,
+    }
+}
+
+fn file_name(damage: &Damage) -> String {
+    let name = damage.file.file_name().unwrap_or_default();
+    name.to_string_lossy().into_owned()
+}

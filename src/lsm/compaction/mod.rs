@@ -1,0 +1,175 @@
+//! The compactor: one thread that chooses merges and takes their steps in turn, so that a small
+//! merge never waits for the whole of a large one.
+//!
+//! | Merge | Runs | Range | Why |
+//! |---|---|---|---|
+//! | Tier | Neighbours of similar size | All keys | Keeps reads fast |
+//! | Purge | All | Where a survey or the scrub found dead data | Gives disk back |
+//! | Rewrite | One | What is left of a table that was cut or is damaged | Lets its file go |
+
+mod scrub;
+mod step;
+mod survey;
+mod tiers;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use self::scrub::Scrub;
+use self::step::Merge;
+use super::keys;
+use super::run::{self, Extent, Run};
+use super::state::State;
+use crate::{Error, Result};
+
+const PAUSE: Duration = Duration::from_secs(1);
+const RECHECK: Duration = Duration::from_secs(10);
+
+/// The pause after a survey is this many times as long as the survey, up to `LONGEST_SURVEY_PAUSE`.
+const SURVEY_PAUSES: u32 = 25;
+const LONGEST_SURVEY_PAUSE: Duration = Duration::from_secs(20);
+
+pub fn compact_until_closed(state: &State) {
+    let mut compactor = Compactor {
+        state,
+        tiers: Vec::new(),
+        purges: VecDeque::new(),
+        scrub: Scrub::new(),
+        next_survey: Instant::now(),
+        next_recheck: Instant::now(),
+    };
+    while state.check_open().is_ok() {
+        let known_damage = run::lost(&state.runs());
+        let outcome = compactor.round();
+        // The next round goes around a damaged block that this one has found.
+        let is_new_damage = |error: &Error| {
+            matches!(error, Error::Damaged { .. }) && run::lost(&state.runs()) != known_damage
+        };
+        let outcome = outcome.or_else(|error| is_new_damage(&error).then_some(true).ok_or(error));
+
+        let mut work = state.background.lock();
+        let failure = outcome.clone().err().filter(|_| state.check_open().is_ok());
+        if let Some(error) = failure.as_ref().filter(|_| work.merge_failure.is_none()) {
+            tracing::warn!("merging tables failed and will be retried: {error}");
+        }
+        work.is_merging = failure.is_none() && !compactor.tiers.is_empty();
+        work.is_freeing = outcome == Ok(true);
+        work.merge_failure = failure;
+        state.changed.notify_all();
+        let is_urgent = outcome.is_ok() && work.wants_survey && state.room() == 0;
+        if outcome != Ok(true) && !is_urgent && state.check_open().is_ok() {
+            state.changed.wait_for(&mut work, PAUSE);
+        }
+    }
+}
+
+struct Compactor<'a> {
+    state: &'a State,
+    /// Each one's runs are newer than those of the one before.
+    tiers: Vec<Merge>,
+    purges: VecDeque<Merge>,
+    scrub: Scrub,
+    next_survey: Instant,
+    next_recheck: Instant,
+}
+
+impl Compactor<'_> {
+    /// Returns whether it found work.
+    fn round(&mut self) -> Result<bool> {
+        let state = self.state;
+        let mut has_worked = self.drop_garbage_tables()?;
+        self.survey_if_due();
+        if let Some(mut rewrite) = self.next_rewrite() {
+            while !rewrite.is_done() {
+                rewrite.step(state)?;
+            }
+            return Ok(true);
+        }
+        if let Some(purge) = self.purges.front_mut() {
+            purge.step(state)?;
+            self.purges.retain(|purge| !purge.is_done());
+            has_worked = true;
+        }
+        self.tiers.extend(self.next_tier());
+        // Purges come first on a full disk, as each merge under way takes room.
+        let must_wait = state.room() == 0 && !self.purges.is_empty();
+        if let Some(tier) = self.tiers.last_mut().filter(|_| !must_wait) {
+            tier.step(state)?;
+            self.tiers.retain(|tier| !tier.is_done());
+            has_worked = true;
+        }
+        if self.purges.is_empty() {
+            self.purges.extend(self.scrub.step(state).map(Merge::purge));
+        }
+        if Instant::now() >= self.next_recheck {
+            run::extents(&state.runs()).for_each(|extent| extent.table.recheck_blocks());
+            self.next_recheck = Instant::now() + RECHECK;
+        }
+        state.load_summaries();
+        Ok(has_worked || !self.purges.is_empty())
+    }
+
+    /// Tables that hold only garbage are deleted unread.
+    fn drop_garbage_tables(&self) -> Result<bool> {
+        let (state, garbage) = (self.state, self.state.garbage());
+        let is_garbage = |extent: &Extent| garbage.covers(&extent.keys.start, &extent.keys.end);
+        if !run::extents(&state.runs()).any(is_garbage) {
+            return Ok(false);
+        }
+        let drop_them = |runs: &mut Vec<Run>| {
+            (runs.iter_mut()).for_each(|run| run.extents.retain(|extent| !is_garbage(extent)));
+        };
+        state.with_room(0, || state.install(None, drop_them))?;
+        Ok(true)
+    }
+
+    fn survey_if_due(&mut self) {
+        let (state, began) = (self.state, Instant::now());
+        let mut work = state.background.lock();
+        let is_time = began >= self.next_survey || state.room() == 0;
+        if !(work.wants_survey && is_time && self.purges.is_empty()) {
+            return;
+        }
+        (work.wants_survey, work.is_freeing) = (false, true);
+        drop(work);
+        self.purges
+            .extend(survey::survey(state).into_iter().map(Merge::purge));
+        // A sample can miss a range, so it looks again until it finds none.
+        state.background.lock().wants_survey |= !self.purges.is_empty();
+        let pause = (SURVEY_PAUSES * began.elapsed()).min(LONGEST_SURVEY_PAUSE);
+        self.next_survey = Instant::now() + pause;
+    }
+
+    /// Passes over the tables that a merge under way is about to use up.
+    fn next_rewrite(&self) -> Option<Merge> {
+        let merges = self.tiers.iter().chain(self.purges.front());
+        let scrub = self.scrub.frontier().filter(|_| self.state.room() > 0);
+        let frontiers = Vec::from_iter(merges.map(|merge| &merge.keys.start).chain(scrub));
+        let is_due = |extent: &&Extent| {
+            (extent.table.has_flaws() || extent.is_cut && !frontiers.contains(&&extent.keys.start))
+                && !extent.lost().contains(&extent.keys)
+        };
+        self.state.runs().iter().find_map(|run| {
+            let keys = run.extents.iter().find(is_due)?.keys.clone();
+            let runs = run.id..=run.id;
+            Some(Merge { runs, keys })
+        })
+    }
+
+    fn next_tier(&self) -> Option<Merge> {
+        let runs = self.state.runs();
+        let lost = run::lost(&runs);
+        let is_stuck = |extent: &&Extent| lost.iter().any(|it| keys::is_within(&extent.keys, it));
+        let size = |run: &Run| {
+            let movable = run.extents.iter().filter(|extent| !is_stuck(extent));
+            movable.map(|extent| extent.bytes().max(1)).sum()
+        };
+        let is_free = |run: &&Run| self.tiers.last().is_none_or(|it| run.id > *it.runs.end());
+        let sizes = Vec::from_iter(runs.iter().take_while(is_free).map(size));
+        let group = tiers::choose(&sizes, self.state.options.write_buffer / 128)?;
+        Some(Merge {
+            runs: runs[group.end - 1].id..=runs[group.start].id,
+            keys: keys::everything(),
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! The scrub reads all tables slowly, again and again. That finds damage in cold data, and the dead
+//! entries that are too few for a survey to notice.
+
+use std::time::{Duration, Instant};
+
+use super::survey::{is_dead, zones};
+use crate::lsm::keys::{END, KeyRange};
+use crate::lsm::merge::Cursor;
+use crate::lsm::run;
+use crate::lsm::state::State;
+
+const FIRST_PASS: Duration = Duration::from_secs(30);
+/// From the start of one pass to the start of the next, at least.
+const PERIOD: Duration = Duration::from_secs(3600);
+const MIN_BYTES_PER_SECOND: u64 = 2 << 20;
+/// A large store is read faster, so that a pass takes no longer than this.
+const LONGEST_PASS_SECONDS: u64 = 12 * 3600;
+const STEP_BYTES: u64 = 8 << 20;
+
+pub struct Scrub {
+    /// The key that it has reached.
+    position: Vec<u8>,
+    /// Whether the zone that ends there was purged.
+    has_purged: bool,
+    pass_began: Instant,
+    due: Instant,
+}
+
+impl Scrub {
+    pub fn new() -> Self {
+        let due = Instant::now() + FIRST_PASS;
+        Self {
+            position: Vec::new(),
+            has_purged: false,
+            pass_began: due,
+            due,
+        }
+    }
+
+    /// Where it may well purge next.
+    pub fn frontier(&self) -> Option<&Vec<u8>> {
+        self.has_purged.then_some(&self.position)
+    }
+
+    /// Reads on if it is time to, and returns a zone that has dead entries.
+    pub fn step(&mut self, state: &State) -> Option<KeyRange> {
+        if Instant::now() < self.due {
+            return None;
+        }
+        let runs = state.runs();
+        let zone = zones(state, &runs)
+            .into_iter()
+            .find(|zone| zone.end > self.position)?;
+        let mut keys = self.position.clone()..zone.end.clone();
+        let lost = run::lost(&runs)
+            .into_iter()
+            .find(|lost| lost.end > keys.start);
+        let has_dead = match lost {
+            Some(lost) if lost.start <= keys.start => {
+                keys.end = lost.end;
+                false
+            }
+            next_lost => {
+                keys.end = next_lost
+                    .into_iter()
+                    .map(|it| it.start)
+                    .fold(keys.end, Ord::min);
+                // After damage it comes here again, and passes over that.
+                self.due = Instant::now() + Duration::from_secs(1);
+                read(state, &mut keys).ok()?
+            }
+        };
+        if has_dead {
+            keys.end = keys.end.max(zone.end.clone());
+        }
+
+        let mut bytes = 0;
+        for extent in run::extents(&runs).filter(|extent| keys.contains(&extent.keys.start)) {
+            extent.table.check_summary();
+            bytes += extent.bytes();
+        }
+        let rate = MIN_BYTES_PER_SECOND.max(state.footprint().table_bytes / LONGEST_PASS_SECONDS);
+        self.due = Instant::now() + Duration::from_millis(1000 * bytes / rate);
+        self.has_purged = has_dead || self.has_purged && keys.end < zone.end;
+        self.position = keys.end;
+        if *self.position >= *END {
+            self.due = self.due.max(self.pass_began + PERIOD);
+            (self.position, self.has_purged, self.pass_began) = (Vec::new(), false, self.due);
+        }
+        has_dead.then_some(zone)
+    }
+}
+
+/// Reads the start of `keys`, and shortens them to what it has read. Stops at a dead entry.
+fn read(state: &State, keys: &mut KeyRange) -> crate::Result<bool> {
+    let (garbage, mut entries) = (state.garbage(), run::merged(&state.runs(), keys));
+    let mut bytes = 0;
+    while entries.advance()? {
+        if entries.hidden_bytes() > 0 || is_dead(&*garbage, entries.key(), entries.value()) {
+            return Ok(true);
+        }
+        if bytes >= STEP_BYTES {
+            keys.end = entries.key().into();
+            break;
+        }
+        bytes += entries.entry_bytes();
+    }
+    Ok(false)
+}

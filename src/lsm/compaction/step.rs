@@ -1,0 +1,97 @@
+//! The one way in which runs are rewritten: a merge of neighbours over a range of keys, in steps.
+//!
+//! Each step writes a few tables, puts them into the oldest of the runs, and cuts its range out of
+//! all of them. So the store is whole after every step, and a merge may stop at any.
+
+use std::ops::RangeInclusive;
+
+use crate::Result;
+use crate::lsm::keys::KeyRange;
+use crate::lsm::merge::Cursor;
+use crate::lsm::run::{self, Run};
+use crate::lsm::run_writer::RunWriter;
+use crate::lsm::state::State;
+
+pub struct Merge {
+    /// The ids of its runs.
+    pub runs: RangeInclusive<u64>,
+    /// What is left to do.
+    pub keys: KeyRange,
+}
+
+impl Merge {
+    /// Of all runs, which leaves nothing dead in the range.
+    pub fn purge(keys: KeyRange) -> Self {
+        let runs = 0..=u64::MAX;
+        Self { runs, keys }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.keys.is_empty()
+    }
+
+    pub fn step(&mut self, state: &State) -> Result<()> {
+        let runs = state.runs();
+        let first = runs.partition_point(|run| run.id > *self.runs.end());
+        let last = runs.partition_point(|run| run.id >= *self.runs.start());
+        let (inputs, keys) = readable(&runs[first..last], &self.keys);
+        let with_data = inputs
+            .iter()
+            .filter(|run| !run.overlapping(&keys).is_empty());
+        // Above a damaged block, rewriting one run alone would change nothing.
+        if with_data.count() <= usize::from(inputs.len() < last - first) {
+            self.keys.start = keys.end;
+            return Ok(());
+        }
+        let ids = inputs[inputs.len() - 1].id..=inputs[0].id;
+        let is_oldest = first + inputs.len() == runs.len();
+        let mut entries = run::merged(inputs, &keys);
+        drop(runs);
+
+        // Each step costs several syncs, so steps are larger while the disk has room.
+        let (table_bytes, garbage) = (state.table_bytes(), state.garbage());
+        let budget = (state.room() / 8).min(state.options.write_buffer);
+        let most_read = 16 * budget.max(table_bytes);
+        let mut writer = RunWriter::new(&state.context, table_bytes, is_oldest);
+        self.keys.start = state.with_room(budget, || {
+            let (mut keys, mut read) = (keys, 0);
+            while entries.advance()? {
+                state.check_open()?;
+                let has_written_enough = writer.bytes_before(entries.key()) >= Some(budget);
+                if has_written_enough || read > 0 && read + entries.hidden_bytes() > most_read {
+                    keys.end = entries.key().into();
+                    break;
+                }
+                read += entries.entry_bytes();
+                writer.add_live(&entries, &*garbage)?;
+            }
+            drop(entries);
+            let mut written = writer.finish()?;
+            state.install(None, |runs| {
+                for run in runs.iter_mut().rev().filter(|run| ids.contains(&run.id)) {
+                    run.replace(&keys, written.drain(..));
+                }
+            })?;
+            Ok::<_, crate::Error>(keys.end)
+        })?;
+        Ok(())
+    }
+}
+
+/// The runs and the first part of `keys` that can be merged without a damaged block. In such a
+/// block's range only newer runs can, since it may hide any entry of the older ones.
+fn readable<'a>(runs: &'a [Run], keys: &KeyRange) -> (&'a [Run], KeyRange) {
+    let mut keys = keys.clone();
+    for (place, run) in runs.iter().enumerate() {
+        for lost in run.overlapping(&keys).iter().flat_map(run::Extent::lost) {
+            if lost.contains(&keys.start) {
+                keys.end = keys.end.min(lost.end);
+                return (&runs[..place], keys);
+            }
+            if lost.start > keys.start {
+                keys.end = keys.end.min(lost.start);
+            }
+        }
+    }
+    (runs, keys)
+}

@@ -1,0 +1,62 @@
+//! Which runs to merge so that they stay few.
+
+use std::ops::Range;
+
+/// Fewer runs than this are not worth merging.
+const WIDTH: usize = 4;
+
+/// Picks neighbours to merge, from sizes listed newest first. A run that has nothing to give has
+/// the size 0, and one that is smaller than `least` counts as that large.
+///
+/// A run joins the newer ones once they together are about its size. So a key is rewritten once
+/// for each doubling of the store, at most, and the number of runs grows as slowly.
+pub fn choose(sizes: &[u64], least: u64) -> Option<Range<usize>> {
+    (0..sizes.len()).find_map(|start| {
+        let mut total = sizes[start].max(least);
+        let joins = |&&size: &&u64| {
+            size <= total + total / 4 && {
+                total += size;
+                true
+            }
+        };
+        let group = start..start + 1 + sizes[start + 1..].iter().take_while(joins).count();
+        let width = sizes[group.clone()]
+            .iter()
+            .filter(|&&size| size > 0)
+            .count();
+        (width >= WIDTH).then_some(group)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_stay_few_and_keys_are_rewritten_seldom() {
+        let (mut sizes, mut flushed, mut rewritten) = (Vec::new(), 0, 0);
+        let mut rng = fastrand::Rng::with_seed(3);
+        for _ in 0..2000 {
+            let size = if rng.u8(..) < 20 {
+                rng.u64(1..100)
+            } else {
+                rng.u64(95..105)
+            };
+            sizes.insert(0, size);
+            flushed += size;
+            while let Some(range) = choose(&sizes, 0) {
+                let merged: u64 = sizes[range.clone()].iter().sum();
+                sizes.splice(range, [merged]);
+                rewritten += merged;
+            }
+            assert!(sizes.len() <= 16, "{sizes:?}");
+        }
+        assert!(rewritten <= 7 * flushed, "{rewritten} for {flushed}");
+    }
+
+    #[test]
+    fn runs_with_nothing_to_give_neither_cause_nor_stop_a_merge() {
+        assert_eq!(choose(&[5, 0, 0, 0, 5, 5], 0), None);
+        assert_eq!(choose(&[5, 5, 0, 5, 5, 99], 0), Some(0..5));
+    }
+}

@@ -1,0 +1,67 @@
+//! Writes sealed memtables as runs.
+//!
+//! Like a merge, a flush syncs its tables, then replaces the manifest, and only then deletes what
+//! they replace. A crash at any step leaves files that the next start finds unlisted and deletes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::folder::{self, LOG};
+use super::memtable::Memtable;
+use super::run;
+use super::run_writer::RunWriter;
+use super::state::State;
+use crate::Result;
+
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Reads slow down with each run, so with this many, flushes wait for merges.
+const MAX_RUNS: usize = 28;
+
+pub fn flush_until_closed(state: &State) {
+    while let Some(memtable) = next_sealed(state) {
+        let failure = state.with_room(0, || flush(state, memtable)).err();
+        let mut work = state.background.lock();
+        work.flush_failure = failure;
+        state.changed.notify_all();
+        if work.flush_failure.is_some() && state.check_open().is_ok() {
+            state.changed.wait_for(&mut work, RETRY);
+        }
+    }
+}
+
+/// `None` once the store is closing.
+fn next_sealed(state: &State) -> Option<Arc<Memtable>> {
+    let mut work = state.background.lock();
+    while state.check_open().is_ok() {
+        let version = state.version();
+        let is_crowded = version.runs.len() >= MAX_RUNS && work.is_merging;
+        if let Some(memtable) = version.sealed.last().filter(|_| !is_crowded) {
+            return Some(memtable.clone());
+        }
+        drop(version);
+        state.changed.wait(&mut work);
+    }
+    None
+}
+
+fn flush(state: &State, memtable: Arc<Memtable>) -> Result<()> {
+    let (garbage, mut entries) = (state.garbage(), memtable.scan_all());
+    let mut writer = RunWriter::new(&state.context, state.table_bytes(), state.runs().is_empty());
+    while entries.advance()? {
+        state.check_open()?;
+        writer.add_live(&*entries, &*garbage)?;
+    }
+    let extents = writer.finish()?;
+    // Both before and after, so that a commit that waits for space never sees a pause in the work.
+    let ask_for_survey = || {
+        let mut work = state.background.lock();
+        work.wants_survey |= memtable.frees_data() || !Arc::ptr_eq(&work.garbage, &garbage);
+    };
+    ask_for_survey();
+    state.install(Some(&memtable), |runs| run::push_newest(runs, extents))?;
+    ask_for_survey();
+    // If this fails, the next start deletes the log.
+    let _ = folder::remove(&state.context.folder.numbered(memtable.first_commit, LOG));
+    Ok(())
+}

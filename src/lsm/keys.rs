@@ -1,0 +1,54 @@
+//! Ranges of keys.
+
+use std::ops::Range;
+
+use super::block::shared_len;
+
+pub type KeyRange = Range<Vec<u8>>;
+
+/// Above every key.
+pub const END: &[u8] = &[255];
+
+pub fn everything() -> KeyRange {
+    Vec::new()..END.into()
+}
+
+/// The least key above `key`.
+pub fn successor(key: &[u8]) -> Vec<u8> {
+    [key, &[0]].concat()
+}
+
+/// The least key above all that start with `prefix`.
+pub fn past_prefix(prefix: &[u8]) -> Vec<u8> {
+    match prefix.iter().rposition(|&byte| byte < 255) {
+        Some(last) => [&prefix[..last], &[prefix[last] + 1]].concat(),
+        None => END.into(),
+    }
+}
+
+/// The shortest start of `next` that is above `last`.
+pub fn separator<'a>(last: &[u8], next: &'a [u8]) -> &'a [u8] {
+    &next[..next.len().min(shared_len(last, next) + 1)]
+}
+
+pub fn overlap(a: &KeyRange, b: &KeyRange) -> Option<KeyRange> {
+    let (start, end) = ((&a.start).max(&b.start), (&a.end).min(&b.end));
+    (start < end).then(|| start.clone()..end.clone())
+}
+
+pub fn is_within(inner: &KeyRange, outer: &KeyRange) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}
+
+/// Sorts ranges, and joins those that touch.
+pub fn coalesce(mut ranges: Vec<KeyRange>) -> Vec<KeyRange> {
+    ranges.sort_by(|a, b| a.start.cmp(&b.start));
+    ranges.dedup_by(|next, last| {
+        let touches = next.start <= last.end;
+        if touches && next.end > last.end {
+            last.end = std::mem::take(&mut next.end);
+        }
+        touches
+    });
+    ranges
+}

@@ -1,0 +1,156 @@
+//! Disk space that only flushes, merges and commits that free data may use.
+//!
+//! It is held as a file, so that it is still there when something else fills the disk. The file is
+//! emptied while work needs the space, and filled again afterwards.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, fallocate};
+
+use super::folder::Folder;
+use super::run::{self, Run};
+
+/// Tables are about this small a part of the store, which bounds both their number and the room
+/// that a merge needs.
+const TABLES_PER_STORE: u64 = 128;
+const MIN_TABLE_BYTES: u64 = 8 << 10;
+
+/// The size at which a table ends, in a store of `used` bytes.
+pub fn table_bytes(used: u64, free: u64, write_buffer: u64) -> u64 {
+    let for_few_syncs = (write_buffer / 16).min(used.saturating_add(free) / TABLES_PER_STORE);
+    (used / TABLES_PER_STORE)
+        .max(for_few_syncs)
+        .max(MIN_TABLE_BYTES)
+}
+
+/// What a store's runs take on the disk, and what a merge of them needs on top.
+#[derive(Clone, Copy, Default)]
+pub struct Footprint {
+    pub table_bytes: u64,
+    merge_bytes: u64,
+}
+
+impl Footprint {
+    /// A merge may have copied all but the last key of one table of each run before it can delete
+    /// any, while it writes one more table and the manifest.
+    pub fn of(runs: &[Run]) -> Self {
+        let largest = |run: &Run| {
+            run.extents
+                .iter()
+                .map(|it| it.table.meta.file_bytes())
+                .max()
+        };
+        let largest = Vec::from_iter(runs.iter().filter_map(largest));
+        let manifest = run::extents(runs).map(|it| 200 + it.keys.start.len() + it.keys.end.len());
+        Self {
+            table_bytes: run::extents(runs).map(run::Extent::bytes).sum(),
+            merge_bytes: largest.iter().chain(largest.iter().max()).sum::<u64>()
+                + 3 * manifest.sum::<usize>() as u64,
+        }
+    }
+
+    /// The part of the reserve that commits may use.
+    pub fn for_commits(&self, log_bytes: u64) -> u64 {
+        let used = self.table_bytes + log_bytes;
+        (32 << 10) + used.min(1 << 20) + (used / 32).min(16 << 20)
+    }
+
+    /// The whole reserve: also enough to flush the logs, and to merge.
+    pub fn reserve(&self, log_bytes: u64) -> u64 {
+        self.for_commits(log_bytes) + log_bytes + self.merge_bytes
+    }
+}
+
+pub struct Reserve {
+    folder: Arc<Folder>,
+    held: Mutex<Held>,
+    room: AtomicI64,
+}
+
+#[derive(Default)]
+struct Held {
+    /// Missing while the disk has no room even for an empty file.
+    file: Option<File>,
+    bytes: u64,
+    borrowers: usize,
+}
+
+/// While this lives, the reserve is not filled again.
+pub struct Borrowed<'a>(&'a Reserve);
+
+impl Reserve {
+    pub fn new(folder: &Arc<Folder>) -> Self {
+        Self {
+            folder: folder.clone(),
+            held: Mutex::default(),
+            room: 0.into(),
+        }
+    }
+
+    /// The bytes that new data could take at the last `balance`; negative if the reserve is short.
+    pub fn room(&self) -> i64 {
+        self.room.load(Relaxed)
+    }
+
+    /// Brings the file to about `needed` bytes, as far as the disk allows.
+    pub fn balance(&self, needed: u64) {
+        let held = &mut *self.held.lock();
+        if held.file.is_none() {
+            let mut options = File::options();
+            held.file = options
+                .append(true)
+                .create(true)
+                .open(self.folder.reserve())
+                .ok();
+            held.bytes = held.file.as_ref().map_or(0, len);
+        }
+        let free = self.folder.free_bytes().unwrap_or(1 << 60).min(1 << 60);
+        let room = (free + held.bytes) as i64 - needed as i64;
+        self.room.store(room, Relaxed);
+        // With room to spare it is made larger, so that it need not grow with every commit.
+        let spare = if room > needed as i64 { needed / 4 } else { 0 };
+        let Some(file) = held.file.as_ref().filter(|_| held.borrowers == 0) else {
+            return;
+        };
+        let target = (needed + spare).min(free + held.bytes);
+        if held.bytes < needed.min(target) {
+            // Where the file system cannot do this, the reserve is only a margin of free space.
+            let _ = fallocate(file, FallocateFlags::empty(), 0, target);
+        } else if held.bytes > needed + 2 * spare {
+            let _ = file.set_len(target);
+        } else {
+            return;
+        }
+        held.bytes = len(file);
+    }
+
+    /// Frees the reserve unless the disk has `bytes` without it.
+    pub fn borrow(&self, bytes: u64) -> Option<Borrowed<'_>> {
+        let mut held = self.held.lock();
+        if self.folder.free_bytes().is_none_or(|free| free >= bytes) {
+            return None;
+        }
+        if held
+            .file
+            .as_ref()
+            .is_some_and(|file| file.set_len(0).is_ok())
+        {
+            held.bytes = 0;
+        }
+        held.borrowers += 1;
+        Some(Borrowed(self))
+    }
+}
+
+impl Drop for Borrowed<'_> {
+    fn drop(&mut self) {
+        self.0.held.lock().borrowers -= 1;
+    }
+}
+
+fn len(file: &File) -> u64 {
+    file.metadata().map_or(0, |about| about.len())
+}

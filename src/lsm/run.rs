@@ -1,0 +1,186 @@
+//! A sorted run: tables, or parts of tables, whose ranges of keys do not overlap.
+//!
+//! A merge takes a range of keys out of its inputs by *cutting* their extents, which changes no
+//! file. A table is deleted once no extent refers to it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::Slice;
+use super::damage::{Damage, Loss};
+use super::keys::{self, KeyRange};
+use super::merge::{Cursor, MergingCursor};
+use super::table::{SsTable, Summary, TableCursor};
+use crate::Result;
+
+/// The part of a table that is in use.
+#[derive(Clone)]
+pub struct Extent {
+    pub table: Arc<SsTable>,
+    pub keys: KeyRange,
+    /// Whether the table may have entries outside `keys`.
+    pub is_cut: bool,
+    /// Where the blocks for those keys are.
+    pub blocks: Range<u64>,
+    /// There if the memory for indexes allows.
+    pub summary: Option<Arc<Summary>>,
+}
+
+impl Extent {
+    pub fn new(table: Arc<SsTable>, keys: KeyRange, is_cut: bool) -> Self {
+        let all = 0..table.meta.block_bytes;
+        // The blocks only weigh the extent, so a guess will do where the index fails.
+        let find = |key| table.find(key).ok().flatten();
+        let blocks = if is_cut {
+            let start = find(&keys.start).map_or(all.end, |first| first.start);
+            start..find(&keys.end).map_or(all.end, |last| last.end)
+        } else {
+            all
+        };
+        Self {
+            table,
+            keys,
+            is_cut,
+            blocks,
+            summary: None,
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.blocks.end - self.blocks.start
+    }
+
+    /// The table's known damage that matters to this extent.
+    pub fn damage(&self) -> impl Iterator<Item = (Range<u64>, Damage)> {
+        self.table.flaws().into_iter().filter_map(|mut flaw| {
+            if let Loss::Keys(lost) = &mut flaw.damage.loss {
+                *lost = keys::overlap(lost, &self.keys)?;
+            }
+            Some((flaw.place, flaw.damage))
+        })
+    }
+
+    /// The ranges of its damaged blocks.
+    pub fn lost(&self) -> Vec<KeyRange> {
+        let lost = self.damage().filter_map(|(_, damage)| match damage.loss {
+            Loss::Keys(keys) => Some(keys),
+            _ => None,
+        });
+        keys::coalesce(lost.collect())
+    }
+
+    fn part(&self, keys: KeyRange) -> Self {
+        Self {
+            summary: self.summary.clone(),
+            ..Self::new(self.table.clone(), keys, true)
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Run {
+    /// Not stored. A newer run has a higher one.
+    pub id: u64,
+    /// In order of key.
+    pub extents: Vec<Extent>,
+}
+
+impl Run {
+    /// `Some(None)` if the key was deleted here. `buffer` is scratch space.
+    #[inline]
+    pub fn get(&self, key: (&[u8], u64), buffer: &mut Vec<u8>) -> Result<Option<Option<Slice>>> {
+        match self.extents.get(self.first_reaching(key.0)) {
+            Some(extent) if *extent.keys.start <= *key.0 => {
+                extent.table.get(extent.summary.as_deref(), key, buffer)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    pub fn overlapping(&self, keys: &KeyRange) -> &[Extent] {
+        &self.extents[self.places_of(keys)]
+    }
+
+    /// The cursor lets go of each table once it has passed it.
+    pub fn scan(&self, keys: &KeyRange) -> Option<Box<dyn Cursor>> {
+        let part = |extent: &Extent| {
+            let keys = keys::overlap(&extent.keys, keys)?;
+            Some((extent.table.clone(), keys))
+        };
+        let mut ahead = VecDeque::from_iter(self.overlapping(keys).iter().filter_map(part));
+        let (table, keys) = ahead.pop_front()?;
+        let present = TableCursor::new(table, keys);
+        Some(Box::new(RunCursor { present, ahead }))
+    }
+
+    /// Puts `new`, which lie within `keys`, in the place of what it has there.
+    pub fn replace(&mut self, keys: &KeyRange, new: impl IntoIterator<Item = Extent>) {
+        let places = self.places_of(keys);
+        let old = &self.extents[places.clone()];
+        let before = old.first().filter(|first| first.keys.start < keys.start);
+        let before = before.map(|first| first.part(first.keys.start.clone()..keys.start.clone()));
+        let after = old.last().filter(|last| last.keys.end > keys.end);
+        let after = after.map(|last| last.part(keys.end.clone()..last.keys.end.clone()));
+        self.extents
+            .splice(places, before.into_iter().chain(new).chain(after));
+    }
+
+    #[inline]
+    fn first_reaching(&self, key: &[u8]) -> usize {
+        self.extents
+            .partition_point(|extent| *extent.keys.end <= *key)
+    }
+
+    fn places_of(&self, keys: &KeyRange) -> Range<usize> {
+        let first = self.first_reaching(&keys.start);
+        first..first + self.extents[first..].partition_point(|extent| extent.keys.start < keys.end)
+    }
+}
+
+pub fn extents(runs: &[Run]) -> impl Iterator<Item = &Extent> {
+    runs.iter().flat_map(|run| &run.extents)
+}
+
+/// The ranges of the blocks that are known to be damaged.
+pub fn lost(runs: &[Run]) -> Vec<KeyRange> {
+    keys::coalesce(extents(runs).flat_map(Extent::lost).collect())
+}
+
+/// A cursor over what `runs` have in a range.
+pub fn merged(runs: &[Run], keys: &KeyRange) -> MergingCursor {
+    MergingCursor::new(runs.iter().filter_map(|run| run.scan(keys)).collect())
+}
+
+/// Puts a new run on top of `runs`, which are listed newest first.
+pub fn push_newest(runs: &mut Vec<Run>, extents: Vec<Extent>) {
+    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+    let id = NEXT_ID.fetch_add(1, Relaxed);
+    runs.insert(0, Run { id, extents });
+}
+
+struct RunCursor {
+    present: TableCursor,
+    ahead: VecDeque<(Arc<SsTable>, KeyRange)>,
+}
+
+impl Cursor for RunCursor {
+    fn advance(&mut self) -> Result<bool> {
+        while !self.present.advance()? {
+            let Some((table, keys)) = self.ahead.pop_front() else {
+                return Ok(false);
+            };
+            self.present = TableCursor::new(table, keys);
+        }
+        Ok(true)
+    }
+
+    fn key(&self) -> &[u8] {
+        self.present.key()
+    }
+
+    fn value(&self) -> Option<&[u8]> {
+        self.present.value()
+    }
+}

@@ -1,0 +1,127 @@
+//! Reads a range of a table in order. It reads no block that lies wholly outside the range.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{IndexPage, SsTable};
+use crate::Result;
+use crate::lsm::block::BlockReader;
+use crate::lsm::index::Blocks;
+use crate::lsm::keys::KeyRange;
+use crate::lsm::merge::Cursor;
+
+/// A scan's reads double up to this size.
+const MAX_READ_AHEAD: u64 = 64 << 10;
+
+pub struct TableCursor {
+    table: Arc<SsTable>,
+    /// Its start is emptied once it is reached.
+    keys: KeyRange,
+    next_page: usize,
+    page: Option<(Arc<IndexPage>, Blocks)>,
+    /// Where the range's last block starts, once its page has been read.
+    last_block: u64,
+    in_last_block: bool,
+    /// The file's bytes from `buffer_offset`, with the present block at `block` within them.
+    buffer: Vec<u8>,
+    buffer_offset: u64,
+    block: Range<usize>,
+    reader: BlockReader,
+    key: Vec<u8>,
+}
+
+impl TableCursor {
+    pub fn new(table: Arc<SsTable>, keys: KeyRange) -> Self {
+        Self {
+            next_page: table.directory.page_of(&keys.start),
+            table,
+            keys,
+            page: None,
+            last_block: u64::MAX,
+            in_last_block: false,
+            buffer: Vec::new(),
+            buffer_offset: 0,
+            block: 0..0,
+            reader: BlockReader::default(),
+            key: Vec::new(),
+        }
+    }
+
+    /// How far into the file it has come.
+    pub fn offset(&self) -> u64 {
+        self.buffer_offset
+    }
+
+    fn next_place(&mut self) -> Result<Option<Range<u64>>> {
+        let table = &self.table;
+        loop {
+            if let Some((page, blocks)) = &mut self.page
+                && let Some(place) = table.parsed(blocks.next(&page.bytes))?
+            {
+                return Ok(Some(place));
+            }
+            let Some(page) = table.page(self.next_page) else {
+                return Ok(None);
+            };
+            self.next_page += 1;
+            let last_key = self.keys.end.strip_suffix(&[0]).unwrap_or(&self.keys.end);
+            let last = table.parsed(page.groups.find(&page.bytes, last_key))?;
+            self.last_block = last.map_or(u64::MAX, |last| last.start);
+            let blocks = table.parsed(page.groups.seek(&page.bytes, &self.keys.start))?;
+            self.page = Some((page, blocks));
+        }
+    }
+
+    fn next_block(&mut self) -> Result<bool> {
+        if self.in_last_block {
+            return Ok(false);
+        }
+        let Some(place) = self.next_place()? else {
+            return Ok(false);
+        };
+        let table = &self.table;
+        self.in_last_block = place.start >= self.last_block;
+        if place.end > self.buffer_offset + self.buffer.len() as u64 {
+            let ahead = (2 * self.buffer.len() as u64).min(MAX_READ_AHEAD);
+            let end = (place.start + ahead).min(table.meta.block_bytes);
+            self.buffer_offset = place.start;
+            // The disk's error may lie beyond this block.
+            if (table.read(place.start..end.max(place.end), &mut self.buffer)).is_err() {
+                table.block(place.clone(), &mut self.buffer)?;
+            }
+        }
+        let [start, end] = [place.start, place.end].map(|at| (at - self.buffer_offset) as usize);
+        let block = table.checked(place.start, &self.buffer[start..end]);
+        self.block = start..start + block.ok_or_else(|| table.damaged_block(place, None))?.len();
+        self.reader = BlockReader::default();
+        Ok(true)
+    }
+}
+
+impl Cursor for TableCursor {
+    #[inline]
+    fn advance(&mut self) -> Result<bool> {
+        loop {
+            let block = &self.buffer[self.block.clone()];
+            let stepped = self.reader.step_key(block, &mut self.key);
+            if self.table.parsed(stepped)? {
+                if self.keys.start.is_empty() || self.key >= self.keys.start {
+                    self.keys.start.clear();
+                    return Ok(!self.in_last_block || self.key < self.keys.end);
+                }
+            } else if !self.next_block()? {
+                return Ok(false);
+            }
+        }
+    }
+
+    #[inline]
+    fn key(&self) -> &[u8] {
+        &self.key
+    }
+
+    #[inline]
+    fn value(&self) -> Option<&[u8]> {
+        self.reader.value(&self.buffer[self.block.clone()])
+    }
+}
