@@ -48,7 +48,8 @@ tests:
       - {series: firstseen_http_connections, values: 2000x70}
       - {series: firstseen_http_connections_limit, values: 2048x70}
       - {series: firstseen_disk_used_bytes, values: 9e9x70}
-      - {series: firstseen_disk_free_bytes, values: 5e9x70}
+      - {series: firstseen_disk_free_bytes, values: 1e9x70}
+      - {series: 'firstseen_damaged_blocks{file="0000000000000007.table"}', values: 1x70}
       - {series: firstseen_filters_memory_bytes, values: 99e7x70}
       - {series: firstseen_filters_memory_limit_bytes, values: 1e9x70}
       - {series: 'firstseen_filter_estimated_fpr{set="pages"}', values: 0.2x70}
@@ -66,6 +67,7 @@ tests:
           - {labels: '{alertname="FirstseenRefusingRequests"}', value: 1}
           - {labels: '{alertname="FirstseenConnectionsNearLimit"}', value: 1}
           - {labels: '{alertname="FirstseenDiskLow"}', value: 1}
+          - {labels: '{alertname="FirstseenDataDamaged"}', value: 1}
           - {labels: '{alertname="FirstseenFilterMemoryNearLimit"}', value: 1}
           - {labels: '{alertname="FirstseenFilterRateHigh"}', value: 1}
           - {labels: '{alertname="FirstseenPagesStranded"}', value: 1}

@@ -48,15 +48,19 @@ groups:
         annotations:
           summary: Connections are near the cap. Open fewer, or raise max_connections.
 
-      # Compaction needs room for a second copy of what it merges. A shared store reports no disk.
+      # A shared store reports no disk.
       - alert: FirstseenDiskLow
-        expr: >
-          (firstseen_disk_free_bytes < firstseen_disk_used_bytes or firstseen_disk_free_bytes < 2 ^ 30)
-          and firstseen_disk_used_bytes > 0
+        expr: firstseen_disk_free_bytes < firstseen_disk_used_bytes / 5
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Less disk is free than 1 GiB or the data's own size. Add room, or remove keys.
+          summary: The data has room to grow by less than a fifth. Add room, or remove keys.
+
+      - alert: FirstseenDataDamaged
+        expr: firstseen_damaged_blocks > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Blocks of {{ $labels.file }} are damaged. Stop the server and run firstseen repair.
 
       - alert: FirstseenFilterMemoryNearLimit
         expr: firstseen_filters_memory_bytes > 0.9 * firstseen_filters_memory_limit_bytes

@@ -6,7 +6,8 @@
 use std::collections::BTreeMap;
 
 use firstseen::internals::lsm::block::{BlockReader, BlockWriter};
-use firstseen::internals::lsm::index::{Groups, IndexWriter};
+use firstseen::internals::lsm::index::{Groups, IndexWriter, bounds};
+use firstseen::internals::lsm::table::directory::Directory;
 
 type Entries<'a> = BTreeMap<&'a [u8], Option<&'a [u8]>>;
 
@@ -16,7 +17,11 @@ fn read_anything(bytes: &[u8], key: &[u8]) {
     while let Ok(Some(_)) = reader.step(bytes) {
         reader.value(bytes);
     }
-    if let Ok(mut blocks) = Groups::read(bytes).and_then(|groups| groups.seek(bytes, key)) {
+    let _ = bounds(bytes);
+    if let Ok(directory) = Directory::decode(bytes, key.len()) {
+        assert_eq!(directory.encode(), bytes);
+    }
+    if let Ok(mut blocks) = Groups::read(bytes, 0).and_then(|groups| groups.seek(bytes, key)) {
         while let Ok(Some(_)) = blocks.next(bytes) {}
     }
 }
@@ -44,9 +49,22 @@ fn seek_in_index(entries: &Entries, key: &[u8]) {
         offset += length as u64;
     }
     let index = index.finish();
-    let mut blocks = Groups::read(&index).unwrap().seek(&index, key).unwrap();
+    let listed = bounds(&index).unwrap();
+    assert!(listed.iter().map(|block| &block.0[..]).eq(entries.keys().copied()));
+    let mut blocks = (Groups::read(&index, 0).unwrap().seek(&index, key)).unwrap();
     let found = std::iter::from_fn(|| blocks.next(&index).unwrap());
     assert_eq!(Vec::from_iter(found), expected);
+}
+
+/// Each key is the bound of a page.
+fn seek_in_directory(entries: &Entries, key: &[u8]) {
+    let mut directory = Directory::default();
+    for (bound, value) in entries {
+        directory.push(bound, 9, value.map_or(0, <[u8]>::len), 7);
+    }
+    let read = Directory::decode(&directory.encode(), 0).unwrap();
+    assert_eq!(read, directory);
+    assert_eq!(read.page_of(key), entries.range(..key).count());
 }
 
 // The first line is the key to look for. Each other is `key=value`, or a deleted `key`.
@@ -60,4 +78,5 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let entries: Entries = entries.collect();
     seek_in_block(&entries, key);
     seek_in_index(&entries, key);
+    seek_in_directory(&entries, key);
 });

@@ -103,8 +103,55 @@ async fn a_clock_set_back_across_a_restart_revives_no_key() {
     rig.crash();
     let (set, keys) = (rig.set("set").await, batch(&*set, ["key/0", "key/1"]));
     assert_eq!(set.check(keys.clone()).await, Ok(vec![false, true]));
-    rig.clock.advance(HOUR);
+    // Time runs slower while the clock catches up.
+    rig.clock.advance(HOUR + HOUR / 4);
     assert_eq!(set.check(keys).await, Ok(vec![false, false]));
+}
+
+#[tokio::test]
+async fn keys_that_expired_in_a_long_downtime_leave_the_disk_once_the_clock_has_held() {
+    let mut rig = Rig::on_real_disk();
+    add(&*rig.put("set", r#"{"ttl":"1h"}"#).await, 0..40_000).await;
+    let mut restart_at = async |time| {
+        rig.engine().close().await.unwrap();
+        rig.clock = Arc::new(ManualClock::at(time));
+        rig.crash();
+        // Another set's keys expire and are swept meanwhile, if anything is.
+        let other = rig.put("other", r#"{"ttl":"1s"}"#).await;
+        other
+            .claim(batch(&*other, [time]), Claim::default())
+            .await
+            .unwrap();
+        rig.clock.advance(Duration::from_secs(2));
+        tokio::time::sleep(Duration::from_millis(800)).await;
+        rig.set("set").await.params().await.unwrap().count
+    };
+    const DAYS: u64 = 10 * 86_400_000;
+    assert_eq!(restart_at(START + DAYS).await, 0);
+    assert_eq!(restart_at(START + DAYS + 60_000).await, 0);
+    assert_eq!(restart_at(START + 60_000).await, 40_000);
+    assert_eq!(restart_at(START + DAYS).await, 0);
+    rig.clock.advance(HOUR);
+    let disk_bytes = || rig.engine().stats().disk_bytes;
+    eventually("the space comes back", async || disk_bytes() < 60_000).await;
+}
+
+#[tokio::test]
+async fn swept_keys_leave_each_kind_of_filter_and_can_be_claimed_again() {
+    for filter in ["counting", "cuckoo", "bitmap"] {
+        let rig = Rig::on_real_disk();
+        let json = format!(r#"{{"keys":"integer","filter":"{filter}","ttl":"1h","fpr":1e-6}}"#);
+        let set = rig.put("set", &json).await;
+        let keys = batch(&*set, 0..500);
+        for _ in 0..3 {
+            let claimed = set.claim(keys.clone(), Claim::default()).await;
+            assert_eq!(claimed, Ok(vec![Verdict::New; 500]));
+            assert_eq!(set.maybe(keys.clone()).await, Ok(vec![true; 500]));
+            rig.clock.advance(HOUR);
+            let is_forgotten = async || set.maybe(keys.clone()).await == Ok(vec![false; 500]);
+            eventually("the filter forgets the keys", is_forgotten).await;
+        }
+    }
 }
 
 #[tokio::test]

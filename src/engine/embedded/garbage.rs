@@ -67,6 +67,7 @@ pub fn forget_cleared_sets(core: &Core, writer: &Writer) -> Result<()> {
         let is_empty = |space: &Space| snapshot.scan(&space.prefix(set)).next().is_none();
         cleared.extend(Space::CONTENTS.iter().all(is_empty).then_some(set));
     }
+    drop(snapshot);
     writer.run_blocking(Grouping::Grouped, move |txn| {
         (cleared.iter()).for_each(|&set| txn.batch.delete(&Space::Dropped.prefix(set)));
         Ok(())

@@ -45,6 +45,7 @@ pub fn reclaim(
     loop {
         let (step, reached) = read_queue(handle, request.lease, limit)?;
         let (found_none, displaced) = (step.key_count() == 0, oldest.clone());
+        let step = step.finish();
         let (work, isolated) = handle.write_blocking(Grouping::Grouped, move |txn, set| {
             set.check_lease(request.lease, txn.now)?;
             let (mut work, mut isolated) = (Vec::new(), None);

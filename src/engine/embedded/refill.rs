@@ -58,7 +58,7 @@ pub fn step(handle: &EmbeddedSet, state: &mut Reclaims) -> Result<()> {
         }
     }
 
-    let max_attempts = handle.core.options.max_attempts;
+    let (step, max_attempts) = (step.finish(), handle.core.options.max_attempts);
     let (_, set_aside) = handle.write_blocking(Grouping::Grouped, move |txn, set| {
         let now = txn.now;
         let written = step.write(txn, set, |_, _, key| {

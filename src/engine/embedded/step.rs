@@ -18,7 +18,12 @@ pub const STEP_KEYS: usize = 1000;
 
 pub struct Step {
     pub reader: SetReader,
-    /// The reader has seen every transaction up to this number.
+    read: StepKeys,
+}
+
+/// What a step has read. It holds no snapshot, which would keep old tables while it waits its turn.
+pub struct StepKeys {
+    /// They are as of every transaction up to this number.
     settled: u64,
     keys: Vec<(Vec<u8>, StoredRow, Unfinished)>,
     bytes: usize,
@@ -35,20 +40,22 @@ pub struct Scanned {
 impl Step {
     pub fn begin(handle: &EmbeddedSet) -> Result<Self> {
         Ok(Self {
-            settled: handle.core.stamps.settled(),
+            read: StepKeys {
+                settled: handle.core.stamps.settled(),
+                keys: Vec::new(),
+                bytes: 0,
+            },
             reader: handle.reader()?,
-            keys: Vec::new(),
-            bytes: 0,
         })
     }
 
     pub fn key_count(&self) -> usize {
-        self.keys.len()
+        self.read.keys.len()
     }
 
     /// Whether it has fewer than `most` keys, and room for more.
     pub fn has_room(&self, most: usize) -> bool {
-        self.keys.len() < most && self.bytes < MAX_WORK_BYTES
+        self.read.keys.len() < most && self.read.bytes < MAX_WORK_BYTES
     }
 
     /// Adds a key if `holder` has it.
@@ -95,10 +102,16 @@ impl Step {
     fn push(&mut self, key: &[u8], stored: StoredRow, unfinished: Unfinished) {
         let (spelling, payload) = unfinished.stored_parts();
         let version = stored.version().unwrap_or_default();
-        self.bytes += key.len() + spelling.len() + payload.len() + version.len() + 64;
-        self.keys.push((key.into(), stored, unfinished));
+        self.read.bytes += key.len() + spelling.len() + payload.len() + version.len() + 64;
+        self.read.keys.push((key.into(), stored, unfinished));
     }
 
+    pub fn finish(self) -> StepKeys {
+        self.read
+    }
+}
+
+impl StepKeys {
     /// Passes each key that still has the same holder to `change`, and writes it if that returns
     /// true. Returns how many were written, and how many of those are set aside.
     pub fn write(

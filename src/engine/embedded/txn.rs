@@ -1,7 +1,6 @@
 //! A transaction: the writes of one commit. Every change to a row goes through [`Txn::write_row`],
 //! which keeps the counts, the lease index, the filter and the cache in step with it.
 
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use hashbrown::HashTable;
@@ -9,10 +8,11 @@ use hashbrown::HashTable;
 use super::cache::{CacheKey, Cached};
 use super::schema::{self, Counts, PREFIX_LEN, Place, Space, StoredRow};
 use super::screen::Screen;
+use super::set_changes::SetChanges;
 use super::state::{Core, SetState};
 use crate::Result;
 use crate::lsm::{OpKind, Snapshot, WriteBatch};
-use crate::model::{Holder, KeyBatch, Row, Unfinished};
+use crate::model::{KeyBatch, Row, Unfinished};
 use crate::util::Millis;
 
 /// Only one exists at a time.
@@ -37,17 +37,6 @@ pub struct Txn<'a> {
 }
 
 type AfterCommit = Box<dyn FnOnce(&Core)>;
-
-struct SetChanges {
-    set: Arc<SetState>,
-    counts: Counts,
-    expiring_at: BTreeMap<Millis, i64>,
-    held: HashMap<Holder, i64>,
-    /// For holders with turns, the earliest that a key was given.
-    first_turns: HashMap<Holder, Millis>,
-    inserted: Vec<u64>,
-    removed: Vec<u64>,
-}
 
 /// A key of a set, in its stored form.
 #[derive(Clone, Copy)]
@@ -249,20 +238,30 @@ impl<'a> Txn<'a> {
             // Before the rows are visible: a filter must never deny a stored key.
             changes.set.filter.insert(&changes.inserted);
         }
-        if self.batch.op_count() > 0 {
+        // On a full disk the commit waits for merges, whose inputs a snapshot would keep.
+        let Self {
+            core,
+            snapshot,
+            mut batch,
+            written,
+            replaced,
+            on_commit,
+            number,
+            ..
+        } = self;
+        drop(snapshot);
+        if batch.op_count() > 0 {
             // Likewise the cache must never hold a row that the store already shows as gone.
-            self.update_cache(&self.replaced, |_| None);
-            let store = &self.core.store;
-            self.core
-                .time
-                .commit_with_jump(&mut self.batch, |batch| store.commit(batch))?;
-            self.update_cache(&self.written, |value| StoredRow::decode(value).ok());
+            update_cache(core, &batch, &replaced, |_| None);
+            core.time
+                .commit_with_jump(&mut batch, |batch| core.store.commit(batch))?;
+            update_cache(core, &batch, &written, |value| {
+                StoredRow::decode(value).ok()
+            });
         }
         changes.into_iter().for_each(SetChanges::apply);
-        self.on_commit
-            .into_iter()
-            .for_each(|effect| effect(self.core));
-        self.core.stamps.settle(self.number);
+        on_commit.into_iter().for_each(|effect| effect(core));
+        core.stamps.settle(number);
         Ok(())
     }
 
@@ -270,15 +269,7 @@ impl<'a> Txn<'a> {
     fn changes_of(&mut self, set: &Arc<SetState>) -> &mut SetChanges {
         let at = self.changes.iter().rposition(|of| of.set.id == set.id);
         let at = at.unwrap_or_else(|| {
-            self.changes.push(SetChanges {
-                set: set.clone(),
-                counts: set.counts(),
-                expiring_at: BTreeMap::new(),
-                held: HashMap::new(),
-                first_turns: HashMap::new(),
-                inserted: Vec::new(),
-                removed: Vec::new(),
-            });
+            self.changes.push(SetChanges::new(set));
             self.changes.len() - 1
         });
         &mut self.changes[at]
@@ -313,78 +304,25 @@ impl<'a> Txn<'a> {
             new => self.batch.put(key, &new.to_le_bytes()),
         }
     }
-
-    fn update_cache(&self, writes: &[(u64, usize)], row: impl Fn(&[u8]) -> Option<StoredRow>) {
-        // In pieces, so that screening goes on in between.
-        for writes in writes.chunks(256) {
-            let mut cache = self.core.cache.write();
-            writes.iter().for_each(|&(hash, _)| cache.prefetch(hash));
-            for &(hash, offset) in writes {
-                let op = self.batch.op_at(offset);
-                let set = schema::set_of(op.key).expect("a key that write_row made");
-                let stored = op.outcome().and_then(&row);
-                let cached = stored.as_ref().map(Cached::of);
-                let key = &op.key[PREFIX_LEN..];
-                cache.put(CacheKey { set, hash, key }, cached.as_ref());
-            }
-        }
-    }
 }
 
-impl SetChanges {
-    #[inline]
-    fn count(&mut self, stored: &StoredRow, delta: i64) {
-        self.counts.rows = self.counts.rows.saturating_add_signed(delta);
-        if let Some(time) = stored.expiry() {
-            self.count_expiry(time, delta);
-        }
-        if let Some(Place { holder, turn }) = stored.place {
-            *self.held.entry(holder).or_default() += delta;
-            if delta > 0 && holder.has_turns() {
-                let first = self.first_turns.entry(holder).or_insert(turn);
-                *first = turn.min(*first);
-            }
-        }
-    }
-
-    #[inline]
-    fn count_expiry(&mut self, time: Millis, delta: i64) {
-        let count = if time <= self.counts.folded_through {
-            &mut self.counts.expired
-        } else {
-            *self.expiring_at.entry(time).or_default() += delta;
-            self.counts.next_expiry = self.counts.next_expiry.min(time);
-            &mut self.counts.expiring
-        };
-        *count = count.saturating_add_signed(delta);
-    }
-
-    /// Removals reach the filter after inserts, whatever their order here. So a key that is deleted
-    /// and claimed again must do neither, or a bitmap would lose it.
-    fn cancel_opposites(&mut self) {
-        if self.inserted.is_empty() || self.removed.is_empty() {
-            return;
-        }
-        let mut removals = HashMap::<u64, usize>::new();
-        self.removed
-            .drain(..)
-            .for_each(|hash| *removals.entry(hash).or_default() += 1);
-        self.inserted.retain(|hash| {
-            let opposite = removals.get_mut(hash).filter(|left| **left > 0);
-            opposite.map(|left| *left -= 1).is_none()
-        });
-        for (hash, left) in removals {
-            self.removed.extend(std::iter::repeat_n(hash, left));
-        }
-    }
-
-    fn apply(self) {
-        *self.set.counts.lock() = self.counts;
-        if !self.removed.is_empty() {
-            self.set.filter.remove(&self.removed);
-        }
-        if !self.held.is_empty() {
-            self.set.holders.lock().apply(self.held, self.first_turns);
+fn update_cache(
+    core: &Core,
+    batch: &WriteBatch,
+    writes: &[(u64, usize)],
+    row: impl Fn(&[u8]) -> Option<StoredRow>,
+) {
+    // In pieces, so that screening goes on in between.
+    for writes in writes.chunks(256) {
+        let mut cache = core.cache.write();
+        writes.iter().for_each(|&(hash, _)| cache.prefetch(hash));
+        for &(hash, offset) in writes {
+            let op = batch.op_at(offset);
+            let set = schema::set_of(op.key).expect("a key that write_row made");
+            let stored = op.outcome().and_then(&row);
+            let cached = stored.as_ref().map(Cached::of);
+            let key = &op.key[PREFIX_LEN..];
+            cache.put(CacheKey { set, hash, key }, cached.as_ref());
         }
     }
 }

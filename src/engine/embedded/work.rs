@@ -86,7 +86,7 @@ fn change_held(
         if step.key_count() == 0 {
             continue;
         }
-        let change = change.clone();
+        let (step, change) = (step.finish(), change.clone());
         let (written, set_aside) = handle.write_blocking(Grouping::Grouped, move |txn, set| {
             let now = txn.now;
             step.write(txn, set, |key, row, unfinished| {

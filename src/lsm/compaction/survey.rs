@@ -58,9 +58,14 @@ pub fn survey(state: &State) -> Vec<KeyRange> {
             }
         }
     }
-    let tallied = zones.into_iter().zip(tallies);
+    let (zone_count, tallied) = (zones.len(), zones.into_iter().zip(tallies));
     let wasteful = tallied.filter(|&(_, (all, dead))| dead > 0 && dead * one_in >= all);
-    keys::coalesce(wasteful.map(|(zone, _)| zone).collect())
+    let wasteful = Vec::from_iter(wasteful.map(|(zone, _)| zone));
+    // Each gap leaves every run with tables to rewrite, so one pass is cheaper than many pieces.
+    if 2 * wasteful.len() > zone_count {
+        return vec![keys::everything()];
+    }
+    keys::coalesce(wasteful)
 }
 
 /// The key of the entry at `offset`, and whether that entry is dead. Damage yields no sample.

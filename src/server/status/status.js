@@ -103,6 +103,12 @@ function filterState(params) {
   return ["filter in use", "good"];
 }
 
+function describeDamage(blocks) {
+  const more = blocks.length > 3 ? `, and ${whole(blocks.length - 3)} more` : "";
+  return `Damaged: ${blocks.slice(0, 3).join("; ")}${more}. Requests that need these blocks fail. ` +
+    "Stop the server and run firstseen repair.";
+}
+
 function show({ element, samples }, set, params) {
   const field = (name) => element.querySelector(`[data-field="${name}"]`);
   const live = traffic(samples, params);
@@ -127,6 +133,8 @@ function show({ element, samples }, set, params) {
   };
   for (const [name, text] of Object.entries(texts)) field(name).textContent = text;
   field("aside").className = params.set_aside > 0 ? "warn" : "";
+  field("damage").hidden = !params.damage;
+  field("damage").textContent = params.damage ? describeDamage(params.damage) : "";
   badge(field("state"), ...filterState(params));
   element.querySelector(".used").value = params.count / params.capacity || 0;
   const rebuild = element.querySelector(".rebuild");
