@@ -12,13 +12,15 @@ use tracing_subscriber::prelude::*;
 
 use super::{Failure, Outcome};
 use crate::cli::config::{
-    self, Config, LogFormat, ServerFlags, ServerSettings, StoreFlags, StoreSettings,
+    self, Config, LogFormat, ServerFlags, ServerSettings, StoreFlags, StoreSettings, process,
 };
 use crate::engine::embedded::EmbeddedEngine;
 use crate::engine::redis::RedisEngine;
 use crate::engine::{Engine, EngineOptions, Put};
+use crate::model::memory::MemoryPlan;
 use crate::server::{self, Access, Credentials, Gate, Listener};
 use crate::service::{Role, Service};
+use crate::util::Size;
 
 #[derive(clap::Args)]
 #[command(after_help = "Flags win over variables, which win over the file. \
@@ -36,8 +38,10 @@ pub struct ServeArgs {
 }
 
 pub fn run(args: ServeArgs) -> Outcome {
-    let mut config = Config::load(args.settings, args.store, args.config)?;
+    let config = Config::load(args.settings, args.store, args.config)?;
     let credentials = config.credentials()?;
+    let mut plan = config.memory_plan()?;
+    process::fit_allocator(plan.total);
     start_logging(&config.server);
     for name in config::unknown_variables() {
         tracing::warn!(
@@ -45,20 +49,38 @@ pub fn run(args: ServeArgs) -> Outcome {
             "ignoring a variable that is not a setting of the server"
         );
     }
-    let cap = &mut config.server.max_connections.0;
+    let cap = &mut plan.max_connections;
     let fit = server::connections_that_fit(*cap);
     if fit < std::mem::replace(cap, fit) {
         tracing::warn!("`ulimit -n` leaves room for only {fit} connections");
     }
 
-    let runtime = super::runtime()?;
-    let outcome = runtime.block_on(serve(config, credentials));
+    log_plan(plan, config.server.memory);
+
+    let runtime = process::runtime_within(plan.total)?;
+    let outcome = runtime.block_on(serve(config, plan, credentials));
     // The store is closed, and whatever still runs was cut off.
     runtime.shutdown_background();
     outcome
 }
 
-async fn serve(config: Config, credentials: Credentials) -> Outcome {
+fn log_plan(plan: MemoryPlan, asked: Option<Size>) {
+    let memory = Size(plan.total);
+    if asked.is_some_and(|asked| asked.0 > plan.total) {
+        tracing::warn!("`memory` is more than the machine or the container has, so {memory} holds");
+    }
+    tracing::info!(
+        total_filter_memory = %Size(plan.filters),
+        cache_memory = %Size(plan.cache),
+        write_buffer = %Size(plan.write_buffer),
+        max_in_flight_bytes = %Size(plan.requests.in_flight as u64),
+        max_connections = plan.max_connections,
+        max_sets = plan.max_sets,
+        "keeping to {memory} of memory"
+    );
+}
+
+async fn serve(config: Config, plan: MemoryPlan, credentials: Credentials) -> Outcome {
     let stop = stop_signal().map_err(|error| format!("cannot listen for signals: {error}"))?;
     // All that can be refused without the store comes first, so that a mistake leaves no folder.
     let address = config.server.listen.0;
@@ -70,16 +92,20 @@ async fn serve(config: Config, credentials: Credentials) -> Outcome {
     let listener = Listener::bind(address, tls).map_err(cannot_listen)?;
     let url = listener.url().map_err(cannot_listen)?;
 
-    let options = config.server.engine_options();
+    let options = config.server.engine_options(plan);
     let commit_seconds = options.commit_seconds.clone();
-    let service = Service::new(open(&config.store, options).await?, config.server.limits());
+    let service = Service::new(
+        open(&config.store, options).await?,
+        config.server.limits(plan),
+        plan.requests,
+    );
     if let Err(failure) = put_sets(&service, &config).await {
         service.close().await?;
         return Err(failure);
     }
     let version = env!("CARGO_PKG_VERSION");
     tracing::info!(version, tokens = credentials.any(), "listening on {url}");
-    let options = config.server.server_options();
+    let options = config.server.server_options(plan);
     let access = Access {
         credentials,
         hosts: config.server.allowed_hosts.0,

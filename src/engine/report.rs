@@ -71,6 +71,7 @@ impl LeaseStats {
 /// Server-wide gauges. One that a store does not have is zero.
 #[derive(Debug, Clone, Default)]
 pub struct EngineStats {
+    pub sets: u64,
     pub queued_jobs: u64,
     pub queued_bytes: u64,
     pub failed_commits: u64,

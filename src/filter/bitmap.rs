@@ -15,14 +15,18 @@ use super::budget::{MemoryBudget, Reservation};
 use super::kind::{Filter, Gauge, Layer, read_word};
 use super::shards::{Stripe, rehash, scale, stripes, visit_by_shard};
 use crate::model::integer::{mix, unmix};
-use crate::model::sizing::Layout;
 use crate::model::sizing::bitmap::{CHUNK_BITS, chunk_bytes};
+use crate::model::sizing::{Layout, MAX_SHARDS};
 
 /// In a saved filter, in place of a chunk's id.
 const END: u64 = u64::MAX;
 
 /// More than any one chunk takes in Roaring's portable format.
 const MAX_SAVED_CHUNK: u64 = 16 << 10;
+
+/// Its shards' locks and tables. They count against the budget, as there may be thousands of sets.
+pub(super) const EMPTY_BITMAP_BYTES: u64 =
+    MAX_SHARDS as u64 * size_of::<Stripe<ChunkTable>>() as u64;
 
 struct Chunk {
     /// The numbers' high 48 bits.
@@ -53,7 +57,7 @@ impl Bitmap {
             seed,
             limit,
             stripes: stripes(layout.shards),
-            reservation: Reservation::new(budget, 0)?,
+            reservation: Reservation::new(budget, EMPTY_BITMAP_BYTES)?,
             keys: AtomicU64::new(0),
             bytes: AtomicU64::new(0),
             overflowed: AtomicBool::new(false),

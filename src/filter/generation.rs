@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::bitmap::Bitmap;
+use super::bitmap::{Bitmap, EMPTY_BITMAP_BYTES};
 use super::bloom::Counting;
 use super::budget::MemoryBudget;
 use super::cuckoo::Cuckoo;
@@ -42,6 +42,18 @@ impl Generation {
             work_done: AtomicU64::new(0),
             work,
         }))
+    }
+
+    /// What it holds of the budget.
+    pub fn reserved_bytes(&self) -> u64 {
+        match self.layout() {
+            Layout {
+                kind: FilterKind::Bitmap,
+                bytes,
+                ..
+            } => bytes + EMPTY_BITMAP_BYTES,
+            layout => layout.bytes,
+        }
     }
 
     pub fn layout(&self) -> Layout {

@@ -12,6 +12,7 @@ use parking_lot::RwLock;
 use super::budget::MemoryBudget;
 use super::generation::Generation;
 use super::kind::{Gauge, Layer};
+use super::pages::SMALL_PAGE;
 use super::rebuild::Rebuild;
 use super::saved::{self, Header, Identity, NO_ROOM, unusable};
 use super::state::{FilterState, Overflow};
@@ -92,6 +93,12 @@ impl LiveFilter {
         self.state.read().complete().is_some()
     }
 
+    /// Whether it is complete, and has a row for each page. An emptier one is quicker to rebuild.
+    pub fn is_worth_saving(&self, rows: u64) -> bool {
+        let state = self.state.read();
+        (state.complete()).is_some_and(|filter| rows > filter.layout().bytes / SMALL_PAGE)
+    }
+
     /// Whether `spec` makes sense and fits in place of the present filter. Changes nothing.
     pub fn check_spec(&self, spec: FilterSpec) -> Result<()> {
         let (sizing, state) = (Sizing::of(spec)?, self.state.read());
@@ -135,7 +142,7 @@ impl LiveFilter {
         };
         // A bitmap takes its memory as it fills, and will need about what the current one has.
         let needed = match (&state.current, layout.kind) {
-            (Some(current), FilterKind::Bitmap) => current.layout().bytes / 4 * 5,
+            (Some(current), FilterKind::Bitmap) => current.reserved_bytes() / 4 * 5,
             _ => layout.bytes,
         };
         if needed > state.budget.free() {

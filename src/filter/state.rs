@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::bitmap::EMPTY_BITMAP_BYTES;
 use super::budget::MemoryBudget;
 use super::generation::Generation;
 use super::kind::Gauge;
@@ -56,7 +57,7 @@ impl FilterState {
     /// The bytes that a filter could have in place of this set's present ones.
     pub fn room(&self) -> u64 {
         let own = self.current.iter().chain(&self.next);
-        (self.budget.free()).saturating_add(own.map(|filter| filter.layout().bytes).sum())
+        (self.budget.free()).saturating_add(own.map(|filter| filter.reserved_bytes()).sum())
     }
 
     /// The filter that a rebuild would make now.
@@ -65,7 +66,14 @@ impl FilterState {
             Some(current) => current.sizing == self.sizing && current.filter.gauge().is_outgrown(),
             None => false,
         };
-        (self.sizing).refit(rows, outgrown || self.overflow.is_some(), self.room())
+        // Beyond the size that was asked for, a filter leaves some room for the sets that come later.
+        let (room, asked) = (self.room(), self.sizing.layout.bytes);
+        let fair = room - room / 8;
+        let room = if asked <= room { fair.max(asked) } else { fair };
+        if self.sizing.layout.kind == FilterKind::Bitmap && room < EMPTY_BITMAP_BYTES {
+            return None;
+        }
+        (self.sizing).refit(rows, outgrown || self.overflow.is_some(), room)
     }
 
     /// Records that no filter could be built. If the current one is from earlier settings, it may

@@ -40,17 +40,20 @@ impl Store {
 
     /// Like [`open`](Self::open), with other than the default options.
     pub async fn open_with(dir: impl AsRef<Path>, options: EngineOptions) -> Result<Self> {
-        let dir = dir.as_ref().to_owned();
+        let (dir, memory) = (dir.as_ref().to_owned(), options.requests);
         let engine = blocking(move || EmbeddedEngine::open(&dir, options)).await?;
         // No holder of an earlier lease can reach the folder while this process has it.
         engine.lapse_leases();
         // The program's own calls wait their turn instead of being refused.
         let limits = Limits {
+            max_key_bytes: Limits::MAX_KEY_BYTES,
+            max_payload_bytes: Limits::MAX_PAYLOAD_BYTES,
+            max_keys: Limits::MAX_KEYS,
+            max_in_flight_bytes: memory.in_flight,
             overload_timeout: Duration::MAX,
-            ..Limits::DEFAULT
         };
         Ok(Self(Session::new(Local {
-            service: Service::new(Arc::new(engine), limits),
+            service: Service::new(Arc::new(engine), limits, memory),
             closed: AtomicBool::new(false),
         })))
     }

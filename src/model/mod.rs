@@ -2,6 +2,7 @@
 
 mod key;
 mod lease;
+pub mod memory;
 mod record;
 mod set;
 pub mod sizing;

@@ -2,12 +2,15 @@
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::model::sizing::{FilterKind, FilterSpec, Sizing};
+use crate::model::sizing::{FilterKind, FilterSpec, SMALL_CAPACITY, Sizing};
 use crate::model::{KeyKind, KeyRules, UrlRules};
 use crate::util::{Count, Rate, Size, Span};
 use crate::{Error, Result};
 
 pub const DEFAULT_SET: &str = "default";
+
+/// The limit on the names in a new set's `drop_params` together.
+const MAX_DROP_PARAMS_BYTES: usize = 4096;
 
 /// Everything that is stored about a set beside its keys. Stores and backups keep it as JSON.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -16,6 +19,17 @@ pub struct SetSettings {
     pub rules: KeyRules,
     pub filter: FilterSpec,
     pub ttl: Option<Span>,
+}
+
+impl SetSettings {
+    /// The filter to build. With no size it starts small, except in the set `default`.
+    pub fn filter_spec(&self) -> FilterSpec {
+        let starts_small = !self.filter.is_sized() && self.name != DEFAULT_SET;
+        FilterSpec {
+            capacity: (self.filter.capacity).or(starts_small.then_some(SMALL_CAPACITY)),
+            ..self.filter
+        }
+    }
 }
 
 /// A set's settings. The sizes are those that its filter starts from; `/params` has today's.
@@ -40,7 +54,7 @@ pub struct SetInfo {
 impl From<SetSettings> for SetInfo {
     /// Leaves out the hash seed, which is a secret.
     fn from(set: SetSettings) -> Self {
-        let sizing = Sizing::of(set.filter).ok();
+        let sizing = Sizing::of(set.filter_spec()).ok();
         let default_capacity = sizing.map(|sizing| sizing.layout.capacity);
         // A bitmap's rate of 0 is not a value that a `PUT` takes.
         let target_fpr = sizing
@@ -114,6 +128,12 @@ impl SetChange {
         let kind = self.keys.unwrap_or_default();
         let seed = crate::util::random()?;
         let url = self.url_rules(kind, &UrlRules::default())?;
+        if url.drop_params.iter().map(String::len).sum::<usize>() > MAX_DROP_PARAMS_BYTES {
+            return Err(Error::Invalid(format!(
+                "the names in `drop_params` may have {MAX_DROP_PARAMS_BYTES} bytes in all: let `*` \
+                 stand for several, as in \"utm_*\""
+            )));
+        }
         let mut filter = FilterSpec::default();
         if kind == KeyKind::Integer {
             filter.kind = FilterKind::Bitmap;
@@ -126,8 +146,20 @@ impl SetChange {
         })
     }
 
+    /// Bounds the memory of a change, so call it before the change waits anywhere.
+    pub(crate) fn check_size(&self) -> Result<()> {
+        let names = self.drop_params.as_deref().unwrap_or_default();
+        if names.len() > 256 || names.iter().any(|name| !(1..=256).contains(&name.len())) {
+            return Err(Error::Invalid(
+                "`drop_params` takes up to 256 names of 1 to 256 bytes, such as \"utm_*\"".into(),
+            ));
+        }
+        Ok(())
+    }
+
     /// The settings of an existing set after this change.
     pub(crate) fn apply(&self, set: &SetSettings) -> Result<SetSettings> {
+        self.check_size()?;
         let kind = self.keys.unwrap_or(set.rules.kind);
         if kind != set.rules.kind || self.url_rules(kind, &set.rules.url)? != set.rules.url {
             return Err(Error::Conflict(format!(
@@ -188,12 +220,6 @@ impl SetChange {
         if kind != KeyKind::Url && rules != *present {
             return Err(Error::Invalid(
                 "`keep_fragment`, `sort_query` and `drop_params` need `keys` to be \"url\"".into(),
-            ));
-        }
-        let is_bad = |name: &String| !(1..=256).contains(&name.len());
-        if rules.drop_params.len() > 256 || rules.drop_params.iter().any(is_bad) {
-            return Err(Error::Invalid(
-                "`drop_params` takes up to 256 names of 1 to 256 bytes, such as \"utm_*\"".into(),
             ));
         }
         Ok(rules)

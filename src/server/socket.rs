@@ -12,11 +12,17 @@ use tokio_io_timeout::TimeoutWriter;
 const LINGER_GAP: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_secs(5);
 
+#[cfg(target_os = "linux")]
+const UNSENT_BYTES: u32 = 64 << 10;
+
 pub type Socket = Pin<Box<TimeoutWriter<TcpStream>>>;
 
 pub fn open(stream: TcpStream, write_timeout: Duration) -> Socket {
     // It fails only on a connection that is already gone, which the first read reports.
     let _ = stream.set_nodelay(true);
+    // The system's buffers count against a container, and would take megabytes of an unread answer.
+    #[cfg(target_os = "linux")]
+    let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
     let mut socket = TimeoutWriter::new(stream);
     socket.set_timeout(Some(write_timeout));
     Box::pin(socket)

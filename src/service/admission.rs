@@ -5,6 +5,8 @@
 //! it is charged in one step for all the work that it will expand to. It never waits for the first
 //! kind of memory while it holds the second, so the two cannot deadlock. Small and large requests
 //! have separate pools, so a page's links never queue behind an import.
+//!
+//! A long answer moves to a pool of its own, so that a client which does not read holds up nobody.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -14,6 +16,8 @@ use futures_util::stream::{BoxStream, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use crate::model::memory::{LISTED_SET_BYTES, RequestMemory};
+use crate::util::Size;
 use crate::{Error, Result};
 
 /// A body above this size is large.
@@ -21,9 +25,6 @@ pub const LARGE_BODY: usize = 256 << 10;
 
 /// Work that expands past this size is large.
 const LARGE_WORK: usize = 2 << 20;
-
-/// How many exports and backups may run at once. Each holds buffers and a snapshot of the store.
-const MAX_STREAMS: usize = 8;
 
 /// A permit stands for this many bytes.
 const UNIT: usize = 256;
@@ -35,18 +36,26 @@ pub struct Budget {
     large_bodies: BodyPool,
     small_work: Pool,
     large_work: Pool,
+    answers: Pool,
+    listings: Pool,
     streams: Arc<Semaphore>,
+    scans: Semaphore,
+    largest: usize,
 }
 
 impl Budget {
-    pub fn new(bytes: usize, patience: Duration) -> Self {
-        let eighths = |share: usize| Pool::new(bytes / 8 * share, patience);
+    pub fn new(memory: RequestMemory, patience: Duration) -> Self {
+        let eighths = |share: usize| Pool::new(memory.in_flight / 8 * share, patience);
         Self {
             small_bodies: BodyPool::new(eighths(1)),
             large_bodies: BodyPool::new(eighths(2)),
             small_work: eighths(3),
             large_work: eighths(2),
-            streams: Arc::new(Semaphore::new(MAX_STREAMS)),
+            answers: Pool::new(memory.answers, patience),
+            listings: Pool::new(memory.listings, patience),
+            streams: Arc::new(Semaphore::new(memory.streams)),
+            scans: Semaphore::new(memory.streams),
+            largest: memory.largest,
         }
     }
 
@@ -58,22 +67,71 @@ impl Budget {
         }
     }
 
+    /// The most that one request may expand to.
+    pub fn largest(&self) -> usize {
+        self.largest
+    }
+
+    /// Fails if there can never be room for work of this size.
+    pub fn check_fits(&self, bytes: usize) -> Result<()> {
+        if bytes <= self.largest {
+            return Ok(());
+        }
+        Err(Error::TooLarge(format!(
+            "the request needs {} or more, and the server's `memory` leaves {} for one: send \
+             smaller batches, or raise `memory`",
+            Size(bytes as u64),
+            Size(self.largest as u64)
+        )))
+    }
+
     /// Room for a request's work. One that is larger than its pool runs alone there.
     pub async fn reserve(&self, bytes: usize) -> Result<Permit> {
-        let pool = match bytes {
+        self.check_fits(bytes)?;
+        self.work_pool(bytes).take(bytes).await
+    }
+
+    /// The same, if there is room at once.
+    pub fn try_reserve(&self, bytes: usize) -> Result<Option<Permit>> {
+        self.check_fits(bytes)?;
+        Ok(self.work_pool(bytes).try_take(bytes))
+    }
+
+    fn work_pool(&self, bytes: usize) -> &Pool {
+        match bytes {
             0..=LARGE_WORK => &self.small_work,
             _ => &self.large_work,
-        };
-        let units = units(bytes).min(pool.units);
-        match pool.permits.clone().try_acquire_many_owned(units) {
-            Ok(permit) => Ok(permit),
-            Err(_) => Box::pin(pool.wait(pool.permits.clone().acquire_many_owned(units))).await,
         }
     }
 
+    /// Room to describe every set. It is apart from the rest, so that an overload can be seen.
+    pub async fn reserve_listing(&self, sets: u64) -> Result<Permit> {
+        self.listings.take((sets * LISTED_SET_BYTES) as usize).await
+    }
+
+    /// Room for an answer to wait for its reader, if there is any.
+    pub fn try_reserve_answer(&self, bytes: usize) -> Option<Permit> {
+        let permits = self.answers.permits.clone();
+        permits.try_acquire_many_owned(units(bytes)).ok()
+    }
+
+    /// Whether requests are waiting for the pool that this permit is from.
+    pub fn is_wanted(&self, permit: &Permit) -> bool {
+        let pools = [&self.small_work, &self.large_work, &self.listings];
+        let is_its_own = |pool: &&Pool| Arc::ptr_eq(&pool.permits, permit.semaphore());
+        (pools.into_iter().find(is_its_own)).is_some_and(|pool| pool.waiting.load(Relaxed) > 0)
+    }
+
     pub fn admit_stream(&self) -> Result<Permit> {
-        let busy = "too many exports and backups are under way: retry when one ends";
+        let busy = "as many exports and backups are under way as the server's `memory` allows: \
+                    retry when one ends";
         (self.streams.clone().try_acquire_owned()).map_err(|_| Error::Overloaded(busy.into()))
+    }
+
+    /// Runs a long scan in its turn. It holds as much as a stream, but no client can stall it.
+    pub async fn scan<T>(&self, scan: impl Future<Output = T>) -> T {
+        let _turn = self.scans.acquire().await;
+        scan.await
     }
 
     pub fn used_bytes(&self) -> usize {
@@ -107,6 +165,19 @@ impl Pool {
             waiting: AtomicUsize::new(0),
             patience,
         }
+    }
+
+    fn try_take(&self, bytes: usize) -> Option<Permit> {
+        let units = units(bytes).min(self.units);
+        self.permits.clone().try_acquire_many_owned(units).ok()
+    }
+
+    async fn take(&self, bytes: usize) -> Result<Permit> {
+        if let Some(permit) = self.try_take(bytes) {
+            return Ok(permit);
+        }
+        let units = units(bytes).min(self.units);
+        Box::pin(self.wait(self.permits.clone().acquire_many_owned(units))).await
     }
 
     async fn wait<T, E>(&self, room: impl Future<Output = Result<T, E>>) -> Result<T> {
@@ -188,7 +259,7 @@ impl BodyCharge {
 pub fn overloaded() -> Error {
     Error::Overloaded(
         "the server is overloaded and did nothing with this request: retry in a moment, send \
-         less at once, or raise `max_in_flight_bytes`"
+         less at once, or raise `max_in_flight_bytes` or `memory`"
             .into(),
     )
 }

@@ -5,6 +5,7 @@
 
 pub mod admission;
 mod columns;
+mod cost;
 mod request;
 mod roles;
 mod set;
@@ -18,30 +19,35 @@ use futures_util::future::join_all;
 use futures_util::stream::BoxStream;
 use tokio::time::timeout;
 
+pub use cost::COPIES;
 pub use request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading, Selection};
 pub use roles::{Operation, Role};
 pub use set::SetService;
 
 use crate::engine::{Engine, EngineStats, Params, Put};
+use crate::model::memory::RequestMemory;
 use crate::model::{SetChange, SetInfo, check_name};
 use crate::{Error, Result, backup};
-use admission::{Budget, hold};
+use admission::{Budget, Permit, hold};
 
 /// How long a probe or a scrape waits for the store.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// How many sets a scrape asks at a time.
+const SCRAPE_STEP: usize = 256;
+
 pub struct Service {
     engine: Arc<dyn Engine>,
     pub limits: Limits,
-    pub budget: Budget,
+    pub budget: Arc<Budget>,
 }
 
 impl Service {
-    pub fn new(engine: Arc<dyn Engine>, limits: Limits) -> Self {
+    pub fn new(engine: Arc<dyn Engine>, limits: Limits, memory: RequestMemory) -> Self {
         Self {
             engine,
             limits,
-            budget: Budget::new(limits.max_in_flight_bytes, limits.overload_timeout),
+            budget: Arc::new(Budget::new(memory, limits.overload_timeout)),
         }
     }
 
@@ -54,6 +60,11 @@ impl Service {
             limits: &self.limits,
             budget: &self.budget,
         })
+    }
+
+    /// The memory for `sets` or `monitor`, and for the answer that is made of it.
+    pub async fn admit_listing(&self) -> Result<Permit> {
+        self.budget.reserve_listing(self.engine.stats().sets).await
     }
 
     pub async fn sets(&self, role: Role) -> Result<Vec<SetInfo>> {
@@ -71,6 +82,7 @@ impl Service {
     ) -> Result<(Put, SetInfo)> {
         role.authorise(Operation::CreateSet)?;
         check_name(name)?;
+        change.check_size()?;
         let may_change = role.authorise(Operation::ChangeSet);
         let put = self
             .engine
@@ -101,9 +113,13 @@ impl Service {
         role.authorise(Operation::Monitor)?;
         let of_each_set = async {
             let sets = self.engine.sets().await.unwrap_or_default();
-            let params = (sets.iter())
-                .map(async |set| Some((set.settings().name, set.params().await.ok()?)));
-            join_all(params).await.into_iter().flatten().collect()
+            let mut all = Vec::with_capacity(sets.len());
+            for sets in sets.chunks(SCRAPE_STEP) {
+                let params = (sets.iter())
+                    .map(async |set| Some((set.settings().name, set.params().await.ok()?)));
+                all.extend(join_all(params).await.into_iter().flatten());
+            }
+            all
         };
         let sets = timeout(PROBE_TIMEOUT, of_each_set).await;
         Ok((self.engine.stats(), sets.unwrap_or_default()))

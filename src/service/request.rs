@@ -21,18 +21,14 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub const DEFAULT: Self = Self {
-        max_key_bytes: 16 << 10,
-        max_payload_bytes: 64 << 10,
-        max_keys: 100_000,
-        max_in_flight_bytes: 64 << 20,
-        overload_timeout: Duration::from_secs(5),
-    };
+    pub const MAX_KEY_BYTES: usize = 16 << 10;
+    pub const MAX_PAYLOAD_BYTES: usize = 64 << 10;
+    pub const MAX_KEYS: usize = 100_000;
 }
 
 /// Keys in the form in which a caller has them, such as a JSON body. The service reads them only
 /// once it has reserved their memory, and straight into a batch under the set's rules.
-pub trait KeySource: Send + 'static {
+pub trait KeySource: Send + Sync + 'static {
     type Error: From<Error> + Send;
 
     /// Its length in bytes, and a number of keys that it does not exceed.

@@ -1,23 +1,21 @@
 //! The operations on one set, except those on leases and unfinished keys.
 
+use std::future::ready;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 
 use super::admission::{Budget, LARGE_BODY, Permit, hold};
-use super::columns;
 use super::request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading};
 use super::roles::{Operation, Role};
+use super::{columns, cost};
 use crate::engine::{Chunks, Claim, Entry, KeySet, MAX_WORK_BYTES, Params, Verdict};
 use crate::model::{Holder, KeyBatch, KeyKind, KeyRules, LeaseId, RetryId, SetInfo};
 use crate::util::{blocking, millis};
 use crate::{Error, Result};
 
-/// What a key costs beside its bytes: its slots in the batch and the engine, and its answer, which
-/// at worst is a rejection.
-const BYTES_PER_KEY: usize = 256;
-
-/// Any key may bring a payload with it, so a lookup asks the engine for this many at a time.
+/// Any key may bring a payload with it, so a lookup asks the engine for at most this many at a
+/// time.
 const LOOKUP_STEP: usize = 128;
 
 /// The operation's name in a retry id.
@@ -55,13 +53,23 @@ impl SetService<'_> {
         self.role.authorise(Operation::Claim)?;
         // One reservation, since claims that each held a part could wait for each other.
         let sizes = Vec::from_iter(sources.iter().map(|(source, _)| self.size(source)));
-        let cost = sizes.iter().map(|&size| self.cost(Operation::Claim, size));
-        let permit = self.budget.reserve(cost.sum()).await?;
-
+        let estimate = sizes
+            .iter()
+            .map(|&size| self.estimate(Operation::Claim, size));
         // None starts until all have been read, so a mistake in one leaves the set as it was.
+        let read_all = || {
+            let each = sources.iter().zip(&sizes);
+            let each =
+                each.map(|((source, _), &size)| read(source, self.set.rules(), self.limits, size));
+            ready(each.collect::<Result<Vec<_>, _>>())
+        };
+        let cost = |all: &Vec<_>| all.iter().map(|one| cost::of(Operation::Claim, one)).sum();
+        let (requests, permit) = self
+            .reserve_and_read(estimate.sum(), read_all, cost)
+            .await?;
+
         let mut claiming = Vec::with_capacity(sources.len());
-        for ((source, idempotency_key), size) in sources.into_iter().zip(sizes) {
-            let mut request = read(&source, self.set.rules(), self.limits, size)?;
+        for ((_, idempotency_key), mut request) in sources.into_iter().zip(requests) {
             let answer = Answer::take_keys(&mut request, ());
             let idempotency_key = Some(idempotency_key.as_bytes());
             let claim = terms(CHECK_AND_ADD, &answer.keys, request, idempotency_key)?;
@@ -137,9 +145,10 @@ impl SetService<'_> {
             .for_each(|(index, _)| repeats[index] += 1);
 
         let (mut entries, mut payload_bytes) = (Vec::with_capacity(keys.len()), 0);
-        for start in (0..keys.len()).step_by(LOOKUP_STEP) {
+        let step_keys = (self.budget.largest() / 2 / self.largest_entry()).clamp(1, LOOKUP_STEP);
+        for start in (0..keys.len()).step_by(step_keys) {
             let step = (start..keys.len())
-                .take(LOOKUP_STEP)
+                .take(step_keys)
                 .map(|index| keys.key(index));
             let step = KeyBatch::of_stored(self.set.rules(), step);
             for mut entry in self.set.lookup(Arc::new(step)).await? {
@@ -179,9 +188,8 @@ impl SetService<'_> {
 
     pub async fn remove_prefix(&self, prefix: &str) -> Result<u64> {
         self.role.authorise(Operation::RemovePrefix)?;
-        self.set
-            .remove_prefix(self.set.rules().prefix(prefix)?)
-            .await
+        let prefix = self.set.rules().prefix(prefix)?;
+        self.budget.scan(self.set.remove_prefix(prefix)).await
     }
 
     /// Every live key, in its stored form.
@@ -218,17 +226,45 @@ impl SetService<'_> {
     ) -> Result<(Answer<()>, KeysRequest), S::Error> {
         self.role.authorise(operation)?;
         let size @ (bytes, _) = self.size(&source);
-        let permit = self.budget.reserve(self.cost(operation, size)).await?;
-
-        let (set, limits) = (self.set.clone(), *self.limits);
-        let read = move || read(&source, set.rules(), &limits, size);
-        let mut request = if bytes <= LARGE_BODY {
-            read()?
-        } else {
-            // The permits bound how many of these run at once.
-            blocking(move || Ok(read())).await??
+        let source = Arc::new(source);
+        let read_once = || {
+            let (source, set, limits) = (source.clone(), self.set.clone(), *self.limits);
+            let read = move || read(&*source, set.rules(), &limits, size);
+            async move {
+                if bytes <= LARGE_BODY {
+                    return read();
+                }
+                // The permits bound how many of these run at once.
+                blocking(move || Ok(read())).await?
+            }
         };
+        let cost = |request: &KeysRequest| cost::of(operation, request);
+        let estimate = self.estimate(operation, size);
+        let (mut request, permit) = self.reserve_and_read(estimate, read_once, cost).await?;
         Ok((Answer::take_keys(&mut request, permit), request))
+    }
+
+    /// Reads under a permit for `reserved` bytes, and gets a larger one if the `cost` of what was read
+    /// is more. It never waits while it holds memory, so it may have to read again.
+    async fn reserve_and_read<T, E: From<Error>, F: Future<Output = Result<T, E>>>(
+        &self,
+        mut reserved: usize,
+        read: impl Fn() -> F,
+        cost: impl Fn(&T) -> usize,
+    ) -> Result<(T, Permit), E> {
+        loop {
+            let permit = self.budget.reserve(reserved).await?;
+            let request = read().await?;
+            let needed = cost(&request);
+            if needed <= reserved {
+                return Ok((request, permit));
+            }
+            drop(permit);
+            if let Some(permit) = self.budget.try_reserve(needed)? {
+                return Ok((request, permit));
+            }
+            reserved = needed;
+        }
     }
 
     /// A source's bytes, and the most keys that will be read from it.
@@ -237,22 +273,13 @@ impl SetService<'_> {
         (bytes, keys.min(self.limits.max_keys))
     }
 
-    /// The memory that a request of this size expands to.
-    fn cost(&self, operation: Operation, (bytes, keys): (usize, usize)) -> usize {
-        // Each byte is in the source, the batch and the write to the store. Escaping can triple a
-        // URL, and its spelling is kept too.
-        let copies = if self.key_kind() == KeyKind::Url {
-            6
-        } else {
-            3
-        };
-        let from_the_store = match operation {
-            Operation::Lookup => (keys * self.limits.max_payload_bytes).min(MAX_WORK_BYTES),
-            // It may read a page of the list, whatever its own size.
-            Operation::Requeue => MAX_WORK_BYTES,
-            _ => 0,
-        };
-        copies * bytes + BYTES_PER_KEY * keys + from_the_store
+    fn estimate(&self, operation: Operation, size: (usize, usize)) -> usize {
+        cost::estimate(operation, self.key_kind(), self.limits, size)
+    }
+
+    /// The most bytes in one unfinished key's spelling and payload.
+    pub(super) fn largest_entry(&self) -> usize {
+        self.limits.max_key_bytes + self.limits.max_payload_bytes
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::admission::Permit;
+use super::cost::ENTRY_BYTES;
 use super::request::{Answer, KeySource, Selection};
 use super::roles::Operation;
 use super::set::SetService;
@@ -123,9 +124,10 @@ impl SetService<'_> {
     /// Caps a list of unfinished keys at what one request may acknowledge, and reserves its memory.
     async fn admit_list(&self, operation: Operation, asked: u64) -> Result<(usize, Permit)> {
         self.role.authorise(operation)?;
-        let limit = asked.min(self.limits.max_keys as u64) as usize;
-        let each = self.limits.max_key_bytes + self.limits.max_payload_bytes;
-        let bytes = limit.saturating_mul(each).min(MAX_WORK_BYTES);
+        let most = (self.budget.largest() - MAX_WORK_BYTES) / (2 * ENTRY_BYTES);
+        let limit = asked.min(self.limits.max_keys.min(most) as u64) as usize;
+        let texts = limit.saturating_mul(self.largest_entry());
+        let bytes = texts.min(MAX_WORK_BYTES).max(2 * ENTRY_BYTES * limit);
         Ok((limit, self.budget.reserve(bytes).await?))
     }
 }

@@ -1,11 +1,13 @@
 //! Plumbing that knows nothing of keys or sets.
 
 mod clock;
+mod limit;
 mod memory;
 mod threads;
 mod units;
 
 pub use clock::*;
+pub use limit::*;
 pub use memory::*;
 pub use threads::*;
 pub use units::*;

@@ -13,6 +13,7 @@ mod expiry;
 mod failures;
 mod filters;
 mod leases;
+mod limits;
 mod removal;
 mod sets;
 mod versions;

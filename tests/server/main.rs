@@ -9,6 +9,7 @@ mod keys;
 mod leases;
 mod lifecycle;
 mod limits;
+mod memory;
 mod merged;
 mod monitoring;
 mod retry_ids;

@@ -1,6 +1,7 @@
 //! The server's configuration: flags over `FIRSTSEEN_*` variables over the TOML file over defaults.
 
 mod credentials;
+pub mod process;
 mod settings;
 mod source;
 mod values;
@@ -17,6 +18,8 @@ use crate::Result;
 use crate::engine::EngineOptions;
 use crate::engine::redis::RedisOptions;
 use crate::lsm::WRITE_BUFFER;
+use crate::model::memory::{MemoryPlan, MemorySettings};
+use crate::model::sizing::Sizing;
 use crate::model::{DEFAULT_SET, MAX_KEY_BYTES, SetChange};
 use crate::server::{Credentials, ServerOptions};
 use crate::service::Limits;
@@ -69,6 +72,36 @@ impl Config {
         })
     }
 
+    /// Divides the memory of a server. Fails if the settings cannot fit in it.
+    pub fn memory_plan(&self) -> Result<MemoryPlan> {
+        let server = &self.server;
+        let total = process::memory(server.memory);
+        let mut given = MemorySettings {
+            total_filter_memory: server.total_filter_memory.map(|size| size.0),
+            cache_memory: server.cache_memory.map(|size| size.0),
+            write_buffer: server.write_buffer.map(|size| size.0),
+            max_in_flight_bytes: server.max_in_flight_bytes.map(|size| size.0),
+            max_connections: server.max_connections.map(|count| count.0),
+            max_sets: server.max_sets.map(|count| count.0),
+        };
+        let plan = MemoryPlan::new(total, given)?;
+        // The other parts make room for the filters that the configuration asks for, if they can.
+        let asked = self.filter_bytes();
+        given
+            .total_filter_memory
+            .get_or_insert(asked.saturating_add(asked / 16));
+        let roomier = MemoryPlan::new(total, given).ok();
+        Ok(roomier.filter(|_| asked > plan.filters).unwrap_or(plan))
+    }
+
+    /// What the sets that are configured with a size start with.
+    fn filter_bytes(&self) -> u64 {
+        let specs =
+            (self.sets.iter()).filter_map(|(name, set)| Some(set.create(name).ok()?.filter));
+        let sizings = specs.filter(|spec| spec.is_sized()).flat_map(Sizing::of);
+        sizings.fold(0, |sum, sizing| sizing.layout.bytes.saturating_add(sum))
+    }
+
     pub fn credentials(&self) -> Result<Credentials> {
         credentials::load(&self.server, &self.flags)
     }
@@ -86,19 +119,19 @@ impl StoreSettings {
 }
 
 impl ServerSettings {
-    pub fn limits(&self) -> Limits {
+    pub fn limits(&self, plan: MemoryPlan) -> Limits {
         Limits {
             max_key_bytes: self.max_key_bytes.0 as usize,
             max_payload_bytes: self.max_payload_bytes.0 as usize,
             max_keys: self.max_keys.0 as usize,
-            max_in_flight_bytes: self.max_in_flight_bytes.0 as usize,
+            max_in_flight_bytes: plan.requests.in_flight,
             overload_timeout: self.overload_timeout.0,
         }
     }
 
-    pub fn server_options(&self) -> ServerOptions {
+    pub fn server_options(&self, plan: MemoryPlan) -> ServerOptions {
         ServerOptions {
-            max_connections: self.max_connections.0,
+            max_connections: plan.max_connections,
             max_body_bytes: self.max_body_bytes.0,
             header_timeout: self.header_timeout.0,
             body_timeout: self.body_timeout.0,
@@ -107,15 +140,10 @@ impl ServerSettings {
         }
     }
 
-    pub fn engine_options(&self) -> EngineOptions {
-        let defaults = EngineOptions::default();
+    pub fn engine_options(&self, plan: MemoryPlan) -> EngineOptions {
         EngineOptions {
-            total_filter_memory: (self.total_filter_memory)
-                .map_or(defaults.total_filter_memory, |size| size.0),
-            cache_memory: (self.cache_memory).map_or(defaults.cache_memory, |size| size.0),
-            write_buffer: (self.write_buffer).map_or(defaults.write_buffer, |size| size.0),
             max_attempts: self.max_attempts.0.try_into().unwrap_or(u32::MAX),
-            ..defaults
+            ..EngineOptions::of(plan)
         }
     }
 }
@@ -148,17 +176,18 @@ fn choose_store(stronger: StoreFlags, mut weaker: StoreFlags) -> Result<StoreFla
 fn check(settings: &ServerSettings, store: &StoreSettings) -> Result<()> {
     #[rustfmt::skip]
     let ranges = [
-        ("write_buffer", settings.engine_options().write_buffer, WRITE_BUFFER),
-        ("max_key_bytes", settings.max_key_bytes.0, 1..=MAX_KEY_BYTES as u64),
-        ("max_keys", settings.max_keys.0, 1..=10_000_000),
-        ("max_body_bytes", settings.max_body_bytes.0, 16..=1 << 30),
-        ("max_payload_bytes", settings.max_payload_bytes.0, 1..=1 << 20),
-        ("max_connections", settings.max_connections.0, 1..=1_000_000),
-        ("max_in_flight_bytes", settings.max_in_flight_bytes.0, 1 << 10..=1 << 40),
-        ("max_attempts", settings.max_attempts.0, 1..=u32::MAX.into()),
+        ("write_buffer", settings.write_buffer.map(|size| size.0), WRITE_BUFFER),
+        ("max_key_bytes", Some(settings.max_key_bytes.0), 1..=MAX_KEY_BYTES as u64),
+        ("max_keys", Some(settings.max_keys.0), 1..=10_000_000),
+        ("max_body_bytes", Some(settings.max_body_bytes.0), 16..=1 << 30),
+        ("max_payload_bytes", Some(settings.max_payload_bytes.0), 1..=1 << 20),
+        ("max_connections", settings.max_connections.map(|count| count.0), 1..=1_000_000),
+        ("max_in_flight_bytes", settings.max_in_flight_bytes.map(|size| size.0), 1 << 10..=1 << 40),
+        ("max_sets", settings.max_sets.map(|count| count.0), 1..=10_000_000),
+        ("max_attempts", Some(settings.max_attempts.0), 1..=u32::MAX.into()),
     ];
     for (name, value, range) in ranges {
-        if !range.contains(&value) {
+        if let Some(value) = value.filter(|value| !range.contains(value)) {
             let (least, most) = range.into_inner();
             return invalid(format!(
                 "`{name}` is {value}, and must be from {least} to {most}"

@@ -76,7 +76,6 @@ macro_rules! settings {
 }
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7331";
-const LIMITS: Limits = Limits::DEFAULT;
 
 settings! {
     StoreFlags => StoreSettings
@@ -122,22 +121,16 @@ settings! {
 
         /// The longest key
         max_key_bytes(value_name = "SIZE", help_heading = "Limits"): Size =
-            size(LIMITS.max_key_bytes),
+            size(Limits::MAX_KEY_BYTES),
         /// The most keys in a request
-        max_keys(value_name = "N", help_heading = "Limits"): Count = LIMITS.max_keys,
+        max_keys(value_name = "N", help_heading = "Limits"): Count = Limits::MAX_KEYS,
         /// The largest body of a request
         max_body_bytes(value_name = "SIZE", help_heading = "Limits"): Size = "16MiB",
         /// The largest payload of a key
         max_payload_bytes(value_name = "SIZE", help_heading = "Limits"): Size =
-            size(LIMITS.max_payload_bytes),
-        /// The most open connections
-        max_connections(value_name = "N", help_heading = "Limits"): Count = "2048",
-        /// The memory for all requests under way
-        max_in_flight_bytes(value_name = "SIZE", help_heading = "Limits"): Size =
-            size(LIMITS.max_in_flight_bytes),
-        /// How long a request waits for that memory before it gets a 503
-        overload_timeout(value_name = "TIME", help_heading = "Limits"): Span =
-            Span(LIMITS.overload_timeout),
+            size(Limits::MAX_PAYLOAD_BYTES),
+        /// How long a request waits for memory before it gets a 503
+        overload_timeout(value_name = "TIME", help_heading = "Limits"): Span = "5s",
         /// How long a connection may be idle or take over a request's headers
         header_timeout(value_name = "TIME", help_heading = "Limits"): Span = "20s",
         /// How long a request's body may take to arrive
@@ -159,12 +152,21 @@ settings! {
         fpr(value_name = "P", allow_negative_numbers = true): Rate,
         /// The filter's memory in the set `default`, such as 50MB; also caps its growth
         filter_memory(value_name = "SIZE"): Size,
-        /// The limit on all filters together; half of the machine's or container's memory if unset
-        total_filter_memory(value_name = "SIZE"): Size,
-        /// The embedded store's cache of hot keys; fits the machine if unset
-        cache_memory(value_name = "SIZE"): Size,
-        /// How much the embedded store gathers before it writes a table; fits the machine if unset
-        write_buffer(value_name = "SIZE"): Size,
+
+        /// The memory of the whole process; the container's or the machine's if unset
+        memory(value_name = "SIZE", help_heading = "Memory"): Size,
+        /// The most sets; fits --memory if unset
+        max_sets(value_name = "N", help_heading = "Memory"): Count,
+        /// The most open connections; fits --memory, up to 2048, if unset
+        max_connections(value_name = "N", help_heading = "Memory"): Count,
+        /// The memory for all requests under way; fits --memory, up to 64MiB, if unset
+        max_in_flight_bytes(value_name = "SIZE", help_heading = "Memory"): Size,
+        /// The limit on all filters together; up to half of --memory if unset
+        total_filter_memory(value_name = "SIZE", help_heading = "Memory"): Size,
+        /// The embedded store's cache of hot keys; fits --memory if unset
+        cache_memory(value_name = "SIZE", help_heading = "Memory"): Size,
+        /// How much the embedded store gathers before it writes a table; fits --memory if unset
+        write_buffer(value_name = "SIZE", help_heading = "Memory"): Size,
 
         /// A file that holds the workers' token, in place of FIRSTSEEN_WORKER_TOKEN
         worker_token_file(value_name = "FILE", help_heading = "Access"): PathBuf,

@@ -4,7 +4,7 @@
 //! nonce that the store holds until its next commit. In any doubt the filter is rebuilt instead.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,7 +18,25 @@ use crate::lsm::WriteBatch;
 pub struct Loading {
     pub set: Arc<SetState>,
     pub rebuild: Rebuild,
-    pub body: BufReader<File>,
+    pub body: Body,
+}
+
+/// The rest of a file, opened at its first read: thousands may be waiting their turn.
+pub struct Body {
+    path: PathBuf,
+    start: u64,
+    file: Option<BufReader<File>>,
+}
+
+impl Read for Body {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if let Some(file) = &mut self.file {
+            return file.read(into);
+        }
+        let mut file = File::open(&self.path)?;
+        file.seek(SeekFrom::Start(self.start))?;
+        self.file.insert(BufReader::new(file)).read(into)
+    }
 }
 
 fn path(dir: &Path, set: &SetState) -> PathBuf {
@@ -37,13 +55,14 @@ pub fn begin_loading(core: &Core, dir: &Path) -> Result<Vec<Loading>> {
     };
     let begin = |set: Arc<SetState>| {
         let path = path(dir, &set);
-        let mut body = BufReader::new(File::open(&path).ok()?);
-        let rebuild = set.filter.begin_load(nonce, &mut body);
+        let mut file = BufReader::new(File::open(&path).ok()?);
+        let rebuild = set.filter.begin_load(nonce, &mut file);
         let rebuild = rebuild.inspect_err(|e| tracing::warn!("not using {}: {e}", path.display()));
+        let (start, file) = (file.stream_position().ok()?, None);
         Some(Loading {
             rebuild: rebuild.ok()?,
             set,
-            body,
+            body: Body { path, start, file },
         })
     };
     Ok(core.all_sets().into_iter().filter_map(begin).collect())
@@ -60,7 +79,10 @@ pub fn save(core: &Core, dir: &Path) -> io::Result<()> {
         }
     }
     let sets = core.all_sets();
-    for set in sets.iter().filter(|set| set.filter.is_complete()) {
+    for set in sets
+        .iter()
+        .filter(|set| set.filter.is_worth_saving(set.counts().rows))
+    {
         // Not synced: its checksum catches whatever a power cut leaves of it.
         let mut file = BufWriter::new(File::create(path(dir, set))?);
         let saved = set.filter.save(nonce, &mut file).and_then(|_| file.flush());

@@ -17,6 +17,7 @@ use super::txn::Txn;
 use crate::lsm::WriteBatch;
 use crate::{Error, Result};
 
+/// The most that the queue holds, where requests have the memory for it.
 const QUEUE_BYTES: usize = 32 << 20;
 /// How long a request waits for room in the queue before it is refused.
 const QUEUE_WAIT: Duration = Duration::from_secs(10);
@@ -59,6 +60,7 @@ struct WriterStatus {
 pub struct Writer {
     queue: mpsc::Sender<Message>,
     room: Arc<Semaphore>,
+    capacity: usize,
     status: Arc<WriterStatus>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -67,6 +69,7 @@ impl Writer {
     pub fn start(core: Arc<Core>) -> Result<Self> {
         let (queue, jobs) = mpsc::channel();
         let status = Arc::<WriterStatus>::default();
+        let capacity = core.options.requests.in_flight.min(QUEUE_BYTES);
         let thread = WriterThread {
             core,
             jobs,
@@ -75,7 +78,8 @@ impl Writer {
         };
         Ok(Self {
             queue,
-            room: Arc::new(Semaphore::new(QUEUE_BYTES)),
+            room: Arc::new(Semaphore::new(capacity)),
+            capacity,
             status,
             thread: Mutex::new(Some(crate::util::spawn("writer", || thread.run())?)),
         })
@@ -88,7 +92,7 @@ impl Writer {
         bytes: usize,
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let bytes = (bytes + 512).min(QUEUE_BYTES) as u32;
+        let bytes = (bytes + 512).min(self.capacity) as u32;
         let room = self.room.clone().acquire_many_owned(bytes);
         let Ok(Ok(room)) = tokio::time::timeout(QUEUE_WAIT, room).await else {
             return Err(Error::Unavailable(
@@ -157,7 +161,7 @@ impl Writer {
     }
 
     pub fn queued_bytes(&self) -> u64 {
-        (QUEUE_BYTES - self.room.available_permits()) as u64
+        (self.capacity - self.room.available_permits()) as u64
     }
 
     pub fn failed_commits(&self) -> u64 {

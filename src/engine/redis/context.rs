@@ -10,6 +10,8 @@ use crate::engine::EngineOptions;
 use crate::filter::MemoryBudget;
 use crate::{Error, Result};
 
+const MAX_QUEUED_BYTES: usize = 256 << 20;
+
 pub struct Context {
     pub store: Arc<RedisStore>,
     /// One for each partition.
@@ -20,6 +22,19 @@ pub struct Context {
 }
 
 impl Context {
+    /// Calls outlive requests that time out, so claims are refused once they hold as much memory as
+    /// requests may.
+    pub fn admit(&self) -> Result<()> {
+        let requests = self.options.requests;
+        let most = (requests.in_flight + requests.largest).min(MAX_QUEUED_BYTES);
+        if self.store.queued_bytes.load(Relaxed) < most as u64 {
+            return Ok(());
+        }
+        Err(Error::Unavailable(
+            "too many claims are waiting for the store: retry shortly".into(),
+        ))
+    }
+
     pub async fn timed<T>(&self, commit: impl Future<Output = Result<T>>) -> Result<T> {
         let started = Instant::now();
         let outcome = commit.await;

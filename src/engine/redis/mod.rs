@@ -52,8 +52,9 @@ use self::keyspace::Keyspace;
 use self::layout::{FORMAT, Tag};
 use self::registry::{CatalogView, Registry, VIEW_LIFE};
 use self::store::RedisStore;
+use super::limits::{check_room_for_set, first_filter};
 use super::{Chunks, Engine, EngineOptions, EngineStats, KeySet, Put};
-use crate::filter::{LiveFilter, MemoryBudget};
+use crate::filter::MemoryBudget;
 use crate::model::{Record, SetChange, SetSettings};
 use crate::{Error, Result};
 
@@ -97,8 +98,10 @@ impl RedisEngine {
 
     async fn create(&self, view: &CatalogView, settings: SetSettings) -> Result<bool> {
         let Context { store, budget, .. } = &*self.context;
+        let present = view.catalog.sets.values().map(|set| &set.settings.rules);
+        check_room_for_set(&settings, present, self.context.options.max_sets)?;
         // Only to refuse a filter that does not fit.
-        LiveFilter::new(settings.filter, settings.rules.seed, budget)?;
+        first_filter(&settings, budget)?;
         let id = store.unique();
         let keyspace = Keyspace::new(store, &self.context.tags, id);
         if let Err(why) = keyspace.create().await {
@@ -185,7 +188,10 @@ impl Engine for RedisEngine {
             if !may_change {
                 return Ok(Put::Refused);
             }
-            set.partitions.mirror.filter.check_spec(settings.filter)?;
+            set.partitions
+                .mirror
+                .filter
+                .check_spec(settings.filter_spec())?;
             let listing = Edit::list(&Listed { id, settings })?;
             if self.commit(&view, &[listing]).await? {
                 drop(changing);
@@ -234,6 +240,7 @@ impl Engine for RedisEngine {
             queued_jobs: store.queued_calls.load(Relaxed),
             queued_bytes: store.queued_bytes.load(Relaxed),
             failed_commits: self.context.failed_commits.load(Relaxed),
+            sets: self.registry.last().sets.len() as u64,
             filter_bytes: budget.used(),
             filter_limit_bytes: budget.limit(),
             ..EngineStats::default()

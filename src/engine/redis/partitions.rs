@@ -28,7 +28,8 @@ pub struct Partitions {
 
 impl Partitions {
     pub fn new(context: &Arc<Context>, Listed { id, settings }: &Listed) -> Self {
-        let filter = LiveFilter::incomplete(settings.filter, settings.rules.seed, &context.budget);
+        let filter =
+            LiveFilter::incomplete(settings.filter_spec(), settings.rules.seed, &context.budget);
         Self {
             name: settings.name.clone(),
             context: context.clone(),

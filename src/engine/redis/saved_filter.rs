@@ -14,7 +14,8 @@ use crate::{Error, Result};
 const CHUNK_BYTES: usize = 4 << 20;
 
 pub async fn save_filter(partitions: Arc<Partitions>) -> Result<()> {
-    if status::read(&partitions).await?.rows() == 0 || !partitions.mirror.filter.is_complete() {
+    let rows = status::read(&partitions).await?.rows();
+    if !partitions.mirror.filter.is_worth_saving(rows) {
         return Ok(());
     }
     partitions.keyspace.erase_chunks().await?;

@@ -21,6 +21,10 @@ use crate::{Error, Result};
 const REMEMBERED_KEYS: usize = 1 << 16;
 const MAX_SHRINKAGE: u64 = 1 << 10;
 
+/// Pages start short, and grow while they stay under about this size.
+const PAGE_BYTES: usize = 2 << 20;
+const FIRST_PAGE: usize = 32;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     /// Keys that have a row, expired or not.
@@ -32,6 +36,10 @@ pub enum Form {
 
 pub trait Scanned: FromRedisValue + Send {
     fn key(&self) -> &[u8];
+
+    fn bytes(&self) -> usize {
+        self.key().len()
+    }
 }
 
 impl Scanned for Vec<u8> {
@@ -44,6 +52,10 @@ impl Scanned for Described {
     fn key(&self) -> &[u8] {
         &self.0
     }
+
+    fn bytes(&self) -> usize {
+        self.0.len() + self.1.len() + self.2.len()
+    }
 }
 
 pub struct KeyScan {
@@ -54,6 +66,7 @@ pub struct KeyScan {
     range: Vec<u8>,
     partition: usize,
     place: ScanPosition,
+    page_keys: usize,
 }
 
 /// How far the scan of one partition has come.
@@ -83,6 +96,7 @@ impl KeyScan {
             range,
             partition: 0,
             place: ScanPosition::default(),
+            page_keys: FIRST_PAGE,
         }
     }
 
@@ -92,16 +106,19 @@ impl KeyScan {
         if partition == keyspace.partitions() {
             return Ok(None);
         }
-        let (form, count) = match self.form {
+        let (form, most) = match self.form {
             Form::All => ("all", CALL_KEYS),
             Form::Live => ("live", CALL_KEYS),
             Form::Described => ("described", CALL_KEYS / 2),
         };
+        let count = self.page_keys.min(most);
         let cursor = self.place.cursor.as_ref().unwrap_or(&self.start);
         let call = keyspace.keys_call(partition, "page", Replicated);
         let call = call.with((form, self.ordered, cursor, &self.range, count));
         let reply = self.partitions.send(partition, call, Effect::None).await?;
         let (cursor, rows, mut page): (Vec<u8>, u64, Vec<T>) = parse(reply.value)?;
+        let bytes: usize = page.iter().map(T::bytes).sum();
+        self.page_keys = (PAGE_BYTES * page.len().max(1) / bytes.max(1)).clamp(1, 2 * count);
 
         if !self.ordered {
             self.place.check_connection(reply.connection)?;

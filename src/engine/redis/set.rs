@@ -14,6 +14,7 @@ use super::scan::{Form, KeyScan};
 use super::store::Consistency::{Primary, Replicated};
 use super::{keys, leases, rebuild, reclaim, refill, saved_filter, status, work};
 use crate::Result;
+use crate::engine::limits::too_many_leases;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
 use crate::model::{
     Ending, Failure, KeyBatch, KeyRules, LeaseId, Reclaim, SetSettings, UnfinishedKey,
@@ -46,7 +47,10 @@ impl RedisSet {
     }
 
     pub fn change(&self, settings: &SetSettings) {
-        self.partitions.mirror.filter.set_spec(settings.filter);
+        self.partitions
+            .mirror
+            .filter
+            .set_spec(settings.filter_spec());
         self.settings.write().clone_from(settings);
     }
 
@@ -74,7 +78,7 @@ impl KeySet for RedisSet {
     async fn claim(&self, keys: Arc<KeyBatch>, mut claim: Claim) -> Result<Vec<Verdict>> {
         claim.ttl = claim.ttl.or(self.settings.read().ttl.map(|span| span.0));
         let partitions = &self.partitions;
-        partitions.context.store.admit()?;
+        partitions.context.admit()?;
         // If the lease lapses after this, the keys name a lapsed holder, and maintenance queues them.
         if let Some(lease) = claim.lease() {
             leases::ttl(partitions, "ttl", lease, Primary).await?;
@@ -106,9 +110,14 @@ impl KeySet for RedisSet {
 
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
         let lease = LeaseId::random()?;
-        let arguments = (lease.to_string(), millis(ttl));
-        let open = self.partitions.ask_leases("open", arguments, Replicated);
-        let () = open.await?;
+        let most = self.partitions.context.options.max_leases;
+        let arguments = (lease.to_string(), millis(ttl), most);
+        let open = self
+            .partitions
+            .ask_leases::<u64>("open", arguments, Replicated);
+        if open.await? == 0 {
+            return Err(too_many_leases(most));
+        }
         Ok(lease)
     }
 

@@ -8,15 +8,12 @@ use redis::{Arg, Cmd, FromRedisValue, ToRedisArgs, Value};
 use super::layout::Tag;
 use super::net::{Router, ScriptCall, ScriptReply};
 use super::{RedisOptions, codec};
+use crate::Result;
 use crate::engine::RECEIPTS_PER_LEASE;
 use crate::model::{LAPSE_REASON, MAX_LAPSES};
-use crate::{Error, Result};
 
 /// The most keys in one call, so that no script holds its node for long.
 pub const CALL_KEYS: usize = 1000;
-
-/// Claims are refused while this much waits for the store.
-const MAX_QUEUED_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Script {
@@ -131,15 +128,6 @@ impl RedisStore {
 
     pub async fn ask<T: FromRedisValue>(&self, call: ScriptCall) -> Result<T> {
         parse(self.send(call).await?.value)
-    }
-
-    pub fn admit(&self) -> Result<()> {
-        if self.queued_bytes.load(Relaxed) < MAX_QUEUED_BYTES {
-            return Ok(());
-        }
-        Err(Error::Unavailable(
-            "too many claims are waiting for the store: retry shortly".into(),
-        ))
     }
 }
 

@@ -144,6 +144,16 @@ impl KeyBatch {
         self.digest
     }
 
+    /// The length of all keys in their stored form.
+    pub fn key_bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// The same with their spellings.
+    pub fn text_bytes(&self) -> usize {
+        self.bytes.len() + self.spellings.iter().map(|s| s.1.len()).sum::<usize>()
+    }
+
     /// Roughly the memory that the batch holds.
     pub fn memory_bytes(&self) -> usize {
         let spelled: usize = self.spellings.iter().map(|s| s.1.len() + 32).sum();

@@ -13,6 +13,8 @@ use crate::util::Size;
 use crate::{Error, Result};
 
 pub const DEFAULT_CAPACITY: u64 = 10_000_000;
+/// What a set other than `default` starts with if it has no size.
+pub const SMALL_CAPACITY: u64 = 1000;
 pub const DEFAULT_FPR: f64 = 0.01;
 
 pub const MAX_CAPACITY: u64 = 1_000_000_000_000_000;
@@ -43,6 +45,13 @@ pub struct FilterSpec {
     pub fpr: Option<f64>,
     /// Bytes. Also caps growth.
     pub memory: Option<u64>,
+}
+
+impl FilterSpec {
+    /// Whether it says how large the filter is. A rate alone does not.
+    pub fn is_sized(&self) -> bool {
+        self.capacity.is_some() || self.memory.is_some()
+    }
 }
 
 /// A spec with its gaps filled in.

@@ -14,6 +14,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use super::access::Access;
 use super::app::{App, ServerOptions};
 use super::call::Call;
+use super::deliver::deliver;
 use super::metrics::Metrics;
 use super::openapi;
 use super::receive::receive;
@@ -139,7 +140,9 @@ impl Gate {
             body,
             path: params,
         };
-        (route.handler)(call).await.into_response()
+        let mut response = (route.handler)(call).await.into_response();
+        deliver(&mut response, &self.app.service.budget);
+        response
     }
 
     fn record(&self, found: Option<Match>, id: &HeaderValue, response: &Response, took: Duration) {

@@ -161,8 +161,9 @@ pub async fn rebuild(call: Call<'_>) -> Reply {
 }
 
 pub async fn list_sets(call: Call<'_>) -> Reply {
+    let permit = call.app.service.admit_listing().await?;
     let sets = call.app.service.sets(call.role).await?;
-    Ok(Json(Sets { sets }).into_response())
+    Ok(respond::with_permit(&Sets { sets }, 0, permit))
 }
 
 pub async fn get_set(call: Call<'_>) -> Reply {
@@ -198,9 +199,10 @@ pub async fn readyz(call: Call<'_>) -> Reply {
 
 pub async fn metrics(call: Call<'_>) -> Reply {
     let app = call.app;
+    let permit = app.service.admit_listing().await?;
     let text = app.metrics.scrape(&app.service, call.role).await?;
     let kind = "text/plain; version=0.0.4; charset=utf-8";
-    Ok(([(header::CONTENT_TYPE, kind)], text).into_response())
+    Ok(respond::whole(kind, text.into(), permit))
 }
 
 pub async fn openapi(call: Call<'_>) -> Reply {

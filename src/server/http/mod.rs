@@ -6,6 +6,7 @@
 pub mod access;
 pub mod app;
 mod call;
+mod deliver;
 pub mod gate;
 mod handlers;
 mod metrics;

@@ -10,6 +10,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::app::App;
 use super::respond::charged;
+use crate::service::COPIES;
 use crate::service::admission::{BodyCharge, BodyPool, LARGE_BODY, overloaded};
 use crate::wire::problem::{Code, Problem};
 
@@ -25,6 +26,8 @@ pub async fn receive(app: &App, mut body: Incoming) -> Result<Bytes, Problem> {
     if declared.is_some_and(|length| length > limit) {
         return Err(too_large(app));
     }
+    let check_fits = |length: usize| budget.check_fits(length.saturating_mul(COPIES));
+    check_fits(declared.unwrap_or(0) as usize)?;
     let most = declared.unwrap_or(limit) as usize;
     // A body of unknown length counts as small until it proves otherwise.
     let mut bound = declared.map_or(most.min(LARGE_BODY), |_| most);
@@ -39,6 +42,7 @@ pub async fn receive(app: &App, mut body: Incoming) -> Result<Bytes, Problem> {
         if length > most {
             return Err(too_large(app));
         }
+        check_fits(length)?;
         if buffer.is_empty() && body.is_end_stream() {
             return Ok(piece);
         }

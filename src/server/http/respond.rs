@@ -7,9 +7,10 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use serde::{Serialize, Serializer};
 
+use super::deliver::LongAnswer;
 use crate::engine::Verdict;
 use crate::model::KeyBatch;
-use crate::service::admission::{Permit, shrink};
+use crate::service::admission::Permit;
 use crate::service::{Answer, ByPosition};
 use crate::wire::bodies::{KeysAnswer, field};
 use crate::wire::json;
@@ -83,19 +84,24 @@ pub fn count(field: &'static str, answer: Answer<u64>) -> Response {
     with_permit(&body, 0, answer.permit)
 }
 
-/// JSON of about `room` bytes. A long answer stays charged to the permit until it has been sent.
+/// JSON of about `room` bytes.
 pub fn with_permit(value: &impl Serialize, room: usize, permit: Permit) -> Response {
     let mut out = Vec::with_capacity(room + 32);
     json::write(&mut out, value);
-    let body = if out.len() <= CONNECTION_BUFFER {
-        out.into()
+    whole("application/json", out, permit)
+}
+
+/// An answer that was made under `permit`. The gate sends a long one through `deliver`.
+pub fn whole(kind: &'static str, bytes: Vec<u8>, permit: Permit) -> Response {
+    let mut response = Response::new(Body::empty());
+    if bytes.len() <= CONNECTION_BUFFER {
+        *response.body_mut() = bytes.into();
     } else {
-        let kept = shrink(permit, out.capacity());
-        charged(out, kept)
-    };
-    let mut response = Response::new(Body::from(body));
-    let kind = HeaderValue::from_static("application/json");
-    response.headers_mut().insert(header::CONTENT_TYPE, kind);
+        response
+            .extensions_mut()
+            .insert(LongAnswer::new(bytes, permit));
+    }
+    (response.headers_mut()).insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
     response
 }
 

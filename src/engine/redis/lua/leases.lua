@@ -44,7 +44,9 @@ local function first_deadline()
   return tonumber(call('HGET', STATE, 'first-deadline') or NEVER)
 end
 
-function ops.open(id, ttl)
+-- A replica reads a set's leases whole, so `most` limits them.
+function ops.open(id, ttl, most)
+  if most and call('HLEN', LEASES) >= tonumber(most) then return 0 end
   if now + ttl < first_deadline() then call('HSET', STATE, 'first-deadline', digits(now + ttl)) end
   call('HSET', LEASES, id, digits(now + ttl) .. ' ' .. digits(ttl))
   call('ZADD', DEADLINES, digits(now + ttl), id)
