@@ -99,6 +99,11 @@ impl Holders {
         self.deadlines = self.open.keys().map(|&id| (0, id)).collect();
     }
 
+    /// Open leases, and ended ones that are not yet forgotten.
+    pub fn lease_count(&self) -> u64 {
+        (self.open.len() + self.ended.len()) as u64
+    }
+
     pub fn is_open(&self, id: LeaseId) -> bool {
         self.open.contains_key(&id)
     }

@@ -42,7 +42,8 @@ impl Core {
         for pair in snapshot.scan(&[Space::Settings as u8]) {
             let (key, value) = pair?;
             let settings = decode_settings(&value)?;
-            let filter = LiveFilter::incomplete(settings.filter, settings.rules.seed, &budget);
+            let filter =
+                LiveFilter::incomplete(settings.filter_spec(), settings.rules.seed, &budget);
             let set = SetState::new(schema::set_of(&key)?, settings, filter);
             sets.insert(set.settings().name, Arc::new(set));
         }
