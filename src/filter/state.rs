@@ -125,7 +125,8 @@ impl FilterState {
             return true;
         };
         if planned.kind == FilterKind::Bitmap {
-            let more_room = self.room().min(self.sizing.limit) / 5 * 4 > gauge.layout.bytes;
+            let room = self.room().saturating_sub(EMPTY_BITMAP_BYTES);
+            let more_room = room.min(self.sizing.limit) / 5 * 4 > gauge.layout.bytes;
             let fewer_rows = rows < gauge.keys - gauge.keys / 4 && !self.is_as_last_scanned(rows);
             return more_room || fewer_rows;
         }

@@ -97,7 +97,9 @@ fn a_stored_set_gets_the_best_filter_that_a_shrunken_budget_allows() {
     let stored = spec(Bloom, 1_000_000, 0.01);
     let filter = LiveFilter::incomplete(stored, SEED, &MemoryBudget::new(10_000));
     assert_eq!(settle(&filter, 0..20_000), 1);
-    assert_eq!(filter.stats(20_000).k, Some(3));
+    // An eighth is left for other sets.
+    let stats = filter.stats(20_000);
+    assert_eq!((stats.k, stats.memory_bytes), (Some(2), 8744));
     assert_holds(&filter, 0..20_000);
 
     let filter = LiveFilter::incomplete(stored, SEED, &MemoryBudget::new(0));

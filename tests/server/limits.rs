@@ -2,7 +2,7 @@ use std::thread;
 
 use serde_json::json;
 
-use crate::support::{Server, wait_for};
+use crate::support::{Reply, Server, wait_for};
 use crate::wire::Wire;
 use crate::{assert_problem, metric, urls};
 
@@ -150,31 +150,60 @@ fn slow_senders_starve_nobody() {
     }
 }
 
-#[test]
-fn with_no_room_a_request_gets_a_503_and_probes_still_answer() {
-    let server = Server::builder()
-        .args(["--overload-timeout", "50ms"])
-        .start();
+/// Leaves unread an answer that is far larger than a socket's buffers.
+fn leave_unread(server: &Server) -> Wire {
     server.put("/sets/n", json!({"keys": "integer"})).ok();
-    // An unread answer keeps its memory, and this one is far larger than a socket's buffers.
-    let mut unread = Wire::to(&server);
+    let mut unread = Wire::to(server);
     unread.post(
         "/sets/n/check",
         &json!({"keys": vec![-1; 100_000]}).to_string(),
     );
     let checks = r#"firstseen_http_request_duration_seconds_count{operation="check"}"#;
     wait_for("the answer", || {
-        (metric(&server, checks) == 1.0).then_some(())
+        (metric(server, checks) == 1.0).then_some(())
     });
-    let large = || server.post("/add", json!({"keys": vec!["a"; 100_000]}));
-    assert_problem(large(), 503, "overloaded", "`max_in_flight_bytes`");
-    let small = server.post("/add", json!({"key": "a"}));
-    assert_eq!(small.ok(), json!({"added": 1}));
+    unread
+}
+
+fn large_claim(server: &Server) -> Reply {
+    server.post("/add", json!({"keys": vec!["a"; 100_000]}))
+}
+
+#[test]
+fn an_unread_answer_waits_for_its_reader_and_holds_up_nobody() {
+    let server = Server::builder()
+        .args(["--overload-timeout", "50ms"])
+        .start();
+    let mut unread = leave_unread(&server);
+    assert_eq!(large_claim(&server).ok(), json!({"added": 1}));
+    assert_eq!(unread.reply().ok()["rejected"][99_999]["index"], 99_999);
+}
+
+#[test]
+fn with_no_room_for_its_answer_a_client_that_does_not_read_is_cut_off() {
+    let flags = ["--max-in-flight-bytes", "4MiB", "--write-timeout", "1h"];
+    let server = Server::builder().args(flags).start();
+    // The answer has no room to wait in, but a client that reads gets all of it.
+    let whole = leave_unread(&server).reply();
+    assert_eq!(whole.ok()["rejected"][99_999]["index"], 99_999);
+
+    let server = Server::builder()
+        .args(flags)
+        .args(["--overload-timeout", "200ms"])
+        .start();
+    let mut unread = leave_unread(&server);
+    assert_eq!(server.post("/add", json!({"key": "a"})).ok()["added"], 1);
     for path in ["/healthz", "/readyz", "/metrics", "/", "/params"] {
         assert_eq!(server.get(path).status, 200, "{path}");
     }
-    drop(unread);
-    wait_for("room", || (large().status == 200).then_some(()));
+    wait_for("room", || match large_claim(&server) {
+        reply if reply.status == 200 => Some(()),
+        refusal => {
+            assert_problem(refusal, 503, "overloaded", "`max_in_flight_bytes`");
+            None
+        }
+    });
+    assert!(unread.rest().len() < whole.body.len());
 }
 
 #[cfg(target_os = "linux")]
@@ -257,6 +286,7 @@ fn a_thousand_busy_connections_stay_within_the_stated_memory() {
         "5m",
     ];
     let server = Server::builder()
+        .args(["--max-connections", "1100"])
         .args(patient)
         .args(["--capacity", "1k"])
         .start();
