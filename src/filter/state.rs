@@ -114,7 +114,12 @@ impl FilterState {
             FilterKind::Bitmap => false,
             _ if now.layers > 1 || stale && is_well_past(planned.rate(rows)) => true,
             FilterKind::Cuckoo => is_larger(|layout| layout.capacity),
-            FilterKind::Bloom | FilterKind::Counting => is_larger(|layout| layout.bytes),
+            FilterKind::Bloom | FilterKind::Counting => {
+                // With no room to grow, fewer hash functions lower the rate. A filter whose memory
+                // was given keeps the shape that was asked for.
+                let may_reshape = self.sizing.spec.memory.is_none();
+                is_larger(|layout| layout.bytes) || may_reshape && is_well_past(planned.rate(rows))
+            }
         };
         better.then_some(planned)
     }

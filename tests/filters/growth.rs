@@ -82,6 +82,16 @@ fn the_budget_holds_and_is_given_back() {
 }
 
 #[test]
+fn a_filter_that_cannot_grow_takes_fewer_hash_functions() {
+    let budget = MemoryBudget::new(14_000);
+    let filter = LiveFilter::new(spec(Bloom, 10_000, 0.01), SEED, &budget).unwrap();
+    assert!(load(&filter, 50_000, 500) <= 4);
+    // The best is 0.41, and with its first seven the rate would be over 0.8.
+    assert!(filter.stats(50_000).estimated_fpr < 1.5 * 0.41);
+    assert_holds(&filter, 0..50_000);
+}
+
+#[test]
 fn a_set_that_would_not_fit_is_refused_until_another_goes() {
     let (budget, large) = (MemoryBudget::new(2_000_000), spec(Bloom, 1_000_000, 0.01));
     let first = LiveFilter::new(large, SEED, &budget).unwrap();
