@@ -20,7 +20,8 @@ const MAX_RUNS: usize = 28;
 
 pub fn flush_until_closed(state: &State) {
     while let Some(memtable) = next_sealed(state) {
-        let failure = state.with_room(0, || flush(state, memtable)).err();
+        let bytes = memtable.committed() as u64;
+        let failure = state.with_room(bytes, || flush(state, memtable)).err();
         let mut work = state.background.lock();
         work.flush_failure = failure;
         state.changed.notify_all();

@@ -1,7 +1,7 @@
 //! Disk space that only flushes, merges and commits that free data may use.
 //!
-//! It is held as a file, so that it is still there when something else fills the disk. The file is
-//! emptied while work needs the space, and filled again afterwards.
+//! It is held as a file, so that it is still there when something else fills the disk. Work borrows
+//! what it needs by shortening the file, which is filled again afterwards.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -31,11 +31,13 @@ pub fn table_bytes(used: u64, free: u64, write_buffer: u64) -> u64 {
 pub struct Footprint {
     pub table_bytes: u64,
     merge_bytes: u64,
+    /// Enough for a small commit and a new manifest, and so to delete a set.
+    pub last_resort: u64,
 }
 
 impl Footprint {
     /// A merge may have copied all but the last key of one table of each run before it can delete
-    /// any, while it writes one more table and the manifest.
+    /// any, while it writes one more table.
     pub fn of(runs: &[Run]) -> Self {
         let largest = |run: &Run| {
             run.extents
@@ -47,20 +49,20 @@ impl Footprint {
         let manifest = run::extents(runs).map(|it| 200 + it.keys.start.len() + it.keys.end.len());
         Self {
             table_bytes: run::extents(runs).map(run::Extent::bytes).sum(),
-            merge_bytes: largest.iter().chain(largest.iter().max()).sum::<u64>()
-                + 3 * manifest.sum::<usize>() as u64,
+            merge_bytes: largest.iter().chain(largest.iter().max()).sum(),
+            last_resort: (32 << 10) + 3 * manifest.sum::<usize>() as u64,
         }
     }
 
     /// The part of the reserve that commits may use.
     pub fn for_commits(&self, log_bytes: u64) -> u64 {
         let used = self.table_bytes + log_bytes;
-        (32 << 10) + used.min(1 << 20) + (used / 32).min(16 << 20)
+        used.min(1 << 20) + (used / 32).min(16 << 20)
     }
 
     /// The whole reserve: also enough to flush the logs, and to merge.
     pub fn reserve(&self, log_bytes: u64) -> u64 {
-        self.for_commits(log_bytes) + log_bytes + self.merge_bytes
+        self.for_commits(log_bytes) + log_bytes + self.merge_bytes + self.last_resort
     }
 }
 
@@ -75,11 +77,9 @@ struct Held {
     /// Missing while the disk has no room even for an empty file.
     file: Option<File>,
     bytes: u64,
-    borrowers: usize,
+    /// What is lent to work that may take the last resort, and to larger work.
+    lent: [u64; 2],
 }
-
-/// While this lives, the reserve is not filled again.
-pub struct Borrowed<'a>(&'a Reserve);
 
 impl Reserve {
     pub fn new(folder: &Arc<Folder>) -> Self {
@@ -95,8 +95,9 @@ impl Reserve {
         self.room.load(Relaxed)
     }
 
-    /// Brings the file to about `needed` bytes, as far as the disk allows.
-    pub fn balance(&self, needed: u64) {
+    /// Brings the file to about the size that a store needs, as far as the disk and loans allow.
+    pub fn balance(&self, footprint: Footprint, log_bytes: u64) {
+        let needed = footprint.reserve(log_bytes);
         let held = &mut *self.held.lock();
         if held.file.is_none() {
             let mut options = File::options();
@@ -108,18 +109,21 @@ impl Reserve {
             held.bytes = held.file.as_ref().map_or(0, len);
         }
         let free = self.folder.free_bytes().unwrap_or(1 << 60).min(1 << 60);
-        let room = (free + held.bytes) as i64 - needed as i64;
+        let available = free + held.bytes;
+        let room = available as i64 - needed as i64;
         self.room.store(room, Relaxed);
+        let [small, large] = held.lent;
+        let kept = footprint.last_resort.min(available);
+        let most = available.saturating_sub(large).max(kept).saturating_sub(small);
         // With room to spare it is made larger, so that it need not grow with every commit.
         let spare = if room > needed as i64 { needed / 4 } else { 0 };
-        let Some(file) = held.file.as_ref().filter(|_| held.borrowers == 0) else {
+        let (Some(file), target) = (&held.file, most.min(needed + spare)) else {
             return;
         };
-        let target = (needed + spare).min(free + held.bytes);
-        if held.bytes < needed.min(target) {
+        if held.bytes < most.min(needed) {
             // Where the file system cannot do this, the reserve is only a margin of free space.
             let _ = fallocate(file, FallocateFlags::empty(), 0, target);
-        } else if held.bytes > needed + 2 * spare {
+        } else if held.bytes > most.min(needed + 2 * spare) {
             let _ = file.set_len(target);
         } else {
             return;
@@ -127,27 +131,15 @@ impl Reserve {
         held.bytes = len(file);
     }
 
-    /// Frees the reserve unless the disk has `bytes` without it.
-    pub fn borrow(&self, bytes: u64) -> Option<Borrowed<'_>> {
-        let mut held = self.held.lock();
-        if self.folder.free_bytes().is_none_or(|free| free >= bytes) {
-            return None;
-        }
-        if held
-            .file
-            .as_ref()
-            .is_some_and(|file| file.set_len(0).is_ok())
-        {
-            held.bytes = 0;
-        }
-        held.borrowers += 1;
-        Some(Borrowed(self))
-    }
-}
-
-impl Drop for Borrowed<'_> {
-    fn drop(&mut self) {
-        self.0.held.lock().borrowers -= 1;
+    /// Has `balance` leave about `bytes` free while `work` runs.
+    pub fn lend<T>(&self, bytes: u64, footprint: Footprint, work: impl FnOnce() -> T) -> T {
+        let kind = usize::from(bytes > footprint.last_resort);
+        // Any work may need a new manifest, and a few blocks of the file system.
+        let bytes = bytes + footprint.last_resort;
+        self.held.lock().lent[kind] += bytes;
+        let outcome = work();
+        self.held.lock().lent[kind] -= bytes;
+        outcome
     }
 }
 

@@ -3,7 +3,7 @@
 //! Lock order: `flushed`, then `background`, then `version`.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use super::manifest;
 use super::memtable::Memtable;
 use super::reserve::{self, Footprint, Reserve};
-use super::run::Run;
-use super::table::TableContext;
+use super::run::{self, Run};
+use super::table::{SsTable, TableContext};
 use super::version::Version;
 use super::{Garbage, LsmOptions};
 use crate::{Error, Result};
@@ -28,6 +28,7 @@ pub struct State {
     /// The last commit that the runs hold. Locked while they change.
     flushed: Mutex<u64>,
     footprint: Mutex<Footprint>,
+    retired: Mutex<Vec<Weak<SsTable>>>,
     pub background: Mutex<Background>,
     /// Signals a change of `background`, `version` or `closing`.
     pub changed: Condvar,
@@ -74,6 +75,7 @@ impl State {
             options,
             flushed: flushed.into(),
             footprint: Footprint::of(&version.runs).into(),
+            retired: Mutex::default(),
             background: Mutex::new(Background {
                 garbage: Arc::new(NoGarbage),
                 wants_survey: true,
@@ -137,6 +139,11 @@ impl State {
             }
         });
         drop(last_flushed);
+        let unlisted = run::extents(&old).filter(|extent| !extent.table.is_listed());
+        let mut retired = self.retired.lock();
+        retired.retain(|table| table.strong_count() > 0);
+        retired.extend(unlisted.map(|extent| Arc::downgrade(&extent.table)));
+        drop(retired);
         // A table's last holder deletes its file, which can be slow. Waiting spares a request that.
         for _ in (0..50).take_while(|_| flushed.is_none() && Arc::strong_count(&old) > 1) {
             std::thread::sleep(Duration::from_millis(1));
@@ -175,21 +182,26 @@ impl State {
         has_loaded
     }
 
+    /// Whether readers keep tables on the disk that merges have replaced.
+    pub fn has_retired_tables(&self) -> bool {
+        self.retired.lock().iter().any(|table| table.strong_count() > 0)
+    }
+
     pub fn footprint(&self) -> Footprint {
         *self.footprint.lock()
     }
 
     pub fn balance_reserve(&self) {
-        let needed = self.footprint().reserve(self.version().log_bytes());
-        self.reserve.balance(needed);
+        let log_bytes = self.version().log_bytes();
+        self.reserve.balance(self.footprint(), log_bytes);
     }
 
-    /// Runs work that writes about `bytes`, on the reserve if the disk has no room without it.
+    /// Runs work that writes up to `bytes`, on the reserve if the disk has no room without it.
     pub fn with_room<T>(&self, bytes: u64, work: impl FnOnce() -> T) -> T {
-        let needed = self.footprint().reserve(self.version().log_bytes());
-        let borrowed = self.reserve.borrow(bytes.saturating_add(needed));
-        let outcome = work();
-        drop(borrowed);
+        let outcome = self.reserve.lend(bytes, self.footprint(), || {
+            self.balance_reserve();
+            work()
+        });
         self.balance_reserve();
         outcome
     }

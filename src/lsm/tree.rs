@@ -35,7 +35,7 @@ const LOG_LIFE_ON_A_FULL_DISK: Duration = Duration::from_millis(500);
 /// A commit of this size, such as a set's deletion, may take the last of the reserve.
 const SMALL_COMMIT: u64 = 4 << 10;
 /// How long a larger one waits on a full disk for merges to free some.
-const ROOM_WAIT: Duration = Duration::from_secs(30);
+const ROOM_WAIT: Duration = Duration::from_secs(20);
 const RECHECK: Duration = Duration::from_millis(100);
 
 pub struct LsmTree {
@@ -134,11 +134,11 @@ impl LsmTree {
         let mut work = state.background.lock();
         while !fits() {
             state.check_open()?;
-            let has_failed = work.flush_failure.is_some() || work.merge_failure.is_some();
-            if has_failed || Instant::now() > deadline {
+            if Instant::now() > deadline {
                 return Err(self.disk_full());
             }
-            if state.version().sealed.is_empty() && !work.wants_survey && !work.is_freeing {
+            let is_busy = work.wants_survey || work.is_freeing || work.merge_failure.is_some();
+            if !is_busy && state.version().sealed.is_empty() {
                 break;
             }
             state.changed.wait_for(&mut work, RECHECK);
@@ -159,7 +159,7 @@ impl LsmTree {
         let appended = match wal.append(commit, batch, padding) {
             Err(error) if is_full(&error) => self
                 .state
-                .with_room(u64::MAX, || wal.append(commit, batch, 0)),
+                .with_room(batch.as_bytes().len() as u64, || wal.append(commit, batch, 0)),
             outcome => outcome,
         };
         appended.map_err(cannot("commit to", &wal.path))

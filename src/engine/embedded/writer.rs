@@ -248,7 +248,10 @@ impl WriterThread {
         self.core.options.commit_seconds.observe(seconds);
         self.nonce_erased |= !failed;
         self.status.failed_commits.fetch_add(failed.into(), Relaxed);
-        self.note(&outcome);
+        // A damaged block fails only the commits that read it.
+        if !matches!(outcome, Err(Error::Damaged { .. })) {
+            self.note(&outcome);
+        }
         outcome
     }
 

@@ -23,6 +23,7 @@ use super::state::State;
 use crate::{Error, Result};
 
 const PAUSE: Duration = Duration::from_secs(1);
+const READERS_PAUSE: Duration = Duration::from_millis(10);
 const RECHECK: Duration = Duration::from_secs(10);
 
 /// The pause after a survey is this many times as long as the survey, up to `LONGEST_SURVEY_PAUSE`.
@@ -73,16 +74,28 @@ struct Compactor<'a> {
     next_recheck: Instant,
 }
 
+#[derive(PartialEq, Eq)]
+enum Step {
+    None,
+    Taken,
+    /// A whole merge, after which another may be due before anything else.
+    Finished,
+}
+
 impl Compactor<'_> {
     /// Returns whether it found work.
     fn round(&mut self) -> Result<bool> {
         let state = self.state;
         let mut has_worked = self.drop_garbage_tables()?;
+        // The reserve covers a merge only if each step's inputs are gone before the next.
+        if state.room() == 0 && state.has_retired_tables() {
+            std::thread::sleep(READERS_PAUSE);
+            return Ok(true);
+        }
         self.survey_if_due();
-        if let Some(mut rewrite) = self.next_rewrite() {
-            while !rewrite.is_done() {
-                rewrite.step(state)?;
-            }
+        // Where the disk has no room for the one, the other may still make some.
+        let others = self.merge_for_order();
+        if others == Ok(Step::Finished) {
             return Ok(true);
         }
         if let Some(purge) = self.purges.front_mut() {
@@ -90,14 +103,7 @@ impl Compactor<'_> {
             self.purges.retain(|purge| !purge.is_done());
             has_worked = true;
         }
-        self.tiers.extend(self.next_tier());
-        // Purges come first on a full disk, as each merge under way takes room.
-        let must_wait = state.room() == 0 && !self.purges.is_empty();
-        if let Some(tier) = self.tiers.last_mut().filter(|_| !must_wait) {
-            tier.step(state)?;
-            self.tiers.retain(|tier| !tier.is_done());
-            has_worked = true;
-        }
+        has_worked |= others? == Step::Taken;
         if self.purges.is_empty() {
             self.purges.extend(self.scrub.step(state).map(Merge::purge));
         }
@@ -107,6 +113,28 @@ impl Compactor<'_> {
         }
         state.load_summaries();
         Ok(has_worked || !self.purges.is_empty())
+    }
+
+    /// Takes a step of a rewrite or a tier. Small ones are finished at once.
+    fn merge_for_order(&mut self) -> Result<Step> {
+        let state = self.state;
+        if let Some(rewrite) = self.next_rewrite() {
+            return rewrite.finish(state).map(|()| Step::Finished);
+        }
+        match self.next_tier() {
+            Some((small, bytes)) if bytes <= 2 * state.table_bytes() => {
+                return small.finish(state).map(|()| Step::Finished);
+            }
+            large => self.tiers.extend(large.map(|(tier, _)| tier)),
+        }
+        // Each merge under way takes room, so on a full disk purges go on alone.
+        let has_turn = self.purges.is_empty() || state.room() > 0;
+        let Some(tier) = self.tiers.last_mut().filter(|_| has_turn) else {
+            return Ok(Step::None);
+        };
+        tier.step(state)?;
+        self.tiers.retain(|tier| !tier.is_done());
+        Ok(Step::Taken)
     }
 
     /// Tables that hold only garbage are deleted unread.
@@ -156,7 +184,8 @@ impl Compactor<'_> {
         })
     }
 
-    fn next_tier(&self) -> Option<Merge> {
+    /// Also returns the size of its runs.
+    fn next_tier(&self) -> Option<(Merge, u64)> {
         let runs = self.state.runs();
         let lost = run::lost(&runs);
         let is_stuck = |extent: &&Extent| lost.iter().any(|it| keys::is_within(&extent.keys, it));
@@ -167,9 +196,10 @@ impl Compactor<'_> {
         let is_free = |run: &&Run| self.tiers.last().is_none_or(|it| run.id > *it.runs.end());
         let sizes = Vec::from_iter(runs.iter().take_while(is_free).map(size));
         let group = tiers::choose(&sizes, self.state.options.write_buffer / 128)?;
-        Some(Merge {
+        let merge = Merge {
             runs: runs[group.end - 1].id..=runs[group.start].id,
             keys: keys::everything(),
-        })
+        };
+        Some((merge, sizes[group].iter().sum()))
     }
 }

@@ -30,6 +30,13 @@ impl Merge {
         self.keys.is_empty()
     }
 
+    pub fn finish(mut self, state: &State) -> Result<()> {
+        while !self.is_done() {
+            self.step(state)?;
+        }
+        Ok(())
+    }
+
     pub fn step(&mut self, state: &State) -> Result<()> {
         let runs = state.runs();
         let first = runs.partition_point(|run| run.id > *self.runs.end());
@@ -53,7 +60,7 @@ impl Merge {
         let budget = (state.room() / 8).min(state.options.write_buffer);
         let most_read = 16 * budget.max(table_bytes);
         let mut writer = RunWriter::new(&state.context, table_bytes, is_oldest);
-        self.keys.start = state.with_room(budget, || {
+        self.keys.start = state.with_room(budget + 2 * table_bytes, || {
             let (mut keys, mut read) = (keys, 0);
             while entries.advance()? {
                 state.check_open()?;

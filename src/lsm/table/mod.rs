@@ -184,6 +184,10 @@ impl SsTable {
         Ok(())
     }
 
+    pub fn is_listed(&self) -> bool {
+        self.file.listed.load(Ordering::Relaxed)
+    }
+
     pub fn set_listed(&self, listed: bool) {
         self.file.listed.store(listed, Ordering::Relaxed);
     }
