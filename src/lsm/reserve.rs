@@ -114,7 +114,10 @@ impl Reserve {
         self.room.store(room, Relaxed);
         let [small, large] = held.lent;
         let kept = footprint.last_resort.min(available);
-        let most = available.saturating_sub(large).max(kept).saturating_sub(small);
+        let most = available
+            .saturating_sub(large)
+            .max(kept)
+            .saturating_sub(small);
         // With room to spare it is made larger, so that it need not grow with every commit.
         let spare = if room > needed as i64 { needed / 4 } else { 0 };
         let (Some(file), target) = (&held.file, most.min(needed + spare)) else {

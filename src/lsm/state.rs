@@ -3,8 +3,8 @@
 //! Lock order: `flushed`, then `background`, then `version`.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, RwLock};
@@ -184,7 +184,10 @@ impl State {
 
     /// Whether readers keep tables on the disk that merges have replaced.
     pub fn has_retired_tables(&self) -> bool {
-        self.retired.lock().iter().any(|table| table.strong_count() > 0)
+        self.retired
+            .lock()
+            .iter()
+            .any(|table| table.strong_count() > 0)
     }
 
     pub fn footprint(&self) -> Footprint {

@@ -157,9 +157,11 @@ impl LsmTree {
             )
         };
         let appended = match wal.append(commit, batch, padding) {
-            Err(error) if is_full(&error) => self
-                .state
-                .with_room(batch.as_bytes().len() as u64, || wal.append(commit, batch, 0)),
+            Err(error) if is_full(&error) => {
+                self.state.with_room(batch.as_bytes().len() as u64, || {
+                    wal.append(commit, batch, 0)
+                })
+            }
             outcome => outcome,
         };
         appended.map_err(cannot("commit to", &wal.path))

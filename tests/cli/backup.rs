@@ -53,6 +53,30 @@ fn a_restored_folder_answers_as_the_original_did() {
 }
 
 #[test]
+fn the_fixture_of_format_2_is_sound_and_restores_and_a_damaged_copy_is_not_sound() {
+    let (folder, mut backup) = (
+        Folder::new(),
+        include_bytes!("../fixtures/format-2-work.backup").to_vec(),
+    );
+    folder.write("sound", &backup);
+    folder
+        .run("verify sound", "")
+        .exits(0)
+        .says("2 sets with 5 keys");
+    folder.run("restore sound --data-dir data", "").exits(0);
+    folder.run("verify --data-dir data", "").exits(0);
+    folder.run("verify data", "").exits(2).says("--data-dir");
+    folder
+        .run("verify --data-dir absent", "")
+        .exits(1)
+        .says("not a data folder");
+    crate::support::format_2::verify(&folder.serve("data"));
+
+    backup[100] ^= 1;
+    folder.run("verify -", &backup).exits(1).says("damaged");
+}
+
+#[test]
 fn the_fixture_of_format_1_restores() {
     let folder = Folder::new();
     folder.write("old", FORMAT_1);

@@ -93,6 +93,31 @@ async fn expired_keys_and_deleted_sets_give_their_disk_space_back() {
 }
 
 #[tokio::test]
+async fn acknowledged_payloads_leave_the_disk_of_an_idle_engine() {
+    let rig = Rig::on_real_disk();
+    let set = rig.put("set", "{}").await;
+    add(&*set, 0..20_000).await;
+    let (keys, payload) = (batch(&*set, 0..100), |n| {
+        format!("\"cookie={}\"", n).repeat(2000)
+    });
+    let claim = Claim {
+        holder: Some(Holder::Queue(0)),
+        payloads: (0..100).map(|n| Some(payload(n).into())).collect(),
+        ..Claim::default()
+    };
+    set.claim(keys.clone(), claim).await.unwrap();
+    add(&*set, 20_000..22_000).await;
+    let has_cookies = || {
+        let files = fs::read_dir(rig.dir.path()).unwrap();
+        let mut files = files.filter_map(|file| fs::read(file.ok()?.path()).ok());
+        files.any(|bytes| memchr::memmem::find(&bytes, b"cookie=").is_some())
+    };
+    eventually("the payloads are stored", async || has_cookies()).await;
+    assert_eq!(set.ack(keys).await, Ok(100));
+    eventually("the payloads are gone", async || !has_cookies()).await;
+}
+
+#[tokio::test]
 async fn a_clock_set_back_across_a_restart_revives_no_key() {
     let mut rig = Rig::on_real_disk();
     let set = rig.put("set", r#"{"ttl":"1h"}"#).await;

@@ -1,11 +1,13 @@
-//! Any one file damaged, cut short or missing: right answers, or a refusal that helps.
+//! Any one file damaged, cut short or missing: right answers, or a refusal that helps; and
+//! after a repair, a folder that agrees with itself.
 
 use std::panic::catch_unwind;
 use std::path::Path;
 
-use crate::folder::{Folder, Stop, used};
+use crate::folder::{Folder, Stop, run, used};
 use crate::support::script::{History, NO_ANSWER, server_on};
-use crate::support::wait_for;
+use crate::support::set::Set;
+use crate::support::{setting, wait_for};
 
 const PAGE: usize = 4096;
 
@@ -24,7 +26,7 @@ impl Harm {
         let Some(last) = used(bytes).checked_sub(1) else {
             return harms;
         };
-        let parts = 2 + crate::support::setting("SWEEP", 0);
+        let parts = 2 + setting("SWEEP", 0);
         for at in (0..=parts).map(|part| last * part / parts) {
             let page = at - at % PAGE;
             harms.extend([Self::FlipBit { at }, Self::ZeroPage { at: page }]);
@@ -79,18 +81,50 @@ fn is_refused(folder: &Folder, harmed: &Path) -> bool {
     }
 }
 
+/// Panics unless a repair makes the folder sound, and loses only what it says.
+fn assert_repairs(folder: &Folder, harm: Harm, was_refused: bool) {
+    let data = folder.write();
+    let (found, _) = run("verify", data.path());
+    assert!(found == 1 || !was_refused, "verify saw nothing");
+    let (code, said) = run("repair", data.path());
+    assert_eq!((code, run("verify", data.path()).0), (0, 0), "{said}");
+    let server = server_on(data.path()).start();
+    if !said.contains("may have lost") {
+        return History::whole().verify(&server);
+    }
+    assert!(!matches!(harm, Harm::FlipBit { .. }), "{said}");
+    for set in server.get("/sets").ok()["sets"].as_array().unwrap() {
+        let set = Set::at(&[&server], set["name"].as_str().unwrap());
+        let lease = set.lease("1h");
+        let (params, reclaimed) = (set.params(), set.reclaim(&lease, 1000));
+        assert_eq!(params["count"], set.export().len());
+        assert_eq!(params["reclaimable"], reclaimed.len());
+    }
+}
+
 fn harm_every_file(stop: Stop) {
     let sound = Folder::left_by(stop);
     assert!(!is_refused(&sound, Path::new("")));
     let (mut cases, mut refused, mut wrong) = (0, 0, Vec::new());
-    for (name, bytes) in &sound.files {
+    // Tables differ little, so only some are harmed, unless `SWEEP` is set.
+    let skipped = sound.named("table").enumerate();
+    let skipped = skipped.filter(|(nth, _)| nth % 12 > 0 && setting("SWEEP", 0) == 0);
+    let skipped = Vec::from_iter(skipped.map(|(_, name)| name));
+    for (name, bytes) in sound.files.iter().filter(|file| !skipped.contains(&file.0)) {
         for harm in Harm::all_for(bytes) {
             let mut folder = sound.clone();
             harm.apply(&mut folder, name);
             let case = format!("{} ({} bytes): {harm:?}", name.display(), bytes.len());
             eprintln!("{case}");
             cases += 1;
-            match catch_unwind(|| is_refused(&folder, name)) {
+            let check = || {
+                let was_refused = is_refused(&folder, name);
+                if name.extension().is_none_or(|kind| kind != "filter") {
+                    assert_repairs(&folder, harm, was_refused);
+                }
+                was_refused
+            };
+            match catch_unwind(check) {
                 Ok(was_refused) => refused += usize::from(was_refused),
                 Err(_) => wrong.push(case),
             }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::support::Server;
 use crate::support::script::{History, server_on};
+use crate::support::{Server, firstseen};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Stop {
@@ -79,4 +79,15 @@ impl Folder {
 pub fn used(bytes: &[u8]) -> usize {
     let last = bytes.iter().rposition(|byte| *byte != 0);
     last.map_or(0, |last| last + 1)
+}
+
+/// The exit code of `verify` or `repair` on a folder, and all that it printed.
+pub fn run(command: &str, data: &Path) -> (i32, String) {
+    let output = firstseen()
+        .args([command, "--data-dir"])
+        .arg(data)
+        .output()
+        .unwrap();
+    let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    (output.status.code().expect(&said), said)
 }

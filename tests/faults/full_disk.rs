@@ -8,12 +8,16 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use support::script::{History, keys, server_on};
+use support::set::Set;
 use support::{Client, Reply, Server, wait_for};
+
+const DISK_BYTES: u64 = 32 << 20;
 
 struct SmallDisk(TempDir);
 
@@ -21,7 +25,7 @@ impl SmallDisk {
     fn mount() -> Self {
         let point = TempDir::new().unwrap();
         let status = Command::new("mount")
-            .args(["-t", "tmpfs", "-o", "size=32m", "tmpfs"])
+            .args(["-t", "tmpfs", "-o", &format!("size={DISK_BYTES}"), "tmpfs"])
             .arg(point.path())
             .status();
         assert!(status.unwrap().success(), "mounting a tmpfs takes root");
@@ -36,6 +40,15 @@ impl SmallDisk {
         server_on(&self.path("data")).start()
     }
 
+    /// The bytes of the data folder's files with this extension.
+    fn bytes_of(&self, extension: &str) -> u64 {
+        let files = fs::read_dir(self.path("data")).unwrap().map(Result::unwrap);
+        let files = files.filter(|file| file.path().extension().is_some_and(|it| it == extension));
+        files
+            .filter_map(|file| Some(file.metadata().ok()?.len()))
+            .sum()
+    }
+
     /// Takes all the room but `spare` bytes.
     fn fill(&self, spare: u64) {
         let mut options = File::options();
@@ -44,7 +57,7 @@ impl SmallDisk {
         let full = io::copy(&mut io::repeat(1), &mut ballast).unwrap_err();
         assert_eq!(full.kind(), ErrorKind::StorageFull);
         let length = ballast.metadata().unwrap().len();
-        ballast.set_len(length - spare).unwrap();
+        ballast.set_len(length.saturating_sub(spare)).unwrap();
     }
 
     fn make_room(&self) {
@@ -124,6 +137,20 @@ impl Flood {
     }
 }
 
+/// Claims new keys in a set until the disk is full, and returns how many.
+fn fill_with_keys(set: &Set) -> u32 {
+    let claim = |start| set.post("/add", json!({"keys": keys("flood", start..start + 500)}));
+    let mut claimed = 0;
+    // A merge under way may refuse a claim a little early.
+    for _ in 0..5 {
+        while claim(claimed).status == 200 {
+            claimed += 500;
+        }
+        std::thread::sleep(Duration::from_millis(200));
+    }
+    claimed
+}
+
 fn all_true(count: u32) -> Value {
     json!(vec![true; count as usize])
 }
@@ -184,4 +211,89 @@ fn a_first_start_on_a_full_disk_says_so_and_spoils_nothing() {
     disk.make_room();
     let server = disk.start();
     Flood::after_script(&server).resume(&server);
+}
+
+#[test]
+fn a_set_can_fill_most_of_the_disk_and_each_way_of_freeing_keys_then_works() {
+    let disk = SmallDisk::mount();
+    let server = Server::builder().data_dir(disk.path("data")).start();
+    let (set, other) = (Set::at(&[&server], "flood"), Set::at(&[&server], "default"));
+    let claimed = fill_with_keys(set.create(json!({})));
+    // The reserve's share is smaller on a disk of real size.
+    assert!(disk.bytes_of("table") > DISK_BYTES / 100 * 80);
+
+    let frees = |what: &str, bytes: u64, free: &dyn Fn()| {
+        wait_for("a refusal", || {
+            disk.fill(0);
+            let keys = keys("other", (0..100).map(|_| fastrand::u32(..)));
+            (other.post("/add", json!({"keys": keys})).status == 503).then_some(())
+        });
+        let before = disk.bytes_of("table");
+        free();
+        wait_for(what, || {
+            (disk.bytes_of("table") + bytes < before).then_some(())
+        });
+        wait_for("claims", || {
+            (other.post("/add", json!({"key": what})).status == 200).then_some(())
+        });
+    };
+    frees("the space of keys", 3 << 20, &|| {
+        let every_fifth = keys("flood", (0..claimed).step_by(5));
+        assert_eq!(set.remove(&every_fifth), every_fifth.len());
+    });
+    frees("the space of a prefix", 3 << 20, &|| {
+        _ = set.remove_prefix("https://host1")
+    });
+    frees("the space of a set", 5 << 20, &|| _ = set.delete("").ok());
+}
+
+#[test]
+fn a_set_whose_keys_expire_keeps_going_on_a_disk_twice_its_size() {
+    let disk = SmallDisk::mount();
+    let server = Server::builder().data_dir(disk.path("data")).start();
+    let set = Set::at(&[&server], "flood");
+    set.create(json!({"ttl": "5s"}));
+    // With about 210 bytes for each key, this rate keeps half of the disk live, or less.
+    let (began, keys_per_second) = (Instant::now(), DISK_BYTES as f64 / 2.0 / 210.0 / 5.0);
+    for start in (0..2 * DISK_BYTES as u32 / 210).step_by(500) {
+        let due = Duration::from_secs_f64(f64::from(start) / keys_per_second);
+        std::thread::sleep(due.saturating_sub(began.elapsed()));
+        let body = json!({"keys": keys("flood", start..start + 500)});
+        // On a busy machine, merges may fall behind for a moment.
+        let answer =
+            set.post_until_answered(&format!("the-batch-from-{start}"), "/check-and-add", body);
+        assert_eq!(answer["new"], all_true(500));
+    }
+}
+
+#[test]
+fn an_upgrade_with_no_room_says_so_and_leaves_the_folder_as_it_was() {
+    let disk = SmallDisk::mount();
+    fs::create_dir(disk.path("data")).unwrap();
+    let fixture = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/fixtures/format-1.tar.gz"
+    );
+    let tar = |flag| {
+        let mut tar = Command::new("tar");
+        assert!(
+            tar.args([flag, fixture])
+                .current_dir(disk.path("data"))
+                .status()
+                .unwrap()
+                .success()
+        );
+        fs::read_dir(disk.path("data")).unwrap().count()
+    };
+    let files = tar("-xzf");
+    // Too little to begin, and enough to begin but not to finish.
+    for spare in [100_000, 270_000] {
+        let _ = fs::remove_file(disk.path("ballast"));
+        disk.fill(spare);
+        let refusal = server_on(&disk.path("data")).refused();
+        assert!(refusal.stderr.contains("was left as it was"), "{refusal:?}");
+        assert_eq!(tar("-dzf"), files);
+    }
+    disk.make_room();
+    History::whole().verify(&disk.start());
 }

@@ -10,6 +10,7 @@ mod archives;
 mod damage;
 mod kills;
 mod opening;
+mod repair;
 
 // These preload a library into the server.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]

@@ -152,6 +152,34 @@ fn the_page_asks_for_a_token_keeps_html_as_text_and_notices_an_outage() {
     assert_well_behaved(&browser, &server);
 }
 
+#[test]
+fn the_page_names_a_damaged_table() {
+    let mut server = Server::builder().args(["--write-buffer", "1MiB"]).start();
+    let keys = crate::support::script::keys("default", 0..6000);
+    keys.chunks(1000)
+        .for_each(|keys| _ = server.post("/add", json!({"keys": keys})).ok());
+    // The second table has rows only.
+    let table = server.data_dir().join("0000000000000002.table");
+    let logs = || {
+        std::fs::read_dir(server.data_dir())
+            .unwrap()
+            .flatten()
+            .filter(|file| file.path().extension() == Some("log".as_ref()))
+    };
+    wait_for("the flush", || (logs().count() == 1).then_some(()));
+    server.kill();
+    let mut bytes = std::fs::read(&table).unwrap();
+    bytes[5000] ^= 1;
+    std::fs::write(table, bytes).unwrap();
+    server.restart();
+
+    let mut browser = Browser::open(server.url());
+    let notice = browser.wait_to_see("[data-field=damage]", "0000000000000002.table");
+    assert!(notice.contains("firstseen repair"), "{notice}");
+    browser.wait_until("document.querySelector('#health.good')");
+    assert_well_behaved(&browser, &server);
+}
+
 fn screenshot(browser: &mut Browser, path: &std::path::Path) {
     let window = json!({"width": 1080, "height": 720, "deviceScaleFactor": 1.5, "mobile": false});
     browser.call("Emulation.setDeviceMetricsOverride", window);

@@ -3,6 +3,7 @@
 pub mod client;
 pub mod fake_store;
 pub mod format_1;
+pub mod format_2;
 pub mod model;
 pub mod proxy;
 pub mod rig;

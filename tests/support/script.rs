@@ -228,12 +228,7 @@ impl History {
 fn audit_params(client: &Client, set: &str, model: &SetModel) -> Result<(), String> {
     let params = wait_for("the filter", || {
         let params = ask(client, "GET", &format!("/sets/{set}/params"), Value::Null);
-        if !params.as_ref().is_ok_and(|p| p["rebuilding"] == true) {
-            return Some(params);
-        }
-        // No rebuild gets past a damaged table.
-        let fault = ask(client, "GET", "/readyz", Value::Null).err();
-        fault.filter(|fault| fault.contains("damaged")).map(Err)
+        Some(params).filter(|params| !params.as_ref().is_ok_and(|p| p["rebuilding"] == true))
     })?;
     assert_eq!(params["count"], model.keys.len(), "the count of {set}");
     assert_eq!(params["unfinished"], model.lease_stats().unfinished);

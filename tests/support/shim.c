@@ -3,6 +3,7 @@
 //
 //   stall     while this exists, a sync waits
 //   fail      while this exists, a sync fails with EIO
+//   unreadable  a link to a file whose reads fail with EIO
 //   clock     a link whose target is the number of seconds to add to the wall clock
 //   crash     a link whose target is N: the process is killed at its Nth change to the disk
 //   synced/   each sync leaves here, under the inode's number, what it made
@@ -136,6 +137,15 @@ ssize_t pwrite64(int fd, const void *bytes, size_t length, off64_t offset) {
     ssize_t written = REAL(pwrite64)(fd, bytes, last ? torn : length, offset);
     if (last) crash();
     return written;
+}
+
+ssize_t pread64(int fd, void *bytes, size_t length, off64_t offset) {
+    struct stat bad, about;
+    if (!fstatat(home, "unreadable", &bad, 0) && !fstat(fd, &about) && bad.st_ino == about.st_ino) {
+        errno = EIO;
+        return -1;
+    }
+    return REAL(pread64)(fd, bytes, length, offset);
 }
 
 int ftruncate64(int fd, off64_t length) {

@@ -56,11 +56,52 @@ impl Shim {
         Self { home, data }
     }
 
+    /// With a copy of a folder's files, which count as synced.
+    pub fn holding(folder: &Path) -> Self {
+        let shim = Self::create();
+        let mut copy = Command::new("cp");
+        assert!(
+            copy.arg("-r")
+                .arg(folder.join("."))
+                .arg(&shim.data)
+                .status()
+                .unwrap()
+                .success()
+        );
+        let files = fs::read_dir(&shim.data)
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        let mut sync = Command::new("sync");
+        assert!(
+            sync.envs(shim.variables())
+                .args(files)
+                .arg(&shim.data)
+                .status()
+                .unwrap()
+                .success()
+        );
+        shim
+    }
+
+    pub fn data(&self) -> &Path {
+        &self.data
+    }
+
     pub fn server(&self) -> Builder {
-        server_on(&self.data)
-            .env("LD_PRELOAD", &*LIBRARY)
-            .env("SHIM_HOME", self.home.path())
-            .env("SHIM_DATA", &self.data)
+        (self.variables()).fold(server_on(&self.data), |server, (name, value)| {
+            server.env(name, value)
+        })
+    }
+
+    /// The binary, for a command other than `serve`.
+    pub fn command(&self) -> Command {
+        let mut command = super::firstseen();
+        command.envs(self.variables());
+        command
+    }
+
+    fn variables(&self) -> impl Iterator<Item = (&'static str, PathBuf)> {
+        (self.clock_variables().into_iter()).chain([("SHIM_DATA", self.data.clone())])
     }
 
     /// The variables that put another program under this shim's clock.
@@ -77,6 +118,12 @@ impl Shim {
 
     pub fn end(&self, fault: SyncFault) {
         fs::remove_file(self.path(fault.order())).unwrap();
+    }
+
+    pub fn fail_reads_of(&self, file: Option<&Path>) {
+        let link = self.path("unreadable");
+        file.map_or_else(|| fs::remove_file(&link), |file| symlink(file, &link))
+            .unwrap();
     }
 
     pub fn shift_clock(&self, seconds: i64) {

@@ -71,7 +71,11 @@ impl Link {
         self.requests.fetch_add(1, Relaxed);
         self.retried.fetch_add((tries > 1).into(), Relaxed);
         Answer {
-            body: reply.ok(),
+            // An earlier try may have deleted it.
+            body: match (method, reply.status) {
+                ("DELETE", 404) if tries > 1 => Value::Null,
+                _ => reply.ok(),
+            },
             retried: tries > 1,
         }
     }

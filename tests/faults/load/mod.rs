@@ -1,6 +1,7 @@
 //! Workers that check every answer while their server is killed again and again.
 
 mod claims;
+mod deletions;
 mod expiry;
 mod leases;
 mod link;
@@ -26,7 +27,7 @@ trait Activity {
 
 pub struct Plan {
     pub kills: usize,
-    /// Whether removals, expiry, leases, rebuilds and clean stops join the claims and checks.
+    /// Whether removals, expiry, leases, deletions, rebuilds and clean stops join the claims.
     pub mixed: bool,
     /// A server lives for up to this long after its first answers.
     pub longest_life: Duration,
@@ -107,6 +108,7 @@ fn work(worker: u64, mixed: bool, link: &Link, ledger: &Ledger, done: &AtomicBoo
         activities.push(Box::new(removals::Removals::new(link, worker)));
         activities.push(Box::new(expiry::Expiry::new(link, worker)));
         activities.push(Box::new(leases::Leases::new(link, worker)));
+        activities.push(Box::new(deletions::Deletions::new(worker)));
     }
     while !done.load(Relaxed) {
         // Half of the turns go to the claims.
