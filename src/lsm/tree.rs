@@ -125,18 +125,15 @@ impl LsmTree {
             let allowance = state.footprint().for_commits(state.version().log_bytes());
             state.reserve.room() + allowance as i64 >= 2 * bytes as i64
         };
-        if bytes <= SMALL_COMMIT || fits() {
-            return Ok(());
-        }
-        if !state.version().active.is_empty() {
-            self.rotate_wal(tail, &WriteBatch::default())?;
-        }
-        let mut work = state.background.lock();
-        while !fits() {
+        while bytes > SMALL_COMMIT && !fits() {
             state.check_open()?;
             if Instant::now() > deadline {
                 return Err(self.disk_full());
             }
+            if self.may_end_log() {
+                self.rotate_wal(tail, &WriteBatch::default())?;
+            }
+            let mut work = state.background.lock();
             let is_busy = work.wants_survey || work.is_freeing || work.merge_failure.is_some();
             if !is_busy && state.version().sealed.is_empty() {
                 break;
@@ -144,6 +141,12 @@ impl LsmTree {
             state.changed.wait_for(&mut work, RECHECK);
         }
         Ok(())
+    }
+
+    /// Whether the log has a commit, and a rotation would not have to wait.
+    fn may_end_log(&self) -> bool {
+        let version = self.state.version();
+        !version.active.is_empty() && version.sealed.is_empty()
     }
 
     fn append(&self, wal: &mut Wal, commit: u64, batch: &WriteBatch) -> Result<()> {
@@ -194,7 +197,8 @@ impl OrderedMap for LsmTree {
         self.state.check_open()?;
         self.wait_for_room(tail, bytes as u64)?;
         let mut active = self.state.version().active.clone();
-        if tail.ended || !active.has_room(batch) || active.committed() as u64 > self.log_limit() {
+        let is_long = active.committed() as u64 > self.log_limit() && self.may_end_log();
+        if tail.ended || !active.has_room(batch) || is_long {
             self.rotate_wal(tail, batch)?;
             active = self.state.version().active.clone();
         }
@@ -240,15 +244,15 @@ impl OrderedMap for LsmTree {
         };
         tail.mark.sync();
         self.state.balance_reserve();
-        let version = self.state.version();
+        let active = self.state.version().active.clone();
         let life = if self.state.room() == 0 {
             LOG_LIFE_ON_A_FULL_DISK
-        } else if version.active.frees_data() || self.has_new_garbage.load(Ordering::Relaxed) {
+        } else if active.frees_data() || self.has_new_garbage.load(Ordering::Relaxed) {
             LOG_LIFE_WITH_DEAD_DATA
         } else {
             LOG_LIFE
         };
-        if !version.active.is_empty() && version.sealed.is_empty() && tail.begun.elapsed() >= life {
+        if tail.begun.elapsed() >= life && self.may_end_log() {
             // After a failure, the next commit tries again and reports it.
             let _ = self.rotate_wal(tail, &WriteBatch::default());
         }
