@@ -66,7 +66,7 @@ impl Contents {
             folder,
             salt,
             transcode: if is_current {
-                |log, _| log
+                |log, _, _| log
             } else {
                 format_1::transcode_log
             },
@@ -185,7 +185,14 @@ fn open_runs(
                 .or_insert_with(|| open(meta).map(Arc::new));
             match table.clone() {
                 Ok(table) => extents.push(Extent::new(table, keys, is_cut)),
-                Err(error) => damage.push(Damage::from_error(error, Loss::Keys(keys))?),
+                Err(error) => {
+                    let loss = if runs.is_empty() {
+                        Loss::Keys
+                    } else {
+                        Loss::Changes
+                    };
+                    damage.push(Damage::from_error(error, loss(keys))?);
+                }
             }
         }
         run::push_newest(&mut runs, extents);

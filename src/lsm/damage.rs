@@ -25,6 +25,8 @@ pub enum Loss {
     Nothing,
     /// Some entries in this range. Its bounds need not be whole keys.
     Keys(KeyRange),
+    /// As `Keys`, and nothing tells which, so older entries of those keys have taken their place.
+    Changes(KeyRange),
     /// Whole commits, whose keys are unknown.
     Commits,
 }

@@ -5,10 +5,11 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use serde::Deserialize;
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use super::contents::{Contents, Listed};
 use super::folder::{Folder, TABLE};
@@ -16,7 +17,7 @@ use super::manifest::ManifestText;
 use super::reserve::table_bytes;
 use super::table::directory::{Directory, is_page_full};
 use super::table::{FILTER_PAGE_BYTES, SsTable, TableContext, TableMeta};
-use super::{LsmOptions, index, keys, run};
+use super::{LsmOptions, WriteBatch, index, keys, run};
 use crate::util::Size;
 use crate::{Error, Result};
 
@@ -107,18 +108,36 @@ fn read_directory(context: &TableContext, table: &Table) -> io::Result<Directory
     is_sound.then_some(directory).ok_or_else(malformed)
 }
 
-/// Numbers the frames, as far as their lengths lead.
-pub fn transcode_log(old: Vec<u8>, first_commit: u64) -> Vec<u8> {
-    let (mut new, mut rest, mut commit) = (Vec::new(), &old[..], first_commit as u32);
-    while let Some((len, after)) = rest.split_first_chunk()
-        && let len @ 1.. = u32::from_le_bytes(*len)
-        && let Some((frame, after)) = after.split_at_checked(8 + len as usize)
-    {
-        new.extend([len, commit].map(u32::to_le_bytes).as_flattened());
-        new.extend_from_slice(frame);
-        (rest, commit) = (after, commit.wrapping_add(1));
+/// Numbers the frames. Damage before a sound frame stays one bad frame.
+pub fn transcode_log(old: Vec<u8>, salt: u64, mut commit: u64) -> Vec<u8> {
+    let (mut new, mut rest) = (Vec::new(), &old[..]);
+    let mut push = |frame: &[u8], commit: u64| {
+        let (len, rest) = frame.split_at(frame.len().min(4));
+        new.extend([len, &(commit as u32).to_le_bytes(), rest].concat());
+    };
+    while let Some((at, len, found)) = (0..rest.len()).find_map(|at| {
+        let (len, found) = sound_frame(&rest[at..], salt, commit..=commit + at as u64 / 12)?;
+        Some((at, len, found))
+    }) {
+        if at > 0 {
+            push(&rest[..at], commit);
+        }
+        push(&rest[at..at + len], found);
+        (rest, commit) = (&rest[at + len..], found + 1);
     }
+    // A repair may yet mend it.
+    push(rest, commit);
     new
+}
+
+/// The length and the commit of the frame that `bytes` start with, if it is one of `commits`.
+fn sound_frame(bytes: &[u8], salt: u64, mut commits: RangeInclusive<u64>) -> Option<(usize, u64)> {
+    let (len, rest) = bytes.split_first_chunk()?;
+    let (checksum, rest) = rest.split_first_chunk()?;
+    let batch = rest.get(..u32::from_le_bytes(*len) as usize);
+    let batch = batch.filter(|batch| !batch.is_empty() && WriteBatch::decode(batch).is_some())?;
+    let is_its = |commit: &u64| xxh3_64_with_seed(batch, salt ^ commit).to_le_bytes() == *checksum;
+    Some((12 + batch.len(), commits.find(is_its)?))
 }
 
 /// Writes all that the folder holds as one run of today's format. Until the manifest is replaced,

@@ -11,7 +11,7 @@ use super::LsmOptions;
 use super::block::BlockReader;
 use super::contents::Contents;
 use super::damage::{Damage, Loss};
-use super::folder::{Folder, LOG, TABLE, cannot};
+use super::folder::{self, Folder, LOG, TABLE, cannot};
 use super::keys::{self, KeyRange};
 use super::manifest::{FORMAT, ManifestText};
 use super::mark::Mark;
@@ -70,6 +70,13 @@ pub fn repair(folder: &Arc<Folder>, how: Repair<'_>) -> Result<()> {
         found.insert(0, damage);
     }
 
+    let is_damaged =
+        |extent: &Extent| extent.table.has_flaws() || extent.table.check_length().is_err();
+    if found.is_empty() && !run::extents(&contents.runs).any(is_damaged) {
+        return Ok(());
+    }
+    folder::remove(&folder.reserve())?;
+
     let (old, free) = (
         contents.runs.clone(),
         folder.free_bytes().unwrap_or(u64::MAX),
@@ -79,11 +86,12 @@ pub fn repair(folder: &Arc<Folder>, how: Repair<'_>) -> Result<()> {
     // Oldest first, so that the runs under a damaged block are sound when it is their turn.
     for place in (0..old.len()).rev() {
         for extent in &old[place].extents {
-            if extent.table.has_flaws() || extent.table.check_length().is_err() {
+            if is_damaged(extent) {
                 let older = &contents.runs[place + 1..];
                 let mut writer = RunWriter::new(&contents.context, table_bytes, older.is_empty());
                 let doubt = |key: &[u8]| {
-                    (how.prefers_loss)(key) && extent.table.may_hold(contents.context.hash(key))
+                    let may_hold = extent.table.may_hold(contents.context.hash(key))?;
+                    Some(may_hold && (how.prefers_loss)(key))
                 };
                 found.extend(salvage(extent, older, doubt, &mut writer)?);
                 contents.runs[place].replace(&extent.keys, writer.finish()?);
@@ -91,9 +99,6 @@ pub fn repair(folder: &Arc<Folder>, how: Repair<'_>) -> Result<()> {
         }
     }
     found.dedup();
-    if found.is_empty() {
-        return Ok(());
-    }
     for damage in &found {
         keep(folder, &damage.file)?;
         (how.report)(damage)?;
@@ -151,11 +156,11 @@ fn read_tables(runs: &[Run], progress: Progress<'_>) -> Result<()> {
 /// Writes what can be had of an extent, and returns its damage.
 ///
 /// A lost block may have deleted or replaced an entry of the `older` runs. Where `doubt` says that
-/// it may have, that key is deleted.
+/// it may have, that key is deleted. Where it cannot tell, the older entry stays.
 fn salvage(
     extent: &Extent,
     older: &[Run],
-    doubt: impl Fn(&[u8]) -> bool,
+    doubt: impl Fn(&[u8]) -> Option<bool>,
     writer: &mut RunWriter,
 ) -> Result<Vec<Damage>> {
     let copy = |writer: &mut RunWriter, keys: KeyRange| match keys.is_empty() {
@@ -182,15 +187,16 @@ fn salvage(
             } else {
                 let mut hidden = run::merged(older, &lost);
                 while hidden.advance()? {
-                    if doubt(hidden.key()) {
-                        writer.add(hidden.key(), None)?;
+                    match doubt(hidden.key()) {
+                        Some(true) => writer.add(hidden.key(), None)?,
+                        Some(false) => {}
+                        None => damage.loss = Loss::Changes(lost.clone()),
                     }
                 }
                 // Neighbouring blocks make one loss.
-                if let Some(Damage {
-                    loss: Loss::Keys(last),
-                    ..
-                }) = found.last_mut()
+                if let Some(earlier) = found.last_mut()
+                    && let (Loss::Keys(last), Loss::Keys(_)) | (Loss::Changes(last), _) =
+                        (&mut earlier.loss, &damage.loss)
                     && let [joined] = &keys::coalesce(vec![last.clone(), lost])[..]
                 {
                     *last = joined.clone();

@@ -23,8 +23,8 @@ pub struct Log {
 pub struct Replay<'a> {
     pub folder: &'a Folder,
     pub salt: u64,
-    /// Brings a log's bytes to today's format, given its first commit.
-    pub transcode: fn(Vec<u8>, u64) -> Vec<u8>,
+    /// Brings a log's bytes to today's format, given the salt and its first commit.
+    pub transcode: fn(Vec<u8>, u64, u64) -> Vec<u8>,
     /// Whether to try to mend damaged frames, which is slow.
     pub mend: bool,
     pub damage: &'a mut Vec<Damage>,
@@ -58,7 +58,7 @@ impl Replay<'_> {
         };
         let mut note = |detail: String, loss| self.damage.push(Damage::new(&path, detail, loss));
         let mut bytes = match fs::read(&path) {
-            Ok(bytes) => (self.transcode)(bytes, first),
+            Ok(bytes) => (self.transcode)(bytes, self.salt, first),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 return Err(cannot("read", &path)(error));
             }

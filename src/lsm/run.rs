@@ -71,7 +71,7 @@ impl Extent {
         keys::coalesce(lost.collect())
     }
 
-    fn part(&self, keys: KeyRange) -> Self {
+    pub fn part(&self, keys: KeyRange) -> Self {
         Self {
             summary: self.summary.clone(),
             ..Self::new(self.table.clone(), keys, true)

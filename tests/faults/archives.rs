@@ -112,6 +112,29 @@ fn a_damaged_folder_of_format_1_is_left_as_it_was_and_can_be_repaired() {
     assert_has_the_script(data.path());
 }
 
+#[test]
+fn a_damaged_length_in_a_log_of_format_1_does_not_hide_the_frames_after_it() {
+    let mut folder = Folder::read(unpacked("format-1-work.tar.gz").path());
+    let manifest = String::from_utf8(folder.files[Path::new("manifest")].clone()).unwrap();
+    let about: serde_json::Value = serde_json::from_str(manifest.lines().nth(1).unwrap()).unwrap();
+    // The mark of a new folder, as a power cut may leave it.
+    let checksum = xxhash_rust::xxh3::xxh3_64_with_seed(&[0; 8], about["salt"].as_u64().unwrap());
+    folder
+        .files
+        .insert("mark".into(), [0, checksum].map(u64::to_le_bytes).concat());
+    let log = folder.named("log").next().unwrap().clone();
+    folder.files.get_mut(&log).unwrap()[3] ^= 64;
+    let data = folder.write();
+    assert!(
+        server_on(data.path())
+            .refused()
+            .stderr
+            .contains("1.log is damaged")
+    );
+    assert_eq!(run("repair", data.path()).0, 0);
+    assert_has_format_1_work(data.path());
+}
+
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[test]
 fn an_upgrade_survives_a_kill_or_a_power_cut_at_any_step() {

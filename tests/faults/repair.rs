@@ -142,6 +142,20 @@ fn a_damaged_block_fails_only_the_requests_that_need_it_and_costs_only_its_keys(
 }
 
 #[test]
+fn the_scrub_finds_damage_that_no_request_has_met() {
+    let data = large_folder();
+    harm_table(data.path(), 4000, |bytes| bytes[0] ^= 1);
+    let server = server_on(data.path()).start();
+    wait_for("the metric", || {
+        server
+            .get("/metrics")
+            .text()
+            .contains("firstseen_damaged_blocks{")
+            .then_some(())
+    });
+}
+
+#[test]
 fn one_flipped_bit_costs_no_key() {
     let data = large_folder();
     harm_table(data.path(), 2000, |bytes| bytes[7] ^= 16);

@@ -424,6 +424,11 @@ impl<S: Subject> Run<S> {
         let mut dumped = BTreeMap::new();
         for record in collect(self.subject.engine().dump().await.unwrap()).await {
             if let Record::Key(key, row, unfinished) = record {
+                // A backup keeps what has expired by a clock that is still in doubt.
+                let expiry = row.expiry(unfinished.as_ref().map(|it| (it.holder, it.turn)));
+                if !S::IS_SHARED && expiry.is_some_and(|time| time <= self.subject.now()) {
+                    continue;
+                }
                 let stored = self.in_ticks(row, unfinished);
                 assert_eq!(dumped.insert(number(kind, &key), stored), None);
             }

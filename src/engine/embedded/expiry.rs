@@ -7,12 +7,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::damage;
 use super::reads::SetReader;
 use super::schema::{self, Counts, SetId, Space};
 use super::state::{SetState, read_counts};
 use super::txn::Txn;
 use crate::Result;
-use crate::lsm::Snapshot;
+use crate::lsm::Slice;
 use crate::util::Millis;
 
 /// The most counts that one commit folds. Their deletions must fit the reserve of a full disk.
@@ -22,8 +23,8 @@ pub fn live_count(reader: &SetReader) -> Result<u64> {
     let (snapshot, set, now) = (&*reader.snapshot, reader.set, reader.now);
     let counts = read_counts(snapshot, set)?;
     let mut gone = counts.expired;
-    for count in unfolded(snapshot, set, &counts) {
-        let (time, rows) = count?;
+    for pair in snapshot.scan_from(&Space::Expiry.prefix(set), &first_unfolded(set, &counts)) {
+        let (time, rows) = decode(pair)?;
         if time > now {
             break;
         }
@@ -37,19 +38,20 @@ pub fn may_have_due(counts: &Counts, now: Millis) -> bool {
 }
 
 /// Must have its transaction to itself.
-pub fn fold(txn: &mut Txn<'_>, sets: &[Arc<SetState>]) {
+pub fn fold(txn: &mut Txn<'_>, sets: &[Arc<SetState>]) -> Result<()> {
     let until = txn.core.time.trusted();
     let is_free = |set: &&Arc<SetState>| {
         set.check_exists().is_ok() && !set.is_sweeping.load(Ordering::SeqCst)
     };
     for set in sets.iter().filter(is_free) {
         let mut next_expiry = Millis::MAX;
-        for count in unfolded(&*txn.snapshot, set.id, &set.counts()) {
-            // Damage stops only this set's counts, and the store has reported it.
-            let Ok((time, rows)) = count else {
-                next_expiry = 0;
-                break;
-            };
+        let (prefix, from) = (
+            Space::Expiry.prefix(set.id),
+            first_unfolded(set.id, &set.counts()),
+        );
+        // The rows of a lost count are swept all the same, and stay in `count` until a repair.
+        for pair in damage::scan_past(txn.core, prefix, from) {
+            let (time, rows) = decode(pair)?;
             if time > until || txn.batch.op_count() >= FOLD_STEP {
                 next_expiry = time;
                 break;
@@ -64,18 +66,15 @@ pub fn fold(txn: &mut Txn<'_>, sets: &[Arc<SetState>]) {
             txn.counts_mut(set).next_expiry = next_expiry;
         }
     }
+    Ok(())
 }
 
-/// The times that are not yet folded, each with the number of rows that expire then.
-fn unfolded(
-    snapshot: &dyn Snapshot,
-    set: SetId,
-    counts: &Counts,
-) -> impl Iterator<Item = Result<(Millis, u64)>> + use<> {
-    let from = Space::Expiry.key(set, &[counts.next_expiry.max(counts.folded_through + 1)]);
-    let counts = snapshot.scan_from(&Space::Expiry.prefix(set), &from);
-    counts.map(|pair| {
-        let (key, value) = pair?;
-        Ok((schema::number_in(&key, 0)?, schema::decode_number(&value)?))
-    })
+fn first_unfolded(set: SetId, counts: &Counts) -> Vec<u8> {
+    Space::Expiry.key(set, &[counts.next_expiry.max(counts.folded_through + 1)])
+}
+
+/// A time, and the number of rows that expire then.
+fn decode(pair: Result<(Slice, Slice)>) -> Result<(Millis, u64)> {
+    let (key, value) = pair?;
+    Ok((schema::number_in(&key, 0)?, schema::decode_number(&value)?))
 }

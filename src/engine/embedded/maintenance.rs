@@ -3,6 +3,7 @@
 //!
 //! Finding out that a set needs nothing takes no read of the store, so idle sets cost little.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::handle::EmbeddedSet;
-use super::saved_filters::Loading;
+use super::saved_filters::{self, Loading};
 use super::state::{Core, SetState};
 use super::writer::{Grouping, Writer, stopped};
 use super::{damage, expiry, filters, garbage, refill, rewind, sweep};
@@ -32,7 +33,12 @@ pub struct Maintenance {
 }
 
 impl Maintenance {
-    pub fn start(core: &Arc<Core>, writer: &Arc<Writer>, loading: Vec<Loading>) -> Result<Self> {
+    pub fn start(
+        core: &Arc<Core>,
+        writer: &Arc<Writer>,
+        loading: Vec<Loading>,
+        filter_dir: PathBuf,
+    ) -> Result<Self> {
         let maintenance = Self {
             stopping: Arc::default(),
             threads: Mutex::default(),
@@ -47,8 +53,10 @@ impl Maintenance {
         let deadlines = spawn("deadlines", || {
             deadlines.repeat(Maintainer::deadlines, PAUSE)
         })?;
-        let scans = spawn("scans", || {
+        let scans = spawn("scans", move || {
             loading.into_iter().for_each(|loading| scans.load(loading));
+            // They only take room now. The folder may not exist.
+            let _ = saved_filters::delete_all(&filter_dir);
             scans.repeat(Maintainer::scans, PAUSE_AFTER_FAILED_SCAN);
         })?;
         *maintenance.threads.lock() = vec![deadlines, scans];
@@ -115,10 +123,10 @@ impl Maintainer {
             .chunks(STEP_SETS)
         {
             let sets = Vec::from_iter(due.iter().map(|handle| handle.set.clone()));
-            outcomes.push(self.writer.run_blocking(Grouping::Alone, move |txn| {
-                expiry::fold(txn, &sets);
-                Ok(())
-            }));
+            outcomes.push(
+                self.writer
+                    .run_blocking(Grouping::Alone, move |txn| expiry::fold(txn, &sets)),
+            );
         }
         outcomes
     }

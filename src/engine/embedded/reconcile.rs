@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::garbage::deleted_sets;
 use super::schema::{
-    self, Counts, NEXT_SET_ID, PREFIX_LEN, Place, SetId, Space, StoredRow, UPGRADED,
+    self, Counts, LAST_TIME, NEXT_SET_ID, PREFIX_LEN, Place, SetId, Space, StoredRow, UPGRADED,
 };
 use super::state::{Core, SetState, decode_settings, read_counts};
 use super::txn::Txn;
@@ -14,13 +14,14 @@ use crate::Result;
 use crate::lsm::keys::past_prefix;
 use crate::lsm::{OrderedMap, Snapshot, WriteBatch};
 use crate::model::{Row, SetChange, Unfinished};
-use crate::util::Millis;
+use crate::util::{Millis, Span, millis};
 
 const STEP_BYTES: usize = 1 << 20;
 const STEP_ROWS: usize = 100_000;
 
-/// Gives each set that has data its settings, under a name of its own. Returns the sets.
-pub fn mend_catalog(store: &dyn OrderedMap) -> Result<Vec<SetId>> {
+/// Gives each set that has data its settings, under a name of its own. Returns the sets, each
+/// with its `ttl`.
+pub fn mend_catalog(store: &dyn OrderedMap) -> Result<Vec<(SetId, Option<Span>)>> {
     let (snapshot, mut batch) = (store.snapshot(), WriteBatch::default());
     let deleted = deleted_sets(&*snapshot).collect::<Result<BTreeSet<_>>>()?;
     let mut ids = BTreeSet::new();
@@ -32,7 +33,7 @@ pub fn mend_catalog(store: &dyn OrderedMap) -> Result<Vec<SetId>> {
     batch.put(NEXT_SET_ID, &next.max(highest + 1).to_le_bytes());
     batch.put(UPGRADED, &[]);
 
-    let mut names = HashSet::new();
+    let (mut names, mut sets) = (HashSet::new(), Vec::new());
     // Of two sets with one name, the older was deleted.
     for &id in ids.iter().rev() {
         let key = Space::Settings.prefix(id);
@@ -43,7 +44,10 @@ pub fn mend_catalog(store: &dyn OrderedMap) -> Result<Vec<SetId>> {
             .transpose()?;
         if deleted.contains(&id) {
             batch.delete(&key);
-        } else if !stored
+            continue;
+        }
+        sets.push((id, stored.as_ref().and_then(|settings| settings.ttl)));
+        if !stored
             .as_ref()
             .is_some_and(|it| names.insert(it.name.clone()))
         {
@@ -56,8 +60,7 @@ pub fn mend_catalog(store: &dyn OrderedMap) -> Result<Vec<SetId>> {
             );
         }
     }
-    store.commit(&batch)?;
-    Ok(ids.difference(&deleted).copied().collect())
+    store.commit(&batch).map(|()| sets)
 }
 
 fn sets_in(snapshot: &dyn Snapshot, space: Space) -> Result<Vec<SetId>> {
@@ -71,7 +74,7 @@ fn sets_in(snapshot: &dyn Snapshot, space: Space) -> Result<Vec<SetId>> {
 
 /// Makes a set's rows and its lease index agree, and empties its counts for [`recount`]. Whichever
 /// of the two still knows of unfinished work keeps it.
-pub fn mend_set(store: &dyn OrderedMap, set: SetId, now: Millis) -> Result<()> {
+pub fn mend_set(store: &dyn OrderedMap, set: SetId, ttl: Option<Span>, now: Millis) -> Result<()> {
     let mut given_rows = HashMap::new();
     edit(
         store,
@@ -91,6 +94,8 @@ pub fn mend_set(store: &dyn OrderedMap, set: SetId, now: Millis) -> Result<()> {
                     let (row, mut value) = (
                         Row {
                             first_seen: now,
+                            expires_at: ttl
+                                .map(|ttl| now.saturating_add(millis(ttl.0)).min(LAST_TIME)),
                             ..Row::default()
                         },
                         Vec::new(),

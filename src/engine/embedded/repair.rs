@@ -19,6 +19,9 @@ use crate::{Error, Result};
 /// Takes the bytes that have been read, and their total.
 type Progress<'a> = &'a dyn Fn(u64, u64);
 
+/// A line of the marker. The others are pieces of damage, as JSON.
+const RESET_CLOCK: &str = "reset-clock";
+
 pub fn check_not_repairing(folder: &Folder) -> Result<()> {
     if !folder.repair_marker().exists() {
         return Ok(());
@@ -63,15 +66,14 @@ pub fn repair(
         prefers_loss: |key| key[0] == Space::Row as u8,
     };
     lsm::repair(&folder, how)?;
-    if !marker.exists() && !reset_clock {
+    if reset_clock {
+        append(&marker, &[RESET_CLOCK.into()]).map_err(cannot_write(&marker))?;
+    } else if !marker.exists() {
         return Ok(Vec::new());
     }
-    append(&marker, &[]).map_err(cannot_write(&marker))?;
+    let noted = fs::read_to_string(&marker).map_err(cannot_write(&marker))?;
     let mut found: Vec<Damage> = Vec::new();
-    for line in fs::read_to_string(&marker)
-        .map_err(cannot_write(&marker))?
-        .lines()
-    {
+    for line in noted.lines() {
         found.extend(
             serde_json::from_str(line)
                 .ok()
@@ -79,10 +81,17 @@ pub fn repair(
         );
     }
 
-    // A marker with no damage in it is from a reset of the clock, which also counts again.
-    let must_count = found.is_empty() || found.iter().any(|damage| damage.loss != Loss::Nothing);
+    let reset_clock = noted.lines().any(|line| line == RESET_CLOCK);
     let store = LsmTree::open(folder.clone(), options.lsm())?;
-    let core = reconciled(store, options, must_count || reset_clock, reset_clock)?;
+    let options = EngineOptions {
+        cache_memory: 0,
+        ..options
+    };
+    let core = if reset_clock || found.iter().any(|damage| damage.loss != Loss::Nothing) {
+        reconciled(store, options, reset_clock)?
+    } else {
+        Core::open(Box::new(store), options)?
+    };
     let lines = Vec::from_iter(found.iter().flat_map(|damage| describe(&core, damage)));
     if !lines.is_empty() {
         let kept = folder.damaged().join("report.txt");
@@ -92,14 +101,7 @@ pub fn repair(
     folder.sync().map(|()| lines)
 }
 
-fn reconciled(store: LsmTree, options: EngineOptions, count: bool, reset: bool) -> Result<Core> {
-    let options = EngineOptions {
-        cache_memory: 0,
-        ..options
-    };
-    if !count {
-        return Core::open(Box::new(store), options);
-    }
+fn reconciled(store: LsmTree, options: EngineOptions, reset: bool) -> Result<Core> {
     let (mut batch, wall) = (WriteBatch::default(), options.clock.wall());
     batch.delete(SAVED_FILTERS_NONCE);
     if reset {
@@ -114,9 +116,9 @@ fn reconciled(store: LsmTree, options: EngineOptions, count: bool, reset: bool) 
         );
     }
     store.commit(&batch)?;
-    for set in reconcile::mend_catalog(&store)? {
+    for (set, ttl) in reconcile::mend_catalog(&store)? {
         let as_of = read_counts(&*store.snapshot(), set)?.as_of;
-        reconcile::mend_set(&store, set, if reset { wall } else { wall.max(as_of) })?;
+        reconcile::mend_set(&store, set, ttl, if reset { wall } else { wall.max(as_of) })?;
     }
     let core = Core::open(Box::new(store), options)?;
     (core.all_sets().iter()).try_for_each(|set| reconcile::recount(&core, set))?;

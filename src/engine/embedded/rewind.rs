@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::damage;
 use super::handle::EmbeddedSet;
 use super::schema::{self, PREFIX_LEN, Space, StoredRow};
 use super::state::SetState;
@@ -13,7 +14,8 @@ use crate::lsm::Slice;
 use crate::util::Millis;
 
 const STEP_KEYS: usize = 1000;
-const STEP_BYTES: usize = 1 << 20;
+/// Small enough for the reserve: on a full disk, nothing is swept until this work is done.
+const STEP_BYTES: usize = 256 << 10;
 
 pub fn is_due(set: &SetState, now: Millis) -> bool {
     set.counts().as_of > now + TOLERANCE
@@ -22,11 +24,8 @@ pub fn is_due(set: &SetState, now: Millis) -> bool {
 /// An error of `check_running` ends the work, which starts again from the beginning.
 pub fn rewind(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()>) -> Result<()> {
     let ahead = handle.set.counts().as_of;
-    let mut rows = handle
-        .core
-        .store
-        .snapshot()
-        .scan(&Space::Row.prefix(handle.set.id));
+    let prefix = Space::Row.prefix(handle.set.id);
+    let mut rows = damage::scan_past(&handle.core, prefix, prefix.into());
     let mut keys = Vec::new();
     loop {
         let now = handle.core.now();
@@ -54,7 +53,6 @@ fn write(
     mut keys: Vec<Slice>,
     ahead: Millis,
 ) -> Result<Vec<Slice>> {
-    txn.check_room(STEP_BYTES)?;
     while txn.batch.as_bytes().len() < STEP_BYTES
         && let Some(store_key) = keys.pop()
     {

@@ -68,16 +68,21 @@ pub fn begin_loading(core: &Core, dir: &Path) -> Result<Vec<Loading>> {
     Ok(core.all_sets().into_iter().filter_map(begin).collect())
 }
 
-/// Must run after the last commit.
-pub fn save(core: &Core, dir: &Path) -> io::Result<()> {
-    let nonce = crate::util::random().map_err(io::Error::other)?;
-    fs::create_dir_all(dir)?;
+pub fn delete_all(dir: &Path) -> io::Result<()> {
     for old in fs::read_dir(dir)? {
         let old = old?.path();
         if is_saved_filter(&old) {
             fs::remove_file(old)?;
         }
     }
+    Ok(())
+}
+
+/// Must run after the last commit.
+pub fn save(core: &Core, dir: &Path) -> io::Result<()> {
+    let nonce = crate::util::random().map_err(io::Error::other)?;
+    fs::create_dir_all(dir)?;
+    delete_all(dir)?;
     let sets = core.all_sets();
     for set in sets
         .iter()

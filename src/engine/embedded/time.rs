@@ -19,6 +19,7 @@ const MINUTE: Millis = 60_000;
 
 /// A clock that is behind by no more than this is left to catch up.
 pub const TOLERANCE: Millis = MINUTE;
+const LASTING_STEP: Millis = 10 * MINUTE;
 const LARGE_JUMP: Millis = 15 * MINUTE;
 
 /// A jump is in doubt for this fraction of its length, up to `LONGEST_DOUBT`.
@@ -60,6 +61,8 @@ struct State {
     steady: Millis,
     wall: Millis,
     floor: Millis,
+    /// Since when the system's clock has been clearly ahead of `wall`.
+    ahead_since: Option<Millis>,
     jump: Option<Jump>,
     stored_jump: Option<Jump>,
 }
@@ -111,18 +114,24 @@ impl Time {
 
     /// A key that got its expiry from a clock that is behind would be new again too early.
     pub fn check_not_behind(&self) -> Result<()> {
-        match self.state.read().read(&*self.clock) {
-            (now, wall) if wall + TOLERANCE < now => Err(behind(wall, now)),
+        let state = self.state.read();
+        match state.read(&*self.clock) {
+            (_, wall) if wall + TOLERANCE < state.floor => Err(behind(wall, state.floor)),
             _ => Ok(()),
         }
     }
 
-    /// Whether `reread_clock` would change the time. A clock that is believed is not read again.
+    /// Whether the system's clock has been set, and `reread_clock` should follow it. A clock that
+    /// was believed is followed only forwards, and only once the step has lasted.
     pub fn has_clock_been_corrected(&self) -> bool {
-        let (state, system) = (*self.state.read(), self.clock.wall());
-        let (now, wall) = state.read(&*self.clock);
-        let is_doubted = state.jump.is_some() && system < wall;
-        (wall + TOLERANCE < now || is_doubted) && system.abs_diff(wall) > TOLERANCE
+        let (state, system) = (&mut *self.state.write(), self.clock.wall());
+        let (_, wall) = state.read(&*self.clock);
+        let is_ahead = system > wall + TOLERANCE;
+        state.ahead_since = is_ahead.then(|| state.ahead_since.unwrap_or(wall));
+        match state.ahead_since {
+            Some(since) => wall + TOLERANCE < state.floor || wall >= since + LASTING_STEP,
+            None => state.jump.is_some() && system + TOLERANCE < wall,
+        }
     }
 
     pub fn reread_clock(&self) {
@@ -178,6 +187,7 @@ impl State {
     /// Takes the system's clock, given the latest time that may have been stored.
     fn compare(&mut self, clock: &dyn Clock, latest: Millis) {
         (self.steady, self.wall, self.floor) = (clock.now(), clock.wall(), latest);
+        self.ahead_since = None;
         let wall = self.wall;
         if wall + TOLERANCE >= latest {
             self.jump.take_if(|jump| wall >= jump.believed_at());
@@ -220,4 +230,58 @@ fn behind(wall: Millis, latest: Millis) -> Error {
 
 fn date(time: Millis) -> impl std::fmt::Display {
     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(time.min(END_OF_TIME)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+    use super::*;
+
+    const START: Millis = 1_800_000_000_000;
+
+    /// The steady clock, and how far the system's is ahead of it.
+    struct Settable(AtomicU64, AtomicU64);
+
+    impl Clock for Settable {
+        fn now(&self) -> Millis {
+            self.0.load(Relaxed)
+        }
+
+        fn wall(&self) -> Millis {
+            self.now() + self.1.load(Relaxed)
+        }
+    }
+
+    fn started_after(last_commit: Millis) -> (Time, Arc<Settable>) {
+        let clock = Arc::new(Settable(START.into(), 0.into()));
+        let mut state = State::default();
+        state.compare(&*clock, last_commit);
+        let time = Time {
+            clock: clock.clone(),
+            state: state.into(),
+        };
+        (time, clock)
+    }
+
+    #[test]
+    fn a_step_forward_is_followed_once_it_has_lasted_and_is_then_in_doubt() {
+        let (time, clock) = started_after(START);
+        clock.1.store(600 * MINUTE, Relaxed);
+        assert!(!time.has_clock_been_corrected());
+        clock.0.fetch_add(LASTING_STEP, Relaxed);
+        assert!(time.has_clock_been_corrected());
+        time.reread_clock();
+        assert_eq!((time.now(), time.trusted()), (clock.wall(), clock.now()));
+    }
+
+    #[test]
+    fn a_clock_that_is_minutes_behind_serves_once_it_reaches_the_last_commit_and_catches_up() {
+        let (time, clock) = started_after(START + 5 * MINUTE);
+        assert!(time.check_not_behind().is_err());
+        clock.0.fetch_add(4 * MINUTE, Relaxed);
+        assert!(time.check_not_behind().is_ok() && time.now() > START + 5 * MINUTE);
+        clock.0.fetch_add(36 * MINUTE, Relaxed);
+        assert_eq!(time.now(), clock.wall());
+    }
 }

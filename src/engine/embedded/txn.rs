@@ -10,10 +10,10 @@ use super::schema::{self, Counts, PREFIX_LEN, Place, Space, StoredRow};
 use super::screen::Screen;
 use super::set_changes::SetChanges;
 use super::state::{Core, SetState};
-use crate::Result;
 use crate::lsm::{OpKind, Snapshot, WriteBatch};
 use crate::model::{KeyBatch, Row, Unfinished};
 use crate::util::Millis;
+use crate::{Error, Result};
 
 /// Only one exists at a time.
 pub struct Txn<'a> {
@@ -281,7 +281,11 @@ impl<'a> Txn<'a> {
             .put(&Space::Counts.prefix(id), &changes.counts.encode());
         for (&time, &delta) in &changes.expiring_at {
             let key = Space::Expiry.key(id, &[time]);
-            let old = schema::read_number(&*self.snapshot, &key)?.unwrap_or(0);
+            let old = match schema::read_number(&*self.snapshot, &key) {
+                // Failing would fail every job of the commit. A repair counts again.
+                Err(Error::Damaged { .. }) => 0,
+                read => read?.unwrap_or(0),
+            };
             self.write_count(&key, old, delta);
         }
         for (holder, &delta) in &changes.held {

@@ -53,15 +53,25 @@ pub fn compact_until_closed(state: &State) {
         if let Some(error) = failure.as_ref().filter(|_| work.merge_failure.is_none()) {
             tracing::warn!("merging tables failed and will be retried: {error}");
         }
-        work.is_merging = failure.is_none() && !compactor.tiers.is_empty();
+        work.is_merging =
+            failure.is_none() && !compactor.tiers.is_empty() && !waits_for_readers(state);
         work.is_freeing = outcome == Ok(true);
         work.merge_failure = failure;
         state.changed.notify_all();
         let is_urgent = outcome.is_ok() && work.wants_survey && state.room() == 0;
         if outcome != Ok(true) && !is_urgent && state.check_open().is_ok() {
-            state.changed.wait_for(&mut work, PAUSE);
+            let mut until = Instant::now() + PAUSE;
+            if outcome.is_ok() {
+                until = until.min(compactor.scrub.due());
+            }
+            state.changed.wait_until(&mut work, until);
         }
     }
+}
+
+/// The reserve covers a merge only if each step's inputs are gone before the next.
+fn waits_for_readers(state: &State) -> bool {
+    state.room() == 0 && state.has_retired_tables()
 }
 
 struct Compactor<'a> {
@@ -87,8 +97,7 @@ impl Compactor<'_> {
     fn round(&mut self) -> Result<bool> {
         let state = self.state;
         let mut has_worked = self.drop_garbage_tables()?;
-        // The reserve covers a merge only if each step's inputs are gone before the next.
-        if state.room() == 0 && state.has_retired_tables() {
+        if waits_for_readers(state) {
             std::thread::sleep(READERS_PAUSE);
             return Ok(true);
         }

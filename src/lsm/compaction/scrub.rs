@@ -4,17 +4,18 @@
 use std::time::{Duration, Instant};
 
 use super::survey::{is_dead, zones};
-use crate::lsm::keys::{END, KeyRange};
+use crate::lsm::keys::{END, KeyRange, overlap};
 use crate::lsm::merge::Cursor;
 use crate::lsm::run;
 use crate::lsm::state::State;
 
-const FIRST_PASS: Duration = Duration::from_secs(30);
-/// From the start of one pass to the start of the next, at least.
-const PERIOD: Duration = Duration::from_secs(3600);
-const MIN_BYTES_PER_SECOND: u64 = 2 << 20;
+const FIRST_PASS: Duration = Duration::from_secs(10);
+/// Passes start this many times their length apart, within `PERIOD`.
+const PASSES_PER_PERIOD: u32 = 8;
+const PERIOD: [Duration; 2] = [Duration::from_secs(3600), Duration::from_secs(24 * 3600)];
+const MIN_BYTES_PER_SECOND: u64 = 8 << 20;
 /// A large store is read faster, so that a pass takes no longer than this.
-const LONGEST_PASS_SECONDS: u64 = 12 * 3600;
+const LONGEST_PASS_SECONDS: u64 = 3 * 3600;
 const STEP_BYTES: u64 = 8 << 20;
 
 pub struct Scrub {
@@ -35,6 +36,10 @@ impl Scrub {
             pass_began: due,
             due,
         }
+    }
+
+    pub fn due(&self) -> Instant {
+        self.due
     }
 
     /// Where it may well purge next.
@@ -75,16 +80,20 @@ impl Scrub {
         }
 
         let mut bytes = 0;
-        for extent in run::extents(&runs).filter(|extent| keys.contains(&extent.keys.start)) {
-            extent.table.check_summary();
-            bytes += extent.bytes();
+        for extent in runs.iter().flat_map(|run| run.overlapping(&keys)) {
+            if keys.contains(&extent.keys.start) {
+                extent.table.check_summary();
+            }
+            bytes += overlap(&extent.keys, &keys).map_or(0, |read| extent.part(read).bytes());
         }
         let rate = MIN_BYTES_PER_SECOND.max(state.footprint().table_bytes / LONGEST_PASS_SECONDS);
         self.due = Instant::now() + Duration::from_millis(1000 * bytes / rate);
         self.has_purged = has_dead || self.has_purged && keys.end < zone.end;
         self.position = keys.end;
         if *self.position >= *END {
-            self.due = self.due.max(self.pass_began + PERIOD);
+            let period =
+                (PASSES_PER_PERIOD * self.pass_began.elapsed()).clamp(PERIOD[0], PERIOD[1]);
+            self.due = self.due.max(self.pass_began + period);
             (self.position, self.has_purged, self.pass_began) = (Vec::new(), false, self.due);
         }
         has_dead.then_some(zone)

@@ -203,7 +203,7 @@ impl SsTable {
         let place = match summary {
             Some(summary) if !summary.may_hold(hash) => None,
             Some(summary) => self.parsed(summary.find(&self.directory, key))?,
-            None if !self.may_hold(hash) => None,
+            None if self.may_hold(hash) == Some(false) => None,
             None => self.find(key)?,
         };
         let Some(place) = place else {
@@ -214,11 +214,11 @@ impl SsTable {
         Ok(found.then(|| reader.value(block).map(Slice::from)))
     }
 
-    /// The filter's answer, read from the disk. A damaged page lets everything through.
-    pub fn may_hold(&self, hash: u64) -> bool {
+    /// The filter's answer, read from the disk, unless the filter is damaged or there is none.
+    pub fn may_hold(&self, hash: u64) -> Option<bool> {
         let at = filter::word_at(self.meta.filter_bytes as usize, hash);
-        let page = self.filter_page(at / FILTER_PAGE_BYTES);
-        page.is_none_or(|page| filter::passes(&page[at % FILTER_PAGE_BYTES..], hash))
+        let page = self.filter_page(at / FILTER_PAGE_BYTES)?;
+        Some(filter::passes(&page[at % FILTER_PAGE_BYTES..], hash))
     }
 
     /// The place of the block that may hold `key`, by the index on the disk.
