@@ -58,14 +58,22 @@ pub fn survey(state: &State) -> Vec<KeyRange> {
             }
         }
     }
-    let (zone_count, tallied) = (zones.len(), zones.into_iter().zip(tallies));
-    let wasteful = tallied.filter(|&(_, (all, dead))| dead > 0 && dead * one_in >= all);
-    let wasteful = Vec::from_iter(wasteful.map(|(zone, _)| zone));
+    let is_wasteful = |&(all, dead): &(u64, u64)| dead > 0 && dead * one_in >= all;
+    let wasteful = Vec::from_iter(tallies.iter().map(is_wasteful));
     // Each gap leaves every run with tables to rewrite, so one pass is cheaper than many pieces.
-    if 2 * wasteful.len() > zone_count {
+    if 2 * wasteful.iter().filter(|&&is| is).count() > zones.len() {
         return vec![keys::everything()];
     }
-    keys::coalesce(wasteful)
+    let (mut ranges, mut start) = (Vec::new(), 0);
+    for stretch in wasteful.chunk_by(|a, b| a == b) {
+        let end = start + stretch.len();
+        // A long stretch of dead data ends somewhere inside the zones beside it.
+        let margin = usize::from(stretch.len() >= 4);
+        let (first, last) = (start.saturating_sub(margin), (end + margin).min(zones.len()) - 1);
+        ranges.extend(stretch[0].then(|| zones[first].start.clone()..zones[last].end.clone()));
+        start = end;
+    }
+    keys::coalesce(ranges)
 }
 
 /// The key of the entry at `offset`, and whether that entry is dead. Damage yields no sample.
