@@ -3,11 +3,11 @@
 use tokio::runtime::{Builder, Runtime};
 
 use crate::cli::{Failure, Outcome};
-use crate::util::{Size, memory_limit};
+use crate::util::{Size, memory_within};
 
 /// The memory to keep to: what was asked for, unless the machine or the container has less.
 pub fn memory(asked: Option<Size>) -> u64 {
-    memory_limit().min(asked.map_or(u64::MAX, |size| size.0))
+    memory_within(asked.map(|size| size.0))
 }
 
 /// Each thread has a stack and an allocator's cache, however many cores the host has.
