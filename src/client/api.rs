@@ -233,6 +233,7 @@ impl Transport {
         };
         let request = Request {
             idempotency_key: part.idempotency_key.as_deref(),
+            may_have_landed: Some(&part.may_have_landed),
             ..with_body(Method::POST, set, path, &body)
         };
         self.send(request).await
@@ -280,6 +281,7 @@ fn request<'a>(method: Method, set: &'a str, path: &'a str) -> Request<'a> {
         path,
         body: None,
         idempotency_key: None,
+        may_have_landed: None,
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Request<'a> {
     pub body: Option<Bytes>,
     /// Every try carries it, so the answer is that of a single one.
     pub idempotency_key: Option<&'a str>,
+    /// Left set by a try that may have been carried out.
+    pub may_have_landed: Option<&'a AtomicBool>,
 }
 
 impl Transport {
@@ -77,6 +79,7 @@ impl Transport {
             path,
             body: None,
             idempotency_key: None,
+            may_have_landed: None,
         };
         let response = self
             .retrying(&request, |response| async { Ok(response) })
@@ -93,7 +96,7 @@ impl Transport {
         Ok(response.bytes_stream().map_err(cut_short).boxed())
     }
 
-    /// Only `Unavailable` is tried again.
+    /// Only `Unavailable` and `Overloaded` are tried again, and both end as `Unavailable`.
     async fn retrying<T, F: Future<Output = reqwest::Result<T>>>(
         &self,
         request: &Request<'_>,
@@ -102,7 +105,10 @@ impl Transport {
         let (mut failing_since, mut pause) = (None, FIRST_PAUSE);
         loop {
             let mut asked_pause = Duration::ZERO;
+            // Set first, since this future may be dropped during the try.
+            let landed = (request.may_have_landed).map(|flag| (flag, flag.swap(true, Relaxed)));
             let response = self.build(request).send().await;
+            let never_connected = response.as_ref().is_err_and(reqwest::Error::is_connect);
             let has_answered =
                 self.has_answered.fetch_or(response.is_ok(), Relaxed) || response.is_ok();
             let error = match response {
@@ -116,7 +122,11 @@ impl Transport {
                 }
                 Err(error) => self.failure(&error),
             };
-            let Error::Unavailable(why) = &error else {
+            let is_unknown = matches!(error, Error::Unavailable(_) | Error::UnexpectedAnswer(_));
+            if let Some((flag, before)) = landed.filter(|_| never_connected || !is_unknown) {
+                flag.store(before, Relaxed);
+            }
+            let (Error::Unavailable(why) | Error::Overloaded(why)) = error else {
                 return Err(error);
             };
 
@@ -124,11 +134,11 @@ impl Transport {
             if !has_answered {
                 patience = patience.min(self.retries.until_first_answer);
             } else if failing_since.is_none() {
-                (self.retries.on_retry)(why);
+                (self.retries.on_retry)(&why);
             }
             let waited = failing_since.get_or_insert_with(Instant::now).elapsed();
             let Some(left) = patience.checked_sub(waited).filter(|left| !left.is_zero()) else {
-                return Err(error);
+                return Err(Error::Unavailable(why));
             };
             let jittered = pause.mul_f64(0.5 + fastrand::f64() / 2.0);
             sleep(jittered.max(asked_pause).min(left)).await;
@@ -188,6 +198,7 @@ impl Transport {
         match (problem.map(|problem| problem.code), request.set, status) {
             (Some(Code::UnknownSet), Some(set), _) => Error::UnknownSet(set.into()),
             (Some(Code::LeaseLapsed), ..) => Error::LeaseLapsed,
+            (Some(Code::Overloaded), ..) => Error::Overloaded(why),
             (Some(Code::Conflict), ..) => Error::Conflict(why),
             (Some(Code::Invalid | Code::Malformed), ..) => Error::Invalid(why),
             (.., StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => Error::Forbidden(why),

@@ -3,6 +3,7 @@
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -143,6 +144,8 @@ pub struct Part {
     pub list: Arc<KeyList>,
     pub range: Range<usize>,
     pub idempotency_key: Option<String>,
+    /// Kept by a backend whose limits can change between two tries.
+    pub may_have_landed: Arc<AtomicBool>,
 }
 
 impl Part {

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::backend::KeyList;
 use super::keys::{Claimed, Counted};
 use super::set::{Session, Set, check_limit, check_ttl};
+use super::unanswered::Tries;
 use super::work::{AsWork, Failure, Work};
 use crate::model::{self, LeaseId};
 use crate::{Error, Result};
@@ -59,8 +60,10 @@ impl Lease {
     pub async fn reclaim(&self, limit: usize) -> Result<Vec<Work>> {
         let (Set { session, name, .. }, limit) = (&self.set, check_limit(limit)?);
         let digest = || self.set.digest(format_args!("reclaim {} {limit}", self.id));
-        let send =
-            |key: String| async move { session.backend.reclaim(name, self.id, limit, &key).await };
+        let send = |tries: Arc<Tries>| async move {
+            let key = &tries.idempotency_key;
+            session.backend.reclaim(name, self.id, limit, key).await
+        };
         session.unanswered.run(digest, send).await
     }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -12,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::backend::{Backend, KeyList, Part, PartAnswer};
 use super::keys::{Claimed, Counted, Key};
-use super::unanswered::Unanswered;
+use super::unanswered::{Fate, Tries, Unanswered};
 use super::work::{AsWork, SetAside};
 use crate::engine::{Params, Verdict};
 use crate::model::{KeyKind, Rejected, SetChange, SetInfo, check_name};
@@ -255,16 +256,16 @@ impl Set {
         list.ttl = self.ttl.map(check_ttl).transpose()?;
         let list = Arc::new(list);
         let digest = || self.digest(format_args!("{name} {}", list.digest()));
-        let send = |key| self.send(list.clone(), Some(key), request);
+        let send = |tries| self.send(list.clone(), Some(tries), request);
         self.session.unanswered.run(digest, send).await
     }
 
-    /// Sends a list in order, halving any part that is past a limit. Under the same limits a list
-    /// always gives the same parts, so that each part of a repeated call is a retry.
+    /// Sends a list in order, halving any part that is past a limit. A repeated call sends the same
+    /// parts, so that each is a retry.
     async fn send<T>(
         &self,
         list: Arc<KeyList>,
-        idempotency_key: Option<String>,
+        tries: Option<Arc<Tries>>,
         request: SendPart<T>,
     ) -> Result<Sent<T>> {
         let mut sent = Sent {
@@ -275,17 +276,42 @@ impl Set {
         waiting.reverse();
         while let Some(range) = waiting.pop() {
             let (start, length) = (range.start, range.len());
+            let halves = [start + length / 2..range.end, start..start + length / 2];
+            let fate = tries.as_ref().map(|tries| {
+                let mut parts = tries.parts.lock();
+                let fate = parts.entry(range.clone());
+                fate.or_insert_with(|| Fate::Sent(Arc::default())).clone()
+            });
+            let may_have_landed = match fate {
+                Some(Fate::Halved) => {
+                    waiting.extend(halves);
+                    continue;
+                }
+                Some(Fate::Sent(may_have_landed)) => may_have_landed,
+                None => Arc::default(),
+            };
             let part = Part {
                 list: list.clone(),
                 range: range.clone(),
                 // Two parts may hold the same keys, and the second must not pass for a retry.
-                idempotency_key: idempotency_key.as_ref().map(|key| format!("{key}.{start}")),
+                idempotency_key: tries
+                    .as_ref()
+                    .map(|tries| format!("{}.{start}", tries.idempotency_key)),
+                may_have_landed: may_have_landed.clone(),
             };
             let (value, rejected) = match request(&self.session.backend, &self.name, part).await {
                 Ok((value, rejected)) => (Some(value), rejected),
+                Err(Error::TooLarge(why)) if tries.is_some() && may_have_landed.load(Relaxed) => {
+                    return Err(Error::TooLarge(format!(
+                        "an earlier try may have claimed these keys, and smaller parts would call \
+                         them duplicates, so repeat the call once the server takes it whole: {why}"
+                    )));
+                }
                 Err(Error::TooLarge(_)) if length > 1 => {
-                    let middle = start + length / 2;
-                    waiting.extend([middle..range.end, start..middle]);
+                    if let Some(tries) = &tries {
+                        tries.parts.lock().insert(range, Fate::Halved);
+                    }
+                    waiting.extend(halves);
                     continue;
                 }
                 Err(Error::TooLarge(why)) => (

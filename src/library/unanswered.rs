@@ -4,7 +4,10 @@
 //! key is kept, and the next identical call takes that key over and becomes its retry. A key is
 //! never in use by two calls at once, so only one of them can hear "new".
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 
@@ -14,9 +17,23 @@ use crate::{Error, Result};
 /// The oldest are forgotten past this many.
 const REMEMBERED_CALLS: usize = 10_000;
 
-/// Each call's digest and idempotency key, oldest first.
+/// What a call shares with its repeats.
+pub struct Tries {
+    pub idempotency_key: String,
+    pub parts: Mutex<HashMap<Range<usize>, Fate>>,
+}
+
+/// What became of a part. Its retry id depends on its keys, so a repeat must send the same parts.
+#[derive(Clone)]
+pub enum Fate {
+    Halved,
+    /// With whether any try may have stored its keys.
+    Sent(Arc<AtomicBool>),
+}
+
+/// Each call's digest and tries, oldest first.
 #[derive(Default)]
-pub struct Unanswered(Mutex<VecDeque<(u128, String)>>);
+pub struct Unanswered(Mutex<VecDeque<(u128, Arc<Tries>)>>);
 
 impl Unanswered {
     /// Runs `send` with an idempotency key. `digest` identifies the call, and is computed only
@@ -24,26 +41,29 @@ impl Unanswered {
     pub async fn run<T, F: Future<Output = Result<T>>>(
         &self,
         digest: impl Fn() -> u128,
-        send: impl FnOnce(String) -> F,
+        send: impl FnOnce(Arc<Tries>) -> F,
     ) -> Result<T> {
-        let key = match self.take(&digest) {
-            Some(key) => key,
-            None => format!("{:016x}{:016x}", random()?, random()?),
+        let tries = match self.take(&digest) {
+            Some(tries) => tries,
+            None => Arc::new(Tries {
+                idempotency_key: format!("{:016x}{:016x}", random()?, random()?),
+                parts: Mutex::default(),
+            }),
         };
         let mut pending = Pending {
             calls: self,
             digest,
-            key: Some(key.clone()),
+            tries: Some(tries.clone()),
         };
-        let answer = send(key).await;
+        let answer = send(tries).await;
         // No repeat can succeed under a lapsed lease, and its keys go to a reclaim.
         if matches!(answer, Ok(_) | Err(Error::LeaseLapsed)) {
-            pending.key = None;
+            pending.tries = None;
         }
         answer
     }
 
-    fn take(&self, digest: impl Fn() -> u128) -> Option<String> {
+    fn take(&self, digest: impl Fn() -> u128) -> Option<Arc<Tries>> {
         if self.0.lock().is_empty() {
             return None;
         }
@@ -53,20 +73,22 @@ impl Unanswered {
     }
 }
 
-/// Records a call as unanswered when it is dropped with its key.
+/// Records a call as unanswered when it is dropped with its tries.
 struct Pending<'a, D: Fn() -> u128> {
     calls: &'a Unanswered,
     digest: D,
-    key: Option<String>,
+    tries: Option<Arc<Tries>>,
 }
 
 impl<D: Fn() -> u128> Drop for Pending<'_, D> {
     fn drop(&mut self) {
-        let Some(key) = self.key.take() else { return };
+        let Some(tries) = self.tries.take() else {
+            return;
+        };
         let (digest, mut calls) = ((self.digest)(), self.calls.0.lock());
         if calls.len() == REMEMBERED_CALLS {
             calls.pop_front();
         }
-        calls.push_back((digest, key));
+        calls.push_back((digest, tries));
     }
 }

@@ -76,6 +76,44 @@ async fn a_claim_that_gave_up_is_safe_to_repeat_even_after_a_crash() {
 }
 
 #[tokio::test]
+async fn a_claim_that_may_have_landed_is_not_halved() {
+    let server = Server::start();
+    let mut answers = 0;
+    // The first answer is lost, and the next two come as from a replica with less memory.
+    let url = proxy::start(server.addr(), move |piece| {
+        if proxy::find(piece, "[true,true]").is_none() {
+            return false;
+        }
+        answers += 1;
+        match answers {
+            1 => piece.clear(),
+            2 | 3 => piece[.."HTTP/1.1 413".len()].copy_from_slice(b"HTTP/1.1 413"),
+            _ => {}
+        }
+        piece.is_empty()
+    });
+    let set = default_set(&url).await;
+    for _ in 0..2 {
+        let refused = set.claim(["a", "b"]).await;
+        assert!(matches!(refused, Err(Error::TooLarge(_))), "{refused:?}");
+    }
+    assert_eq!(letters(set.claim(["a", "b"]).await), "nn");
+}
+
+#[tokio::test]
+async fn a_claim_that_reached_no_server_is_still_halved() {
+    let mut server = Server::builder().args(["--max-keys", "1"]).start();
+    let client = Client::builder(server.url()).retry_for(Duration::ZERO);
+    let set = client.build().unwrap().set("default").await.unwrap();
+    server.kill();
+    // This uses up the connection that was open.
+    assert!(set.params().await.is_err());
+    assert!(set.claim(["a", "b"]).await.is_err());
+    server.restart();
+    assert_eq!(letters(set.claim(["a", "b"]).await), "nn");
+}
+
+#[tokio::test]
 async fn a_call_waits_for_a_server_that_is_down() {
     let mut server = Server::start();
     let set = default_set(server.url()).await;

@@ -190,6 +190,20 @@ def test_a_lost_answer_is_asked_for_again(connect, proxy):
     assert client.add(["b", "c"]) == 1
 
 
+def test_a_claim_that_may_have_landed_is_not_halved(connect, proxy, server):
+    def restart_with_lower_limits(_):
+        proxy.lose_answer = lambda _: False
+        server.kill()
+        server.env["FIRSTSEEN_MAX_KEYS"] = "1"
+        server.start()
+        return True
+
+    proxy.lose_answer = restart_with_lower_limits
+    with pytest.raises(firstseen.Refused) as raised:
+        connect(proxy.url).check_and_add(["a", "b"])
+    assert (raised.value.status, raised.value.may_have_landed) == (413, True)
+
+
 def test_a_call_that_fails_half_way_can_be_repeated(connect, proxy):
     proxy.lose_answer = lambda request: b'"c"' in request
     client = connect(proxy.url, batch_size=2, retry_for=0.2)

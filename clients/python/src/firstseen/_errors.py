@@ -17,6 +17,9 @@ class Unavailable(FirstseenError):
 class Refused(FirstseenError):
     """The service answered with an error that a retry would not cure."""
 
+    may_have_landed = False
+    """Whether an earlier try of the same request got no answer, and may have been carried out."""
+
     def __init__(self, detail: str, status: int = 0, code: str | None = None) -> None:
         super().__init__(detail)
         self.status = status

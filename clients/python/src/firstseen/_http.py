@@ -1,5 +1,6 @@
 """HTTP without I/O: the server's address, the reading of answers, and when to retry."""
 
+import errno
 import json
 import os
 import random
@@ -151,11 +152,16 @@ class Retries:
     def __init__(self, retry_for: float) -> None:
         self._deadline = time.monotonic() + retry_for
         self._pauses = backoff()
+        self._may_have_landed = False
 
     def pause_after(self, failed: FailedTry) -> float:
         """Raises if there is to be no other try."""
         if issubclass(failed.kind, Refused):
-            raise failed.kind(failed.detail, failed.status, failed.code)
+            refusal = failed.kind(failed.detail, failed.status, failed.code)
+            refusal.may_have_landed = self._may_have_landed
+            raise refusal
+        never_connected = getattr(failed.cause, "errno", None) == errno.ECONNREFUSED
+        self._may_have_landed |= not (never_connected or failed.code == "overloaded")
         left = self._deadline - time.monotonic()
         if failed.kind is not Unavailable or left <= 0:
             raise failed.kind(failed.detail) from failed.cause

@@ -192,6 +192,13 @@ class SetProtocol:
             except Refused as error:
                 if error.status != 413:
                     raise
+                if part_key and error.may_have_landed:
+                    error.args = (
+                        "an earlier try may have claimed these keys, and smaller parts would call "
+                        "them duplicates, so repeat the call once the server takes it whole: "
+                        f"{error}",
+                    )
+                    raise
                 if len(span) > 1:
                     waiting += [span[len(span) // 2 :], span[: len(span) // 2]]
                 else:
