@@ -96,7 +96,7 @@ async fn serve(config: Config, plan: MemoryPlan, credentials: Credentials) -> Ou
     let commit_seconds = options.commit_seconds.clone();
     let service = Service::new(
         open(&config.store, options).await?,
-        config.server.limits(plan),
+        config.server.limits(),
         plan.requests,
     );
     if let Err(failure) = put_sets(&service, &config).await {

@@ -18,7 +18,7 @@ use crate::engine::embedded::EmbeddedEngine;
 use crate::engine::{EngineOptions, Params, Verdict};
 use crate::model::{Ending, KeyKind, LeaseId, SetChange, SetInfo, UnfinishedKey, integer};
 use crate::service::{
-    Answer, ByPosition, KeySource, KeysRequest, Limits, Reading, Role, Selection, Service,
+    Answer, ByPosition, Extras, KeySource, KeysRequest, Limits, Reading, Role, Selection, Service,
     SetService,
 };
 use crate::util::blocking;
@@ -49,7 +49,6 @@ impl Store {
             max_key_bytes: Limits::MAX_KEY_BYTES,
             max_payload_bytes: Limits::MAX_PAYLOAD_BYTES,
             max_keys: Limits::MAX_KEYS,
-            max_in_flight_bytes: memory.in_flight,
             overload_timeout: Duration::MAX,
         };
         Ok(Self(Session::new(Local {
@@ -226,6 +225,13 @@ impl KeySource for Part {
     fn size(&self) -> (usize, usize) {
         let sizes = self.range.clone().map(|index| self.list.size_of(index));
         (sizes.sum(), self.range.len())
+    }
+
+    fn extras(&self) -> Extras {
+        Extras {
+            is_unfinished: self.list.queue || self.list.lease.is_some(),
+            has_versions: self.versions().is_some(),
+        }
     }
 
     fn read(&self, reading: Reading<'_>) -> Result<KeysRequest> {

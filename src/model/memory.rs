@@ -20,6 +20,12 @@ const SET_BYTES: u64 = LISTED_SET_BYTES + 2 * KIB;
 /// A request is charged twice its commit, so this keeps a commit well below the log's 4 GiB.
 const LARGEST_REQUEST: u64 = 4 << 30;
 
+/// What a scan can pin, in write buffers: two memtables with their hash slots.
+const PINNED_BUFFERS: f64 = 2.5;
+
+/// Two memtables, room to sort one, and what the rebuild of a filter pins.
+const BUFFERS: f64 = 3.0 + PINNED_BUFFERS;
+
 /// The finer settings that the operator has given. The plan chooses the others.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct MemorySettings {
@@ -52,7 +58,7 @@ pub struct RequestMemory {
     pub in_flight: usize,
     /// What one request may expand to. If that is more than its pool has, it runs alone there.
     pub largest: usize,
-    /// For answers that wait for their readers.
+    /// For answers that wait for their readers, and for removals by prefix.
     pub answers: usize,
     /// For scrapes and lists of the sets.
     pub listings: usize,
@@ -116,7 +122,7 @@ impl MemoryPlan {
         let mut draft = Draft::for_requests(total, MemorySettings::default());
         let [_, cache, write_buffer, _, serving @ ..] = &mut draft.parts;
         cache.amount = cache.amount.min(16 * MIB);
-        *write_buffer = Part::new((total / 16).min(32 * MIB), write_buffer.least, 3.0);
+        *write_buffer = Part::new((total / 16).min(32 * MIB), write_buffer.least, BUFFERS);
         serving.iter_mut().for_each(|part| part.cost_per_unit = 0.0);
         draft.leave_the_rest_to_filters();
         draft.fit()
@@ -136,8 +142,7 @@ impl Draft {
     fn for_requests(total: u64, given: MemorySettings) -> Self {
         let share = |divisor: u64, most: u64| (total / divisor).min(most);
         let streams = (total >> 30).clamp(1, 8);
-        // Two memtables with their hash slots and room to sort one. A stream can pin two more.
-        let buffers = 3.0 + 2.5 * streams as f64;
+        let buffers = BUFFERS + PINNED_BUFFERS * streams as f64;
         let largest = share(12, 80 * MIB).max(share(24, LARGEST_REQUEST));
         let for_sets = (total.saturating_sub(92 * MIB) / 4).min(48 * MIB);
         let sets = for_sets.max(total / 32) / SET_BYTES;
@@ -149,7 +154,7 @@ impl Draft {
             parts: [
                 Part::new(0, MIB, 1.0),
                 Part::new(share(16, 192 * MIB), 0, 1.0),
-                Part::new(share(64, 32 * MIB), 256 * KIB, buffers),
+                Part::new(share(96, 32 * MIB), 256 * KIB, buffers),
                 Part::new(total / 12, MIB, 1.0),
                 // Half as much again holds answers.
                 Part::new(share(16, 64 * MIB), MIB, 1.5),
@@ -262,7 +267,8 @@ mod tests {
     fn worst(plan: MemoryPlan) -> u64 {
         let requests = plan.requests;
         let streams = requests.streams as u64;
-        let store = 3 * plan.write_buffer + streams * (plan.write_buffer * 5 / 2 + MIB) + 8 * MIB;
+        let store =
+            plan.write_buffer * 11 / 2 + streams * (plan.write_buffer * 5 / 2 + MIB) + 8 * MIB;
         let requests = (requests.in_flight + requests.answers + 2 * requests.largest) as u64;
         let clients = plan.max_connections * CONNECTION_BYTES + plan.max_sets * SET_BYTES;
         plan.filters + plan.cache + plan.indexes + store + requests + clients

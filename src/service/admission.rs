@@ -39,8 +39,7 @@ pub struct Budget {
     answers: Pool,
     listings: Pool,
     streams: Arc<Semaphore>,
-    scans: Semaphore,
-    largest: usize,
+    pub memory: RequestMemory,
 }
 
 impl Budget {
@@ -54,8 +53,7 @@ impl Budget {
             answers: Pool::new(memory.answers, patience),
             listings: Pool::new(memory.listings, patience),
             streams: Arc::new(Semaphore::new(memory.streams)),
-            scans: Semaphore::new(memory.streams),
-            largest: memory.largest,
+            memory,
         }
     }
 
@@ -69,19 +67,19 @@ impl Budget {
 
     /// The most that one request may expand to.
     pub fn largest(&self) -> usize {
-        self.largest
+        self.memory.largest
     }
 
     /// Fails if there can never be room for work of this size.
     pub fn check_fits(&self, bytes: usize) -> Result<()> {
-        if bytes <= self.largest {
+        if bytes <= self.largest() {
             return Ok(());
         }
         Err(Error::TooLarge(format!(
             "the request needs {} or more, and the server's `memory` leaves {} for one: send \
              smaller batches, or raise `memory`",
             Size(bytes as u64),
-            Size(self.largest as u64)
+            Size(self.largest() as u64)
         )))
     }
 
@@ -128,10 +126,10 @@ impl Budget {
         (self.streams.clone().try_acquire_owned()).map_err(|_| Error::Overloaded(busy.into()))
     }
 
-    /// Runs a long scan in its turn. It holds as much as a stream, but no client can stall it.
-    pub async fn scan<T>(&self, scan: impl Future<Output = T>) -> T {
-        let _turn = self.scans.acquire().await;
-        scan.await
+    /// Room for a removal by prefix. That may take minutes, so it is in the one pool that no other
+    /// request waits for.
+    pub async fn reserve_removal(&self, bytes: usize) -> Result<Permit> {
+        self.answers.take(bytes).await
     }
 
     pub fn used_bytes(&self) -> usize {
@@ -280,4 +278,19 @@ pub fn shrink(mut permit: Permit, bytes: usize) -> Option<Permit> {
 
 fn units(bytes: usize) -> u32 {
     bytes.div_ceil(UNIT).try_into().unwrap_or(u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::memory::MemoryPlan;
+    use crate::service::cost::REMOVAL_BYTES;
+
+    #[tokio::test]
+    async fn a_removal_by_prefix_holds_up_neither_another_nor_other_work() {
+        let budget = Budget::new(MemoryPlan::within(128 << 20).requests, Duration::ZERO);
+        let _long = budget.reserve_removal(REMOVAL_BYTES).await.unwrap();
+        let _short = budget.reserve_removal(REMOVAL_BYTES).await.unwrap();
+        assert_eq!(budget.used_bytes(), 0);
+    }
 }

@@ -20,7 +20,7 @@ use futures_util::stream::BoxStream;
 use tokio::time::timeout;
 
 pub use cost::COPIES;
-pub use request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading, Selection};
+pub use request::{Answer, ByPosition, Extras, KeySource, KeysRequest, Limits, Reading, Selection};
 pub use roles::{Operation, Role};
 pub use set::SetService;
 

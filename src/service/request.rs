@@ -14,9 +14,7 @@ pub struct Limits {
     pub max_key_bytes: usize,
     pub max_payload_bytes: usize,
     pub max_keys: usize,
-    /// The memory for all requests under way.
-    pub max_in_flight_bytes: usize,
-    /// How long a request waits for that memory.
+    /// How long a request waits for memory.
     pub overload_timeout: Duration,
 }
 
@@ -24,6 +22,11 @@ impl Limits {
     pub const MAX_KEY_BYTES: usize = 16 << 10;
     pub const MAX_PAYLOAD_BYTES: usize = 64 << 10;
     pub const MAX_KEYS: usize = 100_000;
+
+    /// The most bytes in one unfinished key's spelling and payload.
+    pub(super) fn largest_entry(&self) -> usize {
+        self.max_key_bytes + self.max_payload_bytes
+    }
 }
 
 /// Keys in the form in which a caller has them, such as a JSON body. The service reads them only
@@ -34,7 +37,22 @@ pub trait KeySource: Send + Sync + 'static {
     /// Its length in bytes, and a number of keys that it does not exceed.
     fn size(&self) -> (usize, usize);
 
+    /// The number of its keys, which may take longer to tell.
+    fn count(&self) -> usize {
+        self.size().1
+    }
+
+    /// What it seems to ask for. A wrong guess costs only time.
+    fn extras(&self) -> Extras;
+
     fn read(&self, reading: Reading<'_>) -> Result<KeysRequest, Self::Error>;
+}
+
+/// What makes a claim write more than a row for each key.
+#[derive(Clone, Copy)]
+pub struct Extras {
+    pub is_unfinished: bool,
+    pub has_versions: bool,
 }
 
 /// A position whose key must be rejected, and why.

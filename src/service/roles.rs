@@ -18,6 +18,8 @@ pub enum Operation {
     Remove,
     RemovePrefix,
     UseLease,
+    Ack,
+    Fail,
     Requeue,
     ListSetAside,
     ReadSet,
@@ -35,8 +37,8 @@ impl Role {
     pub fn authorise(self, operation: Operation) -> Result<()> {
         use Operation::*;
         let admin_only = match operation {
-            Claim | Check | Lookup | Remove | UseLease | Requeue | ReadSet | CreateSet
-            | Monitor => None,
+            Claim | Check | Lookup | Remove | UseLease | Ack | Fail | Requeue | ReadSet
+            | CreateSet | Monitor => None,
             RemovePrefix => Some("removing by prefix"),
             ListSetAside => Some("listing the keys that were set aside"),
             ChangeSet => Some("the set exists with other settings, and changing it"),

@@ -52,10 +52,10 @@ impl SetService<'_> {
     ) -> Result<(Vec<Answer<ByPosition<Verdict>, ()>>, Permit), S::Error> {
         self.role.authorise(Operation::Claim)?;
         // One reservation, since claims that each held a part could wait for each other.
-        let sizes = Vec::from_iter(sources.iter().map(|(source, _)| self.size(source)));
-        let estimate = sizes
-            .iter()
-            .map(|&size| self.estimate(Operation::Claim, size));
+        let room = self.budget.largest() / sources.len().max(1);
+        let sizes = Vec::from_iter(sources.iter().map(|(source, _)| self.size(source, room)));
+        let each = sources.iter().map(|(source, _)| source);
+        let estimate = self.estimate(Operation::Claim, each.zip(sizes.iter().copied()))?;
         // None starts until all have been read, so a mistake in one leaves the set as it was.
         let read_all = || {
             let each = sources.iter().zip(&sizes);
@@ -63,10 +63,9 @@ impl SetService<'_> {
                 each.map(|((source, _), &size)| read(source, self.set.rules(), self.limits, size));
             ready(each.collect::<Result<Vec<_>, _>>())
         };
-        let cost = |all: &Vec<_>| all.iter().map(|one| cost::of(Operation::Claim, one)).sum();
-        let (requests, permit) = self
-            .reserve_and_read(estimate.sum(), read_all, cost)
-            .await?;
+        let cost = |one: &KeysRequest| cost::of(Operation::Claim, self.limits, one);
+        let cost = |all: &Vec<_>| all.iter().map(cost).sum();
+        let (requests, permit) = self.reserve_and_read(estimate, read_all, cost).await?;
 
         let mut claiming = Vec::with_capacity(sources.len());
         for ((_, idempotency_key), mut request) in sources.into_iter().zip(requests) {
@@ -145,7 +144,8 @@ impl SetService<'_> {
             .for_each(|(index, _)| repeats[index] += 1);
 
         let (mut entries, mut payload_bytes) = (Vec::with_capacity(keys.len()), 0);
-        let step_keys = (self.budget.largest() / 2 / self.largest_entry()).clamp(1, LOOKUP_STEP);
+        let step_keys =
+            (self.budget.largest() / 2 / self.limits.largest_entry()).clamp(1, LOOKUP_STEP);
         for start in (0..keys.len()).step_by(step_keys) {
             let step = (start..keys.len())
                 .take(step_keys)
@@ -178,9 +178,13 @@ impl SetService<'_> {
 
     /// Forgets the request's keys, or all under its prefix, and counts those that were stored.
     pub async fn remove<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
-        let (answer, request) = self.admit(Operation::Remove, source).await?;
+        let (mut answer, request) = self.admit(Operation::Remove, source).await?;
         let removed = match &request.prefix {
-            Some(prefix) => self.remove_prefix(prefix).await?,
+            Some(prefix) => {
+                // It has room of its own, and a request that needs this whole pool must not wait.
+                drop(answer.permit.split(answer.permit.num_permits()));
+                self.remove_prefix(prefix).await?
+            }
             None => self.set.remove(answer.keys.clone()).await?,
         };
         Ok(answer.with(removed))
@@ -189,7 +193,8 @@ impl SetService<'_> {
     pub async fn remove_prefix(&self, prefix: &str) -> Result<u64> {
         self.role.authorise(Operation::RemovePrefix)?;
         let prefix = self.set.rules().prefix(prefix)?;
-        self.budget.scan(self.set.remove_prefix(prefix)).await
+        let _permit = self.budget.reserve_removal(cost::REMOVAL_BYTES).await?;
+        self.set.remove_prefix(prefix).await
     }
 
     /// Every live key, in its stored form.
@@ -225,7 +230,8 @@ impl SetService<'_> {
         source: S,
     ) -> Result<(Answer<()>, KeysRequest), S::Error> {
         self.role.authorise(operation)?;
-        let size @ (bytes, _) = self.size(&source);
+        let size @ (bytes, _) = self.size(&source, self.budget.largest());
+        let estimate = self.estimate(operation, [(&source, size)])?;
         let source = Arc::new(source);
         let read_once = || {
             let (source, set, limits) = (source.clone(), self.set.clone(), *self.limits);
@@ -238,8 +244,7 @@ impl SetService<'_> {
                 blocking(move || Ok(read())).await?
             }
         };
-        let cost = |request: &KeysRequest| cost::of(operation, request);
-        let estimate = self.estimate(operation, size);
+        let cost = |request: &KeysRequest| cost::of(operation, self.limits, request);
         let (mut request, permit) = self.reserve_and_read(estimate, read_once, cost).await?;
         Ok((Answer::take_keys(&mut request, permit), request))
     }
@@ -267,19 +272,31 @@ impl SetService<'_> {
         }
     }
 
-    /// A source's bytes, and the most keys that will be read from it.
-    fn size(&self, source: &impl KeySource) -> (usize, usize) {
+    /// A source's bytes, and the most keys that will be read from it. They are counted exactly if a
+    /// quick bound would not fit in `room`.
+    fn size(&self, source: &impl KeySource, room: usize) -> (usize, usize) {
         let (bytes, keys) = source.size();
-        (bytes, keys.min(self.limits.max_keys))
+        let size = |keys: usize| (bytes, keys.min(self.limits.max_keys));
+        let fits = |keys| cost::of_reading(self.key_kind(), size(keys)) <= room;
+        if fits(keys) || !fits(0) {
+            return size(keys);
+        }
+        size(source.count())
     }
 
-    fn estimate(&self, operation: Operation, size: (usize, usize)) -> usize {
-        cost::estimate(operation, self.key_kind(), self.limits, size)
-    }
-
-    /// The most bytes in one unfinished key's spelling and payload.
-    pub(super) fn largest_entry(&self) -> usize {
-        self.limits.max_key_bytes + self.limits.max_payload_bytes
+    /// What to reserve for reading sources of these sizes. A guess at their work refuses none.
+    fn estimate<'s, S: KeySource>(
+        &self,
+        operation: Operation,
+        sources: impl IntoIterator<Item = (&'s S, (usize, usize))>,
+    ) -> Result<usize> {
+        let (kind, mut reading, mut all) = (self.key_kind(), 0, 0);
+        for (source, size) in sources {
+            reading += cost::of_reading(kind, size);
+            all += cost::estimate(operation, kind, self.limits, size, source.extras());
+        }
+        self.budget.check_fits(reading)?;
+        Ok(all.min(self.budget.largest()))
     }
 }
 

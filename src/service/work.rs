@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::admission::Permit;
-use super::cost::ENTRY_BYTES;
+use super::cost::{self, ENTRY_BYTES};
 use super::request::{Answer, KeySource, Selection};
 use super::roles::Operation;
 use super::set::SetService;
@@ -34,19 +34,24 @@ impl SetService<'_> {
 
     pub async fn end_lease(&self, lease: LeaseId, ending: Ending) -> Result<()> {
         self.role.authorise(Operation::UseLease)?;
+        // The engine moves a first step of its keys to the queue.
+        let _permit = self
+            .budget
+            .reserve(cost::of_moving(self.limits, usize::MAX))
+            .await?;
         self.set.end_lease(lease, ending).await
     }
 
     /// Finishes keys, and counts those that were unfinished.
     pub async fn ack<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
-        let (answer, _) = self.admit(Operation::UseLease, source).await?;
+        let (answer, _) = self.admit(Operation::Ack, source).await?;
         let acked = self.set.ack(answer.keys.clone()).await?;
         Ok(answer.with(acked))
     }
 
     /// Counts an attempt at each key that the request's lease holds, and counts those keys.
     pub async fn fail<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
-        let (answer, request) = self.admit(Operation::UseLease, source).await?;
+        let (answer, request) = self.admit(Operation::Fail, source).await?;
         let no_lease =
             || Error::Invalid("`lease` is missing: send the one that tried these keys".into());
         let lease = request.lease.ok_or_else(no_lease)?;
@@ -124,9 +129,10 @@ impl SetService<'_> {
     /// Caps a list of unfinished keys at what one request may acknowledge, and reserves its memory.
     async fn admit_list(&self, operation: Operation, asked: u64) -> Result<(usize, Permit)> {
         self.role.authorise(operation)?;
-        let most = (self.budget.largest() - MAX_WORK_BYTES) / (2 * ENTRY_BYTES);
+        // The keys take a sixth of that request, and `EngineOptions::reclaim_bytes` caps their text.
+        let most = self.budget.largest() / 2048;
         let limit = asked.min(self.limits.max_keys.min(most) as u64) as usize;
-        let texts = limit.saturating_mul(self.largest_entry());
+        let texts = limit.saturating_mul(self.limits.largest_entry());
         let bytes = texts.min(MAX_WORK_BYTES).max(2 * ENTRY_BYTES * limit);
         Ok((limit, self.budget.reserve(bytes).await?))
     }

@@ -58,3 +58,25 @@ pub fn read<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Problem> {
     reader.end().map_err(|error| bad_json(None, &error))?;
     Ok(value)
 }
+
+/// The most elements that a field of this object has, and at least 1. It checks nothing.
+pub fn longest_list(object: &[u8]) -> usize {
+    let (mut depth, mut length, mut longest) = (0usize, 1, 1);
+    let (mut bytes, mut in_string) = (object.iter(), false);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            _ if in_string => {}
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b',' if depth == 1 => length = 1,
+            b',' if depth == 2 => {
+                length += 1;
+                longest = longest.max(length);
+            }
+            _ => {}
+        }
+    }
+    longest
+}

@@ -15,12 +15,12 @@ use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Unexpected, Visitor};
 use serde_json::value::RawValue;
 
-use super::json::{bad_json, object_text};
+use super::json::{bad_json, longest_list, object_text};
 use super::key::from_hex;
 use super::problem::{Code, Problem};
 use super::values::{MAX_WORD_BYTES, PlainVersions, Text, delay, string_or_null, text, word};
 use crate::model::{BatchBuilder, KeyKind, MAX_REASON_BYTES, MAX_VERSION_BYTES, Versions};
-use crate::service::{KeySource, KeysRequest, Reading, Selection};
+use crate::service::{Extras, KeySource, KeysRequest, Reading, Selection};
 use crate::util::Span;
 
 /// Which fields a body may have beside its keys.
@@ -79,6 +79,18 @@ impl KeySource for KeysBody {
 
     fn size(&self) -> (usize, usize) {
         (self.1.len(), memchr::memchr_iter(b',', &self.1).count() + 1)
+    }
+
+    fn count(&self) -> usize {
+        longest_list(&self.1)
+    }
+
+    fn extras(&self) -> Extras {
+        let has = |text: &str| memchr::memmem::find(&self.1, text.as_bytes()).is_some();
+        Extras {
+            is_unfinished: self.0 == Shape::Claim && (has("\"lease\"") || has("\"queue\"")),
+            has_versions: self.0 == Shape::Claim && has("\"version"),
+        }
     }
 
     fn read(&self, reading: Reading<'_>) -> Result<KeysRequest, Problem> {

@@ -224,7 +224,7 @@ async fn a_restored_folder_holds_the_same_and_serves_only_once_whole() {
         clock: rig.clock.clone(),
         ..EngineOptions::default()
     };
-    let mut cut_short = restore_into(target.path()).unwrap();
+    let mut cut_short = restore_into(target.path(), options()).unwrap();
     cut_short.write(records[..100].to_vec()).await.unwrap();
     drop(cut_short);
     let refusal = EmbeddedEngine::open(target.path(), options())
@@ -232,13 +232,13 @@ async fn a_restored_folder_holds_the_same_and_serves_only_once_whole() {
         .unwrap();
     assert!(refusal.to_string().contains("did not finish"), "{refusal}");
 
-    let mut restorer = restore_into(target.path()).unwrap();
+    let mut restorer = restore_into(target.path(), options()).unwrap();
     for chunk in records.chunks(700) {
         restorer.write(chunk.to_vec()).await.unwrap();
     }
     restorer.finish().await.unwrap();
     assert!(matches!(
-        restore_into(target.path()),
+        restore_into(target.path(), options()),
         Err(Error::Conflict(_))
     ));
     let restored = EmbeddedEngine::open(target.path(), options()).unwrap();

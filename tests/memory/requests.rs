@@ -86,6 +86,27 @@ fn the_largest_batches_of_each_shape_are_served_at_once_in_128_mib() {
 }
 
 #[test]
+fn workers_fail_keys_with_long_payloads_at_once_in_64_mib() {
+    let container = Container::of(64);
+    let mut server = container.server().start();
+    let client = server.client();
+    let lease = &post(&client, "/leases", &json!({"ttl": "1h"})).ok()["lease"];
+    let keys = |worker: usize| Vec::from_iter((worker * 48..(worker + 1) * 48).map(url));
+    let payloads = vec!["p".repeat(65_000); 16];
+    for worker in 0..16 {
+        for keys in keys(worker).chunks(16) {
+            let claim = json!({"keys": keys, "payloads": payloads, "lease": lease});
+            post(&client, "/add", &claim).ok();
+        }
+    }
+    in_parallel(16, |worker| {
+        let failure = json!({"keys": keys(worker), "lease": lease});
+        assert_eq!(post(&client, "/fail", &failure).ok()["failed"], 48);
+    });
+    assert!(server.terminate().success());
+}
+
+#[test]
 fn clients_that_do_not_read_or_send_hold_up_nobody_in_128_mib() {
     let container = Container::of(128);
     let mut server = container.server().start();

@@ -47,6 +47,45 @@ fn a_request_is_refused_for_what_it_expands_to() {
 }
 
 #[test]
+fn commas_in_payloads_and_keys_do_not_count_as_keys() {
+    let server = Server::builder().args(["--memory", "128MiB"]).start();
+    let keys = Vec::from_iter((0..5000).map(|n| format!("{n}\\\"[,,,,,,,,,,")));
+    let claim = json!({"keys": keys, "payloads": vec![[0; 10]; 5000], "queue": true});
+    assert_eq!(server.post("/add", claim).ok()["added"], 5000);
+}
+
+#[test]
+fn one_request_acknowledges_or_fails_all_that_a_reclaim_gives() {
+    let server = Server::builder().args(["--memory", "48MiB"]).start();
+    let lease = &server.post("/leases", json!({"ttl": "1h"})).ok()["lease"];
+    let short = Vec::from_iter((0..5000).map(|n| n.to_string()));
+    let escaped = Vec::from_iter((0..60).map(|n| n.to_string() + &"\u{1}".repeat(16_000)));
+    for (keys, part) in [(short, 5000), (escaped, 10)] {
+        for keys in keys.chunks(part) {
+            let claim = json!({"keys": keys, "queue": true, "version": "1"});
+            server.post("/add", claim).ok();
+        }
+        let mut left = keys.len();
+        while left > 0 {
+            let work = server
+                .post("/reclaim", json!({"lease": lease, "limit": 100_000}))
+                .ok();
+            let count = work["keys"].as_array().unwrap().len();
+            assert!(count > 0);
+            let mut report = json!({"keys": work["keys"], "versions": work["versions"]});
+            let mut failure = report.clone();
+            failure["lease"] = lease.clone();
+            assert_eq!(server.post("/fail", failure).ok()["failed"], count);
+            report["versions"][count - 1] = json!("stale");
+            assert_eq!(server.post("/ack", report).ok()["acked"], count - 1);
+            let rest = json!({"keys": work["keys"]});
+            assert_eq!(server.post("/ack", rest).ok()["acked"], 1);
+            left -= count;
+        }
+    }
+}
+
+#[test]
 fn a_set_without_a_size_starts_small_and_grows() {
     let mut server = Server::start();
     for number in 0..100 {

@@ -119,12 +119,11 @@ impl StoreSettings {
 }
 
 impl ServerSettings {
-    pub fn limits(&self, plan: MemoryPlan) -> Limits {
+    pub fn limits(&self) -> Limits {
         Limits {
             max_key_bytes: self.max_key_bytes.0 as usize,
             max_payload_bytes: self.max_payload_bytes.0 as usize,
             max_keys: self.max_keys.0 as usize,
-            max_in_flight_bytes: plan.requests.in_flight,
             overload_timeout: self.overload_timeout.0,
         }
     }

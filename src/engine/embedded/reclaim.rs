@@ -41,10 +41,10 @@ pub fn reclaim(
     };
     let receipts = &mut taker.receipts;
     let is_full = receipts.len() >= RECEIPTS_PER_LEASE;
-    let oldest = receipts.front().filter(|_| is_full).cloned();
+    let oldest = receipts.front().filter(|_| is_full).copied();
     loop {
         let (step, reached) = read_queue(handle, request.lease, limit)?;
-        let (found_none, displaced) = (step.key_count() == 0, oldest.clone());
+        let found_none = step.key_count() == 0;
         let step = step.finish();
         let (work, isolated) = handle.write_blocking(Grouping::Grouped, move |txn, set| {
             set.check_lease(request.lease, txn.now)?;
@@ -66,7 +66,10 @@ pub fn reclaim(
             {
                 let receipt = schema::encode_receipt(work.iter().map(|work| &work.key));
                 txn.batch.push(OpKind::Insert, &key, &[], &receipt);
-                displaced.iter().for_each(|key| txn.batch.delete(key));
+                if let Some(id) = oldest {
+                    txn.batch
+                        .delete(&Space::Receipt.key(set.id, &[request.lease.0.get(), id]));
+                }
             }
             Ok((work, isolated))
         })?;
@@ -75,9 +78,9 @@ pub fn reclaim(
         }
         // An empty answer says that there is nothing to take, so a lost race must not cause one.
         if found_none || !work.is_empty() {
-            if let Some(key) = receipt_key(request, &handle.set) {
+            if let Some(id) = request.retry_id {
                 receipts.drain(..usize::from(oldest.is_some()));
-                receipts.push_back(key.into());
+                receipts.push_back(id.0.get());
             }
             if limit > 0 {
                 taker.isolated = isolated;
@@ -108,7 +111,7 @@ fn read_queue(handle: &EmbeddedSet, lease: LeaseId, limit: usize) -> Result<(Ste
     }
     drop(holders);
 
-    let mut step = Step::begin(handle)?;
+    let mut step = Step::begin(handle, handle.core.options.reclaim_bytes())?;
     for ((queue, position), (_, count)) in reached.iter_mut().zip(quotas) {
         let most = step.key_count() + count;
         *position = step.scan(*queue, position, most, Millis::MAX)?.position;
@@ -129,7 +132,9 @@ fn read_taker(handle: &EmbeddedSet, lease: LeaseId) -> Result<Taker> {
         isolated = reader.held_by(holder, &[]).next().transpose()?;
     }
     Ok(Taker {
-        receipts: receipts.map(|pair| Ok(pair?.0)).collect::<Result<_>>()?,
+        receipts: receipts
+            .map(|pair| schema::number_in(&pair?.0, 1))
+            .collect::<Result<_>>()?,
         isolated: isolated.map(|entry| entry.key),
     })
 }

@@ -10,6 +10,7 @@ use super::state::{Reclaims, SetState};
 use super::step::{STEP_KEYS, Step};
 use super::writer::Grouping;
 use crate::Result;
+use crate::engine::STEP_BYTES;
 use crate::engine::set_aside::{self, Cause};
 use crate::model::Holder;
 use crate::util::Millis;
@@ -40,7 +41,7 @@ pub fn step(handle: &EmbeddedSet, state: &mut Reclaims) -> Result<()> {
         }
     }
 
-    let mut step = Step::begin(handle)?;
+    let mut step = Step::begin(handle, STEP_BYTES)?;
     let (mut reached, mut emptied, mut deletions) = (Vec::new(), Vec::new(), Vec::new());
     for (holder, head, until) in sources {
         let scanned = step.scan(holder, &head, STEP_KEYS, until)?;

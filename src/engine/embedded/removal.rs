@@ -10,12 +10,9 @@ use super::state::SetState;
 use super::txn::{RowKey, Txn};
 use super::writer::Grouping;
 use crate::Result;
+use crate::engine::{STEP_BYTES, STEP_ROWS};
 use crate::lsm::keys::successor;
 use crate::model::{BatchBuilder, Holder, KeyBatch, MAX_KEY_BYTES};
-
-const STEP_KEYS: usize = 2000;
-/// Small enough for the reserve of a full disk.
-const STEP_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Which {
@@ -86,7 +83,7 @@ fn remove_listed(
     let (mut from, mut removed) = (prefix.to_vec(), 0);
     loop {
         check_running()?;
-        let mut step = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_KEYS, 0);
+        let mut step = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_ROWS, 0);
         // Each step has its own snapshot, as one would keep the removed keys' tables on the disk.
         let listed = handle.core.store.snapshot().scan_from(prefix, &from);
         let mut bytes = 0;
@@ -94,12 +91,12 @@ fn remove_listed(
             let key = pair?.0;
             step.push_stored(&key[key_start..]);
             bytes += key.len();
-            if step.positions() == STEP_KEYS || bytes >= STEP_BYTES {
+            if step.positions() == STEP_ROWS || bytes >= STEP_BYTES {
                 from = successor(&key);
                 break;
             }
         }
-        let is_last = step.positions() < STEP_KEYS && bytes < STEP_BYTES;
+        let is_last = step.positions() < STEP_ROWS && bytes < STEP_BYTES;
         let keys = step.finish();
         // Reading the rows here spares the writer from doing it.
         let screen = handle.screen_blocking(&keys, Need::Row)?;

@@ -69,7 +69,7 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
-        leases::check_room(&self.core)?;
+        leases::take_room(&self.core)?;
         let id = LeaseId::random()?;
         self.write(Grouping::Grouped, 0, move |txn, set| {
             txn.check_room(0)?;

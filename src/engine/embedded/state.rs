@@ -14,7 +14,7 @@ use super::schema::{self, Counts, SetId, Space};
 use super::time::Time;
 use crate::engine::{EngineOptions, SetCounters};
 use crate::filter::{LiveFilter, MemoryBudget};
-use crate::lsm::{Damage, OrderedMap, Slice, Snapshot};
+use crate::lsm::{Damage, OrderedMap, Snapshot};
 use crate::model::{KeyRules, LeaseId, SetSettings};
 use crate::util::{Millis, Size, prefetch};
 use crate::{Error, Result};
@@ -26,6 +26,8 @@ pub struct Core {
     pub sets: RwLock<BTreeMap<String, Arc<SetState>>>,
     pub budget: Arc<MemoryBudget>,
     pub options: EngineOptions,
+    /// At least this many more leases fit in memory.
+    pub lease_room: Mutex<u64>,
     pub time: Time,
     /// Whether a set has been swept or deleted since the store was told what is garbage.
     pub has_new_garbage: AtomicBool,
@@ -63,6 +65,7 @@ impl Core {
             stamps: Stamps::new(),
             sets: RwLock::new(sets),
             time,
+            lease_room: Mutex::new(0),
             has_new_garbage: true.into(),
             damage: RwLock::default(),
             store,
@@ -205,8 +208,8 @@ pub struct Reclaims {
 }
 
 pub struct Taker {
-    /// The store keys of its receipts, oldest first.
-    pub receipts: VecDeque<Slice>,
+    /// The retry ids of its receipts, oldest first.
+    pub receipts: VecDeque<u64>,
     /// The one key that it may hold in isolation.
     pub isolated: Option<Vec<u8>>,
 }

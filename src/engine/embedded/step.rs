@@ -9,7 +9,6 @@ use super::schema::{self, StoredRow};
 use super::state::SetState;
 use super::txn::{RowKey, Txn};
 use crate::Result;
-use crate::engine::MAX_WORK_BYTES;
 use crate::model::{Holder, Row, Unfinished};
 use crate::util::Millis;
 
@@ -19,6 +18,7 @@ pub const STEP_KEYS: usize = 1000;
 pub struct Step {
     pub reader: SetReader,
     read: StepKeys,
+    most_bytes: usize,
 }
 
 /// What a step has read. It holds no snapshot, which would keep old tables while it waits its turn.
@@ -38,7 +38,7 @@ pub struct Scanned {
 }
 
 impl Step {
-    pub fn begin(handle: &EmbeddedSet) -> Result<Self> {
+    pub fn begin(handle: &EmbeddedSet, most_bytes: usize) -> Result<Self> {
         Ok(Self {
             read: StepKeys {
                 settled: handle.core.stamps.settled(),
@@ -46,6 +46,7 @@ impl Step {
                 bytes: 0,
             },
             reader: handle.reader()?,
+            most_bytes,
         })
     }
 
@@ -55,7 +56,7 @@ impl Step {
 
     /// Whether it has fewer than `most` keys, and room for more.
     pub fn has_room(&self, most: usize) -> bool {
-        self.read.keys.len() < most && self.read.bytes < MAX_WORK_BYTES
+        self.read.keys.len() < most && self.read.bytes < self.most_bytes
     }
 
     /// Adds a key if `holder` has it.

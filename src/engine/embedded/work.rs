@@ -12,10 +12,41 @@ use super::txn::{RowKey, Txn};
 use super::writer::Grouping;
 use crate::Result;
 use crate::engine::set_aside::{self, Cause};
-use crate::model::{Failure, Holder, KeyBatch, LeaseId, Unfinished};
+use crate::engine::{STEP_BYTES, STEP_ROWS};
+use crate::model::{
+    BatchBuilder, Failure, Holder, KeyBatch, LeaseId, MAX_KEY_BYTES, Unfinished, Versions,
+};
 use crate::util::Millis;
 
+/// In steps, since each row is read and written again with whatever version it has.
 pub async fn ack(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
+    if keys.len() <= STEP_ROWS && keys.key_bytes() <= STEP_BYTES {
+        return ack_step(handle, keys).await;
+    }
+    let (mut sent, mut acked) = (keys.expected_versions(), 0);
+    loop {
+        let mut step = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_ROWS, 0);
+        let (mut versions, mut bytes) = (Versions::default(), 0);
+        while step.positions() < STEP_ROWS
+            && bytes < STEP_BYTES
+            && let Some((index, version)) = sent.next()
+        {
+            step.push_stored(keys.key(index));
+            versions.push(version.flatten());
+            bytes += keys.key(index).len();
+        }
+        let mut step = step.finish();
+        if step.is_empty() {
+            return Ok(acked);
+        }
+        if keys.versions().is_some() {
+            step.set_versions(versions);
+        }
+        acked += ack_step(handle, Arc::new(step)).await?;
+    }
+}
+
+async fn ack_step(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     let screen = handle.screen(&keys, Need::Row).await?;
     // The writer looks only at these, so that it reads no finished key from the disk.
     let mut is_unfinished = vec![false; keys.len()];
@@ -71,7 +102,7 @@ fn change_held(
 ) -> Result<u64> {
     let (mut sent, mut changed) = (keys.expected_versions().peekable(), 0);
     while sent.peek().is_some() {
-        let mut step = Step::begin(handle)?;
+        let mut step = Step::begin(handle, STEP_BYTES)?;
         let mut expected = HashMap::<Vec<u8>, Vec<_>>::new();
         for (index, version) in sent.by_ref().take(STEP_KEYS) {
             let versions = expected.entry(keys.key(index).into()).or_default();

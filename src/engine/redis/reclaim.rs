@@ -14,7 +14,6 @@ use super::keyspace::by_index;
 use super::partitions::Partitions;
 use super::store::{CALL_KEYS, Consistency::Replicated};
 use super::{refill, work};
-use crate::engine::MAX_WORK_BYTES;
 use crate::model::{Holder, LeaseId, MAX_LAPSES, Reclaim, RetryId, UnfinishedKey, reclaim_quotas};
 use crate::{Error, Result};
 
@@ -39,7 +38,11 @@ pub async fn reclaim(partitions: &Partitions, terms: Reclaim) -> Result<Vec<Unfi
         }
         let bytes: usize = work.iter().map(UnfinishedKey::bytes).sum();
         let keys = limit.saturating_sub(work.len());
-        let bytes = MAX_WORK_BYTES.saturating_sub(bytes);
+        let bytes = partitions
+            .context
+            .options
+            .reclaim_bytes()
+            .saturating_sub(bytes);
         let is_contended = work.len() < wanted;
         let mut more = find(partitions, lease, keys, bytes, is_contended).await?;
         // A key that moves while the queues are read can be found twice.

@@ -13,7 +13,7 @@ use super::store::{
     Consistency::{Primary, Replicated},
 };
 use crate::Result;
-use crate::engine::MAX_WORK_BYTES;
+use crate::engine::STEP_BYTES;
 use crate::engine::set_aside::{self, Cause};
 use crate::model::{Ending, Holder};
 
@@ -23,7 +23,7 @@ const STEP_LEASES: usize = 256;
 /// A partition's share of a step, in keys and bytes.
 fn share(partitions: usize) -> (usize, usize) {
     let parts = partitions.clamp(1, 16);
-    (CALL_KEYS / parts, MAX_WORK_BYTES / parts)
+    (CALL_KEYS / parts, STEP_BYTES / parts)
 }
 
 /// Queues some delayed keys that are due. Returns each partition's number of keys for each holder.

@@ -84,7 +84,7 @@ fn resident_memory() -> Option<u64> {
 fn register_server(
     registry: &mut Registry, metrics: &Metrics, service: &Service, stats: &EngineStats, ready: bool,
 ) {
-    let Service { budget, limits, .. } = service;
+    let budget = &service.budget;
     registry.register("http_request_duration_seconds", "Time to answer", metrics.latency.clone());
     registry.register("http_errors", "Answers of 400 and above", metrics.errors.clone());
     registry.register("commit_duration_seconds", "Time to commit", metrics.commit_seconds.clone());
@@ -94,7 +94,7 @@ fn register_server(
         ("http_connections", "Open connections", metrics.connections.load(Relaxed) as u64),
         ("http_connections_limit", "The most connections", metrics.max_connections),
         ("http_in_flight_bytes", "Memory that requests hold", budget.used_bytes() as u64),
-        ("http_in_flight_limit_bytes", "The limit on that memory", limits.max_in_flight_bytes as u64),
+        ("http_in_flight_limit_bytes", "The limit on that memory", budget.memory.in_flight as u64),
         ("http_waiting_requests", "Requests that wait for memory", budget.waiting() as u64),
         ("queue_jobs", "Jobs that wait for the writer", stats.queued_jobs),
         ("queue_bytes", "The size of those jobs", stats.queued_bytes),
