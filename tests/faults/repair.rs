@@ -150,7 +150,7 @@ fn the_scrub_finds_damage_that_no_request_has_met() {
         server
             .get("/metrics")
             .text()
-            .contains("firstseen_damaged_blocks{")
+            .contains("firstseen_damaged_blocks{file")
             .then_some(())
     });
 }

@@ -108,6 +108,8 @@ fn register_server(
         registry.register(name, help, ConstGauge::new(value));
     }
     let damaged = Family::<Labels, Gauge>::default();
+    // A series with no file is always there, at zero.
+    drop(damaged.get_or_create(&Labels::new()));
     for file in &stats.damaged_files {
         damaged.get_or_create(&vec![("file", file.clone())]).inc();
     }
