@@ -13,7 +13,7 @@ use super::memtable::Memtable;
 use super::merge::{Cursor, MergingCursor};
 use super::replay::{Log, Replay};
 use super::run::{self, Extent, Run};
-use super::run_writer::RunWriter;
+use super::run_writer::{RunWriter, TableLimit};
 use super::table::{SsTable, TableContext, TableMeta};
 use super::{OpKind, WriteBatch, format_1};
 use crate::Result;
@@ -87,7 +87,7 @@ impl Contents {
 
     /// Writes the logs as a run, or with `all` the logs and the runs as one. Returns the old runs.
     /// The folder does not change until [`Self::commit`].
-    pub fn flush_logs(&mut self, table_bytes: u64, all: bool) -> Result<Vec<Run>> {
+    pub fn flush_logs(&mut self, limit: TableLimit, all: bool) -> Result<Vec<Run>> {
         let mut sources: Vec<Box<dyn Cursor>> = Vec::new();
         while let Some(mut log) = self.logs.pop() {
             // After a lost commit, an insert may well have an older entry under it.
@@ -101,7 +101,7 @@ impl Contents {
             let everything = super::keys::everything();
             sources.extend(self.runs.drain(..).filter_map(|run| run.scan(&everything)));
         }
-        let mut writer = RunWriter::new(&self.context, table_bytes, self.runs.is_empty());
+        let mut writer = RunWriter::new(&self.context, limit, self.runs.is_empty());
         writer.add_all(&mut MergingCursor::new(sources))?;
         run::push_newest(&mut self.runs, writer.finish()?);
         self.flushed = self.last_commit;

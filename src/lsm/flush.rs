@@ -25,8 +25,8 @@ pub fn flush_until_closed(state: &State) {
         let mut work = state.background.lock();
         work.flush_failure = failure;
         state.changed.notify_all();
-        if work.flush_failure.is_some() && state.check_open().is_ok() {
-            state.changed.wait_for(&mut work, RETRY);
+        if work.flush_failure.is_some() {
+            state.pause(&mut work, RETRY);
         }
     }
 }
@@ -48,7 +48,7 @@ fn next_sealed(state: &State) -> Option<Arc<Memtable>> {
 
 fn flush(state: &State, memtable: Arc<Memtable>) -> Result<()> {
     let (garbage, mut entries) = (state.garbage(), memtable.scan_all());
-    let mut writer = RunWriter::new(&state.context, state.table_bytes(), state.runs().is_empty());
+    let mut writer = RunWriter::new(&state.context, state.table_limit(), state.runs().is_empty());
     while entries.advance()? {
         state.check_open()?;
         writer.add_live(&*entries, &*garbage)?;

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 use super::contents::{Contents, Listed};
 use super::folder::{Folder, TABLE};
 use super::manifest::ManifestText;
-use super::reserve::table_bytes;
+use super::run_writer::TableLimit;
 use super::table::directory::{Directory, is_page_full};
 use super::table::{FILTER_PAGE_BYTES, SsTable, TableContext, TableMeta};
 use super::{LsmOptions, WriteBatch, index, keys, run};
@@ -175,9 +175,9 @@ pub fn upgrade(mut contents: Contents, text: &ManifestText, options: LsmOptions)
         "upgrading the data folder from format 1: rewriting {}",
         Size(needed)
     );
-    let table_bytes = table_bytes(needed, free, options.write_buffer);
+    let limit = TableLimit::new(needed, free, options);
     let old = contents
-        .flush_logs(table_bytes, true)
+        .flush_logs(limit, true)
         .map_err(|error| match error {
             Error::Unavailable(why) => not_upgraded(format!("failed: {why}")),
             other => other,

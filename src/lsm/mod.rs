@@ -34,7 +34,7 @@ mod write_batch;
 
 pub use damage::{Damage, Loss};
 pub use folder::Folder;
-pub use repair::{Repair, repair, verify};
+pub use repair::{Progress, Repair, repair, verify};
 pub use tree::{LsmTree, WRITE_BUFFER};
 pub use write_batch::{Op, OpKind, WriteBatch};
 

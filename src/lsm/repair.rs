@@ -16,14 +16,14 @@ use super::keys::{self, KeyRange};
 use super::manifest::{FORMAT, ManifestText};
 use super::mark::Mark;
 use super::merge::Cursor;
-use super::reserve::{Footprint, table_bytes};
+use super::reserve::Footprint;
 use super::run::{self, Extent, Run};
-use super::run_writer::RunWriter;
+use super::run_writer::{RunWriter, TableLimit};
 use super::table::TableCursor;
 use crate::{Error, Result};
 
 /// Takes the bytes that have been read, and their total.
-type Progress<'a> = &'a dyn Fn(u64, u64);
+pub type Progress<'a> = &'a dyn Fn(u64, u64);
 
 pub struct Repair<'a> {
     pub options: LsmOptions,
@@ -82,13 +82,13 @@ pub fn repair(folder: &Arc<Folder>, how: Repair<'_>) -> Result<()> {
         folder.free_bytes().unwrap_or(u64::MAX),
     );
     let used = Footprint::of(&old).table_bytes;
-    let table_bytes = table_bytes(used, free, how.options.write_buffer);
+    let limit = TableLimit::new(used, free, how.options);
     // Oldest first, so that the runs under a damaged block are sound when it is their turn.
     for place in (0..old.len()).rev() {
         for extent in &old[place].extents {
             if is_damaged(extent) {
                 let older = &contents.runs[place + 1..];
-                let mut writer = RunWriter::new(&contents.context, table_bytes, older.is_empty());
+                let mut writer = RunWriter::new(&contents.context, limit, older.is_empty());
                 let doubt = |key: &[u8]| {
                     let may_hold = extent.table.may_hold(contents.context.hash(key))?;
                     Some(may_hold && (how.prefers_loss)(key))
@@ -108,7 +108,7 @@ pub fn repair(folder: &Arc<Folder>, how: Repair<'_>) -> Result<()> {
             keep(folder, &folder.numbered(first, LOG))?;
         }
     }
-    contents.flush_logs(table_bytes, contents.format < FORMAT)?;
+    contents.flush_logs(limit, contents.format < FORMAT)?;
     Mark::create(folder, contents.context.salt, contents.last_commit)?;
     contents.commit(&old)
 }

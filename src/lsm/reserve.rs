@@ -13,19 +13,6 @@ use rustix::fs::{FallocateFlags, fallocate};
 use super::folder::Folder;
 use super::run::{self, Run};
 
-/// Tables are about this small a part of the store, which bounds both their number and the room
-/// that a merge needs.
-const TABLES_PER_STORE: u64 = 128;
-const MIN_TABLE_BYTES: u64 = 8 << 10;
-
-/// The size at which a table ends, in a store of `used` bytes.
-pub fn table_bytes(used: u64, free: u64, write_buffer: u64) -> u64 {
-    let for_few_syncs = (write_buffer / 16).min(used.saturating_add(free) / TABLES_PER_STORE);
-    (used / TABLES_PER_STORE)
-        .max(for_few_syncs)
-        .max(MIN_TABLE_BYTES)
-}
-
 /// What a store's runs take on the disk, and what a merge of them needs on top.
 #[derive(Clone, Copy, Default)]
 pub struct Footprint {

@@ -2,19 +2,43 @@
 
 use std::sync::Arc;
 
-use super::Garbage;
 use super::keys::{separator, successor};
 use super::merge::Cursor;
 use super::run::Extent;
 use super::table::{SsTableWriter, TableContext};
+use super::{Garbage, LsmOptions};
 use crate::Result;
 
-/// A table also ends once writing it takes this much memory, or a 32nd of its size if that is more.
-const WRITER_MEMORY: u64 = 2 << 20;
+/// Tables are about this small a part of the store, which bounds both their number and the room
+/// that a merge needs.
+const TABLES_PER_STORE: u64 = 128;
+const MIN_TABLE_BYTES: u64 = 8 << 10;
+const MIN_WRITER_MEMORY: u64 = 2 << 20;
+
+/// Where a table ends: at this size, or once writing it takes this much memory.
+#[derive(Clone, Copy)]
+pub struct TableLimit {
+    pub bytes: u64,
+    memory: u64,
+}
+
+impl TableLimit {
+    /// For a store of `used` bytes.
+    pub fn new(used: u64, free: u64, options: LsmOptions) -> Self {
+        let most = used.saturating_add(free) / TABLES_PER_STORE;
+        let for_few_syncs = most.min(options.write_buffer / 16);
+        Self {
+            bytes: (used / TABLES_PER_STORE)
+                .max(for_few_syncs)
+                .max(MIN_TABLE_BYTES),
+            memory: MIN_WRITER_MEMORY.max(options.write_buffer / 4),
+        }
+    }
+}
 
 pub struct RunWriter {
     context: Arc<TableContext>,
-    table_bytes: u64,
+    limit: TableLimit,
     is_oldest: bool,
     /// The table that is being written, and the start of its range.
     table: Option<(SsTableWriter, Vec<u8>)>,
@@ -24,10 +48,10 @@ pub struct RunWriter {
 impl RunWriter {
     /// The oldest run has nothing under it for a deletion to hide. Nor does it need filters: the
     /// reads that get that far have passed the set's own, and nearly all find their key.
-    pub fn new(context: &Arc<TableContext>, table_bytes: u64, is_oldest: bool) -> Self {
+    pub fn new(context: &Arc<TableContext>, limit: TableLimit, is_oldest: bool) -> Self {
         Self {
             context: context.clone(),
-            table_bytes,
+            limit,
             is_oldest,
             table: None,
             extents: Vec::new(),
@@ -38,8 +62,8 @@ impl RunWriter {
     #[inline]
     pub fn bytes_before(&self, key: &[u8]) -> Option<u64> {
         let (table, _) = self.table.as_ref()?;
-        let is_full = table.block_bytes() >= self.table_bytes
-            || table.memory_bytes() >= WRITER_MEMORY.max(self.table_bytes / 32);
+        let is_full =
+            table.block_bytes() >= self.limit.bytes || table.memory_bytes() >= self.limit.memory;
         (is_full && table.ends_block_before(key))
             .then(|| table.block_bytes() + self.extents.iter().map(Extent::bytes).sum::<u64>())
     }

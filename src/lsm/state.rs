@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, RwLock};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 use super::manifest;
 use super::memtable::Memtable;
-use super::reserve::{self, Footprint, Reserve};
+use super::reserve::{Footprint, Reserve};
 use super::run::{self, Run};
+use super::run_writer::TableLimit;
 use super::table::{SsTable, TableContext};
 use super::version::Version;
 use super::{Garbage, LsmOptions};
@@ -214,13 +215,14 @@ impl State {
         (self.reserve.room() - MIN_ROOM).max(0) as u64
     }
 
-    /// The size at which a new table ends.
-    pub fn table_bytes(&self) -> u64 {
-        reserve::table_bytes(
-            self.footprint().table_bytes,
-            self.room(),
-            self.options.write_buffer,
-        )
+    pub fn table_limit(&self) -> TableLimit {
+        TableLimit::new(self.footprint().table_bytes, self.room(), self.options)
+    }
+
+    /// Waits before a retry. Only closing cuts it short, or two failing workers would wake each
+    /// other without end.
+    pub fn pause(&self, work: &mut MutexGuard<'_, Background>, length: Duration) {
+        (self.changed).wait_while_for(work, |_| self.check_open().is_ok(), length);
     }
 
     pub fn check_open(&self) -> Result<()> {

@@ -10,6 +10,18 @@ use crate::folder::{Folder, Stop, run};
 use crate::support::script::{ABANDONED, History, keys, server_on};
 use crate::support::{format_1, format_2};
 
+/// An archive, and a check of what it holds.
+type Fixture = (&'static str, fn(&Path));
+
+const FIXTURES: [Fixture; 4] = [
+    ("format-1.tar.gz", assert_has_the_script),
+    ("format-1-work.tar.gz", assert_has_format_1_work),
+    ("format-2.tar.gz", assert_has_the_script),
+    ("format-2-work.tar.gz", |data| {
+        format_2::verify(&server_on(data).start())
+    }),
+];
+
 fn tar(flags: &str, archive: &Path, folder: &Path) {
     let mut tar = Command::new("tar");
     tar.arg(flags).arg(archive).arg(".").current_dir(folder);
@@ -69,14 +81,7 @@ fn a_copy_of_a_stopped_or_a_killed_folder_opens_whole() {
 
 #[test]
 fn the_folders_of_each_format_are_sound_and_open_whole() {
-    let has_format_2_work = |data: &Path| format_2::verify(&server_on(data).start());
-    let fixtures: [(_, fn(&Path)); 4] = [
-        ("format-1.tar.gz", assert_has_the_script),
-        ("format-1-work.tar.gz", assert_has_format_1_work),
-        ("format-2.tar.gz", assert_has_the_script),
-        ("format-2-work.tar.gz", has_format_2_work),
-    ];
-    for (fixture, assert_whole) in fixtures {
+    for (fixture, assert_whole) in FIXTURES {
         let data = unpacked(fixture);
         let before = Folder::read(data.path());
         assert_eq!(run("verify", data.path()).0, 0);
@@ -138,11 +143,7 @@ fn a_damaged_length_in_a_log_of_format_1_does_not_hide_the_frames_after_it() {
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[test]
 fn an_upgrade_survives_a_kill_or_a_power_cut_at_any_step() {
-    let fixtures: [(_, fn(&Path)); 2] = [
-        ("format-1.tar.gz", assert_has_the_script),
-        ("format-1-work.tar.gz", assert_has_format_1_work),
-    ];
-    for (fixture, assert_whole) in fixtures {
+    for (fixture, assert_whole) in &FIXTURES[..2] {
         let old = unpacked(fixture);
         for change in (1..).step_by(crate::support::setting("CRASH_STRIDE", 7)) {
             let shim = crate::support::shim::Shim::holding(old.path());

@@ -13,11 +13,8 @@ use super::state::{Core, read_counts};
 use super::time::Jump;
 use super::{damage, reconcile, restore};
 use crate::engine::EngineOptions;
-use crate::lsm::{self, Damage, Folder, Loss, LsmTree, OrderedMap, WriteBatch};
+use crate::lsm::{self, Damage, Folder, Loss, LsmTree, OrderedMap, Progress, WriteBatch};
 use crate::{Error, Result};
-
-/// Takes the bytes that have been read, and their total.
-type Progress<'a> = &'a dyn Fn(u64, u64);
 
 /// A line of the marker. The others are pieces of damage, as JSON.
 const RESET_CLOCK: &str = "reset-clock";

@@ -58,13 +58,14 @@ pub fn compact_until_closed(state: &State) {
         work.is_freeing = outcome == Ok(true);
         work.merge_failure = failure;
         state.changed.notify_all();
-        let is_urgent = outcome.is_ok() && work.wants_survey && state.room() == 0;
-        if outcome != Ok(true) && !is_urgent && state.check_open().is_ok() {
-            let mut until = Instant::now() + PAUSE;
-            if outcome.is_ok() {
-                until = until.min(compactor.scrub.due());
+        let is_urgent = work.wants_survey && state.room() == 0;
+        match outcome {
+            Err(_) => state.pause(&mut work, PAUSE),
+            Ok(false) if !is_urgent && state.check_open().is_ok() => {
+                let until = compactor.scrub.due().min(Instant::now() + PAUSE);
+                state.changed.wait_until(&mut work, until);
             }
-            state.changed.wait_until(&mut work, until);
+            Ok(_) => {}
         }
     }
 }
@@ -131,7 +132,7 @@ impl Compactor<'_> {
             return rewrite.finish(state).map(|()| Step::Finished);
         }
         match self.next_tier() {
-            Some((small, bytes)) if bytes <= 2 * state.table_bytes() => {
+            Some((small, bytes)) if bytes <= 2 * state.table_limit().bytes => {
                 return small.finish(state).map(|()| Step::Finished);
             }
             large => self.tiers.extend(large.map(|(tier, _)| tier)),

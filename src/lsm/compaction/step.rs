@@ -56,11 +56,11 @@ impl Merge {
         drop(runs);
 
         // Each step costs several syncs, so steps are larger while the disk has room.
-        let (table_bytes, garbage) = (state.table_bytes(), state.garbage());
+        let (limit, garbage) = (state.table_limit(), state.garbage());
         let budget = (state.room() / 8).min(state.options.write_buffer);
-        let most_read = 16 * budget.max(table_bytes);
-        let mut writer = RunWriter::new(&state.context, table_bytes, is_oldest);
-        self.keys.start = state.with_room(budget + 2 * table_bytes, || {
+        let most_read = 16 * budget.max(limit.bytes);
+        let mut writer = RunWriter::new(&state.context, limit, is_oldest);
+        self.keys.start = state.with_room(budget + 2 * limit.bytes, || {
             let (mut keys, mut read) = (keys, 0);
             while entries.advance()? {
                 state.check_open()?;

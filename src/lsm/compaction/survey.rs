@@ -15,7 +15,7 @@ const MIN_SAMPLE_GAP: u64 = 256;
 /// The ranges in which dead data is judged and purged: about one table of the oldest run each.
 pub fn zones(state: &State, runs: &[Run]) -> Vec<KeyRange> {
     let (mut zones, mut start, mut bytes) = (Vec::new(), Vec::new(), 0);
-    let least = state.table_bytes() / 2;
+    let least = state.table_limit().bytes / 2;
     for extent in runs.last().into_iter().flat_map(|run| &run.extents) {
         if bytes >= least {
             let end = extent.keys.start.clone();
@@ -69,7 +69,10 @@ pub fn survey(state: &State) -> Vec<KeyRange> {
         let end = start + stretch.len();
         // A long stretch of dead data ends somewhere inside the zones beside it.
         let margin = usize::from(stretch.len() >= 4);
-        let (first, last) = (start.saturating_sub(margin), (end + margin).min(zones.len()) - 1);
+        let (first, last) = (
+            start.saturating_sub(margin),
+            (end + margin).min(zones.len()) - 1,
+        );
         ranges.extend(stretch[0].then(|| zones[first].start.clone()..zones[last].end.clone()));
         start = end;
     }
