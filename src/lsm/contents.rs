@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::damage::{Damage, Loss};
 use super::folder::{self, Folder, LOG, TABLE, cannot, damaged};
-use super::keys::KeyRange;
+use super::keys::{self, KeyRange};
 use super::manifest::{self, FORMAT, Manifest, ManifestText};
 use super::mark::Mark;
 use super::memtable::Memtable;
@@ -98,12 +98,15 @@ impl Contents {
         }
         let old = self.runs.clone();
         if all {
-            let everything = super::keys::everything();
-            sources.extend(self.runs.drain(..).filter_map(|run| run.scan(&everything)));
+            sources.extend(
+                self.runs
+                    .drain(..)
+                    .filter_map(|run| run.scan(&keys::everything(), false)),
+            );
         }
         let mut writer = RunWriter::new(&self.context, limit, self.runs.is_empty());
         writer.add_all(&mut MergingCursor::new(sources))?;
-        run::push_newest(&mut self.runs, writer.finish()?);
+        run::push_newest(&mut self.runs, writer.finish(&keys::everything())?);
         self.flushed = self.last_commit;
         Ok(old)
     }
@@ -163,8 +166,8 @@ impl Contents {
 
 fn listed_runs(folder: &Folder, manifest: Manifest) -> Result<(u64, u64, Vec<Vec<Listed>>)> {
     let listed = |run: &Vec<manifest::ExtentMeta>| {
-        let extents = run.iter().map(|it| Some((it.table, it.keys()?, it.cut)));
-        extents.collect::<Option<_>>()
+        let extents = run.iter().zip(manifest::ranges(run)?);
+        Some(extents.map(|(it, keys)| (it.table, keys, it.cut)).collect())
     };
     let runs = manifest.runs.iter().map(listed).collect::<Option<_>>();
     let runs = runs.ok_or_else(|| damaged(&folder.manifest(), "a key in it is malformed"))?;

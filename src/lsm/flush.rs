@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use super::folder::{self, LOG};
 use super::memtable::Memtable;
-use super::run;
 use super::run_writer::RunWriter;
 use super::state::State;
+use super::{keys, run};
 use crate::Result;
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -53,7 +53,7 @@ fn flush(state: &State, memtable: Arc<Memtable>) -> Result<()> {
         state.check_open()?;
         writer.add_live(&*entries, &*garbage)?;
     }
-    let extents = writer.finish()?;
+    let extents = writer.finish(&keys::everything())?;
     // Both before and after, so that a commit that waits for space never sees a pause in the work.
     let ask_for_survey = || {
         let mut work = state.background.lock();

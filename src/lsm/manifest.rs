@@ -12,9 +12,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::block::shared_len;
 use super::folder::{Folder, cannot, cannot_read, damaged};
 use super::keys::KeyRange;
-use super::run::{self, Extent, Run};
+use super::run::{self, Run};
 use super::table::{TableContext, TableMeta};
 use crate::{Error, Result};
 
@@ -35,24 +36,48 @@ pub struct Manifest {
 #[derive(Serialize, Deserialize)]
 pub struct ExtentMeta {
     pub table: TableMeta,
-    start: String,
-    end: String,
+    /// Each is how much it shares with the run's previous bound, and the rest in base64.
+    start: (usize, String),
+    end: (usize, String),
     pub cut: bool,
 }
 
-impl ExtentMeta {
-    fn of(extent: &Extent) -> Self {
-        Self {
-            table: extent.table.meta,
-            start: BASE64.encode(&extent.keys.start),
-            end: BASE64.encode(&extent.keys.end),
-            cut: extent.is_cut,
-        }
-    }
+fn describe(run: &Run) -> Vec<ExtentMeta> {
+    let mut previous: &[u8] = &[];
+    let mut encode = |bound| {
+        let shared = shared_len(std::mem::replace(&mut previous, bound), bound);
+        (shared, BASE64.encode(&bound[shared..]))
+    };
+    let described = run.extents.iter().map(|extent| ExtentMeta {
+        table: extent.table.meta,
+        start: encode(&extent.keys.start),
+        end: encode(&extent.keys.end),
+        cut: extent.is_cut,
+    });
+    described.collect()
+}
 
-    pub fn keys(&self) -> Option<KeyRange> {
-        Some(BASE64.decode(&self.start).ok()?..BASE64.decode(&self.end).ok()?)
-    }
+/// The ranges of a run's extents, unless one is malformed.
+pub fn ranges(run: &[ExtentMeta]) -> Option<Vec<KeyRange>> {
+    let mut bound = Vec::new();
+    let mut decode = |(shared, rest): &(usize, String)| {
+        bound.truncate(*shared);
+        BASE64
+            .decode_vec(rest, &mut bound)
+            .ok()
+            .map(|()| bound.clone())
+    };
+    run.iter()
+        .map(|extent| Some(decode(&extent.start)?..decode(&extent.end)?))
+        .collect()
+}
+
+/// At least the length of a manifest that lists `runs`.
+pub fn length(runs: &[Run]) -> u64 {
+    let extents = runs.iter().flat_map(describe);
+    extents
+        .map(|it| (200 + it.start.1.len() + it.end.1.len()) as u64)
+        .sum()
 }
 
 /// A manifest of any released format, whose checksum matches.
@@ -96,11 +121,10 @@ impl ManifestText {
 /// Makes `runs` the folder's contents in place of `old`. Tables that are no longer listed are
 /// deleted with their last reader.
 pub fn write(context: &TableContext, flushed: u64, runs: &[Run], old: &[Run]) -> Result<()> {
-    let of_run = |run: &Run| run.extents.iter().map(ExtentMeta::of).collect();
     let manifest = Manifest {
         salt: context.salt,
         flushed,
-        runs: runs.iter().map(of_run).collect(),
+        runs: runs.iter().map(describe).collect(),
     };
     let json = serde_json::to_string(&manifest).expect("a manifest is plain data");
     let (text, folder) = (encode(FORMAT, &json), &context.folder);

@@ -88,6 +88,12 @@ pub trait Snapshot: Send + Sync {
     /// starts with it.
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan;
 
+    /// The same without the damaged blocks, for work that must go on. An older entry may show
+    /// where such a block had replaced or deleted it.
+    fn scan_readable(&self, prefix: &[u8], from: &[u8]) -> Scan {
+        self.scan_from(prefix, from)
+    }
+
     fn scan(&self, prefix: &[u8]) -> Scan {
         self.scan_from(prefix, prefix)
     }

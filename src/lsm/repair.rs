@@ -94,7 +94,7 @@ pub fn repair(folder: &Arc<Folder>, how: Repair<'_>) -> Result<()> {
                     Some(may_hold && (how.prefers_loss)(key))
                 };
                 found.extend(salvage(extent, older, doubt, &mut writer)?);
-                contents.runs[place].replace(&extent.keys, writer.finish()?);
+                contents.runs[place].replace(&extent.keys, writer.finish(&extent.keys)?);
             }
         }
     }

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::folder::Folder;
+use super::manifest;
 use super::run::{self, Run};
 
 /// What a store's runs take on the disk, and what a merge of them needs on top.
@@ -33,11 +34,10 @@ impl Footprint {
                 .max()
         };
         let largest = Vec::from_iter(runs.iter().filter_map(largest));
-        let manifest = run::extents(runs).map(|it| 200 + it.keys.start.len() + it.keys.end.len());
         Self {
             table_bytes: run::extents(runs).map(run::Extent::bytes).sum(),
             merge_bytes: largest.iter().chain(largest.iter().max()).sum(),
-            last_resort: (32 << 10) + 3 * manifest.sum::<usize>() as u64,
+            last_resort: (32 << 10) + 3 * manifest::length(runs),
         }
     }
 

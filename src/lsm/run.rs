@@ -104,15 +104,19 @@ impl Run {
     }
 
     /// The cursor lets go of each table once it has passed it.
-    pub fn scan(&self, keys: &KeyRange) -> Option<Box<dyn Cursor>> {
+    pub fn scan(&self, keys: &KeyRange, skips_damage: bool) -> Option<Box<dyn Cursor>> {
         let part = |extent: &Extent| {
             let keys = keys::overlap(&extent.keys, keys)?;
             Some((extent.table.clone(), keys))
         };
         let mut ahead = VecDeque::from_iter(self.overlapping(keys).iter().filter_map(part));
         let (table, keys) = ahead.pop_front()?;
-        let present = TableCursor::new(table, keys);
-        Some(Box::new(RunCursor { present, ahead }))
+        let present = TableCursor::new(table, keys).skipping_damage(skips_damage);
+        Some(Box::new(RunCursor {
+            present,
+            ahead,
+            skips_damage,
+        }))
     }
 
     /// Puts `new`, which lie within `keys`, in the place of what it has there.
@@ -150,7 +154,11 @@ pub fn lost(runs: &[Run]) -> Vec<KeyRange> {
 
 /// A cursor over what `runs` have in a range.
 pub fn merged(runs: &[Run], keys: &KeyRange) -> MergingCursor {
-    MergingCursor::new(runs.iter().filter_map(|run| run.scan(keys)).collect())
+    MergingCursor::new(
+        runs.iter()
+            .filter_map(|run| run.scan(keys, false))
+            .collect(),
+    )
 }
 
 /// Puts a new run on top of `runs`, which are listed newest first.
@@ -161,6 +169,7 @@ pub fn push_newest(runs: &mut Vec<Run>, extents: Vec<Extent>) {
 }
 
 struct RunCursor {
+    skips_damage: bool,
     present: TableCursor,
     ahead: VecDeque<(Arc<SsTable>, KeyRange)>,
 }
@@ -171,7 +180,7 @@ impl Cursor for RunCursor {
             let Some((table, keys)) = self.ahead.pop_front() else {
                 return Ok(false);
             };
-            self.present = TableCursor::new(table, keys);
+            self.present = TableCursor::new(table, keys).skipping_damage(self.skips_damage);
         }
         Ok(true)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::keys::{separator, successor};
+use super::keys::{KeyRange, overlap, past_prefix, separator, successor};
 use super::merge::Cursor;
 use super::run::Extent;
 use super::table::{SsTableWriter, TableContext};
@@ -14,6 +14,9 @@ use crate::Result;
 const TABLES_PER_STORE: u64 = 128;
 const MIN_TABLE_BYTES: u64 = 8 << 10;
 const MIN_WRITER_MEMORY: u64 = 2 << 20;
+
+/// The outer ends of a run's range need not be tight, and a manifest has them many times.
+const EDGE_BYTES: usize = 64;
 
 /// Where a table ends: at this size, or once writing it takes this much memory.
 #[derive(Clone, Copy)]
@@ -58,14 +61,18 @@ impl RunWriter {
         }
     }
 
-    /// The bytes of the tables that are finished or full, if `key` would start the next one.
+    /// If `key` would start the next table: where that one's range would start.
     #[inline]
-    pub fn bytes_before(&self, key: &[u8]) -> Option<u64> {
+    pub fn next_table_at<'a>(&self, key: &'a [u8]) -> Option<&'a [u8]> {
         let (table, _) = self.table.as_ref()?;
         let is_full =
             table.block_bytes() >= self.limit.bytes || table.memory_bytes() >= self.limit.memory;
-        (is_full && table.ends_block_before(key))
-            .then(|| table.block_bytes() + self.extents.iter().map(Extent::bytes).sum::<u64>())
+        (is_full && table.ends_block_before(key)).then(|| separator(table.last_key(), key))
+    }
+
+    pub fn written_bytes(&self) -> u64 {
+        let open = self.table.iter().map(|(table, _)| table.block_bytes());
+        self.extents.iter().map(Extent::bytes).chain(open).sum()
     }
 
     #[inline]
@@ -73,13 +80,11 @@ impl RunWriter {
         if value.is_none() && self.is_oldest {
             return Ok(());
         }
-        match &self.table {
-            None => self.begin_table(key)?,
-            Some(_) if self.bytes_before(key).is_none() => {}
-            Some(_) => {
-                let start = self.end_table(|last| separator(last, key).into())?;
-                self.begin_table(&start)?;
-            }
+        if self.table.is_none() {
+            self.begin_table(&key[..key.len().min(EDGE_BYTES)])?;
+        } else if let Some(start) = self.next_table_at(key) {
+            self.end_table(|_| start.into())?;
+            self.begin_table(start)?;
         }
         let (table, _) = self.table.as_mut().expect("a table has been begun");
         table.add(key, value)
@@ -103,8 +108,15 @@ impl RunWriter {
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<Vec<Extent>> {
-        self.end_table(successor)?;
+    /// All that was added lies `within` this range, and so will the extents.
+    pub fn finish(mut self, within: &KeyRange) -> Result<Vec<Extent>> {
+        self.end_table(|last| match last.get(..EDGE_BYTES) {
+            Some(start) => past_prefix(start),
+            None => successor(last),
+        })?;
+        for extent in &mut self.extents {
+            extent.keys = overlap(&extent.keys, within).expect("it has a key in both");
+        }
         Ok(self.extents)
     }
 
@@ -114,14 +126,13 @@ impl RunWriter {
         Ok(())
     }
 
-    /// `end_after` gives the end of its range from its last key. Returns that end.
-    fn end_table(&mut self, end_after: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<Vec<u8>> {
-        let Some((table, start)) = self.table.take() else {
-            return Ok(Vec::new());
-        };
-        let end = end_after(table.last_key());
-        let extent = Extent::new(Arc::new(table.finish()?), start..end.clone(), false);
-        self.extents.push(extent);
-        Ok(end)
+    /// `end_after` gives the end of its range from its last key.
+    fn end_table(&mut self, end_after: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
+        if let Some((table, start)) = self.table.take() {
+            let keys = start..end_after(table.last_key());
+            self.extents
+                .push(Extent::new(Arc::new(table.finish()?), keys, false));
+        }
+        Ok(())
     }
 }

@@ -47,6 +47,26 @@ impl TreeSnapshot {
         }
     }
 
+    fn merged(&self, prefix: &[u8], from: &[u8], skips_damage: bool) -> Scan {
+        let keys = from.into()..past_prefix(prefix);
+        let memtables = self
+            .memtables()
+            .flat_map(|(memtable, at)| memtable.scan(from, at));
+        let runs = self
+            .version
+            .runs
+            .iter()
+            .filter_map(|run| run.scan(&keys, skips_damage));
+        let mut merge = Some(MergingCursor::new(memtables.chain(runs).collect()));
+        let prefix = prefix.to_vec();
+        Box::new(std::iter::from_fn(move || {
+            let next = next_live(merge.as_mut()?, &prefix).transpose();
+            // An error ends the scan, as reading on would skip keys.
+            merge.take_if(|_| !matches!(next, Some(Ok(_))));
+            next
+        }))
+    }
+
     fn memtables(&self) -> impl Iterator<Item = (&Arc<Memtable>, usize)> {
         let sealed = self.version.sealed.iter().map(|full| (full, usize::MAX));
         std::iter::once((&self.version.active, self.instant)).chain(sealed)
@@ -77,19 +97,11 @@ impl Snapshot for TreeSnapshot {
     }
 
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan {
-        let keys = from.into()..past_prefix(prefix);
-        let memtables = self
-            .memtables()
-            .flat_map(|(memtable, at)| memtable.scan(from, at));
-        let runs = self.version.runs.iter().filter_map(|run| run.scan(&keys));
-        let mut merge = Some(MergingCursor::new(memtables.chain(runs).collect()));
-        let prefix = prefix.to_vec();
-        Box::new(std::iter::from_fn(move || {
-            let next = next_live(merge.as_mut()?, &prefix).transpose();
-            // An error ends the scan, as reading on would skip keys.
-            merge.take_if(|_| !matches!(next, Some(Ok(_))));
-            next
-        }))
+        self.merged(prefix, from, false)
+    }
+
+    fn scan_readable(&self, prefix: &[u8], from: &[u8]) -> Scan {
+        self.merged(prefix, from, true)
     }
 }
 

@@ -113,11 +113,10 @@ fn a_damaged_block_fails_only_the_requests_that_need_it_and_costs_only_its_keys(
     );
     assert!(server.get("/sets/other/params").ok()["damage"].is_null());
     assert!(server.get("/export").text().contains("firstseen repair"));
-    let runs = fs::read_to_string(data.path().join("manifest"))
-        .unwrap()
-        .matches("[{")
-        .count();
-    assert!(runs < 16, "{runs} runs");
+    wait_for("the runs to be few", || {
+        let manifest = fs::read_to_string(data.path().join("manifest")).unwrap();
+        (manifest.matches("[{").count() < 16).then_some(())
+    });
 
     assert!(run("repair", data.path()).1.contains("in use"));
     server.kill();
@@ -142,6 +141,61 @@ fn a_damaged_block_fails_only_the_requests_that_need_it_and_costs_only_its_keys(
 }
 
 #[test]
+fn a_queue_is_worked_off_around_a_damaged_block_and_a_repair_brings_the_rest_back() {
+    let data = TempDir::new().unwrap();
+    let mut server = server_on(data.path()).start();
+    let set = Set::at(&[&server], "default");
+    keys("default", 0..2000)
+        .chunks(200)
+        .for_each(|keys| _ = set.queue(keys));
+    Stop::Clean.apply(&mut server);
+    // Each key has a row and an entry in the queue; this finds one of them.
+    harm_table(data.path(), 500, |bytes| bytes.fill(0));
+    let work_off = |server: &Server| {
+        let (set, mut done) = (Set::at(&[server], "default"), 0);
+        let lease = set.lease("1h");
+        while let work @ [_, ..] = &set.reclaim(&lease, 100)[..] {
+            done += set.ack(work).as_u64().unwrap();
+        }
+        done
+    };
+    server.restart();
+    let before = work_off(&server);
+    assert!((1980..2000).contains(&before), "{before}");
+    server.kill();
+    assert_eq!(run("repair", data.path()).0, 0);
+    server.restart();
+    assert_eq!(before + work_off(&server), 2000);
+}
+
+#[test]
+fn a_lost_first_block_costs_no_set_its_settings() {
+    let data = large_folder();
+    let folder = Folder::read(data.path());
+    for name in folder.named("table") {
+        let mut bytes = folder.files[name].clone();
+        if memchr::memmem::find(&bytes[..30], b"next-set").is_some() {
+            bytes[..30].fill(0);
+            fs::write(data.path().join(name), bytes).unwrap();
+        }
+    }
+    assert!(
+        server_on(data.path())
+            .refused()
+            .stderr
+            .contains("firstseen repair")
+    );
+    assert_eq!(run("repair", data.path()).0, 0);
+    let server = server_on(data.path()).start();
+    assert!(absent_keys(&server).len() < 20);
+    assert_eq!(Set::at(&[&server], "other").check(["kept"]), [true]);
+    assert_eq!(
+        server.get("/sets").ok()["sets"].as_array().unwrap().len(),
+        2
+    );
+}
+
+#[test]
 fn the_scrub_finds_damage_that_no_request_has_met() {
     let data = large_folder();
     harm_table(data.path(), 4000, |bytes| bytes[0] ^= 1);
@@ -160,7 +214,7 @@ fn one_flipped_bit_costs_no_key() {
     let data = large_folder();
     harm_table(data.path(), 2000, |bytes| bytes[7] ^= 16);
     let (code, said) = run("repair", data.path());
-    assert!(code == 0 && said.contains("no key was lost"), "{said}");
+    assert!(code == 0 && said.contains("cost no key"), "{said}");
     assert_eq!(
         absent_keys(&server_on(data.path()).start()),
         BTreeSet::new()

@@ -4,8 +4,11 @@ use super::schema::{PREFIX_LEN, SetId, Space};
 use super::state::Core;
 use crate::Result;
 use crate::lsm::keys::{KeyRange, overlap};
-use crate::lsm::{Damage, Loss, Slice};
+use crate::lsm::{Damage, Loss};
 use crate::model::{KeyKind, SetSettings};
+
+/// With its id, the name that a repair gives a set that has lost its own.
+pub const RECOVERED: &str = "recovered-";
 
 /// The store mends all other damage by itself.
 pub fn refresh(core: &Core) {
@@ -21,39 +24,6 @@ pub fn check_rows(core: &Core, set: SetId) -> Result<()> {
         .iter()
         .find(|damage| lost_in(damage, Space::Row, set).is_some());
     found.map_or(Ok(()), |damage| Err(damage.to_error()))
-}
-
-/// A scan of the store as it is now, for work that must go on without the damaged blocks.
-pub fn scan_past<'a>(
-    core: &'a Core,
-    prefix: [u8; PREFIX_LEN],
-    mut from: Vec<u8>,
-) -> impl Iterator<Item = Result<(Slice, Slice)>> + 'a {
-    let mut scan = core.store.snapshot().scan_from(&prefix, &from);
-    std::iter::from_fn(move || {
-        loop {
-            let error = match scan.next()? {
-                Ok((key, value)) => {
-                    key[..].clone_into(&mut from);
-                    return Some(Ok((key, value)));
-                }
-                Err(error) => error,
-            };
-            let lost = core
-                .store
-                .damage()
-                .into_iter()
-                .filter_map(|damage| match damage.loss {
-                    Loss::Keys(lost) => Some(lost.end).filter(|end| *end > from),
-                    _ => None,
-                });
-            let Some(end) = lost.min() else {
-                return Some(Err(error));
-            };
-            from = Some(end).filter(|end| end.starts_with(&prefix))?;
-            scan = core.store.snapshot().scan_from(&prefix, &from);
-        }
-    })
 }
 
 /// A line for each damaged block that may hold data of the set.
@@ -95,8 +65,8 @@ pub fn describe_loss(damage: &Damage, id: SetId, set: &SetSettings) -> Vec<Strin
     if lost_in(damage, Space::Unfinished, id).is_some() {
         losses.push("payloads and attempts of unfinished keys".into());
     }
-    if lost_in(damage, Space::Settings, id).is_some() {
-        losses.push("its settings, or their last change".into());
+    if set.name == format!("{RECOVERED}{id}") && lost_in(damage, Space::Settings, id).is_some() {
+        losses.push("its name and settings: export its keys, and import them again".into());
     }
     let line = |loss| format!("the set {:?} may have lost {loss}", set.name);
     losses.into_iter().map(line).collect()
@@ -113,7 +83,7 @@ fn show_key(bound: &[u8], kind: KeyKind) -> String {
     format!("{:?}", String::from_utf8_lossy(bound))
 }
 
-fn lost_in(damage: &Damage, space: Space, set: SetId) -> Option<KeyRange> {
+pub fn lost_in(damage: &Damage, space: Space, set: SetId) -> Option<KeyRange> {
     match &damage.loss {
         Loss::Keys(lost) | Loss::Changes(lost) => overlap(lost, &space.range(set)),
         Loss::Nothing | Loss::Commits => None,

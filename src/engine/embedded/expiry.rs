@@ -7,7 +7,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::damage;
 use super::reads::SetReader;
 use super::schema::{self, Counts, SetId, Space};
 use super::state::{SetState, read_counts};
@@ -50,7 +49,7 @@ pub fn fold(txn: &mut Txn<'_>, sets: &[Arc<SetState>]) -> Result<()> {
             first_unfolded(set.id, &set.counts()),
         );
         // The rows of a lost count are swept all the same, and stay in `count` until a repair.
-        for pair in damage::scan_past(txn.core, prefix, from) {
+        for pair in txn.snapshot.scan_readable(&prefix, &from) {
             let (time, rows) = decode(pair)?;
             if time > until || txn.batch.op_count() >= FOLD_STEP {
                 next_expiry = time;

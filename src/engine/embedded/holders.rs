@@ -136,6 +136,12 @@ impl Holders {
         self.held.get(&holder).copied().unwrap_or(0)
     }
 
+    /// The keys of a queue that a scan could still reach; only damage makes that fewer than all.
+    pub fn waiting(&self, queue: Holder) -> u64 {
+        let is_scanned_out = self.head(queue) == Millis::MAX.to_be_bytes();
+        if is_scanned_out { 0 } else { self.held(queue) }
+    }
+
     /// Takes in a commit: the change in each holder's keys, and the earliest turns that it gave.
     pub fn apply(&mut self, held: HashMap<Holder, i64>, first_turns: HashMap<Holder, Millis>) {
         for (holder, delta) in held {

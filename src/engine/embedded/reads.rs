@@ -43,14 +43,19 @@ pub struct SetReader {
 }
 
 impl SetReader {
-    /// A holder's entries of the lease index, from a position on.
+    /// A holder's entries of the lease index, from a position on. Work goes on past a damaged
+    /// block, but a list of the keys that are set aside must be whole.
     pub fn held_by(
         &self,
         holder: Holder,
         from: &[u8],
     ) -> impl Iterator<Item = Result<IndexEntry>> + use<> {
         let prefix = Space::Unfinished.key(self.set, &[holder.to_stored()]);
-        let pairs = self.snapshot.scan_from(&prefix, &[&prefix, from].concat());
+        let from = [&prefix, from].concat();
+        let pairs = match holder {
+            Holder::SetAside => self.snapshot.scan_from(&prefix, &from),
+            _ => self.snapshot.scan_readable(&prefix, &from),
+        };
         pairs.map(move |pair| {
             let (index_key, value) = pair?;
             let (place, key) = Place::split(&index_key)?;

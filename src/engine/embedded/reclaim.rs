@@ -26,7 +26,7 @@ pub fn reclaim(
     while refill::is_due(&handle.set, handle.core.now()) {
         refill::step(handle, state)?;
         let holders = handle.set.holders.lock();
-        let queued = (0..=MAX_LAPSES).map(|lapses| holders.held(Holder::Queue(lapses)));
+        let queued = (0..=MAX_LAPSES).map(|lapses| holders.waiting(Holder::Queue(lapses)));
         if queued.sum::<u64>() >= request.limit as u64 {
             break;
         }
@@ -102,7 +102,7 @@ type Reached = Vec<(Holder, Vec<u8>)>;
 /// The keys that a lease may take next.
 fn read_queue(handle: &EmbeddedSet, lease: LeaseId, limit: usize) -> Result<(Step, Reached)> {
     let mut holders = handle.set.holders.lock();
-    let waiting = |lapses| holders.held(Holder::Queue(lapses));
+    let waiting = |lapses| holders.waiting(Holder::Queue(lapses));
     let quotas = reclaim_quotas(limit, holders.held(Holder::Lease(lease)), waiting);
     let mut reached = Reached::new();
     for &(lapses, _) in &quotas {

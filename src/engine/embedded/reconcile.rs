@@ -4,6 +4,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::catalog::write_settings;
+use super::damage::{RECOVERED, lost_in};
 use super::garbage::deleted_sets;
 use super::schema::{
     self, Counts, LAST_TIME, NEXT_SET_ID, PREFIX_LEN, Place, SetId, Space, StoredRow, UPGRADED,
@@ -12,7 +14,7 @@ use super::state::{Core, SetState, decode_settings, read_counts};
 use super::txn::Txn;
 use crate::Result;
 use crate::lsm::keys::past_prefix;
-use crate::lsm::{OrderedMap, Snapshot, WriteBatch};
+use crate::lsm::{Damage, OrderedMap, Snapshot, WriteBatch};
 use crate::model::{Row, SetChange, Unfinished};
 use crate::util::{Millis, Span, millis};
 
@@ -21,11 +23,19 @@ const STEP_ROWS: usize = 100_000;
 
 /// Gives each set that has data its settings, under a name of its own. Returns the sets, each
 /// with its `ttl`.
-pub fn mend_catalog(store: &dyn OrderedMap) -> Result<Vec<(SetId, Option<Span>)>> {
+pub fn mend_catalog(
+    store: &dyn OrderedMap,
+    found: &[Damage],
+) -> Result<Vec<(SetId, Option<Span>)>> {
     let (snapshot, mut batch) = (store.snapshot(), WriteBatch::default());
     let deleted = deleted_sets(&*snapshot).collect::<Result<BTreeSet<_>>>()?;
     let mut ids = BTreeSet::new();
-    for space in [Space::Settings, Space::Row, Space::Unfinished] {
+    for space in [
+        Space::Settings,
+        Space::SettingsCopy,
+        Space::Row,
+        Space::Unfinished,
+    ] {
         ids.extend(sets_in(&*snapshot, space)?);
     }
     let highest = ids.union(&deleted).last().map_or(0, |&id| u64::from(id));
@@ -36,29 +46,32 @@ pub fn mend_catalog(store: &dyn OrderedMap) -> Result<Vec<(SetId, Option<Span>)>
     let (mut names, mut sets) = (HashSet::new(), Vec::new());
     // Of two sets with one name, the older was deleted.
     for &id in ids.iter().rev() {
-        let key = Space::Settings.prefix(id);
-        let stored = snapshot
-            .get(&key)?
-            .as_deref()
-            .map(decode_settings)
-            .transpose()?;
+        let mut spaces = [Space::Settings, Space::SettingsCopy];
         if deleted.contains(&id) {
-            batch.delete(&key);
+            spaces
+                .iter()
+                .for_each(|space| batch.delete(&space.prefix(id)));
             continue;
         }
-        sets.push((id, stored.as_ref().and_then(|settings| settings.ttl)));
-        if !stored
-            .as_ref()
-            .is_some_and(|it| names.insert(it.name.clone()))
-        {
-            let name = format!("recovered-{id}");
-            let mut settings = stored.map_or_else(|| SetChange::default().create(&name), Ok)?;
-            settings.name = name;
-            batch.put(
-                &key,
-                &serde_json::to_vec(&settings).expect("settings are plain data"),
-            );
+        // Where a block was lost, what is left may be older.
+        spaces.sort_by_key(|&space| {
+            found
+                .iter()
+                .any(|damage| lost_in(damage, space, id).is_some())
+        });
+        let stored = spaces
+            .iter()
+            .find_map(|space| snapshot.get(&space.prefix(id)).transpose());
+        let recovered = format!("{RECOVERED}{id}");
+        let mut settings = match stored {
+            Some(stored) => decode_settings(&stored?)?,
+            None => SetChange::default().create(&recovered)?,
+        };
+        if !names.insert(settings.name.clone()) {
+            settings.name = recovered;
         }
+        write_settings(&mut batch, id, &settings);
+        sets.push((id, settings.ttl));
     }
     store.commit(&batch).map(|()| sets)
 }

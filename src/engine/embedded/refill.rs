@@ -48,7 +48,7 @@ pub fn step(handle: &EmbeddedSet, state: &mut Reclaims) -> Result<()> {
         reached.push((holder, scanned.position));
         if let (Holder::Lease(id), true) = (holder, scanned.is_whole) {
             let receipts = Space::Receipt.key(set.id, &[id.0.get()]);
-            for receipt in step.reader.snapshot.scan(&receipts) {
+            for receipt in step.reader.snapshot.scan_readable(&receipts, &receipts) {
                 deletions.push(receipt?.0);
             }
             deletions.push(Space::Lease.key(set.id, &[id.0.get()]).into());

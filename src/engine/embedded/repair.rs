@@ -85,7 +85,7 @@ pub fn repair(
         ..options
     };
     let core = if reset_clock || found.iter().any(|damage| damage.loss != Loss::Nothing) {
-        reconciled(store, options, reset_clock)?
+        reconciled(store, options, &found, reset_clock)?
     } else {
         Core::open(Box::new(store), options)?
     };
@@ -98,7 +98,12 @@ pub fn repair(
     folder.sync().map(|()| lines)
 }
 
-fn reconciled(store: LsmTree, options: EngineOptions, reset: bool) -> Result<Core> {
+fn reconciled(
+    store: LsmTree,
+    options: EngineOptions,
+    found: &[Damage],
+    reset: bool,
+) -> Result<Core> {
     let (mut batch, wall) = (WriteBatch::default(), options.clock.wall());
     batch.delete(SAVED_FILTERS_NONCE);
     if reset {
@@ -113,7 +118,7 @@ fn reconciled(store: LsmTree, options: EngineOptions, reset: bool) -> Result<Cor
         );
     }
     store.commit(&batch)?;
-    for (set, ttl) in reconcile::mend_catalog(&store)? {
+    for (set, ttl) in reconcile::mend_catalog(&store, found)? {
         let as_of = read_counts(&*store.snapshot(), set)?.as_of;
         reconcile::mend_set(&store, set, ttl, if reset { wall } else { wall.max(as_of) })?;
     }
@@ -131,7 +136,7 @@ fn describe(core: &Core, damage: &Damage) -> Vec<String> {
         ),
     };
     if losses.is_empty() {
-        losses.push("no key was lost".into());
+        losses.push("this part cost no key".into());
     }
     let indented = losses.into_iter().map(|loss| format!("  {loss}"));
     [headline(damage)].into_iter().chain(indented).collect()

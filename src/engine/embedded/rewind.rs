@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use super::damage;
 use super::handle::EmbeddedSet;
 use super::schema::{self, PREFIX_LEN, Space, StoredRow};
 use super::state::SetState;
 use super::time::TOLERANCE;
 use super::txn::{RowKey, Txn};
 use super::writer::Grouping;
-use crate::Result;
 use crate::lsm::Slice;
 use crate::util::Millis;
+use crate::{Error, Result};
 
 const STEP_KEYS: usize = 1000;
 /// Small enough for the reserve: on a full disk, nothing is swept until this work is done.
@@ -25,7 +24,7 @@ pub fn is_due(set: &SetState, now: Millis) -> bool {
 pub fn rewind(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()>) -> Result<()> {
     let ahead = handle.set.counts().as_of;
     let prefix = Space::Row.prefix(handle.set.id);
-    let mut rows = damage::scan_past(&handle.core, prefix, prefix.into());
+    let mut rows = handle.core.store.snapshot().scan_readable(&prefix, &prefix);
     let mut keys = Vec::new();
     loop {
         let now = handle.core.now();
@@ -56,26 +55,41 @@ fn write(
     while txn.batch.as_bytes().len() < STEP_BYTES
         && let Some(store_key) = keys.pop()
     {
-        if let Some(old) = schema::read_row(&*txn.snapshot, &store_key)?
-            && let Some(new) = rewound(&old, txn.now, ahead)
-        {
-            let (key, hash) = (
-                &store_key[PREFIX_LEN..],
-                set.rules.hash(&store_key[PREFIX_LEN..]),
-            );
-            let read = |place| schema::read_unfinished(&*txn.snapshot, set.id, place, key);
-            let mut unfinished = old.place.map(read).transpose()?;
-            if let Some((unfinished, place)) = unfinished.as_mut().zip(new.place) {
-                unfinished.turn = place.turn;
-            }
-            txn.write_row(
-                RowKey { set, key, hash },
-                Some(&old),
-                Some((new.row, unfinished.as_ref())),
-            );
+        match write_key(txn, set, &store_key, ahead) {
+            // What cannot be read must not keep the rest in doubt.
+            Err(Error::Damaged { .. }) => {}
+            written => written?,
         }
     }
     Ok(keys)
+}
+
+fn write_key(
+    txn: &mut Txn<'_>,
+    set: &Arc<SetState>,
+    store_key: &[u8],
+    ahead: Millis,
+) -> Result<()> {
+    let old = schema::read_row(&*txn.snapshot, store_key)?;
+    let Some((old, new)) = old
+        .as_ref()
+        .and_then(|old| Some((old, rewound(old, txn.now, ahead)?)))
+    else {
+        return Ok(());
+    };
+    let key = &store_key[PREFIX_LEN..];
+    let read = |place| schema::read_unfinished(&*txn.snapshot, set.id, place, key);
+    let mut unfinished = old.place.map(read).transpose()?;
+    if let Some((unfinished, place)) = unfinished.as_mut().zip(new.place) {
+        unfinished.turn = place.turn;
+    }
+    let at = RowKey {
+        set,
+        key,
+        hash: set.rules.hash(key),
+    };
+    txn.write_row(at, Some(old), Some((new.row, unfinished.as_ref())));
+    Ok(())
 }
 
 /// The row as if it had been claimed now, unless it needs no change. `ahead` is the wrong time.

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::handle::EmbeddedSet;
 use super::reads::SetReader;
-use super::schema::{self, StoredRow};
+use super::schema::{Place, StoredRow};
 use super::state::SetState;
 use super::txn::{RowKey, Txn};
-use crate::Result;
 use crate::model::{Holder, Row, Unfinished};
 use crate::util::Millis;
+use crate::{Error, Result};
 
 /// The most keys in a step that no request has sized.
 pub const STEP_KEYS: usize = 1000;
@@ -87,12 +87,14 @@ impl Step {
                 let position = entry.position().into();
                 return Ok(Scanned { position, is_whole });
             }
-            let stored = self.reader.live_row(&entry.key)?;
-            self.push(
-                &entry.key,
-                stored.ok_or_else(schema::malformed)?,
-                entry.unfinished,
-            );
+            // A key in a damaged block waits for a repair, and holds up no other.
+            match self.reader.live_row(&entry.key) {
+                Ok(Some(stored)) if stored.place == Some(Place::of(&entry.unfinished)) => {
+                    self.push(&entry.key, stored, entry.unfinished);
+                }
+                Ok(_) | Err(Error::Damaged { .. }) => {}
+                Err(error) => return Err(error),
+            }
         }
         Ok(Scanned {
             position: Millis::MAX.to_be_bytes().into(),

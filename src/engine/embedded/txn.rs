@@ -207,7 +207,12 @@ impl<'a> Txn<'a> {
 
     /// Counts a stored row that the counts do not know of.
     pub fn count_row(&mut self, set: &Arc<SetState>, stored: &StoredRow) {
-        self.changes_of(set).count(stored, 1);
+        let (changes, row) = (self.changes_of(set), &stored.row);
+        changes.count(stored, 1);
+        changes.counts.as_of = changes
+            .counts
+            .as_of
+            .max(row.changed_at.unwrap_or(row.first_seen));
     }
 
     /// Takes a row that expires at `time` out of the counts of expiring rows.

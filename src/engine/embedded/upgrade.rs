@@ -1,8 +1,9 @@
 //! Brings the contents of a format 1 store up to date.
 //!
 //! Its keys and values are all valid today. But it counted unfinished keys among the rows that
-//! expire, which one commit corrects.
+//! expire, and kept no copy of the settings. One commit corrects both.
 
+use super::catalog;
 use super::schema::{self, NEXT_SET_ID, Place, Space, UPGRADED};
 use super::state::Core;
 use super::txn::Txn;
@@ -14,6 +15,7 @@ pub fn upgrade(core: &Core) -> Result<()> {
         return Ok(());
     }
     for set in core.all_sets() {
+        catalog::write_settings(&mut txn.batch, set.id, &set.settings());
         let counts = set.counts();
         if counts.expiring + counts.expired == 0 {
             continue;

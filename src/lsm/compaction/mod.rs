@@ -183,9 +183,13 @@ impl Compactor<'_> {
         let merges = self.tiers.iter().chain(self.purges.front());
         let scrub = self.scrub.frontier().filter(|_| self.state.room() > 0);
         let frontiers = Vec::from_iter(merges.map(|merge| &merge.keys.start).chain(scrub));
+        // A table with a damaged block stays on the disk beside its copy.
+        let has_room = self.state.room() > self.state.footprint().table_bytes / 8;
         let is_due = |extent: &&Extent| {
-            (extent.table.has_flaws() || extent.is_cut && !frontiers.contains(&&extent.keys.start))
-                && !extent.lost().contains(&extent.keys)
+            if extent.table.has_lost_blocks() {
+                return has_room && !extent.lost().contains(&extent.keys);
+            }
+            extent.table.has_flaws() || extent.is_cut && !frontiers.contains(&&extent.keys.start)
         };
         self.state.runs().iter().find_map(|run| {
             let keys = run.extents.iter().find(is_due)?.keys.clone();

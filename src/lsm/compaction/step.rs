@@ -6,7 +6,7 @@
 use std::ops::RangeInclusive;
 
 use crate::Result;
-use crate::lsm::keys::KeyRange;
+use crate::lsm::keys::{KeyRange, separator};
 use crate::lsm::merge::Cursor;
 use crate::lsm::run::{self, Run};
 use crate::lsm::run_writer::RunWriter;
@@ -61,19 +61,27 @@ impl Merge {
         let most_read = 16 * budget.max(limit.bytes);
         let mut writer = RunWriter::new(&state.context, limit, is_oldest);
         self.keys.start = state.with_room(budget + 2 * limit.bytes, || {
-            let (mut keys, mut read) = (keys, 0);
+            let (mut keys, mut read, mut last_read) = (keys, 0, None::<Vec<u8>>);
             while entries.advance()? {
                 state.check_open()?;
-                let has_written_enough = writer.bytes_before(entries.key()) >= Some(budget);
-                if has_written_enough || read > 0 && read + entries.hidden_bytes() > most_read {
-                    keys.end = entries.key().into();
+                let key = entries.key();
+                let end = match writer.next_table_at(key) {
+                    Some(end) if writer.written_bytes() >= budget => Some(end),
+                    _ => last_read.as_deref().map(|last| separator(last, key)),
+                };
+                if let Some(end) = end {
+                    keys.end = end.into();
                     break;
+                }
+                // So that a step ends even where little is written.
+                if read + entries.hidden_bytes() > most_read {
+                    last_read = Some(key.into());
                 }
                 read += entries.entry_bytes();
                 writer.add_live(&entries, &*garbage)?;
             }
             drop(entries);
-            let mut written = writer.finish()?;
+            let mut written = writer.finish(&keys)?;
             state.install(None, |runs| {
                 for run in runs.iter_mut().rev().filter(|run| ids.contains(&run.id)) {
                     run.replace(&keys, written.drain(..));

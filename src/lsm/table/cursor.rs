@@ -17,6 +17,7 @@ pub struct TableCursor {
     table: Arc<SsTable>,
     /// Its start is emptied once it is reached.
     keys: KeyRange,
+    skips_damage: bool,
     next_page: usize,
     page: Option<(Arc<IndexPage>, Blocks)>,
     /// Where the range's last block starts, once its page has been read.
@@ -36,6 +37,7 @@ impl TableCursor {
             next_page: table.directory.page_of(&keys.start),
             table,
             keys,
+            skips_damage: false,
             page: None,
             last_block: u64::MAX,
             in_last_block: false,
@@ -44,6 +46,14 @@ impl TableCursor {
             block: 0..0,
             reader: BlockReader::default(),
             key: Vec::new(),
+        }
+    }
+
+    /// Has it pass over damaged blocks, where it would fail.
+    pub fn skipping_damage(self, skips_damage: bool) -> Self {
+        Self {
+            skips_damage,
+            ..self
         }
     }
 
@@ -109,8 +119,15 @@ impl Cursor for TableCursor {
                     self.keys.start.clear();
                     return Ok(!self.in_last_block || self.key < self.keys.end);
                 }
-            } else if !self.next_block()? {
-                return Ok(false);
+                continue;
+            }
+            match self.next_block() {
+                Ok(true) => {}
+                Err(_) if self.skips_damage && self.table.has_lost_blocks() => {
+                    self.buffer.clear();
+                    self.block = 0..0;
+                }
+                ended => return ended,
             }
         }
     }

@@ -29,6 +29,13 @@ impl SsTable {
         !self.flaws.lock().is_empty()
     }
 
+    pub fn has_lost_blocks(&self) -> bool {
+        self.flaws
+            .lock()
+            .iter()
+            .any(|flaw| flaw.damage.loss != Loss::Nothing)
+    }
+
     /// Reads all but the blocks from the disk, and notes any flaws.
     pub fn check_summary(&self) {
         if self.meta.directory_bytes > 0 {
@@ -85,7 +92,7 @@ impl SsTable {
         if !flaws.iter().any(|flaw| flaw.place == place) {
             match damage.loss {
                 Loss::Nothing => tracing::warn!(
-                    "{} is damaged ({}), but no key is lost: it will be written again",
+                    "{} is damaged ({}); that part costs no key, and can be written again",
                     self.path().display(),
                     damage.detail
                 ),

@@ -30,6 +30,8 @@ pub enum Space {
     Receipt = 8,
     /// Marks a deleted set whose other keys may still be in the store.
     Dropped = 9,
+    /// The settings again, far from the first: without them a set's keys are of little use.
+    SettingsCopy = 10,
 }
 
 pub const NEXT_SET_ID: &[u8] = b"\0next-set";
