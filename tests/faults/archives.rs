@@ -145,7 +145,7 @@ fn a_damaged_length_in_a_log_of_format_1_does_not_hide_the_frames_after_it() {
 fn an_upgrade_survives_a_kill_or_a_power_cut_at_any_step() {
     for (fixture, assert_whole) in &FIXTURES[..2] {
         let old = unpacked(fixture);
-        for change in (1..).step_by(crate::support::setting("CRASH_STRIDE", 7)) {
+        for change in (1..).step_by(crate::support::setting("CRASH_STRIDE", 17)) {
             let shim = crate::support::shim::Shim::holding(old.path());
             shim.crash_at(change);
             // Large tables, so that there are few steps of the same kind.

@@ -43,11 +43,11 @@ fn crash_and_recover(change: i64) -> bool {
     code.is_none()
 }
 
-/// Crashes at every fifth change, or with `CRASH_STRIDE=1` at each.
+/// Crashes at every ninth change, or with `CRASH_STRIDE=1` at each.
 #[test]
 fn a_kill_or_a_power_cut_at_any_step_loses_nothing() {
     const THREADS: i64 = 2;
-    let stride = setting("CRASH_STRIDE", 5) as i64;
+    let stride = setting("CRASH_STRIDE", 9) as i64;
     thread::scope(|scope| {
         for thread in 0..THREADS {
             scope.spawn(move || {

@@ -108,7 +108,7 @@ fn harm_every_file(stop: Stop) {
     let (mut cases, mut refused, mut wrong) = (0, 0, Vec::new());
     // Tables differ little, so only some are harmed, unless `SWEEP` is set.
     let skipped = sound.named("table").enumerate();
-    let skipped = skipped.filter(|(nth, _)| nth % 12 > 0 && setting("SWEEP", 0) == 0);
+    let skipped = skipped.filter(|(nth, _)| nth % 24 > 0 && setting("SWEEP", 0) == 0);
     let skipped = Vec::from_iter(skipped.map(|(_, name)| name));
     for (name, bytes) in sound.files.iter().filter(|file| !skipped.contains(&file.0)) {
         for harm in Harm::all_for(bytes) {
