@@ -50,7 +50,12 @@ fn seek_in_index(entries: &Entries, key: &[u8]) {
     }
     let index = index.finish();
     let listed = bounds(&index).unwrap();
-    assert!(listed.iter().map(|block| &block.0[..]).eq(entries.keys().copied()));
+    assert!(
+        listed
+            .iter()
+            .map(|block| &block.0[..])
+            .eq(entries.keys().copied())
+    );
     let mut blocks = (Groups::read(&index, 0).unwrap().seek(&index, key)).unwrap();
     let found = std::iter::from_fn(|| blocks.next(&index).unwrap());
     assert_eq!(Vec::from_iter(found), expected);
