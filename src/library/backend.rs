@@ -145,6 +145,10 @@ pub struct Part {
     pub range: Range<usize>,
     pub idempotency_key: Option<String>,
     /// Kept by a backend whose limits can change between two tries.
+    #[cfg_attr(
+        not(feature = "client"),
+        expect(dead_code, reason = "only a client loses answers")
+    )]
     pub may_have_landed: Arc<AtomicBool>,
 }
 
