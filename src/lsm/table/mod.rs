@@ -1,6 +1,6 @@
 //! One sorted, immutable file: blocks, an index and a filter in pages, and a directory of those.
 //!
-//! Every part is checked against its checksum whenever it is read. With the table's [`Summary`] in
+//! Every part is checked against its checksum whenever it is read. With the table's `Summary` in
 //! memory, finding a key takes one small read; without, up to three.
 
 mod cursor;
