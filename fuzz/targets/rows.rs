@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         assert_eq!(StoredRow::decode(&buffer), Ok(row));
     }
     if let Ok(counts) = Counts::decode(input) {
-        assert!(input.starts_with(&counts.encode()));
+        assert_eq!(Counts::decode(&counts.encode()), Ok(counts));
     }
     let place = Place {
         holder: Holder::SetAside,

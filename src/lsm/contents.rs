@@ -45,12 +45,7 @@ impl Contents {
         // Past every file and every listed table, as either may be left from a crash.
         let ids = listed.iter().flatten().map(|table| table.0.id);
         let last_id = ids.chain(folder.list(TABLE)?).max().unwrap_or(0);
-        let context = Arc::new(TableContext {
-            folder: folder.clone(),
-            salt,
-            next_id: (last_id + 1).into(),
-            summary_bytes: 0.into(),
-        });
+        let context = Arc::new(TableContext::new(folder, salt, last_id + 1));
 
         let mut damage = Vec::new();
         let marked = Mark::read(folder, salt).or_else(|error| {

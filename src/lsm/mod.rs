@@ -88,8 +88,7 @@ pub trait Snapshot: Send + Sync {
     /// starts with it.
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan;
 
-    /// The same without the damaged blocks, for work that must go on. An older entry may show
-    /// where such a block had replaced or deleted it.
+    /// The same without what damaged blocks hold or may hide, for work that must go on.
     fn scan_readable(&self, prefix: &[u8], from: &[u8]) -> Scan {
         self.scan_from(prefix, from)
     }

@@ -52,12 +52,7 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, 
 
 /// The manifest comes last: until it is there, the folder counts as new.
 fn create(folder: &Arc<Folder>) -> Result<()> {
-    let context = TableContext {
-        folder: folder.clone(),
-        salt: crate::util::random()?,
-        next_id: 1.into(),
-        summary_bytes: 0.into(),
-    };
+    let context = TableContext::new(folder, crate::util::random()?, 1);
     Mark::create(folder, context.salt, 0)?;
     let wal = folder.numbered(1, LOG);
     File::create(&wal).map_err(cannot("create", &wal))?;

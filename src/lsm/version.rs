@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::keys::past_prefix;
 use super::memtable::Memtable;
 use super::merge::{Cursor, MergingCursor};
-use super::run::Run;
+use super::run::{self, Run};
 use super::{Scan, Slice, Snapshot};
 use crate::Result;
 
@@ -34,6 +34,7 @@ impl Version {
     }
 }
 
+#[derive(Clone)]
 pub struct TreeSnapshot {
     version: Arc<Version>,
     instant: usize,
@@ -101,7 +102,16 @@ impl Snapshot for TreeSnapshot {
     }
 
     fn scan_readable(&self, prefix: &[u8], from: &[u8]) -> Scan {
-        self.merged(prefix, from, true)
+        let snapshot = self.clone();
+        // A point read fails if a damaged block may hide the entry.
+        let is_certain = move |key: &[u8]| {
+            let table = run::extents(&snapshot.version.runs)
+                .next()
+                .map(|extent| &extent.table);
+            !table.is_some_and(|table| table.has_store_met_damage()) || snapshot.get(key).is_ok()
+        };
+        let pairs = self.merged(prefix, from, true);
+        Box::new(pairs.filter(move |pair| pair.as_ref().map_or(true, |(key, _)| is_certain(key))))
     }
 }
 

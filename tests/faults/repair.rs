@@ -140,8 +140,7 @@ fn a_damaged_block_fails_only_the_requests_that_need_it_and_costs_only_its_keys(
     assert_eq!(server.get("/sets/other/params").ok()["count"], 3 * KEYS + 1);
 }
 
-#[test]
-fn a_queue_is_worked_off_around_a_damaged_block_and_a_repair_brings_the_rest_back() {
+fn queued_folder() -> TempDir {
     let data = TempDir::new().unwrap();
     let mut server = server_on(data.path()).start();
     let set = Set::at(&[&server], "default");
@@ -149,17 +148,25 @@ fn a_queue_is_worked_off_around_a_damaged_block_and_a_repair_brings_the_rest_bac
         .chunks(200)
         .for_each(|keys| _ = set.queue(keys));
     Stop::Clean.apply(&mut server);
+    data
+}
+
+/// Reclaims and acknowledges all that it can, and returns how many keys that was.
+fn work_off(server: &Server) -> u64 {
+    let (set, mut done) = (Set::at(&[server], "default"), 0);
+    let lease = set.lease("1h");
+    while let work @ [_, ..] = &set.reclaim(&lease, 100)[..] {
+        done += set.ack(work).as_u64().unwrap();
+    }
+    done
+}
+
+#[test]
+fn a_queue_is_worked_off_around_a_damaged_block_and_a_repair_brings_the_rest_back() {
+    let data = queued_folder();
     // Each key has a row and an entry in the queue; this finds one of them.
     harm_table(data.path(), 500, |bytes| bytes.fill(0));
-    let work_off = |server: &Server| {
-        let (set, mut done) = (Set::at(&[server], "default"), 0);
-        let lease = set.lease("1h");
-        while let work @ [_, ..] = &set.reclaim(&lease, 100)[..] {
-            done += set.ack(work).as_u64().unwrap();
-        }
-        done
-    };
-    server.restart();
+    let mut server = server_on(data.path()).start();
     let before = work_off(&server);
     assert!((1980..2000).contains(&before), "{before}");
     server.kill();
@@ -353,6 +360,22 @@ mod with_shim {
         assert_eq!(server.get("/readyz").status, 200);
         shim.fail_reads_of(None);
         assert_eq!(absent_keys(&server), BTreeSet::new());
+    }
+
+    #[test]
+    fn queued_keys_that_a_read_error_hid_are_handed_out_once_it_has_passed() {
+        let data = queued_folder();
+        let shim = Shim::holding(data.path());
+        let file = harm_table(shim.data(), 500, |_| {});
+        let server = shim.server().start();
+        shim.fail_reads_of(Some(&file));
+        let mut done = work_off(&server);
+        assert!(done < 2000);
+        shim.fail_reads_of(None);
+        wait_for("the other keys", || {
+            done += work_off(&server);
+            (done == 2000).then_some(())
+        });
     }
 
     #[test]

@@ -10,11 +10,18 @@ use crate::model::{KeyKind, SetSettings};
 /// With its id, the name that a repair gives a set that has lost its own.
 pub const RECOVERED: &str = "recovered-";
 
-/// The store mends all other damage by itself.
+/// Takes in the store's damaged blocks; it mends all other damage by itself. Once a block reads well
+/// again, the keys that reclaims and refills passed over get their turn.
 pub fn refresh(core: &Core) {
     let mut damage = core.store.damage();
     damage.retain(|damage| damage.loss != Loss::Nothing);
-    *core.damage.write() = damage;
+    let before = std::mem::replace(&mut *core.damage.write(), damage.clone());
+    if before.iter().any(|old| !damage.contains(old)) {
+        for set in core.all_sets() {
+            let _no_scan = set.reclaims.blocking_lock();
+            set.holders.lock().start_over();
+        }
+    }
 }
 
 /// Fails if a scan of the set's rows is known to.
@@ -65,8 +72,17 @@ pub fn describe_loss(damage: &Damage, id: SetId, set: &SetSettings) -> Vec<Strin
     if lost_in(damage, Space::Unfinished, id).is_some() {
         losses.push("payloads and attempts of unfinished keys".into());
     }
-    if set.name == format!("{RECOVERED}{id}") && lost_in(damage, Space::Settings, id).is_some() {
-        losses.push("its name and settings: export its keys, and import them again".into());
+    let copies = [Space::Settings, Space::SettingsCopy];
+    if copies
+        .iter()
+        .all(|&space| lost_in(damage, space, id).is_some())
+    {
+        let is_recovered = set.name == format!("{RECOVERED}{id}");
+        losses.push(if is_recovered {
+            "its name and settings: export its keys, and import them again".into()
+        } else {
+            "the last change of its settings".into()
+        });
     }
     let line = |loss| format!("the set {:?} may have lost {loss}", set.name);
     losses.into_iter().map(line).collect()

@@ -56,13 +56,18 @@ impl Holders {
             let (key, value) = pair?;
             let holder = Holder::from_stored(schema::number_in(&key, 0)?);
             holders.held.insert(holder, schema::decode_number(&value)?);
-            if let Holder::Lease(id) = holder
-                && !holders.is_open(id)
-            {
-                holders.ended.entry(id).or_insert(Ending::Released);
-            }
         }
+        holders.start_over();
         Ok(holders)
+    }
+
+    /// Forgets how far scans have come. A lease that has keys and is not open counts as released.
+    pub fn start_over(&mut self) {
+        self.heads.clear();
+        let leases = self.held.keys().filter_map(|holder| holder.lease());
+        for id in leases.filter(|id| !self.open.contains_key(id)) {
+            self.ended.entry(id).or_insert(Ending::Released);
+        }
     }
 
     /// Opens a lease, or gives it its whole time again.

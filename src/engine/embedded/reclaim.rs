@@ -45,6 +45,11 @@ pub fn reclaim(
     loop {
         let (step, reached) = read_queue(handle, request.lease, limit)?;
         let found_none = step.key_count() == 0;
+        // Keys that damage hides took the whole quota, and `waiting` will now leave them out.
+        if found_none && !reached.is_empty() {
+            end_scans(handle, reached);
+            continue;
+        }
         let step = step.finish();
         let (work, isolated) = handle.write_blocking(Grouping::Grouped, move |txn, set| {
             set.check_lease(request.lease, txn.now)?;
@@ -73,9 +78,7 @@ pub fn reclaim(
             }
             Ok((work, isolated))
         })?;
-        for (holder, position) in reached {
-            handle.set.holders.lock().end_scan(holder, position);
-        }
+        end_scans(handle, reached);
         // An empty answer says that there is nothing to take, so a lost race must not cause one.
         if found_none || !work.is_empty() {
             if let Some(id) = request.retry_id {
@@ -98,6 +101,12 @@ fn holds_isolated(handle: &EmbeddedSet, lease: LeaseId, key: &[u8]) -> Result<bo
 
 /// The position that a scan reached in each queue.
 type Reached = Vec<(Holder, Vec<u8>)>;
+
+fn end_scans(handle: &EmbeddedSet, reached: Reached) {
+    for (holder, position) in reached {
+        handle.set.holders.lock().end_scan(holder, position);
+    }
+}
 
 /// The keys that a lease may take next.
 fn read_queue(handle: &EmbeddedSet, lease: LeaseId, limit: usize) -> Result<(Step, Reached)> {

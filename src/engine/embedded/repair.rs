@@ -63,11 +63,8 @@ pub fn repair(
         prefers_loss: |key| key[0] == Space::Row as u8,
     };
     lsm::repair(&folder, how)?;
-    if reset_clock {
-        append(&marker, &[RESET_CLOCK.into()]).map_err(cannot_write(&marker))?;
-    } else if !marker.exists() {
-        return Ok(Vec::new());
-    }
+    let reset = Vec::from_iter(reset_clock.then(|| RESET_CLOCK.into()));
+    append(&marker, &reset).map_err(cannot_write(&marker))?;
     let noted = fs::read_to_string(&marker).map_err(cannot_write(&marker))?;
     let mut found: Vec<Damage> = Vec::new();
     for line in noted.lines() {
@@ -84,11 +81,8 @@ pub fn repair(
         cache_memory: 0,
         ..options
     };
-    let core = if reset_clock || found.iter().any(|damage| damage.loss != Loss::Nothing) {
-        reconciled(store, options, &found, reset_clock)?
-    } else {
-        Core::open(Box::new(store), options)?
-    };
+    // Even with no damage left: a server goes on past a count that it cannot read for a while.
+    let core = reconciled(store, options, &found, reset_clock)?;
     let lines = Vec::from_iter(found.iter().flat_map(|damage| describe(&core, damage)));
     if !lines.is_empty() {
         let kept = folder.damaged().join("report.txt");

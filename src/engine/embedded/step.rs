@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::handle::EmbeddedSet;
 use super::reads::SetReader;
-use super::schema::{Place, StoredRow};
+use super::schema::{self, StoredRow};
 use super::state::SetState;
 use super::txn::{RowKey, Txn};
 use crate::model::{Holder, Row, Unfinished};
@@ -89,11 +89,12 @@ impl Step {
             }
             // A key in a damaged block waits for a repair, and holds up no other.
             match self.reader.live_row(&entry.key) {
-                Ok(Some(stored)) if stored.place == Some(Place::of(&entry.unfinished)) => {
-                    self.push(&entry.key, stored, entry.unfinished);
-                }
-                Ok(_) | Err(Error::Damaged { .. }) => {}
-                Err(error) => return Err(error),
+                Err(Error::Damaged { .. }) => {}
+                stored => self.push(
+                    &entry.key,
+                    stored?.ok_or_else(schema::malformed)?,
+                    entry.unfinished,
+                ),
             }
         }
         Ok(Scanned {

@@ -6,6 +6,8 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use super::{IndexPage, MAX_BLOCK_BYTES, SsTable};
 use crate::Error;
@@ -14,10 +16,14 @@ use crate::lsm::damage::{Damage, Loss, mend_one_bit};
 use crate::lsm::index::{Groups, IndexWriter};
 use crate::lsm::keys::{self, END, KeyRange};
 
+/// Long enough for whoever watches the damage to notice one that passes.
+const SHORTEST_FLAW: Duration = Duration::from_secs(5);
+
 #[derive(Clone)]
 pub struct Flaw {
     pub place: Range<u64>,
     pub damage: Damage,
+    found: Instant,
 }
 
 impl SsTable {
@@ -48,11 +54,18 @@ impl SsTable {
     /// Forgets the damaged blocks that read well now, as after a passing fault of the disk.
     pub fn recheck_blocks(&self) {
         let mut buffer = Vec::new();
-        self.flaws.lock().retain(|Flaw { place, damage }| {
-            damage.loss == Loss::Nothing
-                || self.read(place.clone(), &mut buffer).is_err()
-                || self.checked(place.start, &buffer).is_none()
-        });
+        self.flaws.lock().retain(
+            |Flaw {
+                 place,
+                 damage,
+                 found,
+             }| {
+                damage.loss == Loss::Nothing
+                    || found.elapsed() < SHORTEST_FLAW
+                    || self.read(place.clone(), &mut buffer).is_err()
+                    || self.checked(place.start, &buffer).is_none()
+            },
+        );
     }
 
     /// A damaged block as it was written, if one bit is all that is wrong with it.
@@ -72,6 +85,7 @@ impl SsTable {
         let (before, bound) = bounds.unwrap_or((None, END.into()));
         let start = before.map_or(Vec::new(), |before| keys::successor(&before));
         let keys = start..keys::successor(&bound);
+        self.context.has_met_damage.store(true, Relaxed);
         self.note_flaw(place, "block", cause, Some(keys)).to_error()
     }
 
@@ -99,7 +113,11 @@ impl SsTable {
                 _ => tracing::error!("{}", damage.to_error()),
             }
             let damage = damage.clone();
-            flaws.push(Flaw { place, damage });
+            flaws.push(Flaw {
+                place,
+                damage,
+                found: Instant::now(),
+            });
         }
         damage
     }

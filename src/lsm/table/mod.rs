@@ -47,9 +47,21 @@ pub(super) struct TableContext {
     pub next_id: AtomicU64,
     /// The memory of all summaries, including those that only an old snapshot still holds.
     pub summary_bytes: AtomicU64,
+    /// Whether any block has failed a read.
+    pub has_met_damage: AtomicBool,
 }
 
 impl TableContext {
+    pub fn new(folder: &Arc<Folder>, salt: u64, next_id: u64) -> Self {
+        Self {
+            folder: folder.clone(),
+            salt,
+            next_id: next_id.into(),
+            summary_bytes: 0.into(),
+            has_met_damage: false.into(),
+        }
+    }
+
     /// What every table's filter is probed with.
     #[inline]
     pub fn hash(&self, key: &[u8]) -> u64 {
@@ -170,6 +182,11 @@ impl SsTable {
             flaws: Mutex::default(),
             rebuilt_pages: Mutex::default(),
         }
+    }
+
+    /// Whether a block of any of the store's tables has failed a read.
+    pub fn has_store_met_damage(&self) -> bool {
+        self.context.has_met_damage.load(Ordering::Relaxed)
     }
 
     pub fn path(&self) -> &Path {
