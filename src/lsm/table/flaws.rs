@@ -53,19 +53,22 @@ impl SsTable {
 
     /// Forgets the damaged blocks that read well now, as after a passing fault of the disk.
     pub fn recheck_blocks(&self) {
-        let mut buffer = Vec::new();
-        self.flaws.lock().retain(
-            |Flaw {
-                 place,
-                 damage,
-                 found,
-             }| {
-                damage.loss == Loss::Nothing
-                    || found.elapsed() < SHORTEST_FLAW
-                    || self.read(place.clone(), &mut buffer).is_err()
-                    || self.checked(place.start, &buffer).is_none()
-            },
-        );
+        let mut lost = self.flaws();
+        lost.retain(|it| it.damage.loss != Loss::Nothing && it.found.elapsed() >= SHORTEST_FLAW);
+        if !lost.is_empty() {
+            // A page that was rebuilt during the fault has taken many blocks for one.
+            self.rebuilt_pages.lock().clear();
+        }
+        for Flaw { place, .. } in lost {
+            let mut stored = Vec::new();
+            let is_sound = self.block_at(place.start).is_ok_and(|(block, _)| {
+                self.read(block.clone(), &mut stored).is_ok()
+                    && self.checked(block.start, &stored).is_some()
+            });
+            if is_sound {
+                self.flaws.lock().retain(|flaw| flaw.place != place);
+            }
+        }
     }
 
     /// A damaged block as it was written, if one bit is all that is wrong with it.
