@@ -28,7 +28,7 @@ pub fn draw(results: &Results, path: &Path) -> Result<()> {
         let bar = |(row, &workload)| {
             Some((
                 -((row * pitch + place + 1) as f64),
-                results.ratio(system, workload)?,
+                results.ratio(system, System::Redis, workload)?,
             ))
         };
         workloads.iter().enumerate().filter_map(bar).collect()
@@ -46,7 +46,7 @@ pub fn draw(results: &Results, path: &Path) -> Result<()> {
             .color(&INK)
             .pos(Pos::new(side, VPos::Center))
     };
-    let title = "Keys a second, as a multiple of a Redis set with appendfsync always";
+    let title = "Keys per second, as a multiple of a Redis set with appendfsync always";
     root.draw_text(title, &text(20, HPos::Left), (110, 20))?;
     let mut chart = ChartBuilder::on(&root)
         .margin_top(65)
@@ -104,6 +104,6 @@ fn colour(system: System) -> RGBColor {
         System::Firstseen => RGBColor(50, 130, 200),
         System::RedisMemory => RGBColor(235, 170, 70),
         System::Valkey => RGBColor(110, 185, 150),
-        System::Redis | System::Kvrocks => RGBColor(165, 165, 165),
+        System::Baseline | System::Redis | System::Kvrocks => RGBColor(165, 165, 165),
     }
 }

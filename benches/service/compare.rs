@@ -20,7 +20,7 @@ pub fn run(options: &Options) -> Result<Value> {
     let versions = options
         .systems
         .iter()
-        .map(|system| system.version(&options.binary));
+        .map(|system| system.version(options));
     let versions = versions.collect::<Result<BTreeSet<_>>>()?;
     let chosen = match options.workloads.as_slice() {
         [] => Workload::value_variants(),
@@ -65,7 +65,7 @@ pub fn run(options: &Options) -> Result<Value> {
 fn systems_of(round: u32, options: &Options) -> Vec<System> {
     let mut systems = options.systems.clone();
     if round > options.peer_rounds {
-        systems.retain(|system| matches!(system, System::Firstseen | System::Redis));
+        systems.retain(|system| system.is_firstseen() || *system == System::Redis);
     }
     if round.is_multiple_of(2) {
         systems.reverse();
@@ -75,7 +75,7 @@ fn systems_of(round: u32, options: &Options) -> Vec<System> {
 
 fn workloads_of(system: System, chosen: &[Workload]) -> Vec<Workload> {
     let own = |workload: &Workload| match system {
-        System::Firstseen => *workload,
+        _ if system.is_firstseen() => *workload,
         _ => workload.for_peers(),
     };
     Vec::from_iter(chosen.iter().map(own).collect::<BTreeSet<_>>())

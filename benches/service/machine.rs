@@ -60,6 +60,10 @@ pub fn peak_rss(pid: u32) -> Result<u64> {
     size_field(&format!("/proc/{pid}/status"), "VmHWM")
 }
 
+pub fn private_bytes(pid: u32) -> Result<u64> {
+    size_field(&format!("/proc/{pid}/status"), "RssAnon")
+}
+
 /// The CPU time of the calling thread.
 pub fn own_cpu() -> Result<Duration> {
     Ok(clock_gettime(ClockId::ThreadCPUTime).try_into()?)

@@ -76,41 +76,44 @@ impl Results {
         Some(Spread::of(self.select(system, workload).map(|row| of(&row.sample)))?.median)
     }
 
-    /// A system's speed over that of Redis in the same round.
-    pub fn ratio(&self, system: System, workload: Workload) -> Option<Spread> {
+    /// A system's speed over another's in the same round.
+    pub fn ratio(&self, system: System, other: System, workload: Workload) -> Option<Spread> {
+        let theirs = match other {
+            System::Baseline => workload,
+            _ => workload.for_peers(),
+        };
         Spread::of(self.select(system, workload).filter_map(|row| {
-            let mut redis = self.select(System::Redis, workload.for_peers());
-            let redis = redis.find(|redis| redis.round == row.round)?;
-            Some(row.sample.keys_per_second / redis.sample.keys_per_second)
+            let other = self.select(other, theirs).find(|it| it.round == row.round)?;
+            Some(row.sample.keys_per_second / other.sample.keys_per_second)
         }))
     }
 
     pub fn print(&self) {
-        let ratio = |workload| cell(self.ratio(System::Firstseen, workload));
         self.print_grid(
-            "Thousand keys a second",
-            Some(&ratio),
+            "Thousand keys per second",
+            &[System::Baseline, System::Redis],
             |system, workload| {
                 let speed = self.median(system, workload, |sample| sample.keys_per_second)?;
                 Some(thousands(speed))
             },
         );
         self.print_grid(
-            "Milliseconds a batch, p50 / p99",
-            None,
+            "Milliseconds per batch, p50 / p99",
+            &[],
             |system, workload| {
                 let p50 = self.median(system, workload, |sample| sample.p50_ms)?;
                 let p99 = self.median(system, workload, |sample| sample.p99_ms)?;
                 Some(format!("{p50:.1} / {p99:.1}"))
             },
         );
-        self.print_grid("Server CPU, µs a key", None, |system, workload| {
+        self.print_grid("Server CPU, µs per key", &[], |system, workload| {
             let cpu = self.median(system, workload, |sample| sample.cpu_us_per_key)?;
             Some(format!("{cpu:.2}"))
         });
 
         let footprint = |system: System| {
             let own = self.rows.iter().filter(|row| row.system == system);
+            let private = own.clone().map(|row| row.sample.private_bytes).max();
             let rss = own.map(|row| row.sample.peak_rss_bytes).max();
             let disk = self.median(system, Workload::Fresh, |sample| {
                 sample.disk_bytes as f64 / f64::from(sample.stored_keys)
@@ -118,33 +121,38 @@ impl Results {
             let disk = disk.map(|bytes| format!("{bytes:.0} B"));
             vec![
                 system.label().to_owned(),
+                cell(private.map(mebibytes)),
                 cell(rss.map(mebibytes)),
                 cell(disk),
             ]
         };
         let head = [
             "System",
+            "Most private memory",
             "Peak RSS, any workload",
-            "Disk a key, after fresh",
+            "Disk per key, after fresh",
         ];
         print_table(&head, self.systems().into_iter().map(footprint));
     }
 
-    /// A table with a row for each workload and a column for each system.
+    /// A table with a row for each workload and a column for each system, and then one for each ratio.
     fn print_grid(
         &self,
         title: &str,
-        ratio: Option<&dyn Fn(Workload) -> String>,
+        ratios_to: &[System],
         figure: impl Fn(System, Workload) -> Option<String>,
     ) {
         let systems = self.systems();
+        let others = Vec::from_iter(ratios_to.iter().filter(|other| systems.contains(other)));
+        let ratios = Vec::from_iter(others.iter().map(|it| format!("firstseen / {}", it.label())));
         let mut head = vec![title];
         head.extend(systems.iter().map(|system| system.label()));
-        head.extend(ratio.map(|_| "firstseen / Redis"));
+        head.extend(ratios.iter().map(String::as_str));
         let row = |workload: Workload| {
             let mut row = vec![workload.name()];
             row.extend(systems.iter().map(|&system| cell(figure(system, workload))));
-            row.extend(ratio.map(|ratio| ratio(workload)));
+            let ratio = |&&other| cell(self.ratio(System::Firstseen, other, workload));
+            row.extend(others.iter().map(ratio));
             row
         };
         print_table(&head, self.workloads().into_iter().map(row));

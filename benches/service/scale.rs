@@ -19,15 +19,16 @@ use crate::workload::Workload;
 use crate::{Result, machine};
 
 /// Keys rendered at a time.
-const SLICE: u32 = 2_000_000;
-/// Room for every key unpacked, twice over while it is compacted.
-const DISK_A_KEY: u64 = 200;
+pub const SLICE: u32 = 2_000_000;
+const DISK_PER_KEY: u64 = 65;
 /// After the crash: the keys acknowledged last, old ones and new ones.
 const PROBE: Mix = Mix {
     new: 20,
     recent: 40,
 };
 const PROBE_KEYS: u32 = 200_000;
+/// New keys are sent for this long after the crash, up to a twentieth of the set.
+const AFTERMATH: Duration = Duration::from_secs(60);
 const FILTER_LIMIT: Duration = Duration::from_secs(3600);
 
 #[derive(Default, Serialize)]
@@ -37,11 +38,16 @@ struct Figures {
     load_seconds: f64,
     /// With the rendering and checking between slices, when the server can catch up.
     load_wall_seconds: f64,
+    /// Keys per second in each tenth of the load but the first, with the pauses.
+    load_rates: Vec<f64>,
+    slowest_batch_seconds: f64,
     crawls: Vec<Sample>,
     peak_rss_bytes: u64,
     peak_rss_bytes_after_restart: u64,
     first_answer_seconds: f64,
     filter_complete_seconds: f64,
+    /// New keys per second from the kill on, with the restart and the pauses.
+    rate_after_kill: f64,
     stored_keys: u32,
     disk_bytes: u64,
     peak_disk_bytes: u64,
@@ -49,7 +55,7 @@ struct Figures {
 
 pub fn run(options: &Options, scale: &Scale) -> Result<Value> {
     let free = machine::free_disk(&options.data)?;
-    let needed = u64::from(scale.keys) * DISK_A_KEY;
+    let needed = u64::from(scale.keys) * DISK_PER_KEY;
     if free < needed {
         let (folder, free, needed) = (options.data.display(), mebibytes(free), mebibytes(needed));
         return Err(format!("{folder} has {free} free, and this run may need {needed}").into());
@@ -68,11 +74,16 @@ pub fn run(options: &Options, scale: &Scale) -> Result<Value> {
         phase.limit = None;
         session.measure(&phase)
     };
-    for size in [scale.keys.div_ceil(20), scale.keys.div_ceil(2)] {
+    for size in [scale.keys.div_ceil(100), scale.keys.div_ceil(10)] {
         load(&mut session, size, &mut figures)?;
         figures.crawls.push(crawl(&mut session, size)?);
     }
-    load(&mut session, scale.keys, &mut figures)?;
+    for tenth in 2..=10 {
+        let (began, before) = (Instant::now(), session.known);
+        load(&mut session, scale.keys / 10 * tenth, &mut figures)?;
+        let rate = f64::from(session.known - before) / began.elapsed().as_secs_f64();
+        figures.load_rates.push(rate);
+    }
     crash(&mut session, options, &mut figures)?;
     figures.crawls.push(crawl(&mut session, scale.keys)?);
     session.verify_count()?;
@@ -99,11 +110,14 @@ fn load(session: &mut Session, size: u32, figures: &mut Figures) -> Result<()> {
     let began = Instant::now();
     while session.known < size {
         let slice = SLICE.min(size - session.known);
-        let seconds = session.load(session.known + slice)?.as_secs_f64();
+        let outcome = session.load(session.known + slice)?;
+        let seconds = outcome.elapsed.as_secs_f64();
+        let slowest = outcome.latencies.iter().max().map_or(0.0, Duration::as_secs_f64);
+        figures.slowest_batch_seconds = figures.slowest_batch_seconds.max(slowest);
         figures.loaded_keys += slice;
         figures.load_seconds += seconds;
         eprintln!(
-            "{:>6.1}M keys: {:>8.0} keys/s, peak RSS {}, disk {}",
+            "{:>6.1}M keys: {:>8.0} keys/s, slowest batch {slowest:.2} s, peak RSS {}, disk {}",
             f64::from(session.known) / 1e6,
             f64::from(slice) / seconds,
             mebibytes(machine::peak_rss(session.server.pid())?),
@@ -142,7 +156,22 @@ fn crash(session: &mut Session, options: &Options, figures: &mut Figures) -> Res
     let outcome = session.play(&more, &script)?;
     session.verify(&more, &script, &outcome)?;
 
-    while session.server.http("GET", "/params", "")?["filter_complete"] != true {
+    let (before, mut completed) = (session.known, None);
+    loop {
+        if session.server.http("GET", "/params", "")?["filter_complete"] == true {
+            completed.get_or_insert(killed.elapsed());
+        }
+        let left = (before + before / 20).saturating_sub(session.known);
+        if left > 0 && killed.elapsed() < AFTERMATH {
+            session.load(session.known + left.min(SLICE / 8))?;
+            let claimed = f64::from(session.known - before);
+            figures.rate_after_kill = claimed / killed.elapsed().as_secs_f64();
+            continue;
+        }
+        if let Some(completed) = completed {
+            figures.filter_complete_seconds = completed.as_secs_f64();
+            break;
+        }
         if killed.elapsed() > FILTER_LIMIT {
             return Err(session
                 .server
@@ -151,7 +180,6 @@ fn crash(session: &mut Session, options: &Options, figures: &mut Figures) -> Res
         }
         std::thread::sleep(Duration::from_millis(100));
     }
-    figures.filter_complete_seconds = killed.elapsed().as_secs_f64();
     eprintln!(
         "filter complete {:.1} s after kill -9",
         figures.filter_complete_seconds
@@ -162,25 +190,29 @@ fn crash(session: &mut Session, options: &Options, figures: &mut Figures) -> Res
 impl Figures {
     fn print(&self) {
         let rate = |seconds| thousands(f64::from(self.loaded_keys) / seconds);
-        let a_key = |bytes| format!("{:.1} B", bytes as f64 / f64::from(self.stored_keys));
+        let per_key = |bytes| format!("{:.1} B", bytes as f64 / f64::from(self.stored_keys));
+        let tenths = Vec::from_iter(self.load_rates.iter().map(|&rate| thousands(rate)));
         print_figures(
             "Scale",
             [
                 ("Keys at the end", self.stored_keys.to_string()),
-                ("Load, thousand keys a second", rate(self.load_seconds)),
+                ("Load, thousand keys per second", rate(self.load_seconds)),
                 (
                     "The same, with the pauses between slices",
                     rate(self.load_wall_seconds),
                 ),
+                ("The same, in each tenth after the first", tenths.join(", ")),
+                ("Slowest batch", format!("{:.2} s", self.slowest_batch_seconds)),
+                ("New keys after the kill, thousand per second", thousands(self.rate_after_kill)),
                 ("Peak RSS until the kill", mebibytes(self.peak_rss_bytes)),
                 (
                     "Peak RSS after the restart",
                     mebibytes(self.peak_rss_bytes_after_restart),
                 ),
-                ("Disk a key, at the end", a_key(self.disk_bytes)),
+                ("Disk per key, at the end", per_key(self.disk_bytes)),
                 (
                     "Peak disk, over the keys at the end",
-                    a_key(self.peak_disk_bytes),
+                    per_key(self.peak_disk_bytes),
                 ),
                 (
                     "From kill -9 to exact answers",
@@ -205,7 +237,7 @@ impl Figures {
         };
         let head = [
             "Crawl ending at",
-            "Thousand keys a second",
+            "Thousand keys per second",
             "To the first",
             "p50 / p99, ms",
         ];

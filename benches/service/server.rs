@@ -14,7 +14,7 @@ use crate::system::System;
 use crate::{Result, machine};
 
 const START_LIMIT: Duration = Duration::from_secs(120);
-const SETTLE_LIMIT: Duration = Duration::from_secs(120);
+const SETTLE_LIMIT: Duration = Duration::from_secs(900);
 /// A server that uses at most one tick of CPU in this time is idle.
 const QUIET: Duration = Duration::from_millis(200);
 
@@ -47,9 +47,15 @@ impl Server {
         std::fs::create_dir(&data)?;
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
 
-        let mut command = Command::new(system.program(&options.binary));
+        let mut command = Command::new(system.program(options));
+        if let Some(cgroup) = &options.cgroup {
+            // It must be inside before it starts, as it reads its limit then.
+            command = Command::new("sh");
+            command.args(["-c", r#"echo $$ > "$0/cgroup.procs" && exec "$@""#]);
+            command.args([cgroup, &system.program(options)]);
+        }
         command.args(system.settings()).stdin(Stdio::null());
-        if system == System::Firstseen {
+        if system.is_firstseen() {
             match &store {
                 Some(store) => command.arg("--store").arg(store.redis_url()),
                 None => command.arg("--data-dir").arg(data),
@@ -103,7 +109,7 @@ impl Server {
     }
 
     fn probe(&mut self) -> Result<()> {
-        if self.system != System::Firstseen {
+        if !self.system.is_firstseen() {
             return self.redis(&["PING"]).map(drop);
         }
         let log = self.log();

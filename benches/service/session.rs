@@ -40,6 +40,7 @@ impl Phase {
             (Workload::Cold, _) => mixed(Mix::COLD, BATCH),
             (Workload::Crawl120, _) => mixed(Mix::CRAWL, 120),
             (Workload::Crawl20, _) => mixed(Mix::CRAWL, 20),
+            (Workload::Page, _) => mixed(Mix::CRAWL, 30),
             (Workload::Single, _) => mixed(Mix::CRAWL, 1),
             _ => mixed(Mix::CRAWL, BATCH),
         };
@@ -49,6 +50,7 @@ impl Phase {
             (!matches!(workload, Workload::Fresh | Workload::Real)).then_some(options.time_limit);
         match workload {
             Workload::Absent => phase.verb = Verb::Check,
+            Workload::Page => phase.connections = 32,
             Workload::Single => phase.connections = 64,
             _ => {}
         }
@@ -81,6 +83,8 @@ pub struct Sample {
     pub retries: u64,
     /// Since the server started.
     pub peak_rss_bytes: u64,
+    /// At the end, without the pages that it shares with the page cache.
+    pub private_bytes: u64,
     pub disk_bytes: u64,
     pub stored_keys: u32,
 }
@@ -120,13 +124,13 @@ impl<'a> Session<'a> {
             })
     }
 
-    /// Sends the keys below `count` that the server lacks, and returns the time on the clock.
-    pub fn load(&mut self, count: u32) -> Result<Duration> {
+    /// Sends the keys below `count` that the server lacks.
+    pub fn load(&mut self, count: u32) -> Result<Outcome> {
         let phase = Phase::claim("load", Plan::sequence(self.known..count, BATCH));
         let script = self.render(&phase)?;
         let outcome = self.play(&phase, &script)?;
         self.verify(&phase, &script, &outcome)?;
-        Ok(outcome.elapsed)
+        Ok(outcome)
     }
 
     /// Times a phase, from an idle server and a disk with nothing left to write.
@@ -164,11 +168,12 @@ impl<'a> Session<'a> {
             client_cpu_us_per_key: client_cpu.as_secs_f64() * 1e6 / keys as f64,
             retries: outcome.retries,
             peak_rss_bytes: machine::peak_rss(self.server.pid())?,
+            private_bytes: machine::private_bytes(self.server.pid())?,
             disk_bytes: self.server.disk_bytes(),
             stored_keys: self.known,
         };
         eprintln!(
-            "{:<21} {:<12} {:>9.0} keys/s for {seconds:.1} s, p99 {:.1} ms, CPU {:.2} µs a key (client {:.2}), {} retries",
+            "{:<21} {:<12} {:>9.0} keys/s for {seconds:.1} s, p99 {:.1} ms, CPU {:.2} µs per key (client {:.2}), {} retries",
             self.server.system.label(),
             phase.name,
             sample.keys_per_second,

@@ -38,7 +38,7 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
     let versions = shared
         .stores
         .iter()
-        .map(|store| store.version(&options.binary));
+        .map(|store| store.version(options));
     let versions = versions.collect::<Result<Vec<_>>>()?;
     let urls = Urls::new(options.seed);
     let keys = Keys::Urls(&urls);
@@ -74,7 +74,7 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
         }
     }
     let head = [
-        "Crawl, thousand keys a second",
+        "Crawl, thousand keys per second",
         "Straight to the store",
         "Through one replica",
         "Ratio",

@@ -1,9 +1,10 @@
 //! The systems under test, and how each is started.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Serialize;
 
+use crate::options::Options;
 use crate::protocol::Protocol;
 use crate::{Result, machine};
 
@@ -11,6 +12,8 @@ use crate::{Result, machine};
 #[serde(rename_all = "kebab-case")]
 pub enum System {
     Firstseen,
+    /// Another build of firstseen, which `--baseline` names.
+    Baseline,
     /// Redis with `appendfsync always`.
     Redis,
     /// Redis without persistence.
@@ -22,9 +25,14 @@ pub enum System {
 }
 
 impl System {
+    pub fn is_firstseen(self) -> bool {
+        matches!(self, Self::Firstseen | Self::Baseline)
+    }
+
     pub fn label(self) -> &'static str {
         match self {
             Self::Firstseen => "firstseen",
+            Self::Baseline => "baseline",
             Self::Redis => "Redis",
             Self::RedisMemory => "Redis, no persistence",
             Self::Valkey => "Valkey",
@@ -34,7 +42,7 @@ impl System {
 
     pub fn protocol(self) -> Protocol {
         match self {
-            Self::Firstseen => Protocol::HTTP,
+            Self::Firstseen | Self::Baseline => Protocol::HTTP,
             // Outside a MULTI, Kvrocks syncs once for each key.
             _ => Protocol::RedisSet {
                 multi: self == Self::Kvrocks,
@@ -43,13 +51,14 @@ impl System {
     }
 
     /// Also shows that the program is there, before any time is spent.
-    pub fn version(self, firstseen: &Path) -> Result<String> {
-        machine::output_of(&self.program(firstseen).to_string_lossy(), &["--version"])
+    pub fn version(self, options: &Options) -> Result<String> {
+        machine::output_of(&self.program(options).to_string_lossy(), &["--version"])
     }
 
-    pub fn program(self, firstseen: &Path) -> PathBuf {
+    pub fn program(self, options: &Options) -> PathBuf {
         match self {
-            Self::Firstseen => firstseen.into(),
+            Self::Firstseen => options.binary.clone(),
+            Self::Baseline => options.baseline.clone(),
             Self::Redis | Self::RedisMemory => "redis-server".into(),
             Self::Valkey => "valkey-server".into(),
             Self::Kvrocks => "kvrocks".into(),
@@ -59,7 +68,7 @@ impl System {
     /// What differs from the program's defaults.
     pub fn settings(self) -> &'static [&'static str] {
         match self {
-            Self::Firstseen => &["serve", "--listen", "127.0.0.1:0"],
+            Self::Firstseen | Self::Baseline => &["serve", "--listen", "127.0.0.1:0"],
             Self::Redis | Self::Valkey => &[
                 "--save",
                 "",

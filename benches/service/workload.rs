@@ -15,6 +15,7 @@ pub enum Workload {
     #[value(name = "crawl-20")]
     #[serde(rename = "crawl-20")]
     Crawl20,
+    Page,
     Cold,
     Absent,
     Real,
@@ -68,7 +69,7 @@ impl Workload {
             | Self::CrawlLease
             | Self::CrawlVersions
             | Self::Real1000 => 6_000_000,
-            Self::Crawl120 | Self::Cold | Self::Real => 3_000_000,
+            Self::Crawl120 | Self::Page | Self::Cold | Self::Real => 3_000_000,
             Self::Crawl20 => 1_000_000,
             Self::Absent => 12_000_000,
             Self::Single => 300_000,

@@ -1,27 +1,48 @@
 //! Blocks of sorted entries. An entry stores only what its key does not share with the key before
-//! it, and no value if that is the same too: URLs of one site, claimed together, take little room.
+//! it, and a value only if the block does not have it yet: URLs of one site, claimed together, take
+//! little room.
 //!
 //! An entry is three varints (the shared length, the rest's length, and a code for the value), the
-//! rest of the key, and the value.
+//! rest of the key, and what the code calls for.
 
 use std::cmp::Ordering;
+use std::hint::select_unpredictable;
 use std::ops::Range;
+
+/// Starts a block. One of format 1 starts with its first entry, and so with a zero.
+const MARKER: u8 = 1;
 
 const DELETED: usize = 0;
 const SAME_VALUE: usize = 1;
+/// Plus the high bits of the offset of an earlier value that is as long as the last. The low byte
+/// follows the key. In format 1, new values have these codes.
+const EARLIER_VALUE: usize = 2;
 /// Plus the value's length.
-const NEW_VALUE: usize = 2;
+const NEW_VALUE: usize = 18;
+const MAX_EARLIER_OFFSET: usize = (NEW_VALUE - EARLIER_VALUE) * 256 - 1;
 
 /// A block that its checksum passed does not parse.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed;
 
-#[derive(Default)]
 pub struct BlockWriter {
     pub bytes: Vec<u8>,
     /// The last key added; it outlives `clear`.
     pub last_key: Vec<u8>,
     last_value: Option<Range<usize>>,
+    /// The offsets of values by a byte of their hash. Each is only a guess.
+    earlier: [u16; 256],
+}
+
+impl Default for BlockWriter {
+    fn default() -> Self {
+        Self {
+            bytes: Vec::new(),
+            last_key: Vec::new(),
+            last_value: None,
+            earlier: [0; 256],
+        }
+    }
 }
 
 impl BlockWriter {
@@ -29,25 +50,46 @@ impl BlockWriter {
     #[inline]
     pub fn add(&mut self, key: &[u8], value: Option<&[u8]>) {
         let shared = if self.bytes.is_empty() {
+            self.bytes.push(MARKER);
             0
         } else {
             shared_len(&self.last_key, key)
         };
-        let code = match value {
-            None => DELETED,
-            Some(_) if value == self.last_value.clone().map(|last| &self.bytes[last]) => SAME_VALUE,
-            Some(value) => NEW_VALUE + value.len(),
-        };
-        for number in [shared, key.len() - shared, code] {
-            push_varint(&mut self.bytes, number);
-        }
-        self.bytes.extend_from_slice(&key[shared..]);
-        if let Some(value) = value.filter(|_| code >= NEW_VALUE) {
-            self.last_value = Some(self.bytes.len()..self.bytes.len() + value.len());
-            self.bytes.extend_from_slice(value);
-        }
+        let suffix = &key[shared..];
         self.last_key.truncate(shared);
-        self.last_key.extend_from_slice(&key[shared..]);
+        self.last_key.extend_from_slice(suffix);
+        push_varint(&mut self.bytes, shared);
+        push_varint(&mut self.bytes, suffix.len());
+        let Some(value) = value else {
+            return self.push_rest(DELETED, suffix);
+        };
+        let last = self.last_value.clone().filter(|it| it.len() == value.len());
+        let slot = slot_of(value);
+        let guess = usize::from(self.earlier[slot]);
+        let is_at = |at: usize| self.bytes[at.min(self.bytes.len())..].starts_with(value);
+        let start = match last {
+            Some(last) if (value.len() < 8 || guess == last.start) && is_at(last.start) => {
+                return self.push_rest(SAME_VALUE, suffix);
+            }
+            Some(_) if value.len() >= 8 && guess <= MAX_EARLIER_OFFSET && is_at(guess) => {
+                self.push_rest(EARLIER_VALUE + (guess >> 8), suffix);
+                self.bytes.push(guess as u8);
+                guess
+            }
+            _ => {
+                self.push_rest(NEW_VALUE + value.len(), suffix);
+                self.earlier[slot] = self.bytes.len() as u16;
+                self.bytes.extend_from_slice(value);
+                self.bytes.len() - value.len()
+            }
+        };
+        self.last_value = Some(start..start + value.len());
+    }
+
+    #[inline]
+    fn push_rest(&mut self, code: usize, suffix: &[u8]) {
+        push_varint(&mut self.bytes, code);
+        self.bytes.extend_from_slice(suffix);
     }
 
     pub fn clear(&mut self) {
@@ -56,42 +98,80 @@ impl BlockWriter {
     }
 }
 
+#[inline]
+fn slot_of(value: &[u8]) -> usize {
+    let word = |bytes: Option<&[u8; 8]>| bytes.map_or(0, |&bytes| u64::from_le_bytes(bytes));
+    let ends = word(value.first_chunk()) ^ word(value.last_chunk()).rotate_left(29);
+    (ends.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as usize
+}
+
 /// A place in a block. It holds no borrow, so that it can live beside the block's buffer.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct BlockReader {
     next: usize,
-    value: Range<usize>,
+    /// The block's lowest code for a new value.
+    new_value: usize,
+    value_start: usize,
+    value_len: usize,
     deleted: bool,
 }
 
 impl BlockReader {
     /// Moves to the next entry, and returns how much of the last key it shares, and its rest.
-    #[inline]
+    #[inline(always)]
     pub fn step<'a>(&mut self, block: &'a [u8]) -> Result<Option<(usize, &'a [u8])>, Malformed> {
-        if self.next >= block.len() {
-            return Ok(None);
+        self.begin(block);
+        self.step_on(block)
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, block: &[u8]) {
+        if self.next == 0 {
+            let is_marked = block.first() == Some(&MARKER);
+            self.next = is_marked.into();
+            self.new_value = if is_marked { NEW_VALUE } else { EARLIER_VALUE };
         }
-        let mut rest = &block[self.next..];
-        let (shared, len, code) = (varint(&mut rest)?, varint(&mut rest)?, varint(&mut rest)?);
-        let suffix = rest.split_off(..len).ok_or(Malformed)?;
+    }
+
+    #[inline(always)]
+    fn step_on<'a>(&mut self, block: &'a [u8]) -> Result<Option<(usize, &'a [u8])>, Malformed> {
+        let (shared, len, code, at) = match *block.get(self.next..).unwrap_or_default() {
+            [] => return Ok(None),
+            [shared, len, code, ..] if shared | len | code < 0x80 => {
+                (shared.into(), len.into(), code.into(), self.next + 3)
+            }
+            ref rest => long_header(rest).map(|(s, l, c, len)| (s, l, c, self.next + len))?,
+        };
+        let end = at + len;
+        let suffix = block.get(at..end).ok_or(Malformed)?;
+        // The kinds of value follow no pattern, so this takes no branch on them.
+        let is_new = code >= self.new_value;
+        let is_earlier = (code >= EARLIER_VALUE) & !is_new;
+        let low_byte = usize::from(block[end.min(block.len() - 1)]);
+        let earlier = code.wrapping_sub(EARLIER_VALUE) << 8 | low_byte;
+        let new_len = code.wrapping_sub(self.new_value);
+        self.next = end + select_unpredictable(is_new, new_len, is_earlier.into());
+        self.value_len = select_unpredictable(is_new, new_len, self.value_len);
+        let old_start = select_unpredictable(is_earlier, earlier, self.value_start);
+        self.value_start = select_unpredictable(is_new, end, old_start);
         self.deleted = code == DELETED;
-        if code >= NEW_VALUE {
-            let start = block.len() - rest.len();
-            self.value = start..start + rest.split_off(..code - NEW_VALUE).ok_or(Malformed)?.len();
+        if self.next.max(self.value_start + self.value_len) > block.len() {
+            return Err(Malformed);
         }
-        self.next = block.len() - rest.len();
         Ok(Some((shared, suffix)))
     }
 
-    /// Like `step`, and turns `key` from the last entry's key into the next one's.
-    #[inline]
-    pub fn step_key(&mut self, block: &[u8], key: &mut Vec<u8>) -> Result<bool, Malformed> {
-        let Some((shared, suffix)) = self.step(block)? else {
-            return Ok(false);
+    /// Like `step`, and turns `key` from the last entry's key into the next one's. Returns how much
+    /// of it was kept.
+    #[inline(always)]
+    pub fn step_key(&mut self, block: &[u8], key: &mut Vec<u8>) -> Result<Option<usize>, Malformed> {
+        let Some((stated, suffix)) = self.step(block)? else {
+            return Ok(None);
         };
-        key.truncate(shared);
+        key.truncate(stated);
+        let shared = key.len();
         key.extend_from_slice(suffix);
-        Ok(true)
+        Ok(Some(shared))
     }
 
     /// Where the present entry ends.
@@ -100,9 +180,10 @@ impl BlockReader {
     }
 
     /// The present entry's value, or `None` for a deletion.
-    #[inline]
+    #[inline(always)]
     pub fn value<'a>(&self, block: &'a [u8]) -> Option<&'a [u8]> {
-        (!self.deleted).then(|| &block[self.value.clone()])
+        let value = block.get(self.value_start..self.value_start + self.value_len);
+        value.filter(|_| !self.deleted)
     }
 
     /// From the block's start, moves to the first entry whose key is at least `key`, and returns
@@ -117,30 +198,46 @@ impl BlockReader {
         key: &[u8],
         mut passed: impl FnMut(Option<&[u8]>),
     ) -> Result<Option<bool>, Malformed> {
-        let mut matched = 0;
-        while let Some((shared, suffix)) = self.step(block)? {
-            match shared.cmp(&matched) {
-                Ordering::Less => return Ok(Some(false)),
-                Ordering::Greater => {}
-                Ordering::Equal => {
+        // One comparison of these passes over nearly all entries, so its branch is well predicted.
+        let rank = |shared: usize, rest: &[u8]| {
+            let next_byte = rest.first().map_or(0, |&byte| i64::from(byte) + 1);
+            next_byte - 512 * shared as i64
+        };
+        let (mut matched, mut wanted) = (0, rank(0, key));
+        // A copy stays in registers.
+        let mut reader = self.clone();
+        reader.begin(block);
+        while let Some((shared, suffix)) = reader.step_on(block)? {
+            if rank(shared, suffix) >= wanted {
+                let mut order = Ordering::Greater;
+                if shared == matched {
                     let more = shared_len(suffix, &key[matched..]);
                     matched += more;
-                    match suffix.get(more).cmp(&key.get(matched)) {
-                        Ordering::Less => {}
-                        order => return Ok(Some(order.is_eq())),
-                    }
+                    wanted = rank(matched, &key[matched..]);
+                    order = suffix.get(more).cmp(&key.get(matched));
+                }
+                if order.is_ge() {
+                    *self = reader;
+                    return Ok(Some(order.is_eq()));
                 }
             }
-            passed(self.value(block));
+            passed(reader.value(block));
         }
+        *self = reader;
         Ok(None)
     }
 }
 
 #[inline]
 pub fn shared_len(a: &[u8], b: &[u8]) -> usize {
-    let words = a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0);
-    let len = 8 * words.take_while(|(a, b)| a == b).count();
+    let mut len = 0;
+    for (&a, &b) in a.as_chunks().0.iter().zip(b.as_chunks().0) {
+        let difference = u64::from_le_bytes(a) ^ u64::from_le_bytes(b);
+        if difference != 0 {
+            return len + difference.trailing_zeros() as usize / 8;
+        }
+        len += 8;
+    }
     let bytes = a[len..].iter().zip(&b[len..]);
     len + bytes.take_while(|(a, b)| a == b).count()
 }
@@ -153,6 +250,14 @@ fn push_varint(out: &mut Vec<u8>, mut number: usize) {
         number >>= 7;
     }
     out.push(number as u8);
+}
+
+/// An entry's three numbers, and the bytes that they take.
+#[inline(never)]
+fn long_header(entry: &[u8]) -> Result<(usize, usize, usize, usize), Malformed> {
+    let mut rest = entry;
+    let (shared, len, code) = (varint(&mut rest)?, varint(&mut rest)?, varint(&mut rest)?);
+    Ok((shared, len, code, entry.len() - rest.len()))
 }
 
 #[inline]
@@ -187,7 +292,7 @@ mod tests {
             let entry = |_| {
                 (
                     text(&mut rng, max_len),
-                    rng.bool().then(|| text(&mut rng, 2)),
+                    (rng.u8(..5) > 0).then(|| vec![rng.u8(..3); [0, 2, 9, 9, 9][rng.usize(..5)]]),
                 )
             };
             let map: BTreeMap<_, _> = (0..30).map(entry).collect();
@@ -212,10 +317,17 @@ mod tests {
     }
 
     #[test]
+    fn a_value_is_stored_once() {
+        let mut writer = BlockWriter::default();
+        (0..30).for_each(|key| writer.add(&[key], Some(&[key % 3; 15])));
+        assert_eq!(writer.bytes.len(), 1 + 30 * 4 + 3 * 15 + 27);
+    }
+
+    #[test]
     fn a_cut_entry_is_malformed() {
         let mut writer = BlockWriter::default();
         writer.add(&[1; 200], Some(b"value"));
-        for len in 1..writer.bytes.len() {
+        for len in 2..writer.bytes.len() {
             assert_eq!(
                 BlockReader::default().step(&writer.bytes[..len]),
                 Err(Malformed)

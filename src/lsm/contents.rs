@@ -96,7 +96,7 @@ impl Contents {
             sources.extend(
                 self.runs
                     .drain(..)
-                    .filter_map(|run| run.scan(&keys::everything(), false)),
+                    .filter_map(|run| Some(run.scan(&keys::everything(), false)? as _)),
             );
         }
         let mut writer = RunWriter::new(&self.context, limit, self.runs.is_empty());

@@ -9,7 +9,6 @@ use super::block::{BlockReader, BlockWriter, Malformed};
 use crate::util::prefetch;
 
 const GROUP_BLOCKS: usize = 16;
-const PIVOTS: usize = 7;
 
 /// The stored form is the groups in turn, each after its length (`u32`).
 #[derive(Default)]
@@ -57,7 +56,7 @@ pub fn bounds(index: &[u8]) -> Result<Vec<(Vec<u8>, u64)>, Malformed> {
     let (mut bounds, mut bound, mut at) = (Vec::new(), Vec::new(), 0);
     while at < index.len() {
         let (group, mut reader) = (group_at(index, at)?, BlockReader::default());
-        while reader.step_key(group, &mut bound)? {
+        while reader.step_key(group, &mut bound)?.is_some() {
             bounds.push((bound.clone(), block_len(reader.value(group))));
         }
         at += 4 + group.len();
@@ -84,54 +83,61 @@ impl Groups {
         Ok(Self(groups))
     }
 
-    /// The blocks from the first whose bound is at least `key`, in order.
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The bound of a group's first block.
     #[inline]
+    pub fn first_bound<'a>(&self, index: &'a [u8], group: usize) -> &'a [u8] {
+        first_bound_at(index, self.0[group].0)
+    }
+
+    /// The blocks from the first whose bound is at least `key`, in order.
     pub fn seek(&self, index: &[u8], key: &[u8]) -> Result<Blocks, Malformed> {
-        let group = self.count_below(index, key).saturating_sub(1);
-        let (group_at_byte, offset) = self.0.get(group).copied().unwrap_or_default();
+        let begun = (self.0).partition_point(|&(at, _)| first_bound_at(index, at) <= key);
+        self.seek_from(begun.saturating_sub(1), index, key)
+    }
+
+    /// The same, given the last group whose first bound is at most `key`, or else the first.
+    #[inline]
+    pub fn seek_from(&self, group: usize, index: &[u8], key: &[u8]) -> Result<Blocks, Malformed> {
+        let (at, offset) = self.0.get(group).copied().unwrap_or_default();
         let mut blocks = Blocks {
-            at: group_at_byte,
+            at,
             reader: BlockReader::default(),
             offset,
             found: false,
         };
-        if blocks.at < index.len() {
-            (1..5).for_each(|line| prefetch(index, blocks.at + 64 * line));
+        if at < index.len() {
             let passed = |len: Option<&[u8]>| blocks.offset += block_len(len);
-            let group = group_at(index, blocks.at)?;
-            blocks.found = blocks.reader.seek(group, key, passed)?.is_some();
+            blocks.found = (blocks.reader.seek(group_at(index, at)?, key, passed)?).is_some();
         }
         Ok(blocks)
     }
 
-    /// The place of the block that may hold `key`.
     #[inline]
+    pub fn prefetch_start(&self, group: usize) {
+        prefetch(&self.0, group);
+    }
+
+    #[inline]
+    pub fn prefetch(&self, index: &[u8], group: usize) {
+        if let Some(&(at, _)) = self.0.get(group) {
+            (0..3).for_each(|line| prefetch(index, at + 64 * line));
+        }
+    }
+
+    /// The place of the block that may hold `key`.
     pub fn find(&self, index: &[u8], key: &[u8]) -> Result<Option<Range<u64>>, Malformed> {
         self.seek(index, key)?.next(index)
     }
+}
 
-    /// How many groups start below `key`. In a large table each step of a binary search would wait
-    /// for memory twice, so this fetches the pivots of several steps at once.
-    #[inline]
-    fn count_below(&self, index: &[u8], key: &[u8]) -> usize {
-        let starts_below = |&at: &usize| {
-            let first = BlockReader::default().step(&index[at + 4..]);
-            first.is_ok_and(|first| first.is_some_and(|(_, bound)| bound < key))
-        };
-        let (mut low, mut high, mut pivots) = (0, self.0.len(), [0; PIVOTS]);
-        while low < high {
-            let step = (high - low) / (PIVOTS + 1) + 1;
-            let pivots = &mut pivots[..(high - low) / step];
-            for (nth, pivot) in pivots.iter_mut().enumerate() {
-                *pivot = self.0[low + (nth + 1) * step - 1].0;
-                prefetch(index, *pivot);
-                prefetch(index, *pivot + 48);
-            }
-            low += pivots.partition_point(starts_below) * step;
-            high = high.min(low + step - 1);
-        }
-        low
-    }
+#[inline]
+fn first_bound_at(index: &[u8], at: usize) -> &[u8] {
+    let first = group_at(index, at).and_then(|group| BlockReader::default().step(group));
+    first.ok().flatten().map_or(&[], |(_, bound)| bound)
 }
 
 /// A place in a stored index.
@@ -169,8 +175,10 @@ fn group_at(index: &[u8], at: usize) -> Result<&[u8], Malformed> {
 
 #[inline]
 fn block_len(value: Option<&[u8]>) -> u64 {
-    let bytes = value.unwrap_or_default().iter().take(4);
-    bytes.rfold(0, |len, &byte| len << 8 | u64::from(byte))
+    match *value.unwrap_or_default() {
+        [low, high] => u16::from_le_bytes([low, high]).into(),
+        ref bytes => (bytes.iter().take(4)).rfold(0, |len, &byte| len << 8 | u64::from(byte)),
+    }
 }
 
 #[cfg(test)]

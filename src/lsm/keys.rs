@@ -31,6 +31,21 @@ pub fn separator<'a>(last: &[u8], next: &'a [u8]) -> &'a [u8] {
     &next[..next.len().min(shared_len(last, next) + 1)]
 }
 
+pub const DIGIT_BYTES: usize = 7;
+
+/// A key's first seven bytes and its length, up to eight, as a number that sorts like the key.
+/// Two keys with one digit are equal, unless its last byte is 8.
+#[inline]
+pub fn digit(key: &[u8]) -> u64 {
+    match key.first_chunk() {
+        Some(&bytes) => u64::from_be_bytes(bytes) & !0xff | 8,
+        None => {
+            let bytes = (key.iter().zip((0..64).step_by(8).rev())).map(|(&b, up)| u64::from(b) << up);
+            bytes.sum::<u64>() | key.len() as u64
+        }
+    }
+}
+
 pub fn overlap(a: &KeyRange, b: &KeyRange) -> Option<KeyRange> {
     let (start, end) = ((&a.start).max(&b.start), (&a.end).min(&b.end));
     (start < end).then(|| start.clone()..end.clone())

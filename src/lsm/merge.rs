@@ -1,5 +1,6 @@
 //! Merges sorted sources into one, keeping the newest source's entry for each key.
 
+use super::block::shared_len;
 use crate::Result;
 
 /// Walks entries in ascending order of key, without copying them. It starts before the first.
@@ -9,6 +10,11 @@ pub trait Cursor: Send {
 
     fn key(&self) -> &[u8];
 
+    /// Exactly how many bytes the key shares with the one before, if it has given one and knows.
+    fn shared(&self) -> Option<usize> {
+        None
+    }
+
     /// `None` if the key was deleted.
     fn value(&self) -> Option<&[u8]>;
 
@@ -17,17 +23,25 @@ pub trait Cursor: Send {
     }
 }
 
-pub struct MergingCursor {
+/// The sources' type is known where speed matters most, in merges of runs.
+pub struct MergingCursor<C: ?Sized = dyn Cursor> {
     /// Newest first.
-    sources: Vec<Box<dyn Cursor>>,
-    /// The sources that are not exhausted, by descending current key. No two are on the same key.
-    order: Vec<usize>,
+    sources: Vec<Box<C>>,
+    /// The sources that are not exhausted, by ascending current key. No two are on the same key.
+    order: Vec<Head>,
     started: bool,
     hidden_bytes: u64,
 }
 
-impl MergingCursor {
-    pub fn new(sources: Vec<Box<dyn Cursor>>) -> Self {
+#[derive(Clone, Copy)]
+struct Head {
+    source: usize,
+    /// What its key shares with the one before it in `order`.
+    shared: usize,
+}
+
+impl<C: Cursor + ?Sized> MergingCursor<C> {
+    pub fn new(sources: Vec<Box<C>>) -> Self {
         Self {
             sources,
             order: Vec::new(),
@@ -41,47 +55,77 @@ impl MergingCursor {
         self.hidden_bytes
     }
 
-    /// Advances a source and inserts it in `order`. Of two on one key, the older advances again.
-    fn advance_source(&mut self, mut place: usize) -> Result<()> {
-        while self.sources[place].advance()? {
-            let key = self.sources[place].key();
-            // Keys come in stretches from one source, so the front is the likeliest spot.
-            let is_ahead = |&other: &usize| self.sources[other].key() >= key;
-            let ahead = self.order.iter().rposition(is_ahead);
-            match ahead {
-                Some(at) if self.sources[self.order[at]].key() == key => {
-                    let other = self.order[at];
-                    (self.order[at], place) = (place.min(other), place.max(other));
-                    self.hidden_bytes += self.sources[place].entry_bytes();
+    /// Advances the source that is at the front of `order`, and moves it back to its place.
+    ///
+    /// Of two keys that follow a third, the one that shares more with it comes first. So most steps
+    /// compare two lengths, and the others start where the keys may differ.
+    #[inline]
+    fn advance_front(&mut self) -> Result<()> {
+        let (mut source, mut at) = (self.order[0].source, 0);
+        'advance: while self.sources[source].advance()? {
+            let key = self.sources[source].key();
+            let mut shared = match self.sources[source].shared() {
+                _ if at > 0 => shared_len(key, self.sources[self.order[at - 1].source].key()),
+                Some(shared) => shared,
+                None => {
+                    // Both follow the empty key.
+                    self.order.get_mut(1).into_iter().for_each(|it| it.shared = 0);
+                    0
                 }
-                _ => {
-                    self.order.insert(ahead.map_or(0, |at| at + 1), place);
-                    break;
+            };
+            while let Some(next) = self.order.get_mut(at + 1).filter(|it| it.shared >= shared) {
+                let mut passed = *next;
+                if next.shared == shared {
+                    let other = self.sources[next.source].key();
+                    let both = shared + shared_len(&key[shared..], &other[shared..]);
+                    if key.get(both) < other.get(both) {
+                        next.shared = both;
+                        break;
+                    }
+                    shared = both;
+                    if both == key.len() {
+                        // The older of the two advances again, from behind the newer.
+                        (passed.source, source) = (source.min(next.source), source.max(next.source));
+                        self.hidden_bytes += self.sources[source].entry_bytes();
+                        (self.order[at], at) = (passed, at + 1);
+                        continue 'advance;
+                    }
                 }
+                (self.order[at], at) = (passed, at + 1);
             }
+            self.order[at] = Head { source, shared };
+            return Ok(());
         }
+        self.order.remove(at);
         Ok(())
     }
 
-    fn front(&self) -> &dyn Cursor {
-        &*self.sources[self.order[self.order.len() - 1]]
+    #[inline]
+    fn front(&self) -> &C {
+        &self.sources[self.order[0].source]
     }
 }
 
-impl Cursor for MergingCursor {
+impl<C: Cursor + ?Sized> Cursor for MergingCursor<C> {
+    #[inline]
     fn advance(&mut self) -> Result<bool> {
         if !std::mem::replace(&mut self.started, true) {
-            (0..self.sources.len()).try_for_each(|place| self.advance_source(place))?;
-        } else if let Some(front) = self.order.pop() {
-            self.advance_source(front)?;
+            for source in 0..self.sources.len() {
+                self.order.insert(0, Head { source, shared: 0 });
+                self.advance_front()?;
+            }
+        } else if !self.order.is_empty() {
+            self.advance_front()?;
         }
         Ok(!self.order.is_empty())
     }
 
+    #[inline]
     fn key(&self) -> &[u8] {
         self.front().key()
     }
 
+    #[inline]
     fn value(&self) -> Option<&[u8]> {
         self.front().value()
     }

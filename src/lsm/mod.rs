@@ -9,12 +9,14 @@ pub mod block;
 mod compaction;
 mod contents;
 mod damage;
+mod fences;
 mod flush;
 mod folder;
 mod foreign_files;
 mod format_1;
 pub mod index;
 pub mod keys;
+mod lookup;
 mod manifest;
 mod mark;
 mod memtable;
@@ -81,8 +83,30 @@ pub trait OrderedMap: Send + Sync {
     fn close(&self);
 }
 
+/// How far a read may go.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// It never waits for the disk.
+    Memory,
+    Disk,
+}
+
+/// Takes a key's index and its value.
+pub type Found<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<()>;
+
 pub trait Snapshot: Send + Sync {
-    fn get(&self, key: &[u8]) -> Result<Option<Slice>>;
+    /// Calls `found` for each key that has a value, in any order, and returns the indexes of those
+    /// that are out of `reach`. Some hundreds of keys at a time are quickest.
+    fn get_each(&self, keys: &[&[u8]], reach: Reach, found: Found<'_>) -> Result<Vec<usize>>;
+
+    fn get(&self, key: &[u8]) -> Result<Option<Slice>> {
+        let mut value = None;
+        self.get_each(&[key], Reach::Disk, &mut |_, found| {
+            value = Some(found.into());
+            Ok(())
+        })?;
+        Ok(value)
+    }
 
     /// The keys that start with `prefix`, from `from` on. The prefix is not empty, and `from`
     /// starts with it.
@@ -113,6 +137,8 @@ pub struct LsmOptions {
     pub write_buffer: u64,
     /// The memory for tables' indexes and filters. Those that do not fit are read as needed.
     pub index_memory: u64,
+    /// How much of the tables may be mapped. The rest is read with system calls.
+    pub mapped_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default)]

@@ -7,6 +7,7 @@ use super::contents::Contents;
 use super::folder::{Folder, LOG, cannot};
 use super::manifest::{self, FORMAT, ManifestText};
 use super::mark::Mark;
+use super::run::Runs;
 use super::state::State;
 use super::table::TableContext;
 use super::version::Version;
@@ -44,7 +45,7 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, 
     let version = Version {
         active: Arc::new(contents.memtable(last, options.write_buffer as usize)?),
         sealed,
-        runs: contents.runs.into(),
+        runs: Runs::new(contents.runs),
     };
     let state = State::new(contents.context, version, contents.flushed, options);
     Ok((state, wal, mark))

@@ -178,7 +178,7 @@ fn salvage(
             )?;
             if let Some(block) = extent.table.mended_block(place) {
                 let (mut reader, mut key) = (BlockReader::default(), Vec::new());
-                while reader.step_key(&block, &mut key) == Ok(true) {
+                while let Ok(Some(_)) = reader.step_key(&block, &mut key) {
                     if lost.contains(&key) {
                         writer.add(&key, reader.value(&block))?;
                     }

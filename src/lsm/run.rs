@@ -4,12 +4,12 @@
 //! file. A table is deleted once no extent refers to it.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::Slice;
 use super::damage::{Damage, Loss};
+use super::fences::Fences;
 use super::keys::{self, KeyRange};
 use super::merge::{Cursor, MergingCursor};
 use super::table::{SsTable, Summary, TableCursor};
@@ -88,23 +88,12 @@ pub struct Run {
 }
 
 impl Run {
-    /// `Some(None)` if the key was deleted here. `buffer` is scratch space.
-    #[inline]
-    pub fn get(&self, key: (&[u8], u64), buffer: &mut Vec<u8>) -> Result<Option<Option<Slice>>> {
-        match self.extents.get(self.first_reaching(key.0)) {
-            Some(extent) if *extent.keys.start <= *key.0 => {
-                extent.table.get(extent.summary.as_deref(), key, buffer)
-            }
-            _ => Ok(None),
-        }
-    }
-
     pub fn overlapping(&self, keys: &KeyRange) -> &[Extent] {
         &self.extents[self.places_of(keys)]
     }
 
     /// The cursor lets go of each table once it has passed it.
-    pub fn scan(&self, keys: &KeyRange, skips_damage: bool) -> Option<Box<dyn Cursor>> {
+    pub fn scan(&self, keys: &KeyRange, skips_damage: bool) -> Option<Box<RunCursor>> {
         let part = |extent: &Extent| {
             let keys = keys::overlap(&extent.keys, keys)?;
             Some((extent.table.clone(), keys))
@@ -131,15 +120,39 @@ impl Run {
             .splice(places, before.into_iter().chain(new).chain(after));
     }
 
-    #[inline]
-    fn first_reaching(&self, key: &[u8]) -> usize {
-        self.extents
-            .partition_point(|extent| *extent.keys.end <= *key)
+    fn places_of(&self, keys: &KeyRange) -> Range<usize> {
+        let first = (self.extents).partition_point(|extent| extent.keys.end <= keys.start);
+        first..first + self.extents[first..].partition_point(|extent| extent.keys.start < keys.end)
+    }
+}
+
+/// A store's runs, newest first, ready to be searched.
+pub struct Runs {
+    runs: Vec<Run>,
+    /// Of the ends of each run's extents.
+    ends: Vec<Fences>,
+}
+
+impl Runs {
+    pub fn new(runs: Vec<Run>) -> Arc<Self> {
+        let ends = |run: &Run| Fences::new(run.extents.len(), |nth| &run.extents[nth].keys.end);
+        let ends = runs.iter().map(ends).collect();
+        Arc::new(Self { runs, ends })
     }
 
-    fn places_of(&self, keys: &KeyRange) -> Range<usize> {
-        let first = self.first_reaching(&keys.start);
-        first..first + self.extents[first..].partition_point(|extent| extent.keys.start < keys.end)
+    /// The first extent of the run at `place` that ends above `key`.
+    #[inline]
+    pub fn reaching(&self, place: usize, key: &[u8]) -> Option<&Extent> {
+        let (extents, ends) = (&self.runs[place].extents, &self.ends[place]);
+        extents.get(ends.count_up_to(ends.begin(key), key, |nth| &extents[nth].keys.end))
+    }
+}
+
+impl Deref for Runs {
+    type Target = [Run];
+
+    fn deref(&self) -> &[Run] {
+        &self.runs
     }
 }
 
@@ -153,7 +166,7 @@ pub fn lost(runs: &[Run]) -> Vec<KeyRange> {
 }
 
 /// A cursor over what `runs` have in a range.
-pub fn merged(runs: &[Run], keys: &KeyRange) -> MergingCursor {
+pub fn merged(runs: &[Run], keys: &KeyRange) -> MergingCursor<RunCursor> {
     MergingCursor::new(
         runs.iter()
             .filter_map(|run| run.scan(keys, false))
@@ -168,27 +181,42 @@ pub fn push_newest(runs: &mut Vec<Run>, extents: Vec<Extent>) {
     runs.insert(0, Run { id, extents });
 }
 
-struct RunCursor {
+pub struct RunCursor {
     skips_damage: bool,
     present: TableCursor,
     ahead: VecDeque<(Arc<SsTable>, KeyRange)>,
 }
 
-impl Cursor for RunCursor {
-    fn advance(&mut self) -> Result<bool> {
-        while !self.present.advance()? {
-            let Some((table, keys)) = self.ahead.pop_front() else {
-                return Ok(false);
-            };
+impl RunCursor {
+    #[inline(never)]
+    fn next_table(&mut self) -> Result<bool> {
+        while let Some((table, keys)) = self.ahead.pop_front() {
             self.present = TableCursor::new(table, keys).skipping_damage(self.skips_damage);
+            if self.present.advance()? {
+                return Ok(true);
+            }
         }
-        Ok(true)
+        Ok(false)
+    }
+}
+
+impl Cursor for RunCursor {
+    #[inline]
+    fn advance(&mut self) -> Result<bool> {
+        Ok(self.present.advance()? || self.next_table()?)
     }
 
+    #[inline]
     fn key(&self) -> &[u8] {
         self.present.key()
     }
 
+    #[inline]
+    fn shared(&self) -> Option<usize> {
+        self.present.shared()
+    }
+
+    #[inline]
     fn value(&self) -> Option<&[u8]> {
         self.present.value()
     }

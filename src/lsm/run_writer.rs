@@ -15,6 +15,15 @@ const TABLES_PER_STORE: u64 = 128;
 const MIN_TABLE_BYTES: u64 = 8 << 10;
 const MIN_WRITER_MEMORY: u64 = 2 << 20;
 
+/// The largest stores have more tables, up to this many, so that their reserve stays small.
+const MOST_TABLES: u64 = 1024;
+const LARGE_TABLE_BYTES: u64 = 64 << 20;
+
+/// A lookup reads, checks and walks one block. While the tables are mapped, that is most of its
+/// cost. Past that a read costs far more, and longer blocks save disk and memory.
+const MAPPED_BLOCK_BYTES: usize = 640;
+const BLOCK_BYTES: usize = 1536;
+
 /// The outer ends of a run's range need not be tight, and a manifest has them many times.
 const EDGE_BYTES: usize = 64;
 
@@ -23,6 +32,7 @@ const EDGE_BYTES: usize = 64;
 pub struct TableLimit {
     pub bytes: u64,
     memory: u64,
+    block_bytes: usize,
 }
 
 impl TableLimit {
@@ -32,8 +42,10 @@ impl TableLimit {
         let for_few_syncs = most.min(options.write_buffer / 16);
         Self {
             bytes: (used / TABLES_PER_STORE)
+                .min(LARGE_TABLE_BYTES.max(used / MOST_TABLES))
                 .max(for_few_syncs)
                 .max(MIN_TABLE_BYTES),
+            block_bytes: if used <= options.mapped_bytes { MAPPED_BLOCK_BYTES } else { BLOCK_BYTES },
             memory: MIN_WRITER_MEMORY.max(options.write_buffer / 4),
         }
     }
@@ -92,7 +104,7 @@ impl RunWriter {
 
     /// Adds what must be kept of a cursor's present entry.
     #[inline]
-    pub fn add_live(&mut self, entry: &dyn Cursor, garbage: &dyn Garbage) -> Result<()> {
+    pub fn add_live(&mut self, entry: &(impl Cursor + ?Sized), garbage: &dyn Garbage) -> Result<()> {
         let key = entry.key();
         match entry.value() {
             Some(_) if garbage.covers(key, key) => Ok(()),
@@ -121,7 +133,7 @@ impl RunWriter {
     }
 
     fn begin_table(&mut self, start: &[u8]) -> Result<()> {
-        let table = SsTableWriter::create(&self.context, !self.is_oldest)?;
+        let table = SsTableWriter::create(&self.context, self.limit.block_bytes, !self.is_oldest)?;
         self.table = Some((table, start.into()));
         Ok(())
     }

@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 use super::manifest;
 use super::memtable::Memtable;
 use super::reserve::{Footprint, Reserve};
-use super::run::{self, Run};
+use super::run::{self, Run, Runs};
 use super::run_writer::TableLimit;
 use super::table::{SsTable, TableContext};
 use super::version::Version;
@@ -70,6 +70,7 @@ impl State {
         flushed: u64,
         options: LsmOptions,
     ) -> Self {
+        (context.mappable_bytes).store(options.mapped_bytes, Ordering::Relaxed);
         let state = Self {
             reserve: Reserve::new(&context.folder),
             context,
@@ -98,7 +99,7 @@ impl State {
         self.version.read().clone()
     }
 
-    pub fn runs(&self) -> Arc<[Run]> {
+    pub fn runs(&self) -> Arc<Runs> {
         self.version.read().runs.clone()
     }
 
@@ -133,8 +134,9 @@ impl State {
         *last_flushed = commit;
         *self.footprint.lock() = Footprint::of(&runs);
         self.choose_summaries(&mut runs);
+        let runs = Runs::new(runs);
         self.change_version(|version| {
-            version.runs = runs.into();
+            version.runs = runs;
             if flushed.is_some() {
                 version.sealed.pop();
             }
@@ -157,7 +159,7 @@ impl State {
         let _unchanging = self.flushed.lock();
         let mut runs = self.runs().to_vec();
         if self.choose_summaries(&mut runs) {
-            self.change_version(|version| version.runs = runs.into());
+            self.change_version(|version| version.runs = Runs::new(runs));
         }
     }
 

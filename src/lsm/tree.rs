@@ -18,7 +18,7 @@ use super::version::TreeSnapshot;
 use super::wal::{MAX_PADDING, Wal};
 use super::{Damage, DiskUse, Garbage, LsmOptions, OrderedMap, Snapshot, WriteBatch};
 use super::{compaction, flush, run};
-use crate::util::{Size, spawn};
+use crate::util::{Size, spawn_background};
 use crate::{Error, Result};
 
 /// The sizes that a memtable may have.
@@ -51,6 +51,8 @@ struct Tail {
     wal: Wal,
     mark: Mark,
     begun: Instant,
+    /// The last memtable, whose memory the next one takes unless it still has readers.
+    spare: Option<Arc<Memtable>>,
     /// The next log's file may exist, and recovery would then ignore further frames in this one.
     ended: bool,
 }
@@ -66,6 +68,7 @@ impl LsmTree {
                 wal,
                 mark,
                 begun: Instant::now(),
+                spare: None,
                 ended: false,
             })),
             has_new_garbage: false.into(),
@@ -77,7 +80,7 @@ impl LsmTree {
             ("compact", compaction::compact_until_closed),
         ] {
             let state = tree.state.clone();
-            let worker = spawn(name, move || work(&state))?;
+            let worker = spawn_background(name, move || work(&state))?;
             tree.workers.lock().push(worker);
         }
         Ok(tree)
@@ -103,11 +106,15 @@ impl LsmTree {
         drop(work);
         let (full, salt) = (state.version().active.clone(), state.context.salt);
         let (first, capacity) = (full.next_commit(), state.options.write_buffer as usize);
-        let next = Memtable::new(first, capacity, std::slice::from_ref(batch), salt)?;
+        let mut next = Memtable::new(first, capacity, std::slice::from_ref(batch), salt)?;
+        if let Some(old) = tail.spare.take().and_then(Arc::into_inner) {
+            next.reuse(old);
+        }
         tail.ended = true;
         tail.wal = state.with_room(0, || Wal::open(&state.context.folder, first, 0, salt))?;
         tail.ended = false;
         self.has_new_garbage.store(false, Ordering::Relaxed);
+        tail.spare = (full.capacity() == capacity).then(|| full.clone());
         state.change_version(|version| {
             version.active = Arc::new(next);
             // An empty memtable that is too small gives way to one under the same log's name.

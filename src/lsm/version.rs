@@ -1,21 +1,14 @@
 //! The store's contents at one instant: memtables over runs, newest first.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::keys::past_prefix;
+use super::lookup::{Wanted, find_each};
 use super::memtable::Memtable;
 use super::merge::{Cursor, MergingCursor};
-use super::run::{self, Run};
-use super::{Scan, Slice, Snapshot};
+use super::run::{self, Runs};
+use super::{Found, Reach, Scan, Slice, Snapshot};
 use crate::Result;
-
-thread_local! {
-    static BLOCK: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
-
-/// A thread keeps no larger buffer between reads.
-const KEPT_BLOCK_BYTES: usize = 16 << 10;
 
 #[derive(Clone)]
 pub struct Version {
@@ -23,7 +16,7 @@ pub struct Version {
     pub active: Arc<Memtable>,
     /// Full memtables that are being written to tables.
     pub sealed: Vec<Arc<Memtable>>,
-    pub runs: Arc<[Run]>,
+    pub runs: Arc<Runs>,
 }
 
 impl Version {
@@ -57,7 +50,7 @@ impl TreeSnapshot {
             .version
             .runs
             .iter()
-            .filter_map(|run| run.scan(&keys, skips_damage));
+            .filter_map(|run| Some(run.scan(&keys, skips_damage)? as _));
         let mut merge = Some(MergingCursor::new(memtables.chain(runs).collect()));
         let prefix = prefix.to_vec();
         Box::new(std::iter::from_fn(move || {
@@ -74,27 +67,26 @@ impl TreeSnapshot {
     }
 }
 
-/// The newest entry that `runs` have for a key; `Some(None)` if that is a deletion.
-#[inline]
-pub fn find(runs: &[Run], key: &[u8], hash: u64) -> Result<Option<Option<Slice>>> {
-    BLOCK.with_borrow_mut(|block| {
-        let found = (runs.iter()).find_map(|run| run.get((key, hash), block).transpose());
-        if block.capacity() > KEPT_BLOCK_BYTES {
-            *block = Vec::new();
-        }
-        found.transpose()
-    })
-}
-
 impl Snapshot for TreeSnapshot {
-    fn get(&self, key: &[u8]) -> Result<Option<Slice>> {
+    fn get_each(&self, keys: &[&[u8]], reach: Reach, found: Found<'_>) -> Result<Vec<usize>> {
+        let Version { active, runs, .. } = &*self.version;
         // Memtables and tables hash alike, with the store's salt.
-        let hash = self.version.active.hash(key);
-        let mut memtables = self.memtables();
-        match memtables.find_map(|(memtable, instant)| memtable.get(key, hash, instant)) {
-            Some(value) => Ok(value.map(Slice::from)),
-            None => Ok(find(&self.version.runs, key, hash)?.flatten()),
+        let wanted = |(index, &key)| Wanted::new(index, key, active.hash(key));
+        let mut wanted = Vec::from_iter(keys.iter().enumerate().map(wanted));
+        let mut found = |index, value: Option<&[u8]>| value.map_or(Ok(()), |it| found(index, it));
+        for (memtable, instant) in self.memtables() {
+            wanted.iter().for_each(|key| memtable.prefetch(key.hash()));
+            let mut kept = 0;
+            for nth in 0..wanted.len() {
+                let key = wanted[nth];
+                match memtable.get(key.key, key.hash(), instant) {
+                    Some(value) => found(key.index, value)?,
+                    None => (wanted[kept], kept) = (key, kept + 1),
+                }
+            }
+            wanted.truncate(kept);
         }
+        find_each((runs, runs.len()), wanted, reach, found)
     }
 
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan {

@@ -35,6 +35,12 @@ impl<'a> Op<'a> {
         (!key.is_empty()).then_some(Self { kind, key, value })
     }
 
+    /// The key of an operation that is known to be sound.
+    #[inline]
+    pub fn decode_key(bytes: &'a [u8]) -> &'a [u8] {
+        &bytes[OP_HEADER..][..u16::from_le_bytes([bytes[1], bytes[2]]).into()]
+    }
+
     pub fn encoded_len(&self) -> usize {
         OP_HEADER + self.key.len() + self.value.len()
     }

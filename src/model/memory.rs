@@ -44,6 +44,8 @@ pub struct MemoryPlan {
     pub cache: u64,
     pub write_buffer: u64,
     pub indexes: u64,
+    /// Of the page cache. The system takes these pages back when it needs them, so they cost nothing.
+    pub mapped: u64,
     pub requests: RequestMemory,
     pub max_connections: u64,
     pub max_sets: u64,
@@ -153,7 +155,7 @@ impl Draft {
             streams,
             parts: [
                 Part::new(0, MIB, 1.0),
-                Part::new(share(16, 192 * MIB), 0, 1.0),
+                Part::new(share(16, 64 * MIB), 0, 1.0),
                 Part::new(share(96, 32 * MIB), 256 * KIB, buffers),
                 Part::new(total / 12, MIB, 1.0),
                 // Half as much again holds answers.
@@ -245,6 +247,7 @@ impl Draft {
             cache,
             write_buffer,
             indexes,
+            mapped: self.total / 4,
             requests: RequestMemory {
                 in_flight: bytes(in_flight),
                 largest: bytes(largest),
@@ -295,7 +298,7 @@ mod tests {
         let large = MemoryPlan::within(16 << 30);
         assert_eq!(
             (large.filters, large.cache, large.write_buffer),
-            (8 << 30, 192 * MIB, 32 * MIB)
+            (8 << 30, 64 * MIB, 32 * MIB)
         );
         assert_eq!(
             (large.requests.in_flight, large.max_connections),

@@ -19,7 +19,11 @@ pub fn zeroed(bytes: usize) -> Result<MmapMut> {
 /// Starts fetching `items[index]` into the cache.
 #[inline(always)]
 pub fn prefetch<T>(items: &[T], index: usize) {
-    let address = items.as_ptr().wrapping_add(index);
+    prefetch_address(items.as_ptr().wrapping_add(index));
+}
+
+#[inline(always)]
+pub(super) fn prefetch_address<T>(address: *const T) {
     // SAFETY: a prefetch is a hint that cannot fault, and every x86-64 processor has it.
     #[cfg(target_arch = "x86_64")]
     unsafe {

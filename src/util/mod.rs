@@ -2,12 +2,14 @@
 
 mod clock;
 mod limit;
+mod mapped;
 mod memory;
 mod threads;
 mod units;
 
 pub use clock::*;
 pub use limit::*;
+pub use mapped::*;
 pub use memory::*;
 pub use threads::*;
 pub use units::*;

@@ -1,7 +1,8 @@
 //! Starting work that may block.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::thread::{Builder, JoinHandle};
+use std::sync::LazyLock;
+use std::thread::{Builder, JoinHandle, available_parallelism};
 
 use crate::{Error, Result};
 
@@ -11,6 +12,23 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
     let vital = || catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| std::process::abort());
     let thread = Builder::new().name(name.into()).spawn(vital);
     thread.map_err(|e| Error::Unavailable(format!("cannot start the {name} thread: {e}")))
+}
+
+/// The same for work that may wait while requests need the cores.
+pub fn spawn_background(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    spawn(name, || {
+        // Only Linux has a priority for each thread. This one gets a third of another's share.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::process::nice(5);
+        work();
+    })
+}
+
+/// Into how many parts to divide a lock or a job of the background. Requests keep half of the cores.
+pub fn parallelism() -> usize {
+    static PARTS: LazyLock<usize> =
+        LazyLock::new(|| available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)));
+    *PARTS
 }
 
 /// Runs `work` off the async workers. It runs to its end even if the future is dropped.

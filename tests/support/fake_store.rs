@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use firstseen::internals::engine::embedded::schema::{Space, StoredRow};
 use firstseen::internals::lsm::{
-    Damage, DiskUse, Garbage, OpKind, OrderedMap, Scan, Slice, Snapshot, WriteBatch,
+    Damage, DiskUse, Found, Garbage, Reach, OpKind, OrderedMap, Scan, Slice, Snapshot, WriteBatch,
 };
 use firstseen::{Error, Result};
 use parking_lot::{Condvar, Mutex};
@@ -149,10 +149,18 @@ impl OrderedMap for FakeDisk {
 struct Frozen(Map);
 
 impl Snapshot for Frozen {
-    fn get(&self, key: &[u8]) -> Result<Option<Slice>> {
-        // Widens the window in which a write can race a screen.
-        std::thread::yield_now();
-        Ok(self.0.get(key).cloned())
+    fn get_each(&self, keys: &[&[u8]], reach: Reach, found: Found<'_>) -> Result<Vec<usize>> {
+        let mut unread = Vec::new();
+        for (index, &key) in keys.iter().enumerate() {
+            // Widens the window in which a write can race a screen.
+            std::thread::yield_now();
+            if reach == Reach::Memory && key.last().is_some_and(|byte| byte % 4 == 0) {
+                unread.push(index);
+            } else if let Some(value) = self.0.get(key) {
+                found(index, value)?;
+            }
+        }
+        Ok(unread)
     }
 
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan {

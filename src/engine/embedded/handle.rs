@@ -8,6 +8,7 @@ use super::state::{Core, Reclaims, SetState};
 use super::txn::Txn;
 use super::writer::{Grouping, Writer};
 use crate::Result;
+use crate::lsm::Reach;
 use crate::model::KeyBatch;
 use crate::util::blocking;
 
@@ -34,17 +35,24 @@ impl EmbeddedSet {
             let screen = move |handle: &Self| handle.screen_blocking(&keys, need);
             return self.blocking(screen).await;
         }
-        let screen = Screen::begin(&self.core, &self.set, keys, need);
+        let mut screen = Screen::begin(&self.core, &self.set, keys, need);
         if screen.reads_left() <= INLINE_READS {
-            return screen.finish(&self.core, &self.set, keys);
+            screen.read(&self.core, &self.set, keys, Reach::Memory)?;
+            if screen.reads_left() == 0 {
+                return Ok(screen);
+            }
         }
         let keys = keys.clone();
-        self.blocking(move |handle| screen.finish(&handle.core, &handle.set, &keys))
-            .await
+        Box::pin(self.blocking(move |handle| handle.complete(screen, &keys))).await
     }
 
     pub fn screen_blocking(&self, keys: &KeyBatch, need: Need) -> Result<Screen> {
-        Screen::begin(&self.core, &self.set, keys, need).finish(&self.core, &self.set, keys)
+        self.complete(Screen::begin(&self.core, &self.set, keys, need), keys)
+    }
+
+    fn complete(&self, mut screen: Screen, keys: &KeyBatch) -> Result<Screen> {
+        screen.read(&self.core, &self.set, keys, Reach::Disk)?;
+        Ok(screen)
     }
 
     /// A snapshot in which the set is whole: its rows are cleared only after it is marked deleted.

@@ -2,11 +2,15 @@
 //! the filter, whose "no" saves the read, then the store.
 
 use super::cache::{CacheKey, Cached};
-use super::schema::{PREFIX_LEN, Space, StoredRow, read_row};
+use super::schema::{PREFIX_LEN, Space, StoredRow};
 use super::state::{Core, SetState};
 use crate::Result;
+use crate::lsm::Reach;
 use crate::model::{KeyBatch, RetryId};
 use crate::util::Millis;
+
+/// The most keys that the store is asked for at once.
+const STEP_KEYS: usize = 512;
 
 /// How much the caller needs to know of a stored key.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,12 +51,14 @@ pub struct Screen {
     /// For each key of the batch.
     pub owners: Vec<Owner>,
     need: Need,
-    /// By ascending index, the rows that the store gave, expired ones too.
+    /// By ascending index, the rows that the store gave and that are needed, expired ones too.
     rows: Vec<(u32, StoredRow)>,
     /// The keys that only the store can answer for.
     unread: Vec<u32>,
     /// How many keys the filter ruled out, if it was complete.
     negatives: Option<usize>,
+    /// How many of the others have not been found so far.
+    false_positives: usize,
 }
 
 impl Screen {
@@ -66,6 +72,7 @@ impl Screen {
             rows: Vec::new(),
             unread: Vec::new(),
             negatives: None,
+            false_positives: 0,
         };
         let hits = match need {
             Need::Owner => screen.ask_cache(core, set, keys),
@@ -74,6 +81,7 @@ impl Screen {
         if hits < keys.len() {
             screen.ask_filter(set, keys, hits);
         }
+        screen.false_positives = screen.unread.len();
         set.counters.confirmed(hits, screen.unread.len());
         screen
     }
@@ -82,33 +90,31 @@ impl Screen {
         self.unread.len()
     }
 
-    /// Reads the store.
-    pub fn finish(mut self, core: &Core, set: &SetState, keys: &KeyBatch) -> Result<Self> {
+    /// Reads the store. The screen is complete once no reads are left.
+    pub fn read(&mut self, core: &Core, set: &SetState, keys: &KeyBatch, reach: Reach) -> Result<()> {
         if !self.unread.is_empty() {
-            self.ask_store(core, set, keys)?;
+            self.ask_store(core, set, keys, reach)?;
         }
-        if let Some(negatives) = self.negatives {
-            set.counters
-                .filtered(negatives, self.unread.len() - self.rows.len());
+        if let Some(negatives) = self.negatives.take_if(|_| self.unread.is_empty()) {
+            set.counters.filtered(negatives, self.false_positives);
         }
-        set.check_exists()?;
-        Ok(self)
+        set.check_exists()
     }
 
-    /// The row of a key that the cache did not answer for.
+    /// The row of a key that has no owner, or of any key if rows are needed.
     pub fn row(&self, index: usize) -> Option<StoredRow> {
         let found = self.rows.binary_search_by_key(&(index as u32), |row| row.0);
         found.ok().map(|at| self.rows[at].1.clone())
     }
 
-    /// The keys that have a row, live or not.
+    /// If rows are needed: the keys that have one, live or not.
     pub fn rows(&self) -> impl Iterator<Item = (usize, &StoredRow)> {
         self.rows.iter().map(|(index, row)| (*index as usize, row))
     }
 
     fn ask_cache(&mut self, core: &Core, set: &SetState, keys: &KeyBatch) -> usize {
         let (mut hits, mut fading) = (0, Vec::new());
-        core.cache.read().get_each(
+        core.cache.get_each(
             set.id,
             keys.hashes(),
             |index| keys.key(index),
@@ -144,24 +150,38 @@ impl Screen {
         self.negatives = Some(maybe.len() - self.unread.len());
     }
 
-    fn ask_store(&mut self, core: &Core, set: &SetState, keys: &KeyBatch) -> Result<()> {
-        let snapshot = core.store.snapshot();
-        let mut store_key = Space::Row.prefix(set.id).to_vec();
-        for &index in &self.unread {
-            store_key.truncate(PREFIX_LEN);
-            store_key.extend_from_slice(keys.key(index as usize));
-            let stored = read_row(&*snapshot, &store_key)?;
-            self.rows.extend(stored.map(|stored| (index, stored)));
-        }
-        let mut fills = Vec::new();
-        for (index, stored) in &self.rows {
-            let (index, cached) = (*index as usize, Cached::of(stored));
-            self.owners[index] = Owner::of(&cached, keys, index, self.now);
-            if self.need == Need::Owner && self.owners[index] != Owner::Nobody {
-                fills.push((index, cached));
+    fn ask_store(&mut self, core: &Core, set: &SetState, keys: &KeyBatch, reach: Reach) -> Result<()> {
+        let (snapshot, prefix) = (core.store.snapshot(), Space::Row.prefix(set.id));
+        let (mut bytes, mut fills) = (Vec::new(), Vec::new());
+        for step in std::mem::take(&mut self.unread).chunks(STEP_KEYS) {
+            let each_key = || step.iter().map(|&index| keys.key(index as usize));
+            bytes.clear();
+            bytes.reserve(each_key().map(|key| PREFIX_LEN + key.len()).sum());
+            for key in each_key() {
+                bytes.extend_from_slice(&prefix);
+                bytes.extend_from_slice(key);
             }
+            let mut rest = &bytes[..];
+            let store_keys = each_key().map(|key| rest.split_off(..PREFIX_LEN + key.len()));
+            let store_keys = Vec::from_iter(store_keys.map(Option::unwrap_or_default));
+            fills.reserve(step.len());
+            let unread = snapshot.get_each(&store_keys, reach, &mut |nth, value| {
+                let (index, stored) = (step[nth] as usize, StoredRow::decode(value)?);
+                let cached = Cached::of(&stored);
+                self.owners[index] = Owner::of(&cached, keys, index, self.now);
+                self.false_positives -= 1;
+                if self.need == Need::Owner && self.owners[index] != Owner::Nobody {
+                    fills.push((index, cached.into_owned()));
+                } else {
+                    self.rows.push((step[nth], stored));
+                }
+                Ok(())
+            })?;
+            self.unread.extend(unread.into_iter().map(|nth| step[nth]));
+            self.fill_cache(core, set, keys, &fills);
+            fills.clear();
         }
-        self.fill_cache(core, set, keys, &fills);
+        self.rows.sort_unstable_by_key(|row| row.0);
         Ok(())
     }
 
@@ -173,19 +193,14 @@ impl Screen {
         keys: &KeyBatch,
         fills: &[(usize, Cached<'_>)],
     ) {
-        if fills.is_empty() {
-            return;
-        }
-        let mut cache = core.cache.write();
-        fills.iter().for_each(|&(index, _)| {
-            cache.prefetch(keys.hashes()[index]);
-            core.stamps.prefetch(keys.hashes()[index]);
-        });
-        for &(index, ref cached) in fills {
-            let (set, hash, key) = (set.id, keys.hashes()[index], keys.key(index));
+        let hash_of = |nth: usize| keys.hashes()[fills[nth].0];
+        (0..fills.len()).for_each(|nth| core.stamps.prefetch(hash_of(nth)));
+        core.cache.change_each(fills.len(), hash_of, |ring, nth| {
+            let (index, cached) = &fills[nth];
+            let (set, hash, key) = (set.id, hash_of(nth), keys.key(*index));
             if core.stamps.get(hash) <= self.settled {
-                cache.put(CacheKey { set, hash, key }, Some(cached));
+                ring.put(CacheKey { set, hash, key }, Some(cached));
             }
-        }
+        });
     }
 }

@@ -16,12 +16,12 @@ use crate::engine::{EngineOptions, SetCounters};
 use crate::filter::{LiveFilter, MemoryBudget};
 use crate::lsm::{Damage, OrderedMap, Snapshot};
 use crate::model::{KeyRules, LeaseId, SetSettings};
-use crate::util::{Millis, Size, prefetch};
+use crate::util::{Millis, Size, parallelism, prefetch};
 use crate::{Error, Result};
 
 pub struct Core {
     pub store: Box<dyn OrderedMap>,
-    pub cache: RwLock<HotCache>,
+    pub cache: HotCache,
     pub stamps: Stamps,
     pub sets: RwLock<BTreeMap<String, Arc<SetState>>>,
     pub budget: Arc<MemoryBudget>,
@@ -54,14 +54,14 @@ impl Core {
         }
         let counts = sets.values().map(|set| set.counts());
         let time = Time::start(options.clock.clone(), &*snapshot, counts)?;
-        let cache = HotCache::new(options.cache_memory).map_err(|_| {
+        let cache = HotCache::new(options.cache_memory, parallelism().pow(2).min(64)).map_err(|_| {
             let size = Size(options.cache_memory);
             Error::Invalid(format!(
                 "the system has no room for a `cache_memory` of {size}: lower it"
             ))
         })?;
         let core = Self {
-            cache: RwLock::new(cache),
+            cache,
             stamps: Stamps::new(),
             sets: RwLock::new(sets),
             time,
@@ -106,6 +106,9 @@ pub fn read_counts(snapshot: &dyn Snapshot, set: SetId) -> Result<Counts> {
 /// Transactions are numbered. Each stamps the slot of every key that it writes before the write is
 /// visible, and is *settled* once the cache has it too. So a row read after `settled`
 /// returned `n` is current for as long as its stamp is at most `n`.
+///
+/// A slot keeps its last key's stamp apart from the others'. So a false alarm, which costs the
+/// writer a read, takes two other writes to the slot, and is rare even with many keys in flight.
 pub struct Stamps {
     slots: Box<[AtomicU64]>,
     settled: AtomicU64,
@@ -129,11 +132,12 @@ impl Stamps {
         self.settled.store(txn, Ordering::Release);
     }
 
-    /// The last transaction that wrote a key with this hash's slot. Other threads ask under the
-    /// cache's lock, which a transaction takes after stamping.
+    /// No later transaction has written a key with this hash. Other threads ask under the cache's
+    /// lock, which a transaction takes after stamping if it replaces a row.
     #[inline]
     pub fn get(&self, hash: u64) -> u64 {
-        self.slots[hash as usize % Self::SLOTS].load(Ordering::Relaxed)
+        let (last, others, tag) = self.slot(hash);
+        if tag == Self::tag(hash) { last } else { others }
     }
 
     #[inline]
@@ -143,7 +147,22 @@ impl Stamps {
 
     #[inline]
     pub fn set(&self, hash: u64, txn: u64) {
-        self.slots[hash as usize % Self::SLOTS].store(txn, Ordering::Relaxed);
+        let (last, others, tag) = self.slot(hash);
+        let others = if tag == Self::tag(hash) { others } else { last };
+        let bits = txn << 16 | (txn - others).min(255) << 8 | u64::from(Self::tag(hash));
+        self.slots[hash as usize % Self::SLOTS].store(bits, Ordering::Relaxed);
+    }
+
+    /// The slot's last stamp, a bound on those of keys with other tags, and the last key's tag.
+    #[inline]
+    fn slot(&self, hash: u64) -> (u64, u64, u8) {
+        let bits = self.slots[hash as usize % Self::SLOTS].load(Ordering::Relaxed);
+        (bits >> 16, (bits >> 16) - (bits >> 8 & 255), bits as u8)
+    }
+
+    #[inline]
+    fn tag(hash: u64) -> u8 {
+        (hash >> 32) as u8
     }
 }
 

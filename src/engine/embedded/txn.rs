@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 
-use super::cache::{CacheKey, Cached};
+use super::cache::CacheKey;
 use super::schema::{self, Counts, PREFIX_LEN, Place, Space, StoredRow};
 use super::screen::Screen;
 use super::set_changes::SetChanges;
@@ -159,7 +159,7 @@ impl<'a> Txn<'a> {
         let place = unfinished.map(Place::of);
         let new = new.map(|(row, _)| StoredRow { row, place });
         let changes = self.changes_of(at.set);
-        let swept_through = changes.counts.swept_through;
+        let (swept_through, has_row) = (changes.counts.swept_through, old.is_some());
         let old = old.filter(|old| !old.is_swept(swept_through));
         let new = new.filter(|new| !new.is_swept(swept_through));
         old.inspect(|old| changes.count(old, -1));
@@ -194,7 +194,7 @@ impl<'a> Txn<'a> {
             self.batch.push(OpKind::Insert, &prefix, at.key, &value);
         }
         self.written.push((at.hash, offset));
-        self.replaced.extend(old.map(|_| (at.hash, offset)));
+        self.replaced.extend(has_row.then_some((at.hash, offset)));
         self.core.stamps.set(at.hash, self.number);
     }
 
@@ -248,7 +248,6 @@ impl<'a> Txn<'a> {
             core,
             snapshot,
             mut batch,
-            written,
             replaced,
             on_commit,
             number,
@@ -257,12 +256,9 @@ impl<'a> Txn<'a> {
         drop(snapshot);
         if batch.op_count() > 0 {
             // Likewise the cache must never hold a row that the store already shows as gone.
-            update_cache(core, &batch, &replaced, |_| None);
+            forget_cached(core, &batch, &replaced);
             core.time
                 .commit_with_jump(&mut batch, |batch| core.store.commit(batch))?;
-            update_cache(core, &batch, &written, |value| {
-                StoredRow::decode(value).ok()
-            });
         }
         changes.into_iter().for_each(SetChanges::apply);
         on_commit.into_iter().for_each(|effect| effect(core));
@@ -315,23 +311,13 @@ impl<'a> Txn<'a> {
     }
 }
 
-fn update_cache(
-    core: &Core,
-    batch: &WriteBatch,
-    writes: &[(u64, usize)],
-    row: impl Fn(&[u8]) -> Option<StoredRow>,
-) {
-    // In pieces, so that screening goes on in between.
-    for writes in writes.chunks(256) {
-        let mut cache = core.cache.write();
-        writes.iter().for_each(|&(hash, _)| cache.prefetch(hash));
-        for &(hash, offset) in writes {
-            let op = batch.op_at(offset);
-            let set = schema::set_of(op.key).expect("a key that write_row made");
-            let stored = op.outcome().and_then(&row);
-            let cached = stored.as_ref().map(Cached::of);
-            let key = &op.key[PREFIX_LEN..];
-            cache.put(CacheKey { set, hash, key }, cached.as_ref());
-        }
-    }
+fn forget_cached(core: &Core, batch: &WriteBatch, writes: &[(u64, usize)]) {
+    let hash_of = |nth: usize| writes[nth].0;
+    core.cache.change_each(writes.len(), hash_of, |ring, nth| {
+        let (hash, offset) = writes[nth];
+        let store_key = batch.op_at(offset).key;
+        let set = schema::set_of(store_key).expect("a key that write_row made");
+        let key = &store_key[PREFIX_LEN..];
+        ring.put(CacheKey { set, hash, key }, None);
+    });
 }

@@ -3,11 +3,11 @@
 //! An entry is dead if it is a deletion, is garbage, or is hidden by a newer run. Sampling weighs
 //! all of these alike, at a cost that does not grow with the store, and needs nothing stored.
 
-use crate::lsm::Garbage;
 use crate::lsm::keys::{self, END, KeyRange};
-use crate::lsm::run::{self, Extent, Run};
+use crate::lsm::lookup::{Wanted, find_each};
+use crate::lsm::run::{self, Extent, Run, Runs};
 use crate::lsm::state::State;
-use crate::lsm::version;
+use crate::lsm::{Garbage, Reach};
 
 const SAMPLES: u64 = 4096;
 const MIN_SAMPLE_GAP: u64 = 256;
@@ -48,7 +48,7 @@ pub fn survey(state: &State) -> Vec<KeyRange> {
             let first = extent.blocks.start + fastrand::u64(..gap);
             for offset in (first..extent.blocks.end).step_by(gap as usize) {
                 if let Some((key, is_dead)) =
-                    sample(state, extent, offset, &runs[..place], &*garbage)
+                    sample(state, extent, offset, (&runs, place), &*garbage)
                     && !lost.iter().any(|lost| lost.contains(&key))
                     && let Some((all, dead)) =
                         tallies.get_mut(zones.partition_point(|it| it.end <= key))
@@ -84,15 +84,20 @@ fn sample(
     state: &State,
     extent: &Extent,
     offset: u64,
-    newer: &[Run],
+    newer: (&Runs, usize),
     garbage: &dyn Garbage,
 ) -> Option<(Vec<u8>, bool)> {
     let entry = extent.table.entry_at(offset).ok();
     let (key, value) = entry.filter(|(key, _)| extent.keys.contains(key))?;
-    let is_dead = is_dead(garbage, &key, value.as_deref())
-        || version::find(newer, &key, state.context.hash(&key))
-            .ok()?
-            .is_some();
+    let mut is_dead = is_dead(garbage, &key, value.as_deref());
+    if !is_dead {
+        let wanted = vec![Wanted::new(0, &key, state.context.hash(&key))];
+        let hidden = find_each(newer, wanted, Reach::Disk, |_, _| {
+            is_dead = true;
+            Ok(())
+        });
+        hidden.ok()?;
+    }
     Some((key, is_dead))
 }
 

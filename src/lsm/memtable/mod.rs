@@ -83,6 +83,17 @@ impl Memtable {
         })
     }
 
+    /// Takes over an old memtable's arena if it is as large, since new pages must be zeroed.
+    pub fn reuse(&mut self, old: Self) {
+        if self.is_empty() && self.arena.len() == old.arena.len() {
+            self.arena = old.arena;
+        }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.arena.len()
+    }
+
     pub fn has_room(&self, batch: &WriteBatch) -> bool {
         self.fits(&self.summary.lock(), batch)
     }
@@ -104,9 +115,7 @@ impl Memtable {
         let hashes: Vec<u64> = batch.ops().map(|op| self.hash(op.key)).collect();
         let mut encoded = batch.as_bytes();
         for (at, op) in batch.ops().enumerate() {
-            hashes
-                .get(at + 8)
-                .inspect(|&&later| prefetch(self.slots(), self.home(later)));
+            hashes.get(at + 8).inspect(|&&later| self.prefetch(later));
             let (slot, previous) = self.find(op.key, hashes[at]);
             let fresh = previous.map_or(op.kind == OpKind::Insert, |offset| {
                 self.record(offset).fresh
@@ -156,7 +165,13 @@ impl Memtable {
         summary.deletes > 0 || summary.overwrites > 64 + summary.records / 64
     }
 
+    #[inline]
+    pub fn prefetch(&self, hash: u64) {
+        prefetch(self.slots(), self.home(hash));
+    }
+
     /// `Some(None)` if the key was deleted here.
+    #[inline]
     pub fn get(&self, key: &[u8], hash: u64, instant: usize) -> Option<Option<&[u8]>> {
         let mut offset = self.find(key, hash).1?;
         while offset >= instant {
@@ -193,7 +208,7 @@ impl Memtable {
 
     #[inline]
     fn key(&self, offset: u32) -> &[u8] {
-        self.record(offset as usize).op.key
+        Op::decode_key(&self.records()[offset as usize + LINK..])
     }
 
     #[inline]

@@ -10,8 +10,12 @@ use std::sync::Arc;
 use super::{ArenaRecord, Memtable};
 use crate::Result;
 use crate::lsm::OpKind;
+use crate::lsm::block::shared_len;
+use crate::lsm::keys::{DIGIT_BYTES, digit};
 use crate::lsm::merge::Cursor;
 use crate::util::prefetch;
+
+const AHEAD: usize = 12;
 
 impl Memtable {
     /// Cursors over the space of `from`, starting at that key. The newest comes first.
@@ -60,6 +64,33 @@ impl Memtable {
         runs.clone()
     }
 
+    /// Gives each entry its first digit past what all of them share, and returns that depth.
+    fn read_digits(&self, group: &mut [(u64, u32)], depth: usize) -> usize {
+        let Some(&(_, first)) = group.first() else {
+            return depth;
+        };
+        let (records, mut common) = (self.records(), &self.key(first)[depth..]);
+        let fetch = |&(_, offset): &(u64, u32)| {
+            prefetch(records, offset as usize);
+            prefetch(records, offset as usize + depth + 32);
+        };
+        group.iter().take(AHEAD).for_each(fetch);
+        // The entries before this one were read at a greater depth than is right.
+        let mut settled = 0;
+        for at in 0..group.len() {
+            group.get(at + AHEAD).inspect(|later| fetch(later));
+            let rest = &self.key(group[at].1)[depth..];
+            let shared = shared_len(common, rest);
+            if shared < common.len() {
+                (common, settled) = (&common[..shared], at);
+            }
+            group[at].0 = digit(&rest[shared..]);
+        }
+        let depth = depth + common.len();
+        (group[..settled].iter_mut()).for_each(|it| it.0 = digit(&self.key(it.1)[depth..]));
+        depth
+    }
+
     /// Sorts by key, and a key's records newest first.
     ///
     /// Keys share long prefixes and lie all over the arena, so comparing them whole is slow. This
@@ -69,21 +100,11 @@ impl Memtable {
         let mut groups = vec![(0, entries.len(), 0)];
         while let Some((mut start, end, depth)) = groups.pop() {
             let group = &mut entries[start..end];
-            for at in 0..group.len() {
-                if let Some(&(_, later)) = group.get(at + 12) {
-                    prefetch(self.records(), later as usize);
-                    prefetch(self.records(), later as usize + depth + 20);
-                }
-                let rest = &self.key(group[at].1)[depth..];
-                let mut digit = [0; 8];
-                digit[..rest.len().min(7)].copy_from_slice(&rest[..rest.len().min(7)]);
-                digit[7] = rest.len().min(8) as u8;
-                group[at].0 = u64::from_be_bytes(digit);
-            }
+            let depth = self.read_digits(group, depth);
             group.sort_unstable_by_key(|entry| entry.0);
             for equal in group.chunk_by_mut(|a, b| a.0 == b.0) {
-                if equal.len() > 1 && equal[0].0 as u8 == 8 {
-                    groups.push((start, start + equal.len(), depth + 7));
+                if equal.len() > 1 && usize::from(equal[0].0 as u8) > DIGIT_BYTES {
+                    groups.push((start, start + equal.len(), depth + DIGIT_BYTES));
                 } else {
                     equal.sort_unstable_by_key(|entry| Reverse(entry.1));
                 }

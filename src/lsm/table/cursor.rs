@@ -15,7 +15,6 @@ const MAX_READ_AHEAD: u64 = 64 << 10;
 
 pub struct TableCursor {
     table: Arc<SsTable>,
-    /// Its start is emptied once it is reached.
     keys: KeyRange,
     skips_damage: bool,
     next_page: usize,
@@ -29,6 +28,9 @@ pub struct TableCursor {
     block: Range<usize>,
     reader: BlockReader,
     key: Vec<u8>,
+    /// Whether it has reached its range.
+    has_begun: bool,
+    shared: Option<usize>,
 }
 
 impl TableCursor {
@@ -46,6 +48,8 @@ impl TableCursor {
             block: 0..0,
             reader: BlockReader::default(),
             key: Vec::new(),
+            has_begun: false,
+            shared: None,
         }
     }
 
@@ -82,6 +86,7 @@ impl TableCursor {
         }
     }
 
+    #[inline(never)]
     fn next_block(&mut self) -> Result<bool> {
         if self.in_last_block {
             return Ok(false);
@@ -109,14 +114,16 @@ impl TableCursor {
 }
 
 impl Cursor for TableCursor {
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self) -> Result<bool> {
         loop {
             let block = &self.buffer[self.block.clone()];
             let stepped = self.reader.step_key(block, &mut self.key);
-            if self.table.parsed(stepped)? {
-                if self.keys.start.is_empty() || self.key >= self.keys.start {
-                    self.keys.start.clear();
+            if let Some(shared) = self.table.parsed(stepped)? {
+                if self.has_begun || self.key >= self.keys.start {
+                    // A block's first entry has all of its key, whatever it shares.
+                    self.shared = (self.has_begun && shared > 0).then_some(shared);
+                    self.has_begun = true;
                     return Ok(!self.in_last_block || self.key < self.keys.end);
                 }
                 continue;
@@ -135,6 +142,11 @@ impl Cursor for TableCursor {
     #[inline]
     fn key(&self) -> &[u8] {
         &self.key
+    }
+
+    #[inline]
+    fn shared(&self) -> Option<usize> {
+        self.shared
     }
 
     #[inline]

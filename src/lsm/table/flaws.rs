@@ -162,7 +162,7 @@ impl SsTable {
             for _ in 0..512 {
                 let stepped = reader.step_key(&bytes, &mut key);
                 let stored = bytes.get(..reader.position() + 8);
-                match stored.filter(|_| stepped == Ok(true)) {
+                match stored.filter(|_| matches!(stepped, Ok(Some(_)))) {
                     Some(stored) if self.checked(place.start, stored).is_some() => {
                         return Some((key, stored.len()));
                     }

@@ -3,6 +3,7 @@
 //! Every part is checked against its checksum whenever it is read. With the table's `Summary` in
 //! memory, finding a key takes one small read; without, up to three.
 
+mod cached;
 mod cursor;
 pub mod directory;
 mod filter;
@@ -16,7 +17,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
@@ -28,6 +29,7 @@ pub(super) use self::filter::PAGE_BYTES as FILTER_PAGE_BYTES;
 pub(super) use self::summary::Summary;
 pub(super) use self::writer::SsTableWriter;
 
+use self::cached::Mapping;
 use self::directory::Directory;
 use self::flaws::Flaw;
 use super::Slice;
@@ -47,6 +49,8 @@ pub(super) struct TableContext {
     pub next_id: AtomicU64,
     /// The memory of all summaries, including those that only an old snapshot still holds.
     pub summary_bytes: AtomicU64,
+    /// How many more bytes of blocks may be mapped.
+    pub mappable_bytes: AtomicU64,
     /// Whether any block has failed a read.
     pub has_met_damage: AtomicBool,
 }
@@ -58,6 +62,7 @@ impl TableContext {
             salt,
             next_id: next_id.into(),
             summary_bytes: 0.into(),
+            mappable_bytes: 0.into(),
             has_met_damage: false.into(),
         }
     }
@@ -133,6 +138,7 @@ pub(super) struct SsTable {
     context: Arc<TableContext>,
     file: TableFile,
     directory: Directory,
+    mapping: OnceLock<Option<Mapping>>,
     flaws: Mutex<Vec<Flaw>>,
     /// Damaged pages of the index, as worked out again from their blocks.
     rebuilt_pages: Mutex<HashMap<usize, Arc<IndexPage>>>,
@@ -179,6 +185,7 @@ impl SsTable {
             context: context.clone(),
             file,
             directory,
+            mapping: OnceLock::new(),
             flaws: Mutex::default(),
             rebuilt_pages: Mutex::default(),
         }
@@ -209,28 +216,6 @@ impl SsTable {
         self.file.listed.store(listed, Ordering::Relaxed);
     }
 
-    /// `Some(None)` if the key was deleted here. `buffer` is scratch space.
-    #[inline]
-    pub fn get(
-        &self,
-        summary: Option<&Summary>,
-        (key, hash): (&[u8], u64),
-        buffer: &mut Vec<u8>,
-    ) -> Result<Option<Option<Slice>>> {
-        let place = match summary {
-            Some(summary) if !summary.may_hold(hash) => None,
-            Some(summary) => self.parsed(summary.find(&self.directory, key))?,
-            None if self.may_hold(hash) == Some(false) => None,
-            None => self.find(key)?,
-        };
-        let Some(place) = place else {
-            return Ok(None);
-        };
-        let (block, mut reader) = (self.block(place, buffer)?, BlockReader::default());
-        let found = self.parsed(reader.seek(block, key, |_| {}))? == Some(true);
-        Ok(found.then(|| reader.value(block).map(Slice::from)))
-    }
-
     /// The filter's answer, read from the disk, unless the filter is damaged or there is none.
     pub fn may_hold(&self, hash: u64) -> Option<bool> {
         let at = filter::word_at(self.meta.filter_bytes as usize, hash);
@@ -254,7 +239,7 @@ impl SsTable {
             self.block(place.clone(), &mut buffer)?,
             BlockReader::default(),
         );
-        while self.parsed(reader.step_key(block, &mut key))?
+        while self.parsed(reader.step_key(block, &mut key))?.is_some()
             && (reader.position() as u64) <= offset - place.start
         {}
         Ok((key, reader.value(block).map(Slice::from)))
@@ -317,7 +302,7 @@ impl SsTable {
 
     /// Reads a block into `buffer`, and returns it without its checksum.
     #[inline]
-    fn block<'a>(&self, place: Range<u64>, buffer: &'a mut Vec<u8>) -> Result<&'a [u8]> {
+    pub fn block<'a>(&self, place: Range<u64>, buffer: &'a mut Vec<u8>) -> Result<&'a [u8]> {
         if let Err(error) = self.read(place.clone(), buffer) {
             return Err(self.damaged_block(place, Some(error)));
         }
@@ -346,7 +331,7 @@ impl SsTable {
     }
 
     #[inline]
-    fn parsed<T>(&self, outcome: Result<T, Malformed>) -> Result<T> {
+    pub fn parsed<T>(&self, outcome: Result<T, Malformed>) -> Result<T> {
         outcome.map_err(|_| damaged(self.path(), "a part with a good checksum is malformed"))
     }
 }

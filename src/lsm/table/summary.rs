@@ -7,18 +7,19 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use memmap2::MmapMut;
 
-use super::directory::Directory;
 use super::{FILTER_PAGE_BYTES, SsTable, TableContext, filter};
 use crate::lsm::block::Malformed;
+use crate::lsm::fences::{Fences, Search};
 use crate::lsm::index::Groups;
-use crate::util::zeroed;
+use crate::util::{prefetch, zeroed};
 
 pub struct Summary {
     /// The index, then the filter.
     bytes: MmapMut,
     index_bytes: usize,
-    /// For each page of the index.
-    groups: Vec<Groups>,
+    groups: Groups,
+    /// Of the groups' first bounds.
+    fences: Fences,
     charged: u64,
     context: Arc<TableContext>,
 }
@@ -27,7 +28,7 @@ impl SsTable {
     /// What its summary takes in memory.
     pub fn summary_bytes(&self) -> u64 {
         let (index, filter) = (self.meta.index_bytes, self.meta.filter_bytes);
-        (index + filter).next_multiple_of(4096) + index / 8
+        (index + filter).next_multiple_of(4096) + index / 3
     }
 
     /// `None` if a page is not sound. Reads then go page by page, and find out which.
@@ -49,19 +50,21 @@ impl SsTable {
                     .next()
                     .is_some_and(|&sum| sound(place, sum).is_some())
             });
-        let groups = self.directory.pages.iter().map(|page| {
-            Groups::read(sound(page.place.clone(), page.checksum)?, page.blocks.start).ok()
-        });
-        let Some(groups) = groups.collect::<Option<_>>().filter(|_| is_filter_sound) else {
+        let mut pages = self.directory.pages.iter();
+        let is_index_sound = pages.all(|page| sound(page.place.clone(), page.checksum).is_some());
+        let groups = (is_filter_sound && is_index_sound)
+            .then(|| Groups::read(&bytes[..index_bytes], 0));
+        let Some(Ok(groups)) = groups else {
             self.check_summary();
             return None;
         };
         let charged = self.summary_bytes();
         self.context.summary_bytes.fetch_add(charged, Relaxed);
         Some(Summary {
-            bytes,
             index_bytes,
+            fences: Fences::new(groups.count(), |group| groups.first_bound(&bytes, group)),
             groups,
+            bytes,
             charged,
             context: self.context.clone(),
         })
@@ -76,12 +79,35 @@ impl Summary {
     }
 
     #[inline]
-    pub fn find(&self, directory: &Directory, key: &[u8]) -> Result<Option<Range<u64>>, Malformed> {
-        let number = directory.page_of(key);
-        match directory.pages.get(number) {
-            Some(page) => self.groups[number].find(&self.bytes[page.place.clone()], key),
-            None => Ok(None),
-        }
+    pub fn prefetch_filter(&self, hash: u64) {
+        let words = &self.bytes[self.index_bytes..];
+        prefetch(words, filter::word_at(words.len(), hash));
+    }
+
+    /// The first of four steps to a key's block. Each prefetches what the next one reads.
+    #[inline]
+    pub fn begin(&self, key: &[u8]) -> Search {
+        self.fences.begin(key)
+    }
+
+    #[inline]
+    pub fn group_of(&self, search: Search, key: &[u8]) -> usize {
+        let first_bound = |group| self.groups.first_bound(&self.bytes, group);
+        let group = (self.fences.count_up_to(search, key, first_bound)).saturating_sub(1);
+        self.groups.prefetch_start(group);
+        group
+    }
+
+    #[inline]
+    pub fn prefetch_group(&self, group: usize) {
+        self.groups.prefetch(&self.bytes, group);
+    }
+
+    /// The place of the block that may hold `key`.
+    #[inline]
+    pub fn find(&self, group: usize, key: &[u8]) -> Result<Option<Range<u64>>, Malformed> {
+        let index = &self.bytes[..self.index_bytes];
+        self.groups.seek_from(group, index, key)?.next(index)
     }
 }
 

@@ -13,9 +13,6 @@ use crate::lsm::folder::{TABLE, cannot};
 use crate::lsm::index::IndexWriter;
 use crate::lsm::keys::separator;
 
-/// A lookup reads and walks one block. Halving this would double the index.
-const BLOCK_BYTES: usize = 1536;
-
 /// A block goes on until it is this many times as long as its bound, so that the index stays small
 /// where long keys differ only at their end.
 const BOUND_SHARE: usize = 8;
@@ -36,6 +33,8 @@ pub struct SsTableWriter {
     synced_bytes: u64,
     block: BlockWriter,
     block_entries: usize,
+    /// A block may end once it is this long.
+    full_block_bytes: usize,
     /// Of all keys, if the table gets a filter.
     hashes: Option<Vec<u64>>,
     page: IndexWriter,
@@ -45,7 +44,7 @@ pub struct SsTableWriter {
 }
 
 impl SsTableWriter {
-    pub fn create(context: &Arc<TableContext>, with_filter: bool) -> Result<Self> {
+    pub fn create(context: &Arc<TableContext>, block_bytes: usize, with_filter: bool) -> Result<Self> {
         let id = context.next_id.fetch_add(1, Relaxed);
         let path = context.folder.numbered(id, TABLE);
         Ok(Self {
@@ -63,6 +62,7 @@ impl SsTableWriter {
             synced_bytes: 0,
             block: BlockWriter::default(),
             block_entries: 0,
+            full_block_bytes: block_bytes,
             hashes: with_filter.then(Vec::new),
             page: IndexWriter::default(),
             index: Vec::new(),
@@ -86,7 +86,7 @@ impl SsTableWriter {
     #[inline]
     pub fn ends_block_before(&self, key: &[u8]) -> bool {
         let len = self.block.bytes.len();
-        len >= BLOCK_BYTES && len >= BOUND_SHARE * separator(self.last_key(), key).len()
+        len >= self.full_block_bytes && len >= BOUND_SHARE * separator(self.last_key(), key).len()
             || self.block_entries >= BLOCK_ENTRIES
     }
 
@@ -116,6 +116,7 @@ impl SsTableWriter {
         ))
     }
 
+    #[inline(never)]
     fn end_block(&mut self, next_key: Option<&[u8]>) -> io::Result<()> {
         let (block, last_key) = (&self.block.bytes, &self.block.last_key);
         let checksum = (self.context).checksum(self.meta.id, self.meta.block_bytes, block);

@@ -1,4 +1,4 @@
-//! The hot cache: whole keys with their retry id, expiry and version, in a fixed number of bytes.
+//! One shard of the hot cache.
 //!
 //! Entries are appended to a ring, which overwrites the oldest. A hit on an entry that is about to
 //! be overwritten appends it again, so keys in use outlast any stream of keys seen once. The index
@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use memmap2::MmapMut;
 
-use super::schema::{LAST_TIME, SetId, StoredRow};
+use crate::engine::embedded::schema::{LAST_TIME, SetId, StoredRow};
 use crate::Result;
 use crate::model::{MAX_VERSION_BYTES, RetryId};
 use crate::util::{Millis, prefetch, zeroed};
@@ -67,16 +67,18 @@ pub struct Hit<'a> {
     pub fading: bool,
 }
 
-pub struct HotCache {
+pub struct Ring {
     index: MmapMut,
     /// An entry may start anywhere in the first `ring_len` bytes and run on into the rest.
     ring: MmapMut,
     ring_len: u64,
     /// Where the next entry goes.
     head: u64,
+    /// The same, within the ring.
+    head_at: usize,
 }
 
-impl HotCache {
+impl Ring {
     /// The longest key that is cached.
     const MAX_KEY: usize = 2048;
 
@@ -89,6 +91,7 @@ impl HotCache {
             ring: zeroed(ring_len + HEADER + Self::MAX_KEY + 2 + MAX_VERSION_BYTES)?,
             ring_len: ring_len as u64,
             head: ring_len as u64,
+            head_at: 0,
         })
     }
 
@@ -96,28 +99,28 @@ impl HotCache {
         self.ring_len + self.index.len() as u64
     }
 
-    /// Looks up many keys, calling `found` with the place in `hashes` of each hit.
+    /// Looks up many keys, each given as its hash and its index, and calls `found` for each hit.
     pub fn get_each<'a>(
         &self,
         set: SetId,
-        hashes: &[u64],
+        hashes: &[(u64, usize)],
         key: impl Fn(usize) -> &'a [u8],
         mut found: impl FnMut(usize, Hit<'_>),
     ) {
-        for &hash in hashes.iter().take(2 * AHEAD) {
+        for &(hash, _) in hashes.iter().take(2 * AHEAD) {
             self.prefetch(hash);
         }
-        for (at, &hash) in hashes.iter().enumerate() {
-            if let Some(&later) = hashes.get(at + 2 * AHEAD) {
+        for (at, &(hash, index)) in hashes.iter().enumerate() {
+            if let Some(&(later, _)) = hashes.get(at + 2 * AHEAD) {
                 self.prefetch(later);
             }
-            if let Some((_, position)) = hashes.get(at + AHEAD).and_then(|&h| self.tagged(h).next())
+            if let Some((_, position)) = hashes.get(at + AHEAD).and_then(|it| self.tagged(it.0).next())
             {
                 let entry = self.entry(position);
                 prefetch(entry, 0);
                 prefetch(entry, 64);
             }
-            let key = key(at);
+            let key = key(index);
             if let Some((_, position)) = self.find(CacheKey { set, hash, key }) {
                 let entry = self.entry(position);
                 let (expiry, rest) = (word(entry, 8), &entry[HEADER + key.len()..]);
@@ -129,7 +132,7 @@ impl HotCache {
                     has_changed: expiry & HAS_CHANGED != 0,
                 };
                 let fading = self.is_fading(hash, position);
-                found(at, Hit { cached, fading });
+                found(index, Hit { cached, fading });
             }
         }
     }
@@ -157,9 +160,9 @@ impl HotCache {
                 .map_or(0, |version| 2 + version.len());
         if self.head + len as u64 > POSITION_MASK {
             self.index.fill(0);
-            self.head = self.ring_len;
+            (self.head, self.head_at) = (self.ring_len, 0);
         }
-        let start = (self.head % self.ring_len) as usize;
+        let start = self.head_at;
         let entry = &mut self.ring[start..start + len];
         let mut expiry_and_len = cached.expires_at.min(LAST_TIME) | (key.key.len() as u64) << 48;
         if let Some(version) = &cached.version {
@@ -174,6 +177,10 @@ impl HotCache {
 
         let new = key.hash << 48 | self.head;
         self.head += len as u64;
+        self.head_at += len;
+        if self.head_at >= self.ring_len as usize {
+            self.head_at -= self.ring_len as usize;
+        }
         let slots = &mut self.buckets_mut()[bucket];
         let oldest = || (0..slots.len()).min_by_key(|&slot| slots[slot] & POSITION_MASK);
         slots[present.or_else(oldest).unwrap_or_default()] = new;
@@ -217,7 +224,8 @@ impl HotCache {
 
     #[inline]
     fn entry(&self, position: u64) -> &[u8] {
-        &self.ring[(position % self.ring_len) as usize..]
+        let (age, head) = ((self.head - position) as usize, self.head_at);
+        &self.ring[head + if age > head { self.ring_len as usize } else { 0 } - age..]
     }
 
     #[inline]
@@ -246,11 +254,11 @@ mod tests {
 
     use super::*;
 
-    fn get(cache: &HotCache, key: CacheKey<'_>) -> Option<Hit<'static>> {
+    fn get(cache: &Ring, key: CacheKey<'_>) -> Option<Hit<'static>> {
         let mut found = None;
         cache.get_each(
             key.set,
-            &[key.hash],
+            &[(key.hash, 0)],
             |_| key.key,
             |_, Hit { cached, fading }| {
                 let cached = cached.into_owned();
@@ -262,7 +270,7 @@ mod tests {
 
     #[test]
     fn a_hit_is_always_the_last_put_even_when_hashes_collide_and_positions_wrap() {
-        let mut cache = HotCache::new(0).unwrap();
+        let mut cache = Ring::new(0).unwrap();
         cache.head = POSITION_MASK - 1_000_000;
         let (mut truth, mut hits) = (HashMap::new(), 0);
         let mut rng = fastrand::Rng::with_seed(7);
@@ -295,7 +303,7 @@ mod tests {
 
     #[test]
     fn a_key_in_use_outlasts_a_stream_of_others() {
-        let mut cache = HotCache::new(1 << 16).unwrap();
+        let mut cache = Ring::new(1 << 16).unwrap();
         let cached = Cached {
             retry_id: None,
             expires_at: LAST_TIME,
