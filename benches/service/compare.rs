@@ -17,10 +17,7 @@ use crate::workload::Workload;
 use crate::{Result, chart};
 
 pub fn run(options: &Options) -> Result<Value> {
-    let versions = options
-        .systems
-        .iter()
-        .map(|system| system.version(options));
+    let versions = options.systems.iter().map(|system| system.version(options));
     let versions = versions.collect::<Result<BTreeSet<_>>>()?;
     let chosen = match options.workloads.as_slice() {
         [] => Workload::value_variants(),

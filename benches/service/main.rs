@@ -4,6 +4,7 @@
 
 mod chart;
 mod compare;
+mod features;
 mod large;
 mod links;
 mod load;
@@ -51,6 +52,7 @@ fn run(options: &Options) -> Result<()> {
     let (name, results) = match &options.mode {
         None => ("compare", compare::run(options)?),
         Some(Mode::Scale(scale)) => ("scale", scale::run(options, scale)?),
+        Some(Mode::Features(features)) => ("features", features::run(options, features)?),
         Some(Mode::Large(large)) => ("large", large::run(options, large)?),
         Some(Mode::Overload(overload)) => ("overload", overload::run(options, overload)?),
         Some(Mode::Shared(shared)) => ("shared", shared::run(options, shared)?),

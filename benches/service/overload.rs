@@ -27,7 +27,10 @@ pub fn run(options: &Options, overload: &Overload) -> Result<Value> {
         ),
         [
             ("Keys, each new exactly once", sample.keys.to_string()),
-            ("Thousand keys per second", thousands(sample.keys_per_second)),
+            (
+                "Thousand keys per second",
+                thousands(sample.keys_per_second),
+            ),
             (
                 "Retries after a 503 or a closed connection",
                 sample.retries.to_string(),

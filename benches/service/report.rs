@@ -83,7 +83,9 @@ impl Results {
             _ => workload.for_peers(),
         };
         Spread::of(self.select(system, workload).filter_map(|row| {
-            let other = self.select(other, theirs).find(|it| it.round == row.round)?;
+            let other = self
+                .select(other, theirs)
+                .find(|it| it.round == row.round)?;
             Some(row.sample.keys_per_second / other.sample.keys_per_second)
         }))
     }
@@ -144,7 +146,11 @@ impl Results {
     ) {
         let systems = self.systems();
         let others = Vec::from_iter(ratios_to.iter().filter(|other| systems.contains(other)));
-        let ratios = Vec::from_iter(others.iter().map(|it| format!("firstseen / {}", it.label())));
+        let ratios = Vec::from_iter(
+            others
+                .iter()
+                .map(|it| format!("firstseen / {}", it.label())),
+        );
         let mut head = vec![title];
         head.extend(systems.iter().map(|system| system.label()));
         head.extend(ratios.iter().map(String::as_str));

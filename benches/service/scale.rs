@@ -112,7 +112,11 @@ fn load(session: &mut Session, size: u32, figures: &mut Figures) -> Result<()> {
         let slice = SLICE.min(size - session.known);
         let outcome = session.load(session.known + slice)?;
         let seconds = outcome.elapsed.as_secs_f64();
-        let slowest = outcome.latencies.iter().max().map_or(0.0, Duration::as_secs_f64);
+        let slowest = outcome
+            .latencies
+            .iter()
+            .max()
+            .map_or(0.0, Duration::as_secs_f64);
         figures.slowest_batch_seconds = figures.slowest_batch_seconds.max(slowest);
         figures.loaded_keys += slice;
         figures.load_seconds += seconds;
@@ -202,8 +206,14 @@ impl Figures {
                     rate(self.load_wall_seconds),
                 ),
                 ("The same, in each tenth after the first", tenths.join(", ")),
-                ("Slowest batch", format!("{:.2} s", self.slowest_batch_seconds)),
-                ("New keys after the kill, thousand per second", thousands(self.rate_after_kill)),
+                (
+                    "Slowest batch",
+                    format!("{:.2} s", self.slowest_batch_seconds),
+                ),
+                (
+                    "New keys after the kill, thousand per second",
+                    thousands(self.rate_after_kill),
+                ),
                 ("Peak RSS until the kill", mebibytes(self.peak_rss_bytes)),
                 (
                     "Peak RSS after the restart",

@@ -35,10 +35,7 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
     {
         return Err("--stores takes redis, valkey and kvrocks".into());
     }
-    let versions = shared
-        .stores
-        .iter()
-        .map(|store| store.version(options));
+    let versions = shared.stores.iter().map(|store| store.version(options));
     let versions = versions.collect::<Result<Vec<_>>>()?;
     let urls = Urls::new(options.seed);
     let keys = Keys::Urls(&urls);

@@ -254,10 +254,13 @@ impl<const BITS: u64> Filter for BloomFilter<BITS> {
                 let _guard = stripe.0.write();
                 let mut gained = 0;
                 // Skipping zeros leaves a sparse filter's pages untouched.
-                for (ours, &theirs) in piece.iter().zip(&buffer).filter(|pair| *pair.1 != 0) {
-                    let (sum, cells) = Self::add_bytes(ours.load(Relaxed), theirs);
-                    ours.store(sum, Relaxed);
-                    gained += cells;
+                let lines = piece.chunks(64).zip(buffer.chunks(64));
+                for (ours, theirs) in lines.filter(|line| line.1.iter().any(|&byte| byte != 0)) {
+                    for (ours, &theirs) in ours.iter().zip(theirs) {
+                        let (sum, cells) = Self::add_bytes(ours.load(Relaxed), theirs);
+                        ours.store(sum, Relaxed);
+                        gained += cells;
+                    }
                 }
                 self.used.fetch_add(gained.into(), Relaxed);
             }

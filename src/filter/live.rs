@@ -99,6 +99,13 @@ impl LiveFilter {
         (state.complete()).is_some_and(|filter| rows > filter.layout().bytes / SMALL_PAGE)
     }
 
+    /// Its size, if it is a complete Bloom filter. Only that kind is still right after it has been
+    /// saved during inserts and removals, and has then been given some keys twice.
+    pub fn bloom_bytes(&self) -> Option<u64> {
+        let layout = self.state.read().complete()?.layout();
+        (layout.kind == FilterKind::Bloom).then_some(layout.bytes)
+    }
+
     /// Whether `spec` makes sense and fits in place of the present filter. Changes nothing.
     pub fn check_spec(&self, spec: FilterSpec) -> Result<()> {
         let (sizing, state) = (Sizing::of(spec)?, self.state.read());

@@ -36,7 +36,7 @@ impl Identity {
         [
             (MAGIC, "it is another kind of file"),
             (VERSION, "it has another version of the format"),
-            (self.nonce, "it is not from the last clean shutdown"),
+            (self.nonce, "it is not the one that was saved last"),
             (self.seed, "it belongs to another set"),
             (kind, RESIZED),
             (self.spec.capacity.unwrap_or(0), RESIZED),

@@ -9,8 +9,8 @@ use std::cmp::Ordering;
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-/// Starts a block. One of format 1 starts with its first entry, and so with a zero.
-const MARKER: u8 = 1;
+/// Starts a block. Format 1 has none, and nothing of it starts with this byte.
+pub const MARKER: u8 = 255;
 
 const DELETED: usize = 0;
 const SAME_VALUE: usize = 1;
@@ -31,7 +31,7 @@ pub struct BlockWriter {
     pub last_key: Vec<u8>,
     last_value: Option<Range<usize>>,
     /// The offsets of values by a byte of their hash. Each is only a guess.
-    earlier: [u16; 256],
+    earlier: [u32; 256],
 }
 
 impl Default for BlockWriter {
@@ -46,7 +46,7 @@ impl Default for BlockWriter {
 }
 
 impl BlockWriter {
-    /// Keys must ascend. A value of `None` marks a deletion.
+    /// Keys must ascend if the block is to be searched. A value of `None` marks a deletion.
     #[inline]
     pub fn add(&mut self, key: &[u8], value: Option<&[u8]>) {
         let shared = if self.bytes.is_empty() {
@@ -65,10 +65,10 @@ impl BlockWriter {
         };
         let last = self.last_value.clone().filter(|it| it.len() == value.len());
         let slot = slot_of(value);
-        let guess = usize::from(self.earlier[slot]);
+        let guess = self.earlier[slot] as usize;
         let is_at = |at: usize| self.bytes[at.min(self.bytes.len())..].starts_with(value);
         let start = match last {
-            Some(last) if (value.len() < 8 || guess == last.start) && is_at(last.start) => {
+            Some(last) if guess == last.start && is_at(guess) => {
                 return self.push_rest(SAME_VALUE, suffix);
             }
             Some(_) if value.len() >= 8 && guess <= MAX_EARLIER_OFFSET && is_at(guess) => {
@@ -78,7 +78,7 @@ impl BlockWriter {
             }
             _ => {
                 self.push_rest(NEW_VALUE + value.len(), suffix);
-                self.earlier[slot] = self.bytes.len() as u16;
+                self.earlier[slot] = self.bytes.len() as u32;
                 self.bytes.extend_from_slice(value);
                 self.bytes.len() - value.len()
             }
@@ -100,8 +100,14 @@ impl BlockWriter {
 
 #[inline]
 fn slot_of(value: &[u8]) -> usize {
-    let word = |bytes: Option<&[u8; 8]>| bytes.map_or(0, |&bytes| u64::from_le_bytes(bytes));
-    let ends = word(value.first_chunk()) ^ word(value.last_chunk()).rotate_left(29);
+    let ends = match (value.first_chunk(), value.last_chunk()) {
+        (Some(&first), Some(&last)) => {
+            u64::from_le_bytes(first) ^ u64::from_le_bytes(last).rotate_left(29)
+        }
+        _ => value
+            .iter()
+            .fold(0, |ends, &byte| ends << 8 | u64::from(byte)),
+    };
     (ends.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as usize
 }
 
@@ -164,7 +170,11 @@ impl BlockReader {
     /// Like `step`, and turns `key` from the last entry's key into the next one's. Returns how much
     /// of it was kept.
     #[inline(always)]
-    pub fn step_key(&mut self, block: &[u8], key: &mut Vec<u8>) -> Result<Option<usize>, Malformed> {
+    pub fn step_key(
+        &mut self,
+        block: &[u8],
+        key: &mut Vec<u8>,
+    ) -> Result<Option<usize>, Malformed> {
         let Some((stated, suffix)) = self.step(block)? else {
             return Ok(None);
         };

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::damage::{Damage, Loss};
 use super::folder::{self, Folder, LOG, TABLE, cannot, damaged};
+use super::format_1;
 use super::keys::{self, KeyRange};
 use super::manifest::{self, FORMAT, Manifest, ManifestText};
 use super::mark::Mark;
@@ -15,11 +16,15 @@ use super::replay::{Log, Replay};
 use super::run::{self, Extent, Run};
 use super::run_writer::{RunWriter, TableLimit};
 use super::table::{SsTable, TableContext, TableMeta};
-use super::{OpKind, WriteBatch, format_1};
 use crate::Result;
 
-/// A table as a manifest lists it: its range, and whether that is a part of it only.
-pub type Listed = (TableMeta, KeyRange, bool);
+/// An extent as a manifest lists it.
+pub struct Listed {
+    pub table: TableMeta,
+    pub keys: KeyRange,
+    pub is_cut: bool,
+    pub last_commit: u64,
+}
 
 pub struct Contents {
     pub format: u32,
@@ -43,7 +48,7 @@ impl Contents {
             format_1::listed_runs(folder, text)?
         };
         // Past every file and every listed table, as either may be left from a crash.
-        let ids = listed.iter().flatten().map(|table| table.0.id);
+        let ids = listed.iter().flatten().map(|it| it.table.id);
         let last_id = ids.chain(folder.list(TABLE)?).max().unwrap_or(0);
         let context = Arc::new(TableContext::new(folder, salt, last_id + 1));
 
@@ -84,12 +89,8 @@ impl Contents {
     /// The folder does not change until [`Self::commit`].
     pub fn flush_logs(&mut self, limit: TableLimit, all: bool) -> Result<Vec<Run>> {
         let mut sources: Vec<Box<dyn Cursor>> = Vec::new();
-        while let Some(mut log) = self.logs.pop() {
-            // After a lost commit, an insert may well have an older entry under it.
-            log.batches
-                .iter_mut()
-                .for_each(|batch| *batch = without_inserts(batch));
-            sources.push(Arc::new(self.memtable(log, 0)?).scan_all());
+        while let Some(log) = self.logs.pop() {
+            sources.push(Arc::new(self.memtable(log, 0)?).scan_whole(&keys::everything()));
         }
         let old = self.runs.clone();
         if all {
@@ -162,7 +163,13 @@ impl Contents {
 fn listed_runs(folder: &Folder, manifest: Manifest) -> Result<(u64, u64, Vec<Vec<Listed>>)> {
     let listed = |run: &Vec<manifest::ExtentMeta>| {
         let extents = run.iter().zip(manifest::ranges(run)?);
-        Some(extents.map(|(it, keys)| (it.table, keys, it.cut)).collect())
+        let listed = |(it, keys): (&manifest::ExtentMeta, _)| Listed {
+            table: it.table,
+            keys,
+            is_cut: it.cut,
+            last_commit: it.last_commit,
+        };
+        Some(extents.map(listed).collect())
     };
     let runs = manifest.runs.iter().map(listed).collect::<Option<_>>();
     let runs = runs.ok_or_else(|| damaged(&folder.manifest(), "a key in it is malformed"))?;
@@ -177,12 +184,21 @@ fn open_runs(
     let (mut runs, mut tables) = (Vec::new(), HashMap::new());
     for run in listed.into_iter().rev() {
         let mut extents = Vec::new();
-        for (meta, keys, is_cut) in run {
+        for Listed {
+            table: meta,
+            keys,
+            is_cut,
+            last_commit,
+        } in run
+        {
             let table = tables
                 .entry(meta.id)
                 .or_insert_with(|| open(meta).map(Arc::new));
             match table.clone() {
-                Ok(table) => extents.push(Extent::new(table, keys, is_cut)),
+                Ok(table) => extents.push(Extent {
+                    last_commit,
+                    ..Extent::new(table, keys, is_cut)
+                }),
                 Err(error) => {
                     let loss = if runs.is_empty() {
                         Loss::Keys
@@ -203,13 +219,4 @@ fn open_runs(
         damage.push(Damage::from_error(error, Loss::Nothing)?);
     }
     Ok(runs)
-}
-
-fn without_inserts(batch: &WriteBatch) -> WriteBatch {
-    let mut plain = WriteBatch::default();
-    for op in batch.ops() {
-        let kind = op.outcome().map_or(OpKind::Delete, |_| OpKind::Put);
-        plain.push(kind, op.key, &[], op.value);
-    }
-    plain
 }

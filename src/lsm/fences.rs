@@ -61,7 +61,8 @@ impl Fences {
             let rest = |nth| fence(nth).get(depth..).unwrap_or_default();
             let shared = shared_len(rest(keys.start), rest(keys.end - 1));
             let digit_of = |nth| digit(rest(nth).get(shared..).unwrap_or_default());
-            let starts = [this.prefixes.len(), this.samples.len(), this.branches.len()].map(|len| len as u32);
+            let starts = [this.prefixes.len(), this.samples.len(), this.branches.len()]
+                .map(|len| len as u32);
             this.prefixes.extend(&rest(keys.start)[..shared]);
             let mut first = keys.start;
             while first < keys.end {
@@ -74,7 +75,8 @@ impl Fences {
                 nodes.extend(has_child.then_some((ties, depth + shared + DIGIT_BYTES)));
             }
             let branches = this.branches[starts[2] as usize..].chunks_exact(STRETCH);
-            this.samples.extend(branches.map(|stretch| stretch[STRETCH - 1].digit));
+            this.samples
+                .extend(branches.map(|stretch| stretch[STRETCH - 1].digit));
             this.nodes.push(Node {
                 prefix: starts[0]..this.prefixes.len() as u32,
                 samples: starts[1]..this.samples.len() as u32,
@@ -88,7 +90,11 @@ impl Fences {
 
     fn push(&mut self, digit: u64, first: usize, child: usize) {
         let (first, child) = (first as u32, child as u32);
-        self.branches.push(Branch { digit, first, child });
+        self.branches.push(Branch {
+            digit,
+            first,
+            child,
+        });
     }
 
     /// Prefetches what `count_up_to` will read first.
@@ -96,7 +102,9 @@ impl Fences {
     pub fn begin(&self, key: &[u8]) -> Search {
         let root = self.nodes.first();
         let search = root.map_or_else(Search::default, |root| self.enter(root, key, 0));
-        (0..STRETCH + 1).step_by(4).for_each(|nth| prefetch(&self.branches, search.stretch as usize + nth));
+        (0..STRETCH + 1)
+            .step_by(4)
+            .for_each(|nth| prefetch(&self.branches, search.stretch as usize + nth));
         search
     }
 
@@ -114,8 +122,15 @@ impl Fences {
                 let goes_on = goes_on & (branch.digit < search.digit);
                 (count + usize::from(goes_on), goes_on)
             };
-            let (at, _) = stretch.iter().take(STRETCH - 1).fold((0, true), count_below);
-            let Branch { digit, first, child } = stretch[at];
+            let (at, _) = stretch
+                .iter()
+                .take(STRETCH - 1)
+                .fold((0, true), count_below);
+            let Branch {
+                digit,
+                first,
+                child,
+            } = stretch[at];
             if digit != search.digit {
                 return first as usize;
             }
@@ -137,9 +152,17 @@ impl Fences {
         // No key has a digit that ends in 9 or more.
         if shared < prefix.len() && rest.get(shared) > prefix.get(shared) {
             let (digit, depth, stretch) = (u64::MAX - 1, 0, node.branches.end);
-            return Search { digit, depth, stretch };
+            return Search {
+                digit,
+                depth,
+                stretch,
+            };
         }
-        let digit = if shared < prefix.len() { 0 } else { digit(&rest[shared..]) };
+        let digit = if shared < prefix.len() {
+            0
+        } else {
+            digit(&rest[shared..])
+        };
         let passed = self.samples[wide(&node.samples)].partition_point(|&last| last < digit);
         Search {
             digit,

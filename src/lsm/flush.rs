@@ -4,14 +4,15 @@
 //! they replace. A crash at any step leaves files that the next start finds unlisted and deletes.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::folder::{self, LOG};
 use super::memtable::Memtable;
+use super::run;
 use super::run_writer::RunWriter;
 use super::state::State;
-use super::{keys, run};
 use crate::Result;
+use crate::util::in_parallel;
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -47,16 +48,28 @@ fn next_sealed(state: &State) -> Option<Arc<Memtable>> {
 }
 
 fn flush(state: &State, memtable: Arc<Memtable>) -> Result<()> {
-    let (garbage, mut entries) = (state.garbage(), memtable.scan_all());
-    let mut writer = RunWriter::new(&state.context, state.table_limit(), state.runs().is_empty());
-    while entries.advance()? {
-        state.check_open()?;
-        writer.add_live(&*entries, &*garbage)?;
-    }
-    let extents = writer.finish(&keys::everything())?;
+    let (garbage, limit, is_oldest) = (
+        state.garbage(),
+        state.table_limit(),
+        state.runs().is_empty(),
+    );
+    // Each part costs a file and a sync, which a short log is not worth.
+    let is_long = memtable.committed() as u64 > state.options.write_buffer / 4;
+    let parts = if is_long { state.options.threads } else { 1 };
+    let written = in_parallel(memtable.divide(parts), |keys| {
+        let mut entries = memtable.scan_whole(&keys);
+        let mut writer = RunWriter::new(&state.context, limit, is_oldest);
+        while entries.advance()? {
+            state.check_open()?;
+            writer.add_live(&*entries, &*garbage)?;
+        }
+        writer.finish(&keys)
+    });
+    let extents = written?.into_iter().flatten().collect();
     // Both before and after, so that a commit that waits for space never sees a pause in the work.
     let ask_for_survey = || {
         let mut work = state.background.lock();
+        work.last_flush = Some(Instant::now());
         work.wants_survey |= memtable.frees_data() || !Arc::ptr_eq(&work.garbage, &garbage);
     };
     ask_for_survey();

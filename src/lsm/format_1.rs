@@ -1,6 +1,6 @@
 //! Reads the files of format 1, and rewrites them.
 //!
-//! Its blocks, index and filter are today's, but each table is a whole run, with one checksum for
+//! Today's readers know its blocks, index and filter. But each table is a whole run, with one checksum for
 //! its index and one for its filter. A frame of its logs lacks the commit's number.
 
 use std::fs::File;
@@ -50,7 +50,12 @@ pub fn listed_runs(folder: &Folder, text: &ManifestText) -> Result<(u64, u64, Ve
             filter_bytes: table.filter_bytes,
             ..TableMeta::default()
         };
-        vec![(meta, keys::everything(), false)]
+        vec![Listed {
+            table: meta,
+            keys: keys::everything(),
+            is_cut: false,
+            last_commit: manifest.flushed,
+        }]
     };
     let runs = manifest.tables.iter().map(run).collect();
     Ok((manifest.salt, manifest.flushed, runs))

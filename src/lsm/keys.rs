@@ -40,7 +40,8 @@ pub fn digit(key: &[u8]) -> u64 {
     match key.first_chunk() {
         Some(&bytes) => u64::from_be_bytes(bytes) & !0xff | 8,
         None => {
-            let bytes = (key.iter().zip((0..64).step_by(8).rev())).map(|(&b, up)| u64::from(b) << up);
+            let bytes =
+                (key.iter().zip((0..64).step_by(8).rev())).map(|(&b, up)| u64::from(b) << up);
             bytes.sum::<u64>() | key.len() as u64
         }
     }
@@ -49,6 +50,24 @@ pub fn digit(key: &[u8]) -> u64 {
 pub fn overlap(a: &KeyRange, b: &KeyRange) -> Option<KeyRange> {
     let (start, end) = ((&a.start).max(&b.start), (&a.end).min(&b.end));
     (start < end).then(|| start.clone()..end.clone())
+}
+
+/// Cuts `keys` into at most `parts` ranges with about as many of the `sample` in each.
+pub fn divide(keys: &KeyRange, mut sample: Vec<&[u8]>, parts: usize) -> Vec<KeyRange> {
+    sample.retain(|&key| *keys.start < *key && *key < *keys.end);
+    sample.sort_unstable();
+    let cuts = (1..parts).filter_map(|nth| sample.get(nth * sample.len() / parts).copied());
+    let mut bounds = Vec::from_iter(
+        [&keys.start[..]]
+            .into_iter()
+            .chain(cuts)
+            .chain([&keys.end[..]]),
+    );
+    bounds.dedup();
+    bounds
+        .windows(2)
+        .map(|pair| pair[0].into()..pair[1].into())
+        .collect()
 }
 
 pub fn is_within(inner: &KeyRange, outer: &KeyRange) -> bool {

@@ -4,6 +4,7 @@
 //! Each link is taken for all keys before the next, so that their waits overlap.
 
 use std::ops::Range;
+use std::ptr;
 use std::time::{Duration, Instant};
 
 use super::Reach;
@@ -38,7 +39,12 @@ impl<'a> Wanted<'a> {
     #[inline]
     pub fn new(index: usize, key: &'a [u8], hash: u64) -> Self {
         let next_run = 0;
-        Self { index, key, hash, next_run }
+        Self {
+            index,
+            key,
+            hash,
+            next_run,
+        }
     }
 
     #[inline]
@@ -108,7 +114,11 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
                 None => table.find(wanted.key)?,
             };
             match place {
-                Some(place) => reads.push(BlockRead { wanted, table, place }),
+                Some(place) => reads.push(BlockRead {
+                    wanted,
+                    table,
+                    place,
+                }),
                 None => self.wanted.push(wanted),
             }
         }
@@ -122,7 +132,8 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
         let mut extents = Vec::with_capacity(self.wanted.len());
         for run in 0..self.depth {
             extents.extend(self.wanted.iter().map(|wanted| {
-                let extent = (wanted.next_run <= run).then(|| self.runs.reaching(run, wanted.key))??;
+                let extent =
+                    (wanted.next_run <= run).then(|| self.runs.reaching(run, wanted.key))??;
                 (extent.summary.as_ref()).inspect(|summary| summary.prefetch_filter(wanted.hash));
                 Some(extent)
             }));
@@ -155,7 +166,7 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
     }
 
     fn read_blocks(&mut self, reads: &[BlockRead<'a>]) -> Result<()> {
-        let (mut buffer, mut missed) = (Vec::new(), Vec::new());
+        let (mut buffer, mut len, mut missed) = (Vec::new(), None, Vec::new());
         let may_map = self.reach == Reach::Disk && reads.len() > MIN_MAPPED_READS;
         // Mapped reads wait for the disk one at a time, so they stop at the first sign of that.
         let mut mapping_since = may_map.then(Instant::now);
@@ -164,11 +175,17 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
             if let Some(since) = mapping_since.filter(|_| nth < 2 || nth % STALL_READS == 0) {
                 mapping_since = Some(Instant::now()).filter(|&now| now - since < STALL);
             }
-            let copied = mapping_since.and_then(|_| {
+            // The links of one page are often neighbours in the store too.
+            let is_same =
+                |last: &BlockRead<'_>| last.place == *place && ptr::eq(last.table, *table);
+            len = len.filter(|_| is_same(&reads[nth - 1]));
+            let copy = |_| {
                 (reads.get(nth + AHEAD)).inspect(|later| later.table.prefetch_block(&later.place));
                 table.copy_block(place, &mut buffer)
-            });
-            match copied.or_else(|| table.try_read_block(place, &mut buffer)) {
+            };
+            len = len.or_else(|| mapping_since.and_then(copy));
+            len = len.or_else(|| table.try_read_block(place, &mut buffer));
+            match len {
                 Some(len) => self.search(read, &buffer[..len])?,
                 None if self.reach == Reach::Memory => self.out_of_reach.push(read.wanted.index),
                 None => missed.push(read),
@@ -184,7 +201,11 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
     #[inline]
     fn search(&mut self, read: &BlockRead<'a>, block: &[u8]) -> Result<()> {
         let mut reader = BlockReader::default();
-        if read.table.parsed(reader.seek(block, read.wanted.key, |_| {}))? == Some(true) {
+        if read
+            .table
+            .parsed(reader.seek(block, read.wanted.key, |_| {}))?
+            == Some(true)
+        {
             return (self.found)(read.wanted.index, reader.value(block));
         }
         self.wanted.push(read.wanted);

@@ -40,9 +40,10 @@ pub struct ExtentMeta {
     start: (usize, String),
     end: (usize, String),
     pub cut: bool,
+    pub last_commit: u64,
 }
 
-fn describe(run: &Run) -> Vec<ExtentMeta> {
+fn describe(run: &Run, flushed: u64) -> Vec<ExtentMeta> {
     let mut previous: &[u8] = &[];
     let mut encode = |bound| {
         let shared = shared_len(std::mem::replace(&mut previous, bound), bound);
@@ -53,6 +54,7 @@ fn describe(run: &Run) -> Vec<ExtentMeta> {
         start: encode(&extent.keys.start),
         end: encode(&extent.keys.end),
         cut: extent.is_cut,
+        last_commit: extent.last_commit.min(flushed),
     });
     described.collect()
 }
@@ -74,9 +76,9 @@ pub fn ranges(run: &[ExtentMeta]) -> Option<Vec<KeyRange>> {
 
 /// At least the length of a manifest that lists `runs`.
 pub fn length(runs: &[Run]) -> u64 {
-    let extents = runs.iter().flat_map(describe);
+    let extents = runs.iter().flat_map(|run| describe(run, 0));
     extents
-        .map(|it| (200 + it.start.1.len() + it.end.1.len()) as u64)
+        .map(|it| (230 + it.start.1.len() + it.end.1.len()) as u64)
         .sum()
 }
 
@@ -124,7 +126,7 @@ pub fn write(context: &TableContext, flushed: u64, runs: &[Run], old: &[Run]) ->
     let manifest = Manifest {
         salt: context.salt,
         flushed,
-        runs: runs.iter().map(describe).collect(),
+        runs: runs.iter().map(|run| describe(run, flushed)).collect(),
     };
     let json = serde_json::to_string(&manifest).expect("a manifest is plain data");
     let (text, folder) = (encode(FORMAT, &json), &context.folder);

@@ -69,7 +69,10 @@ impl<C: Cursor + ?Sized> MergingCursor<C> {
                 Some(shared) => shared,
                 None => {
                     // Both follow the empty key.
-                    self.order.get_mut(1).into_iter().for_each(|it| it.shared = 0);
+                    self.order
+                        .get_mut(1)
+                        .into_iter()
+                        .for_each(|it| it.shared = 0);
                     0
                 }
             };
@@ -85,7 +88,8 @@ impl<C: Cursor + ?Sized> MergingCursor<C> {
                     shared = both;
                     if both == key.len() {
                         // The older of the two advances again, from behind the newer.
-                        (passed.source, source) = (source.min(next.source), source.max(next.source));
+                        (passed.source, source) =
+                            (source.min(next.source), source.max(next.source));
                         self.hidden_bytes += self.sources[source].entry_bytes();
                         (self.order[at], at) = (passed, at + 1);
                         continue 'advance;

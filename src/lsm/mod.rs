@@ -44,6 +44,9 @@ use std::sync::Arc;
 
 use crate::Result;
 
+/// A large file is synced in steps of this size, so that a commit's sync never queues behind much.
+pub const SYNC_BYTES: u64 = 8 << 20;
+
 pub type Slice = Box<[u8]>;
 
 /// Keys with their values, in ascending order of key. Its first error ends it.
@@ -59,6 +62,12 @@ pub trait OrderedMap: Send + Sync {
     /// A batch that fails is not visible. It may still turn up, whole, after a crash, but never
     /// once a later commit has succeeded.
     fn commit(&self, batch: &WriteBatch) -> Result<()>;
+
+    /// The number of the last commit. They are numbered in order, over the store's whole life.
+    fn last_commit(&self) -> u64;
+
+    /// About how much [`Snapshot::scan_in_parts`] would read for what came after a commit.
+    fn bytes_after(&self, commit: u64) -> u64;
 
     /// Fails if the disk is too full to take `bytes` of new data. A commit that only frees data
     /// does not ask, and may use the reserve. Cheap.
@@ -117,6 +126,12 @@ pub trait Snapshot: Send + Sync {
         self.scan_from(prefix, from)
     }
 
+    /// Up to `parts` scans that together give the keys with `prefix` that were put after a commit.
+    /// Unless that is 0, they may give others too.
+    fn scan_in_parts(&self, prefix: &[u8], _after_commit: u64, _parts: usize) -> Vec<Scan> {
+        vec![self.scan(prefix)]
+    }
+
     fn scan(&self, prefix: &[u8]) -> Scan {
         self.scan_from(prefix, prefix)
     }
@@ -139,6 +154,8 @@ pub struct LsmOptions {
     pub index_memory: u64,
     /// How much of the tables may be mapped. The rest is read with system calls.
     pub mapped_bytes: u64,
+    /// How many threads a flush may use, and how many the merges.
+    pub threads: usize,
 }
 
 #[derive(Debug, Clone, Copy, Default)]

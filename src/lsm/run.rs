@@ -24,6 +24,8 @@ pub struct Extent {
     pub is_cut: bool,
     /// Where the blocks for those keys are.
     pub blocks: Range<u64>,
+    /// No later commit wrote any of its entries.
+    pub last_commit: u64,
     /// There if the memory for indexes allows.
     pub summary: Option<Arc<Summary>>,
 }
@@ -44,6 +46,7 @@ impl Extent {
             keys,
             is_cut,
             blocks,
+            last_commit: u64::MAX,
             summary: None,
         }
     }
@@ -73,6 +76,7 @@ impl Extent {
 
     pub fn part(&self, keys: KeyRange) -> Self {
         Self {
+            last_commit: self.last_commit,
             summary: self.summary.clone(),
             ..Self::new(self.table.clone(), keys, true)
         }

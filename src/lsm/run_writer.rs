@@ -45,7 +45,11 @@ impl TableLimit {
                 .min(LARGE_TABLE_BYTES.max(used / MOST_TABLES))
                 .max(for_few_syncs)
                 .max(MIN_TABLE_BYTES),
-            block_bytes: if used <= options.mapped_bytes { MAPPED_BLOCK_BYTES } else { BLOCK_BYTES },
+            block_bytes: if used <= options.mapped_bytes {
+                MAPPED_BLOCK_BYTES
+            } else {
+                BLOCK_BYTES
+            },
             memory: MIN_WRITER_MEMORY.max(options.write_buffer / 4),
         }
     }
@@ -104,7 +108,11 @@ impl RunWriter {
 
     /// Adds what must be kept of a cursor's present entry.
     #[inline]
-    pub fn add_live(&mut self, entry: &(impl Cursor + ?Sized), garbage: &dyn Garbage) -> Result<()> {
+    pub fn add_live(
+        &mut self,
+        entry: &(impl Cursor + ?Sized),
+        garbage: &dyn Garbage,
+    ) -> Result<()> {
         let key = entry.key();
         match entry.value() {
             Some(_) if garbage.covers(key, key) => Ok(()),

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
@@ -45,6 +45,7 @@ pub struct Background {
     pub is_merging: bool,
     /// Whether it has work that frees space, and that succeeds.
     pub is_freeing: bool,
+    pub last_flush: Option<Instant>,
     /// Why its last step failed.
     pub merge_failure: Option<Error>,
     /// Why the oldest sealed memtable could not be written, until it is.
@@ -83,6 +84,7 @@ impl State {
                 wants_survey: true,
                 is_merging: false,
                 is_freeing: false,
+                last_flush: None,
                 merge_failure: None,
                 flush_failure: None,
             }),
@@ -130,6 +132,9 @@ impl State {
         change(&mut runs);
         runs.retain(|run| !run.extents.is_empty());
         let commit = flushed.map_or(*last_flushed, |memtable| memtable.next_commit() - 1);
+        for extent in runs.iter_mut().flat_map(|run| &mut run.extents) {
+            extent.last_commit = extent.last_commit.min(commit);
+        }
         manifest::write(&self.context, commit, &runs, &old)?;
         *last_flushed = commit;
         *self.footprint.lock() = Footprint::of(&runs);
@@ -215,6 +220,11 @@ impl State {
     /// The bytes that new data may take.
     pub fn room(&self) -> u64 {
         (self.reserve.room() - MIN_ROOM).max(0) as u64
+    }
+
+    /// Whether the disk has room for several merges at once, and for runs that wait to be merged.
+    pub fn has_ample_room(&self) -> bool {
+        self.room() > 16 * (self.options.write_buffer).max(self.table_limit().bytes)
     }
 
     pub fn table_limit(&self) -> TableLimit {

@@ -220,6 +220,16 @@ impl OrderedMap for LsmTree {
         Ok(())
     }
 
+    fn last_commit(&self) -> u64 {
+        self.state.version().active.next_commit() - 1
+    }
+
+    fn bytes_after(&self, commit: u64) -> u64 {
+        let runs = self.state.runs();
+        let later = run::extents(&runs).filter(|extent| extent.last_commit > commit);
+        later.map(run::Extent::bytes).sum()
+    }
+
     fn check_room(&self, bytes: usize) -> Result<()> {
         if self.state.room() <= bytes as u64 {
             return Err(self.disk_full());

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::keys::past_prefix;
+use super::keys::{KeyRange, divide, past_prefix};
 use super::lookup::{Wanted, find_each};
 use super::memtable::Memtable;
 use super::merge::{Cursor, MergingCursor};
-use super::run::{self, Runs};
+use super::run::{self, Run, Runs};
 use super::{Found, Reach, Scan, Slice, Snapshot};
 use crate::Result;
 
@@ -41,20 +41,17 @@ impl TreeSnapshot {
         }
     }
 
-    fn merged(&self, prefix: &[u8], from: &[u8], skips_damage: bool) -> Scan {
-        let keys = from.into()..past_prefix(prefix);
+    /// `keys` lie within one space.
+    fn merged(&self, keys: KeyRange, runs: &[Run], skips_damage: bool) -> Scan {
         let memtables = self
             .memtables()
-            .flat_map(|(memtable, at)| memtable.scan(from, at));
-        let runs = self
-            .version
-            .runs
+            .flat_map(|(memtable, at)| memtable.scan(&keys.start, at));
+        let runs = runs
             .iter()
             .filter_map(|run| Some(run.scan(&keys, skips_damage)? as _));
         let mut merge = Some(MergingCursor::new(memtables.chain(runs).collect()));
-        let prefix = prefix.to_vec();
         Box::new(std::iter::from_fn(move || {
-            let next = next_live(merge.as_mut()?, &prefix).transpose();
+            let next = next_live(merge.as_mut()?, &keys.end).transpose();
             // An error ends the scan, as reading on would skip keys.
             merge.take_if(|_| !matches!(next, Some(Ok(_))));
             next
@@ -76,6 +73,9 @@ impl Snapshot for TreeSnapshot {
         let mut found = |index, value: Option<&[u8]>| value.map_or(Ok(()), |it| found(index, it));
         for (memtable, instant) in self.memtables() {
             wanted.iter().for_each(|key| memtable.prefetch(key.hash()));
+            wanted
+                .iter()
+                .for_each(|key| memtable.prefetch_record(key.hash()));
             let mut kept = 0;
             for nth in 0..wanted.len() {
                 let key = wanted[nth];
@@ -90,7 +90,22 @@ impl Snapshot for TreeSnapshot {
     }
 
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan {
-        self.merged(prefix, from, false)
+        self.merged(from.into()..past_prefix(prefix), &self.version.runs, false)
+    }
+
+    fn scan_in_parts(&self, prefix: &[u8], after_commit: u64, parts: usize) -> Vec<Scan> {
+        let mut runs = self.version.runs.to_vec();
+        (runs.iter_mut()).for_each(|run| run.extents.retain(|it| it.last_commit > after_commit));
+        let starts = run::extents(&runs).map(|extent| &extent.keys.start[..]);
+        let parts = divide(
+            &(prefix.into()..past_prefix(prefix)),
+            starts.collect(),
+            parts,
+        );
+        parts
+            .into_iter()
+            .map(|keys| self.merged(keys, &runs, false))
+            .collect()
     }
 
     fn scan_readable(&self, prefix: &[u8], from: &[u8]) -> Scan {
@@ -102,13 +117,13 @@ impl Snapshot for TreeSnapshot {
                 .map(|extent| &extent.table);
             !table.is_some_and(|table| table.has_store_met_damage()) || snapshot.get(key).is_ok()
         };
-        let pairs = self.merged(prefix, from, true);
+        let pairs = self.merged(from.into()..past_prefix(prefix), &self.version.runs, true);
         Box::new(pairs.filter(move |pair| pair.as_ref().map_or(true, |(key, _)| is_certain(key))))
     }
 }
 
-fn next_live(merge: &mut MergingCursor, prefix: &[u8]) -> Result<Option<(Slice, Slice)>> {
-    while merge.advance()? && merge.key().starts_with(prefix) {
+fn next_live(merge: &mut MergingCursor, end: &[u8]) -> Result<Option<(Slice, Slice)>> {
+    while merge.advance()? && merge.key() < end {
         if let Some(value) = merge.value() {
             return Ok(Some((merge.key().into(), value.into())));
         }

@@ -86,7 +86,7 @@ impl Wal {
     }
 
     pub fn append(&mut self, commit: u64, batch: &WriteBatch, padding: u64) -> io::Result<()> {
-        let (batch, start) = (batch.as_bytes(), self.end);
+        let (batch, start) = (&batch.encode()[..], self.end);
         let mut frame = frame_header(self.salt, commit, batch).to_vec();
         let end = start + (FRAME_HEADER + batch.len()) as u64;
         let written = if batch.len() < SMALL_FRAME {

@@ -1,4 +1,6 @@
-//! The writes of one commit, held in the form that the log stores.
+//! The writes of one commit, held in the form that a memtable stores.
+
+use super::block::{BlockReader, BlockWriter, MARKER};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OpKind {
@@ -59,17 +61,36 @@ pub struct WriteBatch {
 }
 
 impl WriteBatch {
-    /// Checks a batch that was read back.
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (mut at, mut ops) = (0, 0);
-        while at < bytes.len() {
-            at += Op::decode(&bytes[at..])?.encoded_len();
-            ops += 1;
+    /// The form that the log stores: a block, whose keys are in the order of the operations. An
+    /// insert comes back as a put.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut block = BlockWriter::default();
+        block.bytes.reserve(self.bytes.len() + 4 * self.ops + 1);
+        self.ops().for_each(|op| block.add(op.key, op.outcome()));
+        block.bytes
+    }
+
+    /// Reads what `encode` wrote, or the plain operations of format 1.
+    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let mut batch = Self::default();
+        let mut push = |key: &[u8], value: Option<&[u8]>| {
+            let kind = value.map_or(OpKind::Delete, |_| OpKind::Put);
+            let is_sound = (1..=u16::MAX.into()).contains(&key.len());
+            is_sound.then(|| batch.push(kind, key, &[], value.unwrap_or_default()))
+        };
+        if bytes.first() == Some(&MARKER) {
+            let (mut reader, mut key) = (BlockReader::default(), Vec::new());
+            while reader.step_key(bytes, &mut key).ok()?.is_some() {
+                push(&key, reader.value(bytes))?;
+            }
+        } else {
+            while !bytes.is_empty() {
+                let op = Op::decode(bytes)?;
+                push(op.key, op.outcome())?;
+                bytes = &bytes[op.encoded_len()..];
+            }
         }
-        Some(Self {
-            bytes: bytes.to_vec(),
-            ops,
-        })
+        Some(batch)
     }
 
     /// Adds an operation on the key made of `head` and `tail`, and returns its offset.

@@ -1,6 +1,6 @@
 //! Starting work that may block.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::LazyLock;
 use std::thread::{Builder, JoinHandle, available_parallelism};
 
@@ -15,7 +15,10 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
 }
 
 /// The same for work that may wait while requests need the cores.
-pub fn spawn_background(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub fn spawn_background(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>> {
     spawn(name, || {
         // Only Linux has a priority for each thread. This one gets a third of another's share.
         #[cfg(target_os = "linux")]
@@ -29,6 +32,25 @@ pub fn parallelism() -> usize {
     static PARTS: LazyLock<usize> =
         LazyLock::new(|| available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)));
     *PARTS
+}
+
+/// Does the first part on this thread, and each other on a thread of its own.
+pub fn in_parallel<P: Send, T: Send>(
+    parts: impl IntoIterator<Item = P>,
+    work: impl Fn(P) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let (mut parts, work) = (parts.into_iter(), &work);
+    let first = parts.next();
+    std::thread::scope(|scope| {
+        let start = |part| Builder::new().spawn_scoped(scope, move || work(part));
+        let others: Result<Vec<_>, _> = parts.map(start).collect();
+        let others =
+            others.map_err(|e| Error::Unavailable(format!("cannot start a thread: {e}")))?;
+        let first = first.map(work);
+        let others =
+            (others.into_iter()).map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        first.into_iter().chain(others).collect()
+    })
 }
 
 /// Runs `work` off the async workers. It runs to its end even if the future is dropped.

@@ -9,8 +9,10 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::sync::LazyLock;
 
 use bytes::Bytes;
+use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Unexpected, Visitor};
 use serde_json::value::RawValue;
@@ -86,10 +88,13 @@ impl KeySource for KeysBody {
     }
 
     fn extras(&self) -> Extras {
-        let has = |text: &str| memchr::memmem::find(&self.1, text.as_bytes()).is_some();
+        static FIELDS: LazyLock<[Finder<'_>; 3]> =
+            LazyLock::new(|| ["\"lease\"", "\"queue\"", "\"version"].map(Finder::new));
+        let [lease, queue, version] = &*FIELDS;
+        let has = |field: &Finder<'_>| field.find(&self.1).is_some();
         Extras {
-            is_unfinished: self.0 == Shape::Claim && (has("\"lease\"") || has("\"queue\"")),
-            has_versions: self.0 == Shape::Claim && has("\"version"),
+            is_unfinished: self.0 == Shape::Claim && (has(lease) || has(queue)),
+            has_versions: self.0 == Shape::Claim && has(version),
         }
     }
 

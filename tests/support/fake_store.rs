@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use firstseen::internals::engine::embedded::schema::{Space, StoredRow};
 use firstseen::internals::lsm::{
-    Damage, DiskUse, Found, Garbage, Reach, OpKind, OrderedMap, Scan, Slice, Snapshot, WriteBatch,
+    Damage, DiskUse, Found, Garbage, OpKind, OrderedMap, Reach, Scan, Slice, Snapshot, WriteBatch,
 };
 use firstseen::{Error, Result};
 use parking_lot::{Condvar, Mutex};
@@ -17,6 +17,7 @@ pub struct FakeDisk(Arc<(Mutex<State>, Condvar)>);
 
 struct State {
     synced: Map,
+    commits: u64,
     /// A batch that reached the disk's cache but whose sync failed.
     written: Option<WriteBatch>,
     failure_rate: f64,
@@ -31,6 +32,7 @@ impl FakeDisk {
     pub fn new(seed: u64) -> Self {
         let state = State {
             synced: Map::default(),
+            commits: 0,
             written: None,
             failure_rate: 0.0,
             powered: true,
@@ -66,6 +68,7 @@ impl FakeDisk {
         let state = &mut *self.0.0.lock();
         if let Some(batch) = state.written.take().filter(|_| state.rng.bool()) {
             apply(&mut state.synced, &batch);
+            state.commits += 1;
         }
         state.powered = true;
     }
@@ -106,6 +109,7 @@ impl OrderedMap for FakeDisk {
         }
         state.written = None;
         apply(&mut state.synced, batch);
+        state.commits += 1;
         // Merges drop garbage when they like.
         let State {
             synced,
@@ -119,6 +123,14 @@ impl OrderedMap for FakeDisk {
             });
         }
         Ok(())
+    }
+
+    fn last_commit(&self) -> u64 {
+        self.0.0.lock().commits
+    }
+
+    fn bytes_after(&self, _: u64) -> u64 {
+        0
     }
 
     fn maintain(&self) {}

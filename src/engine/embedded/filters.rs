@@ -6,12 +6,13 @@ use super::schema::{PREFIX_LEN, Space, StoredRow};
 use super::writer::Grouping;
 use crate::Result;
 use crate::filter::Rebuild;
-use crate::lsm::Scan;
+use crate::lsm::{Scan, Snapshot};
+use crate::util::in_parallel;
 
 const STEP_KEYS: usize = 4096;
 
 /// An error of `check_running` abandons the rebuild.
-pub fn rebuild(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()>) -> Result<()> {
+pub fn rebuild(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()> + Sync) -> Result<()> {
     // A filter without the keys of a damaged block would call them new.
     if damage::check_rows(&handle.core, handle.set.id).is_err() {
         return Ok(());
@@ -28,18 +29,44 @@ pub fn rebuild(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()>) -> 
     let Some(rebuild) = rebuild else {
         return Ok(());
     };
-    let mut rows = snapshot.scan(&Space::Row.prefix(handle.set.id));
+    let parts = scan_rows(handle, &*snapshot, 0);
     drop(snapshot);
     let is_kept = |value: &[u8]| {
         Ok(counts.swept_through == 0 || !StoredRow::decode(value)?.is_swept(counts.swept_through))
     };
-    while let Some(hashes) = next_hashes(handle, &mut rows, is_kept)?
-        && !rebuild.is_futile()
-    {
-        check_running()?;
-        rebuild.feed(&hashes);
-    }
+    in_parallel(parts, |mut rows| {
+        while let Some(hashes) = next_hashes(handle, &mut rows, is_kept)?
+            && !rebuild.is_futile()
+        {
+            check_running()?;
+            rebuild.feed(&hashes);
+        }
+        Ok(())
+    })?;
     swap_in(handle, rebuild)
+}
+
+/// Adds the rows written after a commit to a Bloom filter that was saved then.
+pub fn catch_up(
+    handle: &EmbeddedSet,
+    rebuild: &Rebuild,
+    commit: u64,
+    check_running: impl Fn() -> Result<()> + Sync,
+) -> Result<()> {
+    let parts = scan_rows(handle, &*handle.core.store.snapshot(), commit);
+    let fed = in_parallel(parts, |mut rows| {
+        while let Some(hashes) = next_hashes(handle, &mut rows, |_| Ok(true))? {
+            check_running()?;
+            rebuild.feed_missing(hashes);
+        }
+        Ok(())
+    });
+    fed.map(drop)
+}
+
+fn scan_rows(handle: &EmbeddedSet, snapshot: &dyn Snapshot, after_commit: u64) -> Vec<Scan> {
+    let threads = handle.core.options.background_threads();
+    snapshot.scan_in_parts(&Space::Row.prefix(handle.set.id), after_commit, threads)
 }
 
 /// On the writer, so that no removal falls between its commit and its filter.

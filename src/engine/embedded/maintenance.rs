@@ -1,5 +1,5 @@
 //! Background work, on two threads so that a long scan never delays a deadline. One refills queues,
-//! counts expired rows and watches the clock. The other builds filters and sweeps.
+//! counts expired rows and watches the clock. The other builds and saves filters, and sweeps.
 //!
 //! Finding out that a set needs nothing takes no read of the store, so idle sets cost little.
 
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::handle::EmbeddedSet;
-use super::saved_filters::{self, Loading};
+use super::saved_filters::{Checkpoints, Loading};
 use super::state::{Core, SetState};
 use super::writer::{Grouping, Writer, stopped};
 use super::{damage, expiry, filters, garbage, refill, rewind, sweep};
@@ -48,15 +48,14 @@ impl Maintenance {
             writer: writer.clone(),
             stopping: maintenance.stopping.clone(),
             next_forgetting: Instant::now() + FORGETTING_PAUSE,
+            checkpoints: Checkpoints::new(filter_dir.clone()),
         };
-        let (deadlines, scans) = (worker(), worker());
+        let (deadlines, mut scans) = (worker(), worker());
         let deadlines = spawn("deadlines", || {
             deadlines.repeat(Maintainer::deadlines, PAUSE)
         })?;
         let scans = spawn("scans", move || {
-            loading.into_iter().for_each(|loading| scans.load(loading));
-            // They only take room now. The folder may not exist.
-            let _ = saved_filters::delete_all(&filter_dir);
+            scans.load_all(loading);
             scans.repeat(Maintainer::scans, PAUSE_AFTER_FAILED_SCAN);
         })?;
         *maintenance.threads.lock() = vec![deadlines, scans];
@@ -82,6 +81,7 @@ struct Maintainer {
     writer: Arc<Writer>,
     stopping: Arc<AtomicBool>,
     next_forgetting: Instant,
+    checkpoints: Checkpoints,
 }
 
 impl Maintainer {
@@ -159,6 +159,9 @@ impl Maintainer {
         let running = stale.iter().take_while(|_| check_running().is_ok());
         outcomes.extend(running.map(|handle| filters::rebuild(handle, check_running)));
 
+        if self.check_running().is_ok() {
+            outcomes.push(self.checkpoints.save_if_due(core, &self.writer));
+        }
         if Instant::now() >= self.next_forgetting {
             outcomes.push(garbage::forget_cleared_sets(core, &self.writer));
             self.next_forgetting = Instant::now() + FORGETTING_PAUSE;
@@ -180,14 +183,34 @@ impl Maintainer {
         })
     }
 
-    fn load(&self, mut saved: Loading) {
-        let handle = EmbeddedSet::new(&self.core, &self.writer, saved.set);
-        let loaded = self
-            .check_running()
-            .and_then(|()| saved.rebuild.load(&mut saved.body));
-        if let Err(error) = loaded.and_then(|()| filters::swap_in(&handle, saved.rebuild)) {
-            tracing::warn!("a saved filter was not used, so it will be rebuilt: {error}");
+    fn load_all(&mut self, loading: Vec<Loading>) {
+        let (mut loaded, mut commit) = (Vec::new(), 0);
+        for saved in loading {
+            let set = saved.set.clone();
+            commit = saved.commit;
+            match self.load(saved) {
+                Ok(()) => loaded.push(set),
+                // The files are still good for the next start.
+                Err(_) if self.check_running().is_err() => return,
+                Err(error) => {
+                    tracing::warn!("a saved filter was not used, so it will be rebuilt: {error}");
+                }
+            }
         }
+        let commit = if loaded.is_empty() { 0 } else { commit };
+        self.checkpoints.adopt(&self.core, loaded, commit);
+    }
+
+    fn load(&self, mut saved: Loading) -> Result<()> {
+        let handle = EmbeddedSet::new(&self.core, &self.writer, saved.set);
+        self.check_running()?;
+        saved.rebuild.load(&mut saved.body)?;
+        if saved.lags {
+            filters::catch_up(&handle, &saved.rebuild, saved.commit, || {
+                self.check_running()
+            })?;
+        }
+        filters::swap_in(&handle, saved.rebuild)
     }
 
     fn check_running(&self) -> Result<()> {

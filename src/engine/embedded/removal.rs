@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::handle::EmbeddedSet;
-use super::schema::{self, PREFIX_LEN, Space};
+use super::schema::{self, PREFIX_LEN, Space, StoredRow};
 use super::screen::{Need, Screen};
 use super::state::SetState;
 use super::txn::{RowKey, Txn};
@@ -85,12 +85,16 @@ fn remove_listed(
         check_running()?;
         let mut step = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_ROWS, 0);
         // Each step has its own snapshot, as one would keep the removed keys' tables on the disk.
+        let settled = handle.core.stamps.settled();
         let listed = handle.core.store.snapshot().scan_from(prefix, &from);
-        let mut bytes = 0;
+        let (mut bytes, mut rows) = (0, Vec::new());
         for pair in listed {
-            let key = pair?.0;
+            let (key, value) = pair?;
+            if key[0] == Space::Row as u8 {
+                rows.push(StoredRow::decode(&value)?);
+            }
             step.push_stored(&key[key_start..]);
-            bytes += key.len();
+            bytes += key.len() + value.len();
             if step.positions() == STEP_ROWS || bytes >= STEP_BYTES {
                 from = successor(&key);
                 break;
@@ -99,7 +103,11 @@ fn remove_listed(
         let is_last = step.positions() < STEP_ROWS && bytes < STEP_BYTES;
         let keys = step.finish();
         // Reading the rows here spares the writer from doing it.
-        let screen = handle.screen_blocking(&keys, Need::Row)?;
+        let screen = if rows.len() == keys.len() {
+            Screen::of_rows(settled, handle.core.now(), rows)
+        } else {
+            handle.screen_blocking(&keys, Need::Row)?
+        };
         removed += handle.write_blocking(Grouping::Grouped, move |txn, set| {
             delete(txn, set, (&keys, &screen), 0..keys.len(), which)
         })?;

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::schema::{CLOCK_JUMP, SAVED_FILTERS_NONCE, Space};
+use super::schema::{CLOCK_JUMP, SAVED_FILTERS, Space};
 use super::state::{Core, read_counts};
 use super::time::Jump;
 use super::{damage, reconcile, restore};
@@ -99,7 +99,7 @@ fn reconciled(
     reset: bool,
 ) -> Result<Core> {
     let (mut batch, wall) = (WriteBatch::default(), options.clock.wall());
-    batch.delete(SAVED_FILTERS_NONCE);
+    batch.delete(SAVED_FILTERS);
     if reset {
         // The next start finds a jump that was taken back, and gives the rows their times.
         batch.put(

@@ -64,16 +64,7 @@ pub struct Screen {
 impl Screen {
     /// Does the part that needs no I/O.
     pub fn begin(core: &Core, set: &SetState, keys: &KeyBatch, need: Need) -> Self {
-        let mut screen = Self {
-            settled: core.stamps.settled(),
-            now: core.now(),
-            owners: vec![Owner::Nobody; keys.len()],
-            need,
-            rows: Vec::new(),
-            unread: Vec::new(),
-            negatives: None,
-            false_positives: 0,
-        };
+        let mut screen = Self::new(core.stamps.settled(), core.now(), keys.len(), need);
         let hits = match need {
             Need::Owner => screen.ask_cache(core, set, keys),
             Need::Row => 0,
@@ -86,12 +77,39 @@ impl Screen {
         screen
     }
 
+    /// For a batch whose rows a scan has read, one for each key, after `settled` was taken.
+    pub fn of_rows(settled: u64, now: Millis, rows: Vec<StoredRow>) -> Self {
+        Self {
+            rows: (0..).zip(rows).collect(),
+            ..Self::new(settled, now, 0, Need::Row)
+        }
+    }
+
+    fn new(settled: u64, now: Millis, keys: usize, need: Need) -> Self {
+        Self {
+            settled,
+            now,
+            owners: vec![Owner::Nobody; keys],
+            need,
+            rows: Vec::new(),
+            unread: Vec::new(),
+            negatives: None,
+            false_positives: 0,
+        }
+    }
+
     pub fn reads_left(&self) -> usize {
         self.unread.len()
     }
 
     /// Reads the store. The screen is complete once no reads are left.
-    pub fn read(&mut self, core: &Core, set: &SetState, keys: &KeyBatch, reach: Reach) -> Result<()> {
+    pub fn read(
+        &mut self,
+        core: &Core,
+        set: &SetState,
+        keys: &KeyBatch,
+        reach: Reach,
+    ) -> Result<()> {
         if !self.unread.is_empty() {
             self.ask_store(core, set, keys, reach)?;
         }
@@ -150,7 +168,13 @@ impl Screen {
         self.negatives = Some(maybe.len() - self.unread.len());
     }
 
-    fn ask_store(&mut self, core: &Core, set: &SetState, keys: &KeyBatch, reach: Reach) -> Result<()> {
+    fn ask_store(
+        &mut self,
+        core: &Core,
+        set: &SetState,
+        keys: &KeyBatch,
+        reach: Reach,
+    ) -> Result<()> {
         let (snapshot, prefix) = (core.store.snapshot(), Space::Row.prefix(set.id));
         let (mut bytes, mut fills) = (Vec::new(), Vec::new());
         for step in std::mem::take(&mut self.unread).chunks(STEP_KEYS) {

@@ -54,12 +54,13 @@ impl Core {
         }
         let counts = sets.values().map(|set| set.counts());
         let time = Time::start(options.clock.clone(), &*snapshot, counts)?;
-        let cache = HotCache::new(options.cache_memory, parallelism().pow(2).min(64)).map_err(|_| {
-            let size = Size(options.cache_memory);
-            Error::Invalid(format!(
-                "the system has no room for a `cache_memory` of {size}: lower it"
-            ))
-        })?;
+        let cache =
+            HotCache::new(options.cache_memory, parallelism().pow(2).min(64)).map_err(|_| {
+                let size = Size(options.cache_memory);
+                Error::Invalid(format!(
+                    "the system has no room for a `cache_memory` of {size}: lower it"
+                ))
+            })?;
         let core = Self {
             cache,
             stamps: Stamps::new(),

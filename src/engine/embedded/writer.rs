@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::schema::SAVED_FILTERS_NONCE;
+use super::schema::NOTHING;
 use super::state::Core;
 use super::txn::Txn;
 use crate::lsm::WriteBatch;
@@ -74,7 +74,6 @@ impl Writer {
             core,
             jobs,
             status: status.clone(),
-            nonce_erased: false,
         };
         Ok(Self {
             queue,
@@ -184,7 +183,6 @@ struct WriterThread {
     core: Arc<Core>,
     jobs: mpsc::Receiver<Message>,
     status: Arc<WriterStatus>,
-    nonce_erased: bool,
 }
 
 impl WriterThread {
@@ -232,13 +230,9 @@ impl WriterThread {
         held_back
     }
 
-    fn commit(&mut self, mut txn: Txn<'_>) -> Result<()> {
+    fn commit(&mut self, txn: Txn<'_>) -> Result<()> {
         if txn.is_empty() {
             return txn.commit();
-        }
-        // The first write makes the saved filters stale, so it also deletes their nonce.
-        if !self.nonce_erased {
-            txn.batch.delete(SAVED_FILTERS_NONCE);
         }
         let started = Instant::now();
         *self.status.committing_since.lock() = Some(started);
@@ -246,7 +240,6 @@ impl WriterThread {
         *self.status.committing_since.lock() = None;
         let (seconds, failed) = (started.elapsed().as_secs_f64(), outcome.is_err());
         self.core.options.commit_seconds.observe(seconds);
-        self.nonce_erased |= !failed;
         self.status.failed_commits.fetch_add(failed.into(), Relaxed);
         // A damaged block fails only the commits that read it.
         if !matches!(outcome, Err(Error::Damaged { .. })) {
@@ -271,7 +264,7 @@ impl WriterThread {
             return Ok(());
         }
         let mut batch = WriteBatch::default();
-        batch.delete(SAVED_FILTERS_NONCE);
+        batch.delete(NOTHING);
         self.core.store.commit(&batch)
     }
 

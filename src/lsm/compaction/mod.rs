@@ -1,5 +1,5 @@
 //! The compactor: one thread that chooses merges and takes their steps in turn, so that a small
-//! merge never waits for the whole of a large one.
+//! merge never waits for the whole of a large one. With cores to spare, tiers step side by side.
 //!
 //! | Merge | Runs | Range | Why |
 //! |---|---|---|---|
@@ -20,9 +20,12 @@ use self::step::Merge;
 use super::keys;
 use super::run::{self, Extent, Run};
 use super::state::State;
+use crate::util::in_parallel;
 use crate::{Error, Result};
 
 const PAUSE: Duration = Duration::from_secs(1);
+/// The longest time between the flushes of a bulk load.
+const BULK_GAP: Duration = Duration::from_millis(500);
 const READERS_PAUSE: Duration = Duration::from_millis(10);
 const RECHECK: Duration = Duration::from_secs(10);
 
@@ -40,7 +43,7 @@ pub fn compact_until_closed(state: &State) {
         next_recheck: Instant::now(),
     };
     while state.check_open().is_ok() {
-        let known_damage = run::lost(&state.runs());
+        let (began, known_damage) = (Instant::now(), run::lost(&state.runs()));
         let outcome = compactor.round();
         // The next round goes around a damaged block that this one has found.
         let is_new_damage = |error: &Error| {
@@ -63,6 +66,10 @@ pub fn compact_until_closed(state: &State) {
             Err(_) => state.pause(&mut work, PAUSE),
             Ok(false) if !is_urgent && state.check_open().is_ok() => {
                 let until = compactor.scrub.due().min(Instant::now() + PAUSE);
+                let bulk_end = work.last_flush.map(|last| last + BULK_GAP);
+                let until = bulk_end
+                    .filter(|&end| end > began)
+                    .map_or(until, |end| end.min(until));
                 state.changed.wait_until(&mut work, until);
             }
             Ok(_) => {}
@@ -139,12 +146,20 @@ impl Compactor<'_> {
         }
         // Each merge under way takes room, so on a full disk purges go on alone.
         let has_turn = self.purges.is_empty() || state.room() > 0;
-        let Some(tier) = self.tiers.last_mut().filter(|_| has_turn) else {
+        if self.tiers.is_empty() || !has_turn {
             return Ok(Step::None);
+        }
+        // They have no run in common.
+        let threads = if state.has_ample_room() {
+            state.options.threads
+        } else {
+            1
         };
-        tier.step(state)?;
+        let stepped = in_parallel(self.tiers.iter_mut().rev().take(threads), |tier| {
+            tier.step(state)
+        });
         self.tiers.retain(|tier| !tier.is_done());
-        Ok(Step::Taken)
+        stepped.map(|_| Step::Taken)
     }
 
     /// Tables that hold only garbage are deleted unread.
@@ -209,7 +224,15 @@ impl Compactor<'_> {
         };
         let is_free = |run: &&Run| self.tiers.last().is_none_or(|it| run.id > *it.runs.end());
         let sizes = Vec::from_iter(runs.iter().take_while(is_free).map(size));
-        let group = tiers::choose(&sizes, self.state.options.write_buffer / 128)?;
+        let last_flush = self.state.background.lock().last_flush;
+        let is_bulk =
+            last_flush.is_some_and(|last| last.elapsed() < BULK_GAP) && self.state.has_ample_room();
+        let width = if is_bulk {
+            tiers::BULK_WIDTH
+        } else {
+            tiers::WIDTH
+        };
+        let group = tiers::choose(&sizes, self.state.options.write_buffer / 128, width)?;
         let merge = Merge {
             runs: runs[group.end - 1].id..=runs[group.start].id,
             keys: keys::everything(),

@@ -83,6 +83,12 @@ impl Merge {
             drop(entries);
             let mut written = writer.finish(&keys)?;
             state.install(None, |runs| {
+                let inputs = runs.iter().filter(|run| ids.contains(&run.id));
+                let merged = inputs.flat_map(|run| run.overlapping(&keys));
+                let last_commit = merged.map(|extent| extent.last_commit).max();
+                for extent in &mut written {
+                    extent.last_commit = last_commit.unwrap_or(u64::MAX);
+                }
                 for run in runs.iter_mut().rev().filter(|run| ids.contains(&run.id)) {
                     run.replace(&keys, written.drain(..));
                 }

@@ -3,14 +3,17 @@
 use std::ops::Range;
 
 /// Fewer runs than this are not worth merging.
-const WIDTH: usize = 4;
+pub const WIDTH: usize = 4;
+
+/// The same while flushes follow each other closely. A bulk load then rewrites its keys less often.
+pub const BULK_WIDTH: usize = 8;
 
 /// Picks neighbours to merge, from sizes listed newest first. A run that has nothing to give has
 /// the size 0, and one that is smaller than `least` counts as that large.
 ///
 /// A run joins the newer ones once they together are about its size. So a key is rewritten once
 /// for each doubling of the store, at most, and the number of runs grows as slowly.
-pub fn choose(sizes: &[u64], least: u64) -> Option<Range<usize>> {
+pub fn choose(sizes: &[u64], least: u64, least_width: usize) -> Option<Range<usize>> {
     (0..sizes.len()).find_map(|start| {
         let mut total = sizes[start].max(least);
         let joins = |&&size: &&u64| {
@@ -24,7 +27,7 @@ pub fn choose(sizes: &[u64], least: u64) -> Option<Range<usize>> {
             .iter()
             .filter(|&&size| size > 0)
             .count();
-        (width >= WIDTH).then_some(group)
+        (width >= least_width).then_some(group)
     })
 }
 
@@ -44,7 +47,7 @@ mod tests {
             };
             sizes.insert(0, size);
             flushed += size;
-            while let Some(range) = choose(&sizes, 0) {
+            while let Some(range) = choose(&sizes, 0, WIDTH) {
                 let merged: u64 = sizes[range.clone()].iter().sum();
                 sizes.splice(range, [merged]);
                 rewritten += merged;
@@ -56,7 +59,7 @@ mod tests {
 
     #[test]
     fn runs_with_nothing_to_give_neither_cause_nor_stop_a_merge() {
-        assert_eq!(choose(&[5, 0, 0, 0, 5, 5], 0), None);
-        assert_eq!(choose(&[5, 5, 0, 5, 5, 99], 0), Some(0..5));
+        assert_eq!(choose(&[5, 0, 0, 0, 5, 5], 0, WIDTH), None);
+        assert_eq!(choose(&[5, 5, 0, 5, 5, 99], 0, WIDTH), Some(0..5));
     }
 }

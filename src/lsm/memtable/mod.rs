@@ -170,6 +170,15 @@ impl Memtable {
         prefetch(self.slots(), self.home(hash));
     }
 
+    /// For when the key's slot has arrived.
+    #[inline]
+    pub fn prefetch_record(&self, hash: u64) {
+        let bits = self.slots()[self.home(hash)].load(Ordering::Relaxed);
+        if bits >> 32 == hash >> 32 {
+            (0..2).for_each(|line| prefetch(self.records(), bits as u32 as usize + 64 * line));
+        }
+    }
+
     /// `Some(None)` if the key was deleted here.
     #[inline]
     pub fn get(&self, key: &[u8], hash: u64, instant: usize) -> Option<Option<&[u8]>> {

@@ -11,10 +11,11 @@ use super::{ArenaRecord, Memtable};
 use crate::Result;
 use crate::lsm::OpKind;
 use crate::lsm::block::shared_len;
-use crate::lsm::keys::{DIGIT_BYTES, digit};
+use crate::lsm::keys::{self, DIGIT_BYTES, KeyRange, digit};
 use crate::lsm::merge::Cursor;
 use crate::util::prefetch;
 
+const SAMPLES_PER_PART: usize = 64;
 const AHEAD: usize = 12;
 
 impl Memtable {
@@ -34,9 +35,22 @@ impl Memtable {
         runs.into_iter().rev().map(cursor).collect()
     }
 
-    /// What a table must keep of this memtable.
-    pub fn scan_all(self: &Arc<Self>) -> Box<dyn Cursor> {
+    /// At most `parts` ranges that cover all keys, with about as many records in each.
+    pub fn divide(&self, parts: usize) -> Vec<KeyRange> {
+        let summary = self.summary.lock();
+        let offsets = summary.by_space.iter().flatten();
+        let sample = offsets.step_by(summary.records / (SAMPLES_PER_PART * parts) + 1);
+        let sample = sample.map(|&offset| self.key(offset)).collect();
+        keys::divide(&keys::everything(), sample, parts)
+    }
+
+    /// What a table must keep of this memtable's records in a range.
+    pub fn scan_whole(self: &Arc<Self>, keys: &KeyRange) -> Box<dyn Cursor> {
         let mut offsets = self.summary.lock().by_space.concat();
+        if *keys != keys::everything() {
+            offsets.retain(|&offset| (&*keys.start..&*keys.end).contains(&self.key(offset)));
+            offsets.shrink_to_fit();
+        }
         self.sort(&mut offsets);
         Box::new(RunCursor {
             table: self.clone(),
@@ -125,7 +139,7 @@ struct RunCursor {
     next: usize,
     present: Option<u32>,
     instant: usize,
-    /// Whether the run has all of the memtable's records.
+    /// Whether the run has all of the memtable's records for its keys.
     is_whole: bool,
 }
 

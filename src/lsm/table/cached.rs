@@ -55,7 +55,12 @@ impl SsTable {
     #[cfg(target_os = "linux")]
     pub fn request_block(&self, place: &Range<u64>) {
         let len = std::num::NonZero::new(place.end - place.start);
-        let _ = rustix::fs::fadvise(&self.file.file, place.start, len, rustix::fs::Advice::WillNeed);
+        let _ = rustix::fs::fadvise(
+            &self.file.file,
+            place.start,
+            len,
+            rustix::fs::Advice::WillNeed,
+        );
     }
 
     #[cfg(not(target_os = "linux"))]
@@ -83,7 +88,11 @@ impl SsTable {
             let file = MappedFile::new(&self.file.file, bytes.try_into().ok()?).ok()?;
             let context = self.context.clone();
             let taken = mappable.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes));
-            taken.ok().map(|_| Mapping { file, bytes, context })
+            taken.ok().map(|_| Mapping {
+                file,
+                bytes,
+                context,
+            })
         };
         let mapping = match self.mapping.get() {
             None if mappable.load(Relaxed) >= bytes => self.mapping.get_or_init(map),

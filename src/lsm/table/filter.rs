@@ -6,7 +6,7 @@ use crate::util::prefetch;
 const BITS_PER_KEY: usize = 10;
 
 /// The filter is checksummed in pages of this size, so that one can be read alone.
-pub const PAGE_BYTES: usize = 4096;
+pub const PAGE_BYTES: usize = 1024;
 
 pub fn build(hashes: &[u64]) -> Vec<u8> {
     let mut filter = vec![0; (hashes.len() * BITS_PER_KEY).div_ceil(64) * 8];

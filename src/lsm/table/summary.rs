@@ -52,8 +52,8 @@ impl SsTable {
             });
         let mut pages = self.directory.pages.iter();
         let is_index_sound = pages.all(|page| sound(page.place.clone(), page.checksum).is_some());
-        let groups = (is_filter_sound && is_index_sound)
-            .then(|| Groups::read(&bytes[..index_bytes], 0));
+        let groups =
+            (is_filter_sound && is_index_sound).then(|| Groups::read(&bytes[..index_bytes], 0));
         let Some(Ok(groups)) = groups else {
             self.check_summary();
             return None;

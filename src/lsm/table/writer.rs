@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::directory::{Directory, is_page_full};
 use super::{FILTER_PAGE_BYTES, SsTable, TableContext, TableFile, TableMeta, filter};
 use crate::Result;
+use crate::lsm::SYNC_BYTES;
 use crate::lsm::block::BlockWriter;
 use crate::lsm::folder::{TABLE, cannot};
 use crate::lsm::index::IndexWriter;
@@ -21,9 +22,6 @@ const BOUND_SHARE: usize = 8;
 const BLOCK_ENTRIES: usize = 256;
 
 const WRITE_BYTES: usize = 256 << 10;
-
-/// A table is synced in steps, so that a commit's sync never queues behind much of it.
-const SYNC_BYTES: u64 = 8 << 20;
 
 pub struct SsTableWriter {
     context: Arc<TableContext>,
@@ -44,7 +42,11 @@ pub struct SsTableWriter {
 }
 
 impl SsTableWriter {
-    pub fn create(context: &Arc<TableContext>, block_bytes: usize, with_filter: bool) -> Result<Self> {
+    pub fn create(
+        context: &Arc<TableContext>,
+        block_bytes: usize,
+        with_filter: bool,
+    ) -> Result<Self> {
         let id = context.next_id.fetch_add(1, Relaxed);
         let path = context.folder.numbered(id, TABLE);
         Ok(Self {

@@ -1,11 +1,14 @@
 //! Reads a request's body within the limits on its size, its time and the server's memory.
 
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
+use hyper::body::{Body, Frame, Incoming};
 use tokio::time::{Instant, timeout_at};
 
 use super::app::App;
@@ -100,6 +103,9 @@ impl Pace {
         holds: Option<&BodyPool>,
     ) -> Result<Option<Bytes>, Problem> {
         let frame = loop {
+            if let Some(frame) = within_two_polls(body).await {
+                break frame;
+            }
             if let Ok(frame) = timeout_at(self.next_tick, body.frame()).await {
                 break frame;
             }
@@ -134,6 +140,20 @@ impl Pace {
         }
         Ok(())
     }
+}
+
+/// What came with the head is handed over just after the first poll, and so needs no timer.
+async fn within_two_polls(body: &mut Incoming) -> Option<Option<hyper::Result<Frame<Bytes>>>> {
+    let mut is_first = true;
+    poll_fn(|cx| match Pin::new(&mut *body).poll_frame(cx) {
+        Poll::Pending if std::mem::take(&mut is_first) => {
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        }
+        Poll::Pending => Poll::Ready(None),
+        Poll::Ready(frame) => Poll::Ready(Some(frame)),
+    })
+    .await
 }
 
 fn too_large(app: &App) -> Problem {

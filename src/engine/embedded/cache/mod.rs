@@ -31,7 +31,10 @@ impl HotCache {
     }
 
     pub fn memory_bytes(&self) -> u64 {
-        self.0.iter().map(|shard| shard.0.read().memory_bytes()).sum()
+        self.0
+            .iter()
+            .map(|shard| shard.0.read().memory_bytes())
+            .sum()
     }
 
     /// Looks up many keys, calling `found` with the index in `hashes` of each hit.
@@ -73,6 +76,9 @@ impl HotCache {
         // A ring uses the lowest bits and the highest.
         let shard = |key: &(u64, usize)| (key.0 >> 24) as usize & (self.0.len() - 1);
         let mut hashes = Vec::from_iter(hashes.zip(0..));
+        if let ([only], [_, ..]) = (&*self.0, &*hashes) {
+            return visit(&only.0, &hashes);
+        }
         hashes.sort_unstable_by_key(shard);
         for keys in hashes.chunk_by(|a, b| shard(a) == shard(b)) {
             visit(&self.0[shard(&keys[0])].0, keys);
@@ -104,6 +110,9 @@ mod tests {
         let note = |index: usize, hit: Hit<'_>| found[index] = Some(hit.cached.expires_at);
         cache.get_each(0, &hashes, |index| &keys[index], note);
         assert_eq!(cache.0.len(), 4);
-        assert_eq!(found, Vec::from_iter((0..1000).map(|n| (n % 2 == 0).then_some(n))));
+        assert_eq!(
+            found,
+            Vec::from_iter((0..1000).map(|n| (n % 2 == 0).then_some(n)))
+        );
     }
 }

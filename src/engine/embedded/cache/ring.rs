@@ -8,8 +8,8 @@ use std::borrow::Cow;
 
 use memmap2::MmapMut;
 
-use crate::engine::embedded::schema::{LAST_TIME, SetId, StoredRow};
 use crate::Result;
+use crate::engine::embedded::schema::{LAST_TIME, SetId, StoredRow};
 use crate::model::{MAX_VERSION_BYTES, RetryId};
 use crate::util::{Millis, prefetch, zeroed};
 
@@ -23,8 +23,8 @@ const HEADER: usize = 20;
 const HAS_VERSION: u64 = 1 << 63;
 const HAS_CHANGED: u64 = 1 << 62;
 
-/// How many keys ahead the buckets, and then the entries, are prefetched.
-const AHEAD: usize = 8;
+/// For how many keys at once the buckets, and then the entries, are prefetched.
+const STEP: usize = 16;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Cached<'a> {
@@ -107,21 +107,25 @@ impl Ring {
         key: impl Fn(usize) -> &'a [u8],
         mut found: impl FnMut(usize, Hit<'_>),
     ) {
-        for &(hash, _) in hashes.iter().take(2 * AHEAD) {
-            self.prefetch(hash);
-        }
-        for (at, &(hash, index)) in hashes.iter().enumerate() {
-            if let Some(&(later, _)) = hashes.get(at + 2 * AHEAD) {
-                self.prefetch(later);
+        let fetch_buckets = |step: &[(u64, usize)]| step.iter().for_each(|it| self.prefetch(it.0));
+        let mut later_steps = hashes.chunks(STEP);
+        later_steps.next().inspect(|first| fetch_buckets(first));
+        for step in hashes.chunks(STEP) {
+            let (mut tagged, mut count) = ([(0, 0, 0); STEP], 0);
+            for &(hash, index) in step {
+                // A second key with this tag is rare, and only misses the cache.
+                if let Some((_, position)) = self.tagged(hash).next() {
+                    prefetch(self.entry(position), 0);
+                    prefetch(self.entry(position), 64);
+                    (tagged[count], count) = ((hash, index, position), count + 1);
+                }
             }
-            if let Some((_, position)) = hashes.get(at + AHEAD).and_then(|it| self.tagged(it.0).next())
-            {
-                let entry = self.entry(position);
-                prefetch(entry, 0);
-                prefetch(entry, 64);
-            }
-            let key = key(index);
-            if let Some((_, position)) = self.find(CacheKey { set, hash, key }) {
+            later_steps.next().inspect(|next| fetch_buckets(next));
+            for &(hash, index, position) in &tagged[..count] {
+                let key = key(index);
+                if !self.is_at(position, CacheKey { set, hash, key }) {
+                    continue;
+                }
                 let entry = self.entry(position);
                 let (expiry, rest) = (word(entry, 8), &entry[HEADER + key.len()..]);
                 let version = || &rest[2..][..u16::from_ne_bytes([rest[0], rest[1]]).into()];
@@ -145,7 +149,10 @@ impl Ring {
     /// Sets a key's entry, or with `None` forgets it.
     pub fn put(&mut self, key: CacheKey<'_>, cached: Option<&Cached<'_>>) {
         let bucket = self.bucket_of(key.hash);
-        let present = self.find(key).map(|(slot, _)| slot);
+        let present = self
+            .tagged(key.hash)
+            .find(|it| self.is_at(it.1, key))
+            .map(|(slot, _)| slot);
         let Some(cached) = cached.filter(|_| key.key.len() <= Self::MAX_KEY) else {
             if let Some(slot) = present {
                 self.buckets_mut()[bucket][slot] = 0;
@@ -189,21 +196,21 @@ impl Ring {
     /// Whether the ring, or newer entries in its bucket, will soon push an entry out.
     #[inline]
     fn is_fading(&self, hash: u64, position: u64) -> bool {
-        let slots = self.buckets()[self.bucket_of(hash)].iter();
-        let newer = slots
-            .filter(|&slot| slot & POSITION_MASK > position)
-            .count();
-        newer >= 6 || self.head - position > self.ring_len / 4 * 3
+        let (age, slots) = (self.head - position, &self.buckets()[self.bucket_of(hash)]);
+        let newer = || {
+            slots
+                .iter()
+                .filter(|&slot| slot & POSITION_MASK > position)
+                .count()
+        };
+        age > self.ring_len / 4 * 3 || age > self.ring_len / 8 && newer() >= 6
     }
 
-    /// The slot and position of a key's entry.
     #[inline]
-    fn find(&self, key: CacheKey<'_>) -> Option<(usize, u64)> {
-        self.tagged(key.hash).find(|&(_, position)| {
-            let entry = self.entry(position);
-            let len = ((word(entry, 8) & !(HAS_VERSION | HAS_CHANGED)) >> 48) as usize;
-            entry[16..HEADER] == key.set.to_ne_bytes() && entry[HEADER..HEADER + len] == *key.key
-        })
+    fn is_at(&self, position: u64, key: CacheKey<'_>) -> bool {
+        let entry = self.entry(position);
+        let len = ((word(entry, 8) & !(HAS_VERSION | HAS_CHANGED)) >> 48) as usize;
+        entry[16..HEADER] == key.set.to_ne_bytes() && entry[HEADER..HEADER + len] == *key.key
     }
 
     /// The slots with this hash's tag whose entries the ring has not overwritten.
@@ -225,7 +232,13 @@ impl Ring {
     #[inline]
     fn entry(&self, position: u64) -> &[u8] {
         let (age, head) = ((self.head - position) as usize, self.head_at);
-        &self.ring[head + if age > head { self.ring_len as usize } else { 0 } - age..]
+        &self.ring[head
+            + if age > head {
+                self.ring_len as usize
+            } else {
+                0
+            }
+            - age..]
     }
 
     #[inline]

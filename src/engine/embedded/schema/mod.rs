@@ -39,8 +39,11 @@ pub const NEXT_SET_ID: &[u8] = b"\0next-set";
 /// Present in every store that has had a set, unless it still has the counts of format 1.
 pub const UPGRADED: &[u8] = b"\0upgraded";
 
-/// The nonce of the saved filters. A clean stop writes it, and the next commit deletes it.
-pub const SAVED_FILTERS_NONCE: &[u8] = b"\0snapshots";
+/// The nonce of the saved filters, and the last commit that they cover.
+pub const SAVED_FILTERS: &[u8] = b"\0snapshots";
+
+/// Never present. Deleting it is a write that changes nothing.
+pub const NOTHING: &[u8] = b"\0nothing";
 
 /// Present while a jump of the clock is in doubt.
 pub const CLOCK_JUMP: &[u8] = b"\0clock";
