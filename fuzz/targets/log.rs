@@ -20,11 +20,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         return assert_eq!(rest, frame);
     };
     assert!(rest.is_empty());
-    let mut again = WriteBatch::default();
-    for op in batch.ops() {
-        again.push(op.kind, op.key, &[], op.value);
-    }
-    assert_eq!(again, batch);
+    assert_eq!(WriteBatch::decode(&batch.encode()).as_ref(), Some(&batch));
 
     let torn = &frame[..frame.len() - 1];
     assert_eq!(decode_frame(&mut &torn[..], SALT, COMMIT), None);

@@ -25,8 +25,8 @@ const GROUP: usize = 1024;
 /// three times as fast as bursts.
 const IN_FLIGHT: usize = 32;
 
-/// Below this many keys, there is too little to overlap and a plain loop is faster.
-const MIN_GROUP: usize = 4;
+/// Below this many keys, rounds have too little to overlap, and all cells are fetched at once.
+const MIN_GROUP: usize = 16;
 
 /// The bytes that a saved filter moves at a time.
 const COPY_BYTES: usize = 64 << 10;
@@ -202,6 +202,8 @@ impl<const BITS: u64> BloomFilter<BITS> {
 impl<const BITS: u64> Filter for BloomFilter<BITS> {
     fn contains(&self, hashes: &[u64], present: &mut [bool]) {
         if hashes.len() < MIN_GROUP {
+            let places = hashes.iter().flat_map(|&hash| self.grid.places(hash));
+            places.for_each(|at| prefetch(&self.bytes, at.0));
             for (&hash, present) in hashes.iter().zip(present) {
                 *present |= (self.grid.places(hash)).all(|at| Self::is_set(&self.bytes, at));
             }

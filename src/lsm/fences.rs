@@ -51,6 +51,22 @@ pub struct Search {
     stretch: u32,
 }
 
+/// The fences before these are below a key, and those after them are above it.
+#[derive(Clone, Default)]
+pub struct Ties(Range<u32>);
+
+impl Ties {
+    pub fn range(&self) -> Range<usize> {
+        self.0.start as usize..self.0.end as usize
+    }
+
+    /// How many fences are at most the key.
+    #[inline]
+    pub fn count_up_to<'a>(&self, key: &[u8], fence: impl Fn(usize) -> &'a [u8]) -> usize {
+        self.range().start + self.range().take_while(|&nth| fence(nth) <= key).count()
+    }
+}
+
 impl Fences {
     /// `fence` gives each of `count` keys, which strictly ascend.
     pub fn new<'a>(count: usize, fence: impl Fn(usize) -> &'a [u8]) -> Self {
@@ -97,7 +113,7 @@ impl Fences {
         });
     }
 
-    /// Prefetches what `count_up_to` will read first.
+    /// Prefetches what `ties` will read first.
     #[inline]
     pub fn begin(&self, key: &[u8]) -> Search {
         let root = self.nodes.first();
@@ -108,14 +124,9 @@ impl Fences {
         search
     }
 
-    /// How many of the keys are at most `key`.
+    /// The few fences that must be compared whole.
     #[inline]
-    pub fn count_up_to<'a>(
-        &self,
-        mut search: Search,
-        key: &[u8],
-        fence: impl Fn(usize) -> &'a [u8],
-    ) -> usize {
+    pub fn ties(&self, mut search: Search, key: &[u8]) -> Ties {
         while let stretch @ [_, ..] = &self.branches[search.stretch as usize..] {
             // This stops at the node's last branch at the latest, and takes no branch on the data.
             let count_below = |(count, goes_on), branch: &Branch| {
@@ -132,16 +143,15 @@ impl Fences {
                 child,
             } = stretch[at];
             if digit != search.digit {
-                return first as usize;
+                return Ties(first..first);
             }
             if child == 0 {
-                let ties = first as usize..stretch[at + 1].first as usize;
-                return first as usize + ties.take_while(|&nth| fence(nth) <= key).count();
+                return Ties(first..stretch[at + 1].first);
             }
             let depth = search.depth as usize + DIGIT_BYTES;
             search = self.enter(&self.nodes[child as usize], key, depth);
         }
-        0
+        Ties::default()
     }
 
     #[inline]
@@ -191,7 +201,7 @@ mod tests {
             let fences = Fences::new(keys.len(), |nth| &keys[nth]);
             for key in (0..2000).map(|_| some_key()).chain(keys.clone()) {
                 assert_eq!(
-                    fences.count_up_to(fences.begin(&key), &key, |nth| &keys[nth]),
+                    (fences.ties(fences.begin(&key), &key)).count_up_to(&key, |nth| &keys[nth]),
                     keys.partition_point(|other| *other <= key)
                 );
             }

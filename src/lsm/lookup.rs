@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::Reach;
 use super::block::BlockReader;
-use super::fences::Search;
+use super::fences::{Search, Ties};
 use super::run::{Extent, Runs};
 use super::table::SsTable;
 use crate::Result;
@@ -96,21 +96,21 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
     /// Takes the wanted keys, and gives each one's next block.
     fn find_blocks(&mut self) -> Result<Vec<BlockRead<'a>>> {
         let candidates = self.pass_filters();
-        let groups = Vec::from_iter(candidates.iter().map(|(wanted, extent, search)| {
+        let ties = Vec::from_iter(candidates.iter().map(|(wanted, extent, search)| {
             let summary = extent.summary.as_ref();
-            summary.map_or(0, |summary| summary.group_of(*search, wanted.key))
+            summary.map_or_else(Ties::default, |summary| summary.narrow(*search, wanted.key))
         }));
         let prefetch = |nth: usize| {
             let summary = candidates.get(nth).and_then(|it| it.1.summary.as_ref());
-            summary.inspect(|summary| summary.prefetch_group(groups[nth]));
+            summary.inspect(|summary| summary.prefetch_groups(&ties[nth]));
         };
         (0..AHEAD).for_each(prefetch);
         let mut reads = Vec::with_capacity(candidates.len());
-        for (nth, (&(wanted, extent, _), &group)) in candidates.iter().zip(&groups).enumerate() {
+        for (nth, (&(wanted, extent, _), ties)) in candidates.iter().zip(&ties).enumerate() {
             prefetch(nth + AHEAD);
             let table = &*extent.table;
             let place = match &extent.summary {
-                Some(summary) => table.parsed(summary.find(group, wanted.key))?,
+                Some(summary) => table.parsed(summary.find(ties, wanted.key))?,
                 None => table.find(wanted.key)?,
             };
             match place {
@@ -168,12 +168,15 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
     fn read_blocks(&mut self, reads: &[BlockRead<'a>]) -> Result<()> {
         let (mut buffer, mut len, mut missed) = (Vec::new(), None, Vec::new());
         let may_map = self.reach == Reach::Disk && reads.len() > MIN_MAPPED_READS;
-        // Mapped reads wait for the disk one at a time, so they stop at the first sign of that.
-        let mut mapping_since = may_map.then(Instant::now);
+        let mut mapping_since = None;
         for (nth, read) in reads.iter().enumerate() {
             let BlockRead { table, place, .. } = read;
-            if let Some(since) = mapping_since.filter(|_| nth < 2 || nth % STALL_READS == 0) {
-                mapping_since = Some(Instant::now()).filter(|&now| now - since < STALL);
+            // Mapped reads would wait for the disk one at a time. So they pause after a stall, and
+            // end once a block turns out not to be cached.
+            if may_map && (nth == 1 || nth % STALL_READS == 0) {
+                let now = Instant::now();
+                let has_stalled = mapping_since.is_some_and(|since| now - since > STALL);
+                mapping_since = (nth > 0 && !has_stalled && missed.is_empty()).then_some(now);
             }
             // The links of one page are often neighbours in the store too.
             let is_same =

@@ -148,7 +148,8 @@ impl Runs {
     #[inline]
     pub fn reaching(&self, place: usize, key: &[u8]) -> Option<&Extent> {
         let (extents, ends) = (&self.runs[place].extents, &self.ends[place]);
-        extents.get(ends.count_up_to(ends.begin(key), key, |nth| &extents[nth].keys.end))
+        let ties = ends.ties(ends.begin(key), key);
+        extents.get(ties.count_up_to(key, |nth| &extents[nth].keys.end))
     }
 }
 

@@ -54,7 +54,7 @@ async fn a_no_from_the_filter_skips_the_store() {
 }
 
 #[tokio::test]
-async fn a_saved_filter_is_used_after_a_clean_stop_and_never_after_a_later_write() {
+async fn a_saved_filter_is_used_after_a_clean_stop_and_never_hides_a_later_write() {
     let mut rig = Rig::on_real_disk();
     let set = rig.put("set", r#"{"capacity":10000,"fpr":0.0001}"#).await;
     add(&*set, 0..100).await;
@@ -70,8 +70,44 @@ async fn a_saved_filter_is_used_after_a_clean_stop_and_never_after_a_later_write
     rig.crash();
     let set = rig.set("set").await;
     settled(&*set).await;
-    assert_eq!(set.maybe(removed).await, Ok(vec![false]));
     assert_eq!(set.maybe(batch(&*set, ["key/100"])).await, Ok(vec![true]));
+}
+
+#[tokio::test]
+async fn a_large_filter_comes_back_from_its_checkpoint_with_the_keys_claimed_since() {
+    let mut rig = Rig::on_real_disk();
+    let mut set = rig.put("set", r#"{"capacity":40000,"fpr":0.0001}"#).await;
+    let key = |n: u32| format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&n.to_le_bytes()));
+    let claim = async |set: &dyn KeySet, numbers: std::ops::Range<u32>| {
+        for start in numbers.step_by(500) {
+            let keys = batch(set, (start..start + 500).map(key));
+            set.claim(keys, Claim::default()).await.unwrap();
+        }
+    };
+    claim(&*set, 0..500).await;
+    // Only a rebuild would clear its bits.
+    set.remove(batch(&*set, [key(0)])).await.unwrap();
+    claim(&*set, 500..20_000).await;
+    let folder = rig.dir.path().join("filters");
+    let saved = || {
+        let files = std::fs::read_dir(&folder).into_iter().flatten().flatten();
+        files
+            .filter(|it| it.path().extension().unwrap() == "filter")
+            .count()
+    };
+    eventually("a checkpoint", async || saved() == 1).await;
+
+    for end in [22_000, 24_000] {
+        claim(&*set, end - 2000..end).await;
+        rig.crash();
+        set = rig.set("set").await;
+        settled(&*set).await;
+        let maybe = set.maybe(batch(&*set, (0..end).map(key))).await.unwrap();
+        assert!(!maybe.contains(&false));
+        assert_eq!(set.maybe(batch(&*set, ["other"])).await, Ok(vec![false]));
+    }
+    rig.engine().delete_set("set").await.unwrap();
+    eventually("its deletion", async || saved() == 0).await;
 }
 
 #[tokio::test]

@@ -165,7 +165,7 @@ fn work_off(server: &Server) -> u64 {
 fn a_queue_is_worked_off_around_a_damaged_block_and_a_repair_brings_the_rest_back() {
     let data = queued_folder();
     // Each key has a row and an entry in the queue; this finds one of them.
-    harm_table(data.path(), 500, |bytes| bytes.fill(0));
+    harm_table(data.path(), 525, |bytes| bytes.fill(0));
     let mut server = server_on(data.path()).start();
     let before = work_off(&server);
     assert!((1980..2000).contains(&before), "{before}");

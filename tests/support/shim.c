@@ -16,14 +16,19 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <time.h>
 #include <unistd.h>
@@ -137,6 +142,29 @@ ssize_t pwrite64(int fd, const void *bytes, size_t length, off64_t offset) {
     ssize_t written = REAL(pwrite64)(fd, bytes, last ? torn : length, offset);
     if (last) crash();
     return written;
+}
+
+// So that every read comes to pread64, the files can be neither mapped nor read without waiting,
+// as on some real file systems.
+void *mmap64(void *at, size_t length, int protection, int flags, int fd, off64_t offset) {
+    if (fd >= 0 && flags & MAP_SHARED) {
+        errno = ENODEV;
+        return MAP_FAILED;
+    }
+    return REAL(mmap64)(at, length, protection, flags, fd, offset);
+}
+
+__attribute__((constructor)) static void refuse_preadv2(void) {
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_preadv2, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EOPNOTSUPP),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = {sizeof steps / sizeof *steps, steps};
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) {
+        abort();
+    }
 }
 
 ssize_t pread64(int fd, void *bytes, size_t length, off64_t offset) {

@@ -32,10 +32,14 @@ pub async fn claim(
     let bytes = keys.memory_bytes() + payloads.sum::<usize>();
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
         txn.check_room(bytes)?;
-        take_free_keys(txn, set, &keys, &screen, &claim, &mut new).map(|()| new)
+        take_free_keys(txn, set, &keys, &screen, &claim, &mut new)?;
+        // Memory is freed more quickly on the thread that it came from.
+        Ok((new, screen, claim))
     };
     // Boxed, so that a batch of duplicates does not allocate and copy this large future.
-    Box::pin(handle.write(Grouping::Grouped, bytes, job)).await
+    Ok(Box::pin(handle.write(Grouping::Grouped, bytes, job))
+        .await?
+        .0)
 }
 
 fn take_free_keys(
@@ -56,10 +60,11 @@ fn take_free_keys(
     let expires_at = ttl.map(|ttl| txn.now.saturating_add(millis(ttl).max(1)).min(LAST_TIME));
     let free = (0..keys.len()).filter(|&index| screen.owners[index] == Owner::Nobody);
     let free = Vec::from_iter(free);
+    let stamps = &txn.core.stamps;
+    let prefetch = |index: &usize| stamps.prefetch(keys.hashes()[*index]);
+    free.iter().take(8).for_each(prefetch);
     for (nth, &index) in free.iter().enumerate() {
-        if let Some(&later) = free.get(nth + 8) {
-            txn.core.stamps.prefetch(keys.hashes()[later]);
-        }
+        free.get(nth + 8).into_iter().for_each(prefetch);
         let at = RowKey::in_batch(set, keys, index);
         let old = txn.row(at, screen, index)?;
         let live = old.as_ref().filter(|old| old.is_live(txn.now));

@@ -12,6 +12,11 @@ use crate::util::Millis;
 /// The most keys that the store is asked for at once.
 const STEP_KEYS: usize = 512;
 
+/// A batch that reads this many keys, and mostly misses the cache, is likely part of a pass over old
+/// keys. Only a few of them are cached, so that it pushes little out.
+const COLD_READS: usize = 64;
+const COLD_KEYS_PER_FILL: u8 = 4;
+
 /// How much the caller needs to know of a stored key.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
@@ -176,6 +181,7 @@ impl Screen {
         reach: Reach,
     ) -> Result<()> {
         let (snapshot, prefix) = (core.store.snapshot(), Space::Row.prefix(set.id));
+        let is_cold = self.unread.len() > COLD_READS.max(keys.len() / 4 * 3);
         let (mut bytes, mut fills) = (Vec::new(), Vec::new());
         for step in std::mem::take(&mut self.unread).chunks(STEP_KEYS) {
             let each_key = || step.iter().map(|&index| keys.key(index as usize));
@@ -195,7 +201,8 @@ impl Screen {
                 self.owners[index] = Owner::of(&cached, keys, index, self.now);
                 self.false_positives -= 1;
                 if self.need == Need::Owner && self.owners[index] != Owner::Nobody {
-                    fills.push((index, cached.into_owned()));
+                    let is_kept = !is_cold || fastrand::u8(..).is_multiple_of(COLD_KEYS_PER_FILL);
+                    fills.extend(is_kept.then(|| (index, cached.into_owned())));
                 } else {
                     self.rows.push((step[nth], stored));
                 }

@@ -233,3 +233,26 @@ pub struct Taker {
     /// The one key that it may hold in isolation.
     pub isolated: Option<Vec<u8>>,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stamp_is_never_below_a_keys_last_write() {
+        let (stamps, mut rng) = (Stamps::new(), fastrand::Rng::with_seed(2));
+        // All in one slot, and two for each tag.
+        let hashes = Vec::from_iter((0..8u64).map(|n| n << 31));
+        let (mut written, mut txn) = ([0; 8], 0);
+        for _ in 0..10_000 {
+            let key = rng.usize(..8);
+            txn += rng.choice([0, 1, 1, 300]).unwrap();
+            stamps.set(hashes[key], txn);
+            written[key] = txn;
+            assert_eq!(stamps.get(hashes[key]), txn);
+            assert!((0..8).all(|key| (written[key]..=txn).contains(&stamps.get(hashes[key]))));
+        }
+        stamps.set(hashes[0], txn + 1);
+        assert!(stamps.get(hashes[7]) <= txn);
+    }
+}

@@ -9,7 +9,7 @@ use memmap2::MmapMut;
 
 use super::{FILTER_PAGE_BYTES, SsTable, TableContext, filter};
 use crate::lsm::block::Malformed;
-use crate::lsm::fences::{Fences, Search};
+use crate::lsm::fences::{Fences, Search, Ties};
 use crate::lsm::index::Groups;
 use crate::util::{prefetch, zeroed};
 
@@ -91,23 +91,25 @@ impl Summary {
     }
 
     #[inline]
-    pub fn group_of(&self, search: Search, key: &[u8]) -> usize {
-        let first_bound = |group| self.groups.first_bound(&self.bytes, group);
-        let group = (self.fences.count_up_to(search, key, first_bound)).saturating_sub(1);
-        self.groups.prefetch_start(group);
-        group
+    pub fn narrow(&self, search: Search, key: &[u8]) -> Ties {
+        let ties = self.fences.ties(search, key);
+        self.groups
+            .prefetch_start(ties.range().start.saturating_sub(1));
+        ties
     }
 
     #[inline]
-    pub fn prefetch_group(&self, group: usize) {
-        self.groups.prefetch(&self.bytes, group);
+    pub fn prefetch_groups(&self, ties: &Ties) {
+        let groups = ties.range().start.saturating_sub(1)..ties.range().end;
+        groups.for_each(|group| self.groups.prefetch(&self.bytes, group));
     }
 
     /// The place of the block that may hold `key`.
     #[inline]
-    pub fn find(&self, group: usize, key: &[u8]) -> Result<Option<Range<u64>>, Malformed> {
+    pub fn find(&self, ties: &Ties, key: &[u8]) -> Result<Option<Range<u64>>, Malformed> {
         let index = &self.bytes[..self.index_bytes];
-        self.groups.seek_from(group, index, key)?.next(index)
+        let begun = ties.count_up_to(key, |group| self.groups.first_bound(index, group));
+        (self.groups.seek_from(begun.saturating_sub(1), index, key)?).next(index)
     }
 }
 
