@@ -1,6 +1,6 @@
-//! Blocks of sorted entries. An entry stores only what its key does not share with the key before
-//! it, and a value only if the block does not have it yet: URLs of one site, claimed together, take
-//! little room.
+//! Blocks of entries: sorted ones in a table, and a commit's writes in the log. An entry stores only
+//! what its key does not share with the key before it, and may refer to an earlier value. So URLs of
+//! one site, claimed together, take little room.
 //!
 //! An entry is three varints (the shared length, the rest's length, and a code for the value), the
 //! rest of the key, and what the code calls for.

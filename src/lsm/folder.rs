@@ -153,7 +153,8 @@ impl Folder {
 
     /// The size of its files, but for the reserve.
     pub fn used_bytes(&self) -> u64 {
-        let files = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let folders = [&self.path, &self.filters()].map(fs::read_dir);
+        let files = folders.into_iter().flatten().flatten().flatten();
         let data = files.filter(|file| file.path() != self.reserve());
         data.filter_map(|file| Some(file.metadata().ok()?.len()))
             .sum()

@@ -176,7 +176,7 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
             if may_map && (nth == 1 || nth % STALL_READS == 0) {
                 let now = Instant::now();
                 let has_stalled = mapping_since.is_some_and(|since| now - since > STALL);
-                mapping_since = (nth > 0 && !has_stalled && missed.is_empty()).then_some(now);
+                mapping_since = (!has_stalled && missed.is_empty()).then_some(now);
             }
             // The links of one page are often neighbours in the store too.
             let is_same =

@@ -54,6 +54,7 @@ fn describe(run: &Run, flushed: u64) -> Vec<ExtentMeta> {
         start: encode(&extent.keys.start),
         end: encode(&extent.keys.end),
         cut: extent.is_cut,
+        // A repair or an upgrade leaves it unknown.
         last_commit: extent.last_commit.min(flushed),
     });
     described.collect()

@@ -69,10 +69,9 @@ impl<C: Cursor + ?Sized> MergingCursor<C> {
                 Some(shared) => shared,
                 None => {
                     // Both follow the empty key.
-                    self.order
-                        .get_mut(1)
-                        .into_iter()
-                        .for_each(|it| it.shared = 0);
+                    if let Some(next) = self.order.get_mut(1) {
+                        next.shared = 0;
+                    }
                     0
                 }
             };

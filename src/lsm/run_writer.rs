@@ -50,7 +50,7 @@ impl TableLimit {
             } else {
                 BLOCK_BYTES
             },
-            memory: MIN_WRITER_MEMORY.max(options.write_buffer / 4),
+            memory: MIN_WRITER_MEMORY.max(options.write_buffer / 4 / options.threads as u64),
         }
     }
 }

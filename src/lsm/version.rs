@@ -20,7 +20,7 @@ pub struct Version {
 }
 
 impl Version {
-    /// About the length of the logs, which no flush of them exceeds by much.
+    /// The size of the memtables, which neither their logs nor a flush of them exceeds by much.
     pub fn log_bytes(&self) -> u64 {
         let memtables = self.sealed.iter().chain([&self.active]);
         memtables.map(|memtable| memtable.committed() as u64).sum()

@@ -27,6 +27,7 @@ pub use set::SetService;
 use crate::engine::{Engine, EngineStats, Params, Put};
 use crate::model::memory::RequestMemory;
 use crate::model::{SetChange, SetInfo, check_name};
+use crate::util::blocking;
 use crate::{Error, Result, backup};
 use admission::{Budget, Permit, hold};
 
@@ -64,7 +65,7 @@ impl Service {
 
     /// The memory for `sets` or `monitor`, and for the answer that is made of it.
     pub async fn admit_listing(&self) -> Result<Permit> {
-        self.budget.reserve_listing(self.engine.stats().sets).await
+        self.budget.reserve_listing(self.stats().await?.sets).await
     }
 
     pub async fn sets(&self, role: Role) -> Result<Vec<SetInfo>> {
@@ -122,7 +123,13 @@ impl Service {
             all
         };
         let sets = timeout(PROBE_TIMEOUT, of_each_set).await;
-        Ok((self.engine.stats(), sets.unwrap_or_default()))
+        Ok((self.stats().await?, sets.unwrap_or_default()))
+    }
+
+    /// On another thread, as it may list the data folder.
+    async fn stats(&self) -> Result<EngineStats> {
+        let engine = self.engine.clone();
+        blocking(move || Ok(engine.stats())).await
     }
 
     /// Whether claims can be served. Anybody may ask.

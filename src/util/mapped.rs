@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::io;
+use std::mem::transmute;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
@@ -24,6 +25,8 @@ thread_local! {
 
 /// The size of a page, and what handled SIGBUS before.
 static HANDLER: OnceLock<(usize, libc::sigaction)> = OnceLock::new();
+
+type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 pub struct MappedFile(MmapRaw);
 
@@ -63,7 +66,7 @@ impl MappedFile {
 
 /// Returns the previous action.
 fn install_handler() -> libc::sigaction {
-    let handler: extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void) = on_bus_error;
+    let handler: Handler = on_bus_error;
     // SAFETY: all zeros are a valid `sigaction`, and the handler has the form that SA_SIGINFO asks
     // for. The call cannot fail for SIGBUS.
     unsafe {
@@ -75,22 +78,32 @@ fn install_handler() -> libc::sigaction {
     }
 }
 
-/// On return, the instruction that faulted runs again.
-extern "C" fn on_bus_error(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+/// On return, the instruction that faulted runs again. Other faults go to the previous handler.
+extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     let Some((page_size, previous)) = HANDLER.get() else {
         return;
     };
     let (start, len) = COPYING.get();
     // SAFETY: the system passes a valid `info`. Only a page of the mapping that this thread has
-    // borrowed is replaced, and that mapping still unmaps it. Both calls are plain system calls.
+    // borrowed is replaced, and that mapping still unmaps it. The calls are plain system calls,
+    // and the previous handler has the form that its flags say.
     unsafe {
         let address = (*info).si_addr();
         let page = address.map_addr(|at| at / page_size * page_size);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
         let is_mended = address.addr().wrapping_sub(start) < len
             && libc::mmap(page, *page_size, libc::PROT_READ, flags, -1, 0) == page;
-        if !is_mended {
-            libc::sigaction(libc::SIGBUS, previous, std::ptr::null_mut());
+        match previous.sa_sigaction {
+            _ if is_mended => {}
+            // The signal stays blocked until this returns.
+            libc::SIG_DFL | libc::SIG_IGN => {
+                libc::signal(signal, libc::SIG_DFL);
+                libc::raise(signal);
+            }
+            other if previous.sa_flags & libc::SA_SIGINFO != 0 => {
+                transmute::<usize, Handler>(other)(signal, info, context);
+            }
+            other => transmute::<usize, extern "C" fn(c_int)>(other)(signal),
         }
     }
 }

@@ -88,14 +88,19 @@ impl KeySource for KeysBody {
     }
 
     fn extras(&self) -> Extras {
-        static FIELDS: LazyLock<[Finder<'_>; 3]> =
-            LazyLock::new(|| ["\"lease\"", "\"queue\"", "\"version"].map(Finder::new));
-        let [lease, queue, version] = &*FIELDS;
-        let has = |field: &Finder<'_>| field.find(&self.1).is_some();
-        Extras {
-            is_unfinished: self.0 == Shape::Claim && (has(lease) || has(queue)),
-            has_versions: self.0 == Shape::Claim && has(version),
+        static NAME_END: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new("\":"));
+        let mut extras = Extras::default();
+        let body = if self.0 == Shape::Claim {
+            &self.1[..]
+        } else {
+            &[]
+        };
+        for end in NAME_END.find_iter(body) {
+            let is = |name: &str| body[..end].ends_with(name.as_bytes());
+            extras.is_unfinished |= is("\"lease") || is("\"queue");
+            extras.has_versions |= is("\"version") || is("\"versions");
         }
+        extras
     }
 
     fn read(&self, reading: Reading<'_>) -> Result<KeysRequest, Problem> {

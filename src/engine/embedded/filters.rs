@@ -7,7 +7,7 @@ use super::writer::Grouping;
 use crate::Result;
 use crate::filter::Rebuild;
 use crate::lsm::{Scan, Snapshot};
-use crate::util::in_parallel;
+use crate::util::{Millis, in_parallel};
 
 const STEP_KEYS: usize = 4096;
 
@@ -31,9 +31,7 @@ pub fn rebuild(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()> + Sy
     };
     let parts = scan_rows(handle, &*snapshot, 0);
     drop(snapshot);
-    let is_kept = |value: &[u8]| {
-        Ok(counts.swept_through == 0 || !StoredRow::decode(value)?.is_swept(counts.swept_through))
-    };
+    let is_kept = is_kept(counts.swept_through);
     in_parallel(parts, |mut rows| {
         while let Some(hashes) = next_hashes(handle, &mut rows, is_kept)?
             && !rebuild.is_futile()
@@ -54,14 +52,20 @@ pub fn catch_up(
     check_running: impl Fn() -> Result<()> + Sync,
 ) -> Result<()> {
     let parts = scan_rows(handle, &*handle.core.store.snapshot(), commit);
+    let is_kept = is_kept(handle.set.counts().swept_through);
     let fed = in_parallel(parts, |mut rows| {
-        while let Some(hashes) = next_hashes(handle, &mut rows, |_| Ok(true))? {
+        while let Some(hashes) = next_hashes(handle, &mut rows, is_kept)? {
             check_running()?;
             rebuild.feed_missing(hashes);
         }
         Ok(())
     });
     fed.map(drop)
+}
+
+/// Whether a row belongs in the filter.
+fn is_kept(swept_through: Millis) -> impl Fn(&[u8]) -> Result<bool> + Copy {
+    move |value| Ok(swept_through == 0 || !StoredRow::decode(value)?.is_swept(swept_through))
 }
 
 fn scan_rows(handle: &EmbeddedSet, snapshot: &dyn Snapshot, after_commit: u64) -> Vec<Scan> {

@@ -36,7 +36,7 @@ impl Maintenance {
     pub fn start(
         core: &Arc<Core>,
         writer: &Arc<Writer>,
-        loading: Vec<Loading>,
+        loading: (Vec<Loading>, u64),
         filter_dir: PathBuf,
     ) -> Result<Self> {
         let maintenance = Self {
@@ -159,9 +159,8 @@ impl Maintainer {
         let running = stale.iter().take_while(|_| check_running().is_ok());
         outcomes.extend(running.map(|handle| filters::rebuild(handle, check_running)));
 
-        if self.check_running().is_ok() {
-            outcomes.push(self.checkpoints.save_if_due(core, &self.writer));
-        }
+        let check_running = || check_not(&self.stopping);
+        outcomes.push((self.checkpoints).save_if_due(core, &self.writer, &check_running));
         if Instant::now() >= self.next_forgetting {
             outcomes.push(garbage::forget_cleared_sets(core, &self.writer));
             self.next_forgetting = Instant::now() + FORGETTING_PAUSE;
@@ -183,12 +182,11 @@ impl Maintainer {
         })
     }
 
-    fn load_all(&mut self, loading: Vec<Loading>) {
-        let (mut loaded, mut commit) = (Vec::new(), 0);
+    fn load_all(&mut self, (loading, commit): (Vec<Loading>, u64)) {
+        let mut loaded = Vec::new();
         for saved in loading {
             let set = saved.set.clone();
-            commit = saved.commit;
-            match self.load(saved) {
+            match self.load(saved, commit) {
                 Ok(()) => loaded.push(set),
                 // The files are still good for the next start.
                 Err(_) if self.check_running().is_err() => return,
@@ -197,25 +195,21 @@ impl Maintainer {
                 }
             }
         }
-        let commit = if loaded.is_empty() { 0 } else { commit };
         self.checkpoints.adopt(&self.core, loaded, commit);
     }
 
-    fn load(&self, mut saved: Loading) -> Result<()> {
+    fn load(&self, mut saved: Loading, commit: u64) -> Result<()> {
         let handle = EmbeddedSet::new(&self.core, &self.writer, saved.set);
         self.check_running()?;
         saved.rebuild.load(&mut saved.body)?;
         if saved.lags {
-            filters::catch_up(&handle, &saved.rebuild, saved.commit, || {
-                self.check_running()
-            })?;
+            filters::catch_up(&handle, &saved.rebuild, commit, || self.check_running())?;
         }
         filters::swap_in(&handle, saved.rebuild)
     }
 
     fn check_running(&self) -> Result<()> {
-        let is_stopping = self.stopping.load(Ordering::Relaxed);
-        if is_stopping { Err(stopped()) } else { Ok(()) }
+        check_not(&self.stopping)
     }
 
     fn handles(&self, wanted: impl Fn(&SetState) -> bool) -> Vec<EmbeddedSet> {
@@ -226,4 +220,9 @@ impl Maintainer {
             .map(handle)
             .collect()
     }
+}
+
+fn check_not(stopping: &AtomicBool) -> Result<()> {
+    let is_stopping = stopping.load(Ordering::Relaxed);
+    if is_stopping { Err(stopped()) } else { Ok(()) }
 }

@@ -6,12 +6,14 @@
 //!
 //! A clean stop saves all filters. A *checkpoint* saves the large Bloom filters while they serve.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use super::schema::{self, SAVED_FILTERS, SetId};
+use super::schema::{SAVED_FILTERS, SetId};
 use super::state::{Core, SetState};
 use super::writer::{Grouping, Writer};
 use crate::filter::Rebuild;
@@ -21,15 +23,14 @@ use crate::{Error, Result};
 
 /// A checkpoint is due once a restart would have to scan this many times its size.
 const SCANNED_PER_SAVED_BYTE: u64 = 3;
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(300);
 
 /// A saved filter whose header is sound. Its filter already takes the set's inserts.
 pub struct Loading {
     pub set: Arc<SetState>,
     pub rebuild: Rebuild,
     pub body: Body,
-    /// The last commit that it covers.
-    pub commit: u64,
-    /// Whether rows may have been written since.
+    /// Whether rows may have been written since it was saved.
     pub lags: bool,
 }
 
@@ -59,38 +60,35 @@ fn staged_path(dir: &Path, set: &SetState) -> PathBuf {
     path(dir, set).with_extension("filter.new")
 }
 
-/// Deletes the files that firstseen may have written, but for those of `kept`.
-fn delete_others(dir: &Path, kept: &[Arc<SetState>]) -> io::Result<()> {
-    for file in fs::read_dir(dir)? {
-        let file = file?;
+/// Deletes the files that firstseen may have written, but for those of `kept`. One that stays does
+/// no harm.
+fn delete_others(dir: &Path, kept: &[Arc<SetState>]) {
+    let kept = HashSet::<SetId>::from_iter(kept.iter().map(|set| set.id));
+    for file in fs::read_dir(dir).into_iter().flatten().flatten() {
         let name = file.file_name().into_string().unwrap_or_default();
         let (id, extension) = name.split_once('.').unwrap_or_default();
-        let is_unwanted = |id: SetId| match extension {
-            "filter" => !kept.iter().any(|set| set.id == id),
+        let is_unwanted = |id| match extension {
+            "filter" => !kept.contains(&id),
             other => other == "filter.new",
         };
         if id.parse().is_ok_and(is_unwanted) {
-            fs::remove_file(file.path())?;
+            let _ = fs::remove_file(file.path());
         }
     }
-    Ok(())
 }
 
-/// Must run before the first commit.
-pub fn begin_loading(core: &Core, dir: &Path) -> Result<Vec<Loading>> {
+/// Also returns the last commit that they cover. Must run before the first commit.
+pub fn begin_loading(core: &Core, dir: &Path) -> Result<(Vec<Loading>, u64)> {
     let record = core.store.snapshot().get(SAVED_FILTERS)?;
-    let Some((nonce, commit)) = record.as_ref().and_then(|it| it.split_at_checked(8)) else {
-        return Ok(Vec::new());
+    // That of format 1 is shorter.
+    let Some((&[nonce, commit], [])) = record.as_deref().map(|it| it.as_chunks()) else {
+        return Ok(Default::default());
     };
-    // Format 1 has no commit.
-    let (Ok(nonce), Ok(commit)) = (schema::decode_number(nonce), schema::decode_number(commit))
-    else {
-        return Ok(Vec::new());
-    };
-    // The record itself is a commit.
-    let lags = core.store.last_commit() != commit + 1;
+    let [nonce, commit] = [nonce, commit].map(u64::from_le_bytes);
+    // The record has a commit to itself.
+    let is_current = core.store.last_commit() == commit + 1;
     let begin = |set: Arc<SetState>| {
-        if lags && set.settings.read().filter_spec().kind != FilterKind::Bloom {
+        if !is_current && set.settings.read().filter_spec().kind != FilterKind::Bloom {
             return None;
         }
         let path = path(dir, &set);
@@ -102,27 +100,34 @@ pub fn begin_loading(core: &Core, dir: &Path) -> Result<Vec<Loading>> {
             rebuild: rebuild.ok()?,
             set,
             body: Body { path, start, file },
-            commit,
-            lags,
+            lags: !is_current,
         })
     };
-    Ok(core.all_sets().into_iter().filter_map(begin).collect())
+    Ok((
+        core.all_sets().into_iter().filter_map(begin).collect(),
+        commit,
+    ))
 }
 
 /// Must run after the last commit.
 pub fn save_all(core: &Core, dir: &Path) -> Result<()> {
     let mut sets = core.all_sets();
-    sets.retain(|set| set.filter.is_worth_saving(set.counts().rows));
-    // Filters that were still being loaded keep their files.
-    if sets.is_empty() {
+    // A new nonce would void a checkpoint that was still being loaded.
+    let is_loading = |set: &Arc<SetState>| {
+        is_large(core, set) && !set.filter.is_complete() && path(dir, set).exists()
+    };
+    if sets.iter().any(is_loading) {
         return Ok(());
     }
-    let commit_record = |record: Vec<u8>| {
+    sets.retain(|set| set.filter.is_worth_saving(set.counts().rows));
+    if core.store.check_room(core.budget.used() as usize).is_err() {
+        delete_others(dir, &[]);
+    }
+    save(dir, &sets, core.store.last_commit(), &|| Ok(()), |record| {
         let mut batch = WriteBatch::default();
         batch.put(SAVED_FILTERS, &record);
         core.store.commit(&batch)
-    };
-    save(dir, &sets, core.store.last_commit(), commit_record)
+    })
 }
 
 /// Keeps the large Bloom filters on the disk, and no others.
@@ -131,49 +136,74 @@ pub struct Checkpoints {
     /// The sets whose files are there, and the last commit that those cover.
     saved: Vec<Arc<SetState>>,
     commit: u64,
+    next_try: Instant,
 }
 
 impl Checkpoints {
     pub fn new(dir: PathBuf) -> Self {
-        let (saved, commit) = (Vec::new(), 0);
-        Self { dir, saved, commit }
+        let (saved, commit, next_try) = (Vec::new(), 0, Instant::now());
+        Self {
+            dir,
+            saved,
+            commit,
+            next_try,
+        }
     }
 
     /// Takes over the files that were loaded, which cover `commit`.
     pub fn adopt(&mut self, core: &Core, loaded: Vec<Arc<SetState>>, commit: u64) {
         (self.saved, self.commit) = (loaded, commit);
         self.saved
-            .retain(|set| is_large(core, set) && set.filter.bloom_bytes().is_some());
-        // The folder may not exist.
-        let _ = delete_others(&self.dir, &self.saved);
+            .retain(|set| checkpoint_bytes(core, set).is_some());
+        delete_others(&self.dir, &self.saved);
     }
 
-    /// No filter may be rebuilt meanwhile.
-    pub fn save_if_due(&mut self, core: &Core, writer: &Writer) -> Result<()> {
-        // The files give way to keys, and so does the next checkpoint.
-        let has_room = |bytes: u64| core.store.check_room(bytes as usize).is_ok();
-        let before = self.saved.len();
-        self.saved.retain(|set| is_large(core, set) && has_room(0));
-        if self.saved.len() < before {
-            delete_others(&self.dir, &self.saved).map_err(cannot_save(&self.dir))?;
-        }
+    /// No filter may be rebuilt meanwhile. An error of `check_running` abandons the work.
+    pub fn save_if_due(
+        &mut self,
+        core: &Core,
+        writer: &Writer,
+        check_running: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
         let mut sets = core.all_sets();
-        sets.retain(|set| is_large(core, set) && set.filter.bloom_bytes().is_some());
-        let bytes: u64 = sets.iter().filter_map(|set| set.filter.bloom_bytes()).sum();
-        let scanned = core.store.bytes_after(self.commit);
-        let least = (SCANNED_PER_SAVED_BYTE * bytes).max(16 * core.options.write_buffer);
-        if sets.is_empty() || scanned < least || !has_room(8 * bytes) {
+        sets.retain(|set| checkpoint_bytes(core, set).is_some());
+        let bytes: u64 = sets
+            .iter()
+            .filter_map(|set| checkpoint_bytes(core, set))
+            .sum();
+        // The files give way before the largest claim would be refused.
+        let margin = 2 * core
+            .options
+            .requests
+            .largest
+            .min(core.options.requests.in_flight);
+        let has_room = |bytes: u64| core.store.check_room(margin + bytes as usize).is_ok();
+        let before = self.saved.len();
+        self.saved
+            .retain(|set| checkpoint_bytes(core, set).is_some() && has_room(0));
+        if self.saved.len() < before {
+            delete_others(&self.dir, &self.saved);
+        }
+        if sets.is_empty() || Instant::now() < self.next_try || !has_room(4 * bytes) {
+            return Ok(());
+        }
+        let is_whole = self.saved.len() == sets.len();
+        let scanned = core
+            .store
+            .bytes_after(if is_whole { self.commit } else { 0 });
+        if scanned < (SCANNED_PER_SAVED_BYTE * bytes).max(16 * core.options.write_buffer) {
             return Ok(());
         }
         // Between commits, so that the filters have every row up to this one.
         let commit =
             writer.run_blocking(Grouping::Alone, |txn| Ok(txn.core.store.last_commit()))?;
-        save(&self.dir, &sets, commit, |record| {
-            writer.run_blocking(Grouping::Grouped, move |txn| {
+        let saved = save(&self.dir, &sets, commit, check_running, |record| {
+            writer.run_blocking(Grouping::Alone, move |txn| {
                 txn.batch.put(SAVED_FILTERS, &record);
                 Ok(())
             })
-        })?;
+        });
+        saved.inspect_err(|_| self.next_try = Instant::now() + PAUSE_AFTER_FAILURE)?;
         (self.saved, self.commit) = (sets, commit);
         Ok(())
     }
@@ -184,16 +214,27 @@ fn is_large(core: &Core, set: &SetState) -> bool {
     set.check_exists().is_ok() && set.counts().rows >= core.options.write_buffer / 2
 }
 
-/// The files saved before stay usable until the new record is committed.
+/// The size of a set's filter, if that belongs in a checkpoint.
+fn checkpoint_bytes(core: &Core, set: &SetState) -> Option<u64> {
+    is_large(core, set).then(|| set.filter.bloom_bytes())?
+}
+
+/// The files saved before stay usable until the new record is committed, which must be alone.
 fn save(
     dir: &Path,
     sets: &[Arc<SetState>],
     commit: u64,
+    check_running: &dyn Fn() -> Result<()>,
     commit_record: impl FnOnce(Vec<u8>) -> Result<()>,
 ) -> Result<()> {
     let nonce = crate::util::random()?;
     let stage = |set: &Arc<SetState>| {
-        let mut file = BufWriter::new(SyncedInSteps(File::create(staged_path(dir, set))?, 0));
+        let file = File::create(staged_path(dir, set))?;
+        let mut file = BufWriter::new(SyncedInSteps {
+            file,
+            len: 0,
+            check_running,
+        });
         set.filter.save(nonce, &mut file)?;
         file.flush()
     };
@@ -202,31 +243,36 @@ fn save(
         .map_err(cannot_save(dir))
         .and_then(|()| commit_record([nonce, commit].map(u64::to_le_bytes).concat()))
         .and_then(|()| sets.iter().try_for_each(publish).map_err(cannot_save(dir)));
-    let tidied = delete_others(dir, sets).map_err(cannot_save(dir));
-    saved.and(tidied)
+    delete_others(dir, sets);
+    saved
 }
 
 fn cannot_save(dir: &Path) -> impl Fn(io::Error) -> Error {
     move |error| Error::Unavailable(format!("cannot save filters in {}: {error}", dir.display()))
 }
 
-/// A file and its length. A commit's sync never queues behind much of it. A short one is not synced
-/// at all: its checksum catches whatever a power cut leaves of it.
-struct SyncedInSteps(File, u64);
+/// A commit's sync never queues behind much of this file. A short one is not synced at all: its
+/// checksum catches whatever a power cut leaves of it.
+struct SyncedInSteps<'a> {
+    file: File,
+    len: u64,
+    check_running: &'a dyn Fn() -> Result<()>,
+}
 
-impl Write for SyncedInSteps {
+impl Write for SyncedInSteps<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let (written, steps) = (self.0.write(bytes)?, self.1 / SYNC_BYTES);
-        self.1 += written as u64;
-        if self.1 / SYNC_BYTES > steps {
-            self.0.sync_data()?;
+        (self.check_running)().map_err(io::Error::other)?;
+        let (written, steps) = (self.file.write(bytes)?, self.len / SYNC_BYTES);
+        self.len += written as u64;
+        if self.len / SYNC_BYTES > steps {
+            self.file.sync_data()?;
         }
         Ok(written)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        if self.1 >= SYNC_BYTES {
-            self.0.sync_data()?;
+        if self.len >= SYNC_BYTES {
+            self.file.sync_data()?;
         }
         Ok(())
     }

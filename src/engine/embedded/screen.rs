@@ -2,15 +2,12 @@
 //! the filter, whose "no" saves the read, then the store.
 
 use super::cache::{CacheKey, Cached};
-use super::schema::{PREFIX_LEN, Space, StoredRow};
+use super::schema::{READ_ROWS, StoredRow, read_rows};
 use super::state::{Core, SetState};
 use crate::Result;
 use crate::lsm::Reach;
 use crate::model::{KeyBatch, RetryId};
 use crate::util::Millis;
-
-/// The most keys that the store is asked for at once.
-const STEP_KEYS: usize = 512;
 
 /// A batch that reads this many keys, and mostly misses the cache, is likely part of a pass over old
 /// keys. Only a few of them are cached, so that it pushes little out.
@@ -84,10 +81,9 @@ impl Screen {
 
     /// For a batch whose rows a scan has read, one for each key, after `settled` was taken.
     pub fn of_rows(settled: u64, now: Millis, rows: Vec<StoredRow>) -> Self {
-        Self {
-            rows: (0..).zip(rows).collect(),
-            ..Self::new(settled, now, 0, Need::Row)
-        }
+        let mut screen = Self::new(settled, now, rows.len(), Need::Row);
+        screen.rows = (0..).zip(rows).collect();
+        screen
     }
 
     fn new(settled: u64, now: Millis, keys: usize, need: Need) -> Self {
@@ -180,23 +176,13 @@ impl Screen {
         keys: &KeyBatch,
         reach: Reach,
     ) -> Result<()> {
-        let (snapshot, prefix) = (core.store.snapshot(), Space::Row.prefix(set.id));
+        let (snapshot, mut fills) = (core.store.snapshot(), Vec::new());
         let is_cold = self.unread.len() > COLD_READS.max(keys.len() / 4 * 3);
-        let (mut bytes, mut fills) = (Vec::new(), Vec::new());
-        for step in std::mem::take(&mut self.unread).chunks(STEP_KEYS) {
-            let each_key = || step.iter().map(|&index| keys.key(index as usize));
-            bytes.clear();
-            bytes.reserve(each_key().map(|key| PREFIX_LEN + key.len()).sum());
-            for key in each_key() {
-                bytes.extend_from_slice(&prefix);
-                bytes.extend_from_slice(key);
-            }
-            let mut rest = &bytes[..];
-            let store_keys = each_key().map(|key| rest.split_off(..PREFIX_LEN + key.len()));
-            let store_keys = Vec::from_iter(store_keys.map(Option::unwrap_or_default));
+        for step in std::mem::take(&mut self.unread).chunks(READ_ROWS) {
+            let wanted = step.iter().map(|&index| keys.key(index as usize));
             fills.reserve(step.len());
-            let unread = snapshot.get_each(&store_keys, reach, &mut |nth, value| {
-                let (index, stored) = (step[nth] as usize, StoredRow::decode(value)?);
+            let unread = read_rows(&*snapshot, set.id, wanted, reach, |nth, stored| {
+                let index = step[nth] as usize;
                 let cached = Cached::of(&stored);
                 self.owners[index] = Owner::of(&cached, keys, index, self.now);
                 self.false_positives -= 1;
@@ -206,7 +192,6 @@ impl Screen {
                 } else {
                     self.rows.push((step[nth], stored));
                 }
-                Ok(())
             })?;
             self.unread.extend(unread.into_iter().map(|nth| step[nth]));
             self.fill_cache(core, set, keys, &fills);

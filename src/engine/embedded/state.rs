@@ -105,11 +105,11 @@ pub fn read_counts(snapshot: &dyn Snapshot, set: SetId) -> Result<Counts> {
 /// Tells whether a row may have changed since it was read, without reading it again.
 ///
 /// Transactions are numbered. Each stamps the slot of every key that it writes before the write is
-/// visible, and is *settled* once the cache has it too. So a row read after `settled`
+/// visible, and is *settled* once it is visible. So a row read after `settled`
 /// returned `n` is current for as long as its stamp is at most `n`.
 ///
 /// A slot keeps its last key's stamp apart from the others'. So a false alarm, which costs the
-/// writer a read, takes two other writes to the slot, and is rare even with many keys in flight.
+/// writer a read, mostly takes two other writes to the slot, and is rare with many keys in flight.
 pub struct Stamps {
     slots: Box<[AtomicU64]>,
     settled: AtomicU64,

@@ -4,11 +4,12 @@
 use std::sync::Arc;
 
 use super::handle::EmbeddedSet;
-use super::reads::SetReader;
-use super::schema::{self, StoredRow};
+use super::reads::{IndexEntry, SetReader};
+use super::schema::{self, READ_ROWS, StoredRow, read_rows};
 use super::state::SetState;
 use super::txn::{RowKey, Txn};
-use crate::model::{Holder, Row, Unfinished};
+use crate::lsm::Reach;
+use crate::model::{Holder, MAX_VERSION_BYTES, Row, Unfinished};
 use crate::util::Millis;
 use crate::{Error, Result};
 
@@ -66,7 +67,7 @@ impl Step {
         if let Some(stored) = stored.filter(has_it)
             && let Some(unfinished) = self.reader.unfinished(key, &stored)?
         {
-            self.push(key, stored, unfinished);
+            self.push(key.into(), stored, unfinished);
         }
         Ok(())
     }
@@ -80,39 +81,66 @@ impl Step {
         most: usize,
         until: Millis,
     ) -> Result<Scanned> {
+        // Entries whose rows are not read yet, and the most that they can add to the step.
+        let (mut unread, mut bytes) = (Vec::new(), 0);
         for entry in self.reader.held_by(holder, position) {
             let entry = entry?;
             let is_whole = entry.unfinished.turn > until;
+            let surely_fits =
+                self.key_count() + unread.len() < most && self.read.bytes + bytes < self.most_bytes;
+            if is_whole || !surely_fits || unread.len() == READ_ROWS {
+                self.push_all(std::mem::take(&mut unread))?;
+                bytes = 0;
+            }
             if is_whole || !self.has_room(most) {
                 let position = entry.position().into();
                 return Ok(Scanned { position, is_whole });
             }
-            // A key in a damaged block waits for a repair, and holds up no other.
-            match self.reader.live_row(&entry.key) {
-                Err(Error::Damaged { .. }) => {}
-                stored => self.push(
-                    &entry.key,
-                    stored?.ok_or_else(schema::malformed)?,
-                    entry.unfinished,
-                ),
-            }
+            bytes += entry_bytes(&entry.key, &entry.unfinished) + MAX_VERSION_BYTES;
+            unread.push(entry);
         }
+        self.push_all(unread)?;
         Ok(Scanned {
             position: Millis::MAX.to_be_bytes().into(),
             is_whole: true,
         })
     }
 
-    fn push(&mut self, key: &[u8], stored: StoredRow, unfinished: Unfinished) {
-        let (spelling, payload) = unfinished.stored_parts();
-        let version = stored.version().unwrap_or_default();
-        self.read.bytes += key.len() + spelling.len() + payload.len() + version.len() + 64;
-        self.read.keys.push((key.into(), stored, unfinished));
+    fn push_all(&mut self, entries: Vec<IndexEntry>) -> Result<()> {
+        let (mut rows, SetReader { snapshot, set, .. }) = (vec![None; entries.len()], &self.reader);
+        let keys = entries.iter().map(|entry| &entry.key[..]);
+        // After a failure the rows that are missing are read singly, which shows whose it is.
+        let _ = read_rows(&**snapshot, *set, keys, Reach::Disk, |nth, row| {
+            rows[nth] = Some(row)
+        });
+        for (entry, row) in entries.into_iter().zip(rows) {
+            let row = row.filter(|row| row.is_live(self.reader.now));
+            match row.map_or_else(|| self.reader.live_row(&entry.key), |row| Ok(Some(row))) {
+                // A key in a damaged block waits for a repair, and holds up no other.
+                Err(Error::Damaged { .. }) => {}
+                row => self.push(
+                    entry.key,
+                    row?.ok_or_else(schema::malformed)?,
+                    entry.unfinished,
+                ),
+            }
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, key: Vec<u8>, stored: StoredRow, unfinished: Unfinished) {
+        self.read.bytes += entry_bytes(&key, &unfinished) + stored.version().map_or(0, str::len);
+        self.read.keys.push((key, stored, unfinished));
     }
 
     pub fn finish(self) -> StepKeys {
         self.read
     }
+}
+
+fn entry_bytes(key: &[u8], unfinished: &Unfinished) -> usize {
+    let (spelling, payload) = unfinished.stored_parts();
+    key.len() + spelling.len() + payload.len() + 64
 }
 
 impl StepKeys {

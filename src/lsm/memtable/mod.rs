@@ -20,6 +20,9 @@ use crate::util::{prefetch, zeroed};
 /// whether the key is known to be absent from everything older than this table.
 const LINK: usize = 5;
 
+/// Keys are grouped by their first byte.
+const SPACES: usize = 256;
+
 /// No record starts at zero.
 const FIRST_OFFSET: usize = 8;
 
@@ -75,10 +78,10 @@ impl Memtable {
             slots: zeroed(slots * 8)?.into(),
             seed,
             summary: Mutex::new(Summary {
-                by_space: vec![Vec::new(); 256],
+                by_space: vec![Vec::new(); SPACES],
                 ..Summary::default()
             }),
-            sorted: (0..256).map(|_| Mutex::default()).collect(),
+            sorted: (0..SPACES).map(|_| Mutex::default()).collect(),
             first_commit,
         })
     }

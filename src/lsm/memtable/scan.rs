@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::{ArenaRecord, Memtable};
+use super::{ArenaRecord, Memtable, SPACES};
 use crate::Result;
 use crate::lsm::OpKind;
 use crate::lsm::block::shared_len;
@@ -46,10 +46,16 @@ impl Memtable {
 
     /// What a table must keep of this memtable's records in a range.
     pub fn scan_whole(self: &Arc<Self>, keys: &KeyRange) -> Box<dyn Cursor> {
-        let mut offsets = self.summary.lock().by_space.concat();
-        if *keys != keys::everything() {
-            offsets.retain(|&offset| (&*keys.start..&*keys.end).contains(&self.key(offset)));
-            offsets.shrink_to_fit();
+        let (mut offsets, is_all) = (Vec::new(), *keys == keys::everything());
+        let is_inside =
+            |&offset: &u32| is_all || (&*keys.start..&*keys.end).contains(&self.key(offset));
+        for space in 0..SPACES {
+            // In pieces, as the other parts and scans need the lock too.
+            let mut at = 0;
+            while let Some(piece) = self.offsets_from(space, at) {
+                at += piece.len();
+                offsets.extend(piece.into_iter().filter(is_inside));
+            }
         }
         self.sort(&mut offsets);
         Box::new(RunCursor {
@@ -60,6 +66,14 @@ impl Memtable {
             instant: usize::MAX,
             is_whole: true,
         })
+    }
+
+    fn offsets_from(&self, space: usize, at: usize) -> Option<Vec<u32>> {
+        let summary = self.summary.lock();
+        summary.by_space[space][at..]
+            .chunks(16 << 10)
+            .next()
+            .map(<[u32]>::to_vec)
     }
 
     fn runs_of(&self, space: usize) -> Vec<Arc<[u32]>> {

@@ -7,8 +7,8 @@ mod values;
 
 pub use values::*;
 
-use crate::lsm::Snapshot;
 use crate::lsm::keys::{KeyRange, past_prefix};
+use crate::lsm::{Reach, Snapshot};
 use crate::model::{Holder, Unfinished};
 use crate::util::Millis;
 use crate::{Error, Result};
@@ -85,6 +85,32 @@ pub fn row_key(set: SetId, key: &[u8]) -> Vec<u8> {
 pub fn read_row(snapshot: &dyn Snapshot, store_key: &[u8]) -> Result<Option<StoredRow>> {
     let value = snapshot.get(store_key)?;
     value.as_deref().map(StoredRow::decode).transpose()
+}
+
+/// How many keys to give `read_rows` at once, at most.
+pub const READ_ROWS: usize = 512;
+
+/// Calls `found` with the index and the row of each key that has one, in any order. Returns the
+/// indexes of those that are out of `reach`.
+#[inline]
+pub fn read_rows<'a>(
+    snapshot: &dyn Snapshot,
+    set: SetId,
+    keys: impl Iterator<Item = &'a [u8]> + Clone,
+    reach: Reach,
+    mut found: impl FnMut(usize, StoredRow),
+) -> Result<Vec<usize>> {
+    let lengths = keys.clone().map(|key| PREFIX_LEN + key.len());
+    let mut bytes = Vec::with_capacity(lengths.clone().sum());
+    for key in keys {
+        bytes.extend_from_slice(&Space::Row.prefix(set));
+        bytes.extend_from_slice(key);
+    }
+    let mut rest = &bytes[..];
+    let store_keys = Vec::from_iter(lengths.map(|len| rest.split_off(..len).unwrap_or_default()));
+    snapshot.get_each(&store_keys, reach, &mut |index, value| {
+        StoredRow::decode(value).map(|stored| found(index, stored))
+    })
 }
 
 /// The entry of an unfinished key.
