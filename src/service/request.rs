@@ -49,7 +49,7 @@ pub trait KeySource: Send + Sync + 'static {
 }
 
 /// What makes a claim write more than a row for each key.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Extras {
     pub is_unfinished: bool,
     pub has_versions: bool,
