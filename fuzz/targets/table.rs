@@ -44,7 +44,7 @@ fn seek_in_index(entries: &Entries, key: &[u8]) {
     let (mut index, mut offset, mut expected) = (IndexWriter::default(), 0, Vec::new());
     for (bound, value) in entries {
         let length = 9 + 100 * value.map_or(0, <[u8]>::len);
-        index.add(bound, length);
+        index.add(bound, offset..offset + length as u64);
         expected.extend((*bound >= key).then_some(offset..offset + length as u64));
         offset += length as u64;
     }

@@ -2,6 +2,7 @@
 //!
 //! It has each block's *bound*, a short key from its last one up to just below the next block's
 //! first. Bounds are kept in groups that are themselves blocks, with lengths for values.
+//! A group's first entry also has its block's offset, so that a search can start there.
 
 use std::ops::Range;
 
@@ -19,12 +20,18 @@ pub struct IndexWriter {
 }
 
 impl IndexWriter {
-    pub fn add(&mut self, bound: &[u8], block_len: usize) {
-        let len = (block_len as u32).to_le_bytes();
-        self.group.add(
-            bound,
-            Some(&len[..4 - (block_len as u32).leading_zeros() as usize / 8]),
-        );
+    pub fn add(&mut self, bound: &[u8], place: Range<u64>) {
+        let len = (place.end - place.start).min(u32::MAX.into()) as u32;
+        let mut value = [0; 12];
+        value[..4].copy_from_slice(&len.to_le_bytes());
+        value[4..].copy_from_slice(&place.start.to_le_bytes());
+        let is_first = self.group.bytes.is_empty();
+        let kept = if is_first {
+            value.len()
+        } else {
+            4 - len.leading_zeros() as usize / 8
+        };
+        self.group.add(bound, Some(&value[..kept]));
         self.blocks += 1;
         if self.blocks.is_multiple_of(GROUP_BLOCKS) {
             self.end_group();
@@ -72,10 +79,16 @@ impl Groups {
     pub fn read(index: &[u8], mut offset: u64) -> Result<Self, Malformed> {
         let (mut groups, mut at) = (Vec::new(), 0);
         while at < index.len() {
-            groups.push((at, offset));
             let (group, mut reader) = (group_at(index, at)?, BlockReader::default());
-            while reader.step(group)?.is_some() {
+            let mut has_entry = reader.step(group)?.is_some();
+            let stated = reader
+                .value(group)
+                .and_then(|it| it.get(4..)?.try_into().ok());
+            groups.push((at, stated.map_or(offset, u64::from_le_bytes)));
+            // Format 1 states no offsets.
+            while has_entry && stated.is_none() {
                 offset += block_len(reader.value(group));
+                has_entry = reader.step(group)?.is_some();
             }
             at += 4 + group.len();
         }
@@ -110,7 +123,8 @@ impl Groups {
             found: false,
         };
         if at < index.len() {
-            let passed = |len: Option<&[u8]>| blocks.offset += block_len(len);
+            let passed =
+                |len: Option<&[u8]>| blocks.offset = blocks.offset.saturating_add(block_len(len));
             blocks.found = (blocks.reader.seek(group_at(index, at)?, key, passed)?).is_some();
         }
         Ok(blocks)
@@ -157,7 +171,7 @@ impl Blocks {
             let group = group_at(index, self.at)?;
             if std::mem::take(&mut self.found) || self.reader.step(group)?.is_some() {
                 let start = self.offset;
-                self.offset += block_len(self.reader.value(group));
+                self.offset = start.saturating_add(block_len(self.reader.value(group)));
                 return Ok(Some(start..self.offset));
             }
             (self.at, self.reader) = (self.at + 4 + group.len(), BlockReader::default());
@@ -177,7 +191,8 @@ fn group_at(index: &[u8], at: usize) -> Result<&[u8], Malformed> {
 fn block_len(value: Option<&[u8]>) -> u64 {
     match *value.unwrap_or_default() {
         [low, high] => u16::from_le_bytes([low, high]).into(),
-        ref bytes => (bytes.iter().take(4)).rfold(0, |len, &byte| len << 8 | u64::from(byte)),
+        [a, b, c, d, ..] => u32::from_le_bytes([a, b, c, d]).into(),
+        ref bytes => (bytes.iter()).rfold(0, |len, &byte| len << 8 | u64::from(byte)),
     }
 }
 
@@ -190,7 +205,9 @@ mod tests {
         for groups in (0..20).chain([63, 64, 65, 520]) {
             let blocks = (groups * GROUP_BLOCKS as u32).saturating_sub(groups % 3);
             let mut writer = IndexWriter::default();
-            (0..blocks).for_each(|block| writer.add(&(2 * block + 1).to_be_bytes(), 10));
+            for (block, start) in (0..blocks).zip((0..).step_by(10)) {
+                writer.add(&(2 * block + 1).to_be_bytes(), start..start + 10);
+            }
             let index = writer.finish();
             let groups = Groups::read(&index, 0).unwrap();
             for key in 0..2 * blocks + 2 {

@@ -133,15 +133,13 @@ impl SsTable {
             let entry = &self.directory.pages[number];
             let (mut index, mut rest) = (IndexWriter::default(), entry.blocks.clone());
             while let Some((last_key, len)) = self.first_block_in(rest.clone()) {
-                rest.start += len as u64;
+                let place = rest.start..rest.start + len as u64;
+                rest.start = place.end;
                 let is_last = rest.is_empty();
-                index.add(if is_last { &entry.bound } else { &last_key }, len);
+                index.add(if is_last { &entry.bound } else { &last_key }, place);
             }
             if !rest.is_empty() {
-                index.add(
-                    &entry.bound,
-                    (rest.end - rest.start).min(u32::MAX.into()) as usize,
-                );
+                index.add(&entry.bound, rest);
             }
             let bytes = index.finish();
             let groups = Groups::read(&bytes, entry.blocks.start).expect("an index just written");

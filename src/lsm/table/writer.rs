@@ -124,12 +124,13 @@ impl SsTableWriter {
         let checksum = (self.context).checksum(self.meta.id, self.meta.block_bytes, block);
         self.unwritten.extend_from_slice(block);
         self.unwritten.extend(checksum.to_le_bytes());
+        let start = self.meta.block_bytes;
         self.meta.block_bytes += block.len() as u64 + 8;
 
         // The separator lies between the two keys, unless it is all of the next one.
         let between = next_key.map(|next| separator(last_key, next));
         let bound = between.filter(|_| between != next_key).unwrap_or(last_key);
-        self.page.add(bound, block.len() + 8);
+        self.page.add(bound, start..self.meta.block_bytes);
         if next_key.is_none() || is_page_full(self.page.stored_len(), bound) {
             let page = std::mem::take(&mut self.page).finish();
             let block_bytes = self.meta.block_bytes - self.directory.lengths().0;
