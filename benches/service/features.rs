@@ -21,6 +21,9 @@ use crate::{Result, machine};
 /// Each feature's name, with its microseconds per key.
 type Timings = Vec<(String, f64)>;
 
+/// A kind of key: its name, the larger count, and the key for a number.
+type Shape<'a> = (&'a str, u32, &'a dyn Fn(usize) -> String);
+
 pub fn run(options: &Options, features: &Features) -> Result<Value> {
     let text = std::fs::read_to_string(&features.urls)?;
     let paths = text.lines().filter_map(|url| url.trim().split_once("://"));
@@ -33,7 +36,7 @@ pub fn run(options: &Options, features: &Features) -> Result<Value> {
         let mut rng = fastrand::Rng::with_seed(options.seed ^ (n as u64) << 20);
         String::from_iter((0..len).map(|_| rng.digit(16)))
     };
-    let shapes: [(&str, u32, &dyn Fn(usize) -> String); 3] = [
+    let shapes: [Shape; 3] = [
         ("URLs", 4_000_000, &url),
         ("digests", 4_000_000, &|n| noise(n, 40)),
         ("2 KiB URLs", 100_000, &|n| {

@@ -105,7 +105,7 @@ impl Results {
             |system, workload| {
                 let p50 = self.median(system, workload, |sample| sample.p50_ms)?;
                 let p99 = self.median(system, workload, |sample| sample.p99_ms)?;
-                Some(format!("{p50:.1} / {p99:.1}"))
+                Some(format!("{p50:.2} / {p99:.2}"))
             },
         );
         self.print_grid("Server CPU, µs per key", &[], |system, workload| {

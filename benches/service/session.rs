@@ -41,7 +41,7 @@ impl Phase {
             (Workload::Crawl120, _) => mixed(Mix::CRAWL, 120),
             (Workload::Crawl20, _) => mixed(Mix::CRAWL, 20),
             (Workload::Page, _) => mixed(Mix::CRAWL, 30),
-            (Workload::Single, _) => mixed(Mix::CRAWL, 1),
+            (Workload::Single | Workload::Lone, _) => mixed(Mix::CRAWL, 1),
             _ => mixed(Mix::CRAWL, BATCH),
         };
         let mut phase = Self::claim(workload.name(), plan);
@@ -52,6 +52,7 @@ impl Phase {
             Workload::Absent => phase.verb = Verb::Check,
             Workload::Page => phase.connections = 32,
             Workload::Single => phase.connections = 64,
+            Workload::Lone => phase.connections = 1,
             _ => {}
         }
         phase

@@ -23,6 +23,7 @@ pub enum Workload {
     #[serde(rename = "real-1000")]
     Real1000,
     Single,
+    Lone,
     CrawlUrl,
     CrawlLease,
     CrawlVersions,
@@ -55,7 +56,7 @@ impl Workload {
     pub fn history(self) -> u32 {
         match self {
             Self::Fresh | Self::Real | Self::Real1000 => 0,
-            Self::Single => 100_000,
+            Self::Single | Self::Lone => 100_000,
             _ => Self::Fresh.keys(),
         }
     }
@@ -72,7 +73,7 @@ impl Workload {
             Self::Crawl120 | Self::Page | Self::Cold | Self::Real => 3_000_000,
             Self::Crawl20 => 1_000_000,
             Self::Absent => 12_000_000,
-            Self::Single => 300_000,
+            Self::Single | Self::Lone => 300_000,
         }
     }
 }

@@ -202,7 +202,7 @@ impl Maintainer {
         let handle = EmbeddedSet::new(&self.core, &self.writer, saved.set);
         self.check_running()?;
         saved.rebuild.load(&mut saved.body)?;
-        if saved.lags {
+        if saved.is_bloom {
             filters::catch_up(&handle, &saved.rebuild, commit, || self.check_running())?;
         }
         filters::swap_in(&handle, saved.rebuild)

@@ -30,8 +30,8 @@ pub struct Loading {
     pub set: Arc<SetState>,
     pub rebuild: Rebuild,
     pub body: Body,
-    /// Whether rows may have been written since it was saved.
-    pub lags: bool,
+    /// Whether it must be given the rows that were written since.
+    pub is_bloom: bool,
 }
 
 /// The rest of a file, opened at its first read: thousands may be waiting their turn.
@@ -85,10 +85,11 @@ pub fn begin_loading(core: &Core, dir: &Path) -> Result<(Vec<Loading>, u64)> {
         return Ok(Default::default());
     };
     let [nonce, commit] = [nonce, commit].map(u64::from_le_bytes);
-    // The record has a commit to itself.
+    // At a clean stop, the record is the last commit.
     let is_current = core.store.last_commit() == commit + 1;
     let begin = |set: Arc<SetState>| {
-        if !is_current && set.settings.read().filter_spec().kind != FilterKind::Bloom {
+        let is_bloom = set.settings.read().filter_spec().kind == FilterKind::Bloom;
+        if !is_bloom && !is_current {
             return None;
         }
         let path = path(dir, &set);
@@ -100,7 +101,7 @@ pub fn begin_loading(core: &Core, dir: &Path) -> Result<(Vec<Loading>, u64)> {
             rebuild: rebuild.ok()?,
             set,
             body: Body { path, start, file },
-            lags: !is_current,
+            is_bloom,
         })
     };
     Ok((
@@ -219,7 +220,7 @@ fn checkpoint_bytes(core: &Core, set: &SetState) -> Option<u64> {
     is_large(core, set).then(|| set.filter.bloom_bytes())?
 }
 
-/// The files saved before stay usable until the new record is committed, which must be alone.
+/// The files saved before stay usable until the new record is committed.
 fn save(
     dir: &Path,
     sets: &[Arc<SetState>],
