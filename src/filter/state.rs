@@ -73,7 +73,18 @@ impl FilterState {
         if self.sizing.layout.kind == FilterKind::Bitmap && room < EMPTY_BITMAP_BYTES {
             return None;
         }
-        (self.sizing).refit(rows, outgrown || self.overflow.is_some(), room)
+        let layout = (self.sizing).refit(rows, outgrown || self.overflow.is_some(), room)?;
+        // One that cannot stand beside the current filter leaves the set with none while it is
+        // built. It takes all the room, so that this happens only once.
+        let evicts = outgrown && layout.bytes > self.budget.free();
+        let largest = evicts
+            .then(|| self.sizing.largest_at_target(room))
+            .flatten();
+        Some(
+            largest
+                .filter(|it| it.capacity > layout.capacity)
+                .unwrap_or(layout),
+        )
     }
 
     /// Records that no filter could be built. If the current one is from earlier settings, it may

@@ -16,8 +16,10 @@ use crate::util::in_parallel;
 
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Reads slow down with each run, so with this many, flushes wait for merges.
-const MAX_RUNS: usize = 28;
+/// Reads slow down with each run, so each one past this many delays a flush while merges catch up.
+/// To wait for fewer runs would stop all commits for as long as a large merge takes.
+const MANY_RUNS: usize = 20;
+const DELAY_PER_RUN: Duration = Duration::from_millis(25);
 
 pub fn flush_until_closed(state: &State) {
     while let Some(memtable) = next_sealed(state) {
@@ -34,15 +36,21 @@ pub fn flush_until_closed(state: &State) {
 
 /// `None` once the store is closing.
 fn next_sealed(state: &State) -> Option<Arc<Memtable>> {
-    let mut work = state.background.lock();
+    let (mut work, mut waiting_since) = (state.background.lock(), None);
     while state.check_open().is_ok() {
         let version = state.version();
-        let is_crowded = version.runs.len() >= MAX_RUNS && work.is_merging;
-        if let Some(memtable) = version.sealed.last().filter(|_| !is_crowded) {
-            return Some(memtable.clone());
-        }
+        let (memtable, runs) = (version.sealed.last().cloned(), version.runs.len());
         drop(version);
-        state.changed.wait(&mut work);
+        let Some(memtable) = memtable else {
+            state.changed.wait(&mut work);
+            continue;
+        };
+        let delay = DELAY_PER_RUN * runs.saturating_sub(MANY_RUNS) as u32;
+        let due = *waiting_since.get_or_insert_with(Instant::now) + delay;
+        if !work.is_merging || Instant::now() >= due {
+            return Some(memtable);
+        }
+        state.changed.wait_until(&mut work, due);
     }
     None
 }

@@ -204,11 +204,8 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
     #[inline]
     fn search(&mut self, read: &BlockRead<'a>, block: &[u8]) -> Result<()> {
         let mut reader = BlockReader::default();
-        if read
-            .table
-            .parsed(reader.seek(block, read.wanted.key, |_| {}))?
-            == Some(true)
-        {
+        let is_equal = reader.seek(block, read.wanted.key, |_| {});
+        if read.table.parsed(is_equal)? == Some(true) {
             return (self.found)(read.wanted.index, reader.value(block));
         }
         self.wanted.push(read.wanted);

@@ -82,6 +82,26 @@ fn the_budget_holds_and_is_given_back() {
 }
 
 #[test]
+fn a_growing_filter_gives_way_to_its_successor_only_once() {
+    for bytes in (20_000..40_000).step_by(1000) {
+        let budget = MemoryBudget::new(bytes);
+        let filter = LiveFilter::new(spec(Bloom, 1000, 0.01), SEED, &budget).unwrap();
+        let mut gaps = 0;
+        // Up to a little past the most that the budget holds at the target rate.
+        for stored in (100..bytes * 8 / 10).step_by(100) {
+            filter.insert(&hashes(stored - 100..stored));
+            if filter.wants_rebuild(stored) {
+                let rebuild = filter.begin_rebuild(stored).unwrap();
+                gaps += u32::from(!filter.is_complete());
+                rebuild.feed(&hashes(0..stored));
+                assert!(filter.finish_rebuild(rebuild));
+            }
+        }
+        assert!(gaps <= 1, "{gaps} gaps in {bytes} bytes");
+    }
+}
+
+#[test]
 fn a_filter_that_cannot_grow_takes_fewer_hash_functions() {
     let budget = MemoryBudget::new(14_000);
     let filter = LiveFilter::new(spec(Bloom, 10_000, 0.01), SEED, &budget).unwrap();

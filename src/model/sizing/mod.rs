@@ -116,6 +116,11 @@ impl Sizing {
         }
     }
 
+    /// The table with the target rate that fills `room` bytes, or the limit.
+    pub fn largest_at_target(&self, room: u64) -> Option<Layout> {
+        Layout::for_memory(self.layout.kind, self.target_fpr, room.min(self.limit))
+    }
+
     /// The best single table for `keys` within `room` bytes and the limit. Once the set has
     /// `outgrown` its filter or passed its capacity, the table has room for as many keys again, so
     /// that all rebuilds together read each row about twice.
@@ -135,7 +140,7 @@ impl Sizing {
             } else {
                 0
             };
-        let at_target = || Layout::for_memory(kind, self.target_fpr, room);
+        let at_target = || self.largest_at_target(room);
         (ideal.filter(|layout| layout.bytes <= room))
             .or_else(|| at_target().filter(|layout| layout.capacity >= least))
             .or_else(|| Layout::for_capacity(kind, least, room))
