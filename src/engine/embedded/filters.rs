@@ -31,16 +31,8 @@ pub fn rebuild(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()> + Sy
     };
     let parts = scan_rows(handle, &*snapshot, 0);
     drop(snapshot);
-    let is_kept = is_kept(counts.swept_through);
-    in_parallel(parts, |mut rows| {
-        while let Some(hashes) = next_hashes(handle, &mut rows, is_kept)?
-            && !rebuild.is_futile()
-        {
-            check_running()?;
-            rebuild.feed(&hashes);
-        }
-        Ok(())
-    })?;
+    let feed = |hashes: Vec<u64>| check_running().map(|()| rebuild.feed(&hashes));
+    feed_rows(handle, &rebuild, parts, counts.swept_through, feed)?;
     swap_in(handle, rebuild)
 }
 
@@ -52,20 +44,35 @@ pub fn catch_up(
     check_running: impl Fn() -> Result<()> + Sync,
 ) -> Result<()> {
     let parts = scan_rows(handle, &*handle.core.store.snapshot(), commit);
-    let is_kept = is_kept(handle.set.counts().swept_through);
+    let feed = |hashes| check_running().map(|()| rebuild.feed_missing(hashes));
+    feed_rows(
+        handle,
+        rebuild,
+        parts,
+        handle.set.counts().swept_through,
+        feed,
+    )
+}
+
+/// Passes on the hashes of the rows that are not swept, unless the rebuild becomes futile.
+fn feed_rows(
+    handle: &EmbeddedSet,
+    rebuild: &Rebuild,
+    parts: Vec<Scan>,
+    swept_through: Millis,
+    feed: impl Fn(Vec<u64>) -> Result<()> + Sync,
+) -> Result<()> {
+    let is_kept =
+        |value: &[u8]| Ok(swept_through == 0 || !StoredRow::decode(value)?.is_swept(swept_through));
     let fed = in_parallel(parts, |mut rows| {
-        while let Some(hashes) = next_hashes(handle, &mut rows, is_kept)? {
-            check_running()?;
-            rebuild.feed_missing(hashes);
+        while let Some(hashes) = next_hashes(handle, &mut rows, is_kept)?
+            && !rebuild.is_futile()
+        {
+            feed(hashes)?;
         }
         Ok(())
     });
     fed.map(drop)
-}
-
-/// Whether a row belongs in the filter.
-fn is_kept(swept_through: Millis) -> impl Fn(&[u8]) -> Result<bool> + Copy {
-    move |value| Ok(swept_through == 0 || !StoredRow::decode(value)?.is_swept(swept_through))
 }
 
 fn scan_rows(handle: &EmbeddedSet, snapshot: &dyn Snapshot, after_commit: u64) -> Vec<Scan> {
