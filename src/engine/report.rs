@@ -82,4 +82,14 @@ pub struct EngineStats {
     pub disk_free_bytes: u64,
     /// The name of the file of each damaged block.
     pub damaged_files: Vec<String>,
+    pub store_replicas: Vec<StoreReplicas>,
+}
+
+/// The replicas of one primary of a shared store.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct StoreReplicas {
+    /// Its address.
+    pub primary: String,
+    pub required: u32,
+    pub in_step: u32,
 }

@@ -1,6 +1,8 @@
 //! Plumbing that knows nothing of keys or sets.
 
 mod clock;
+#[cfg(feature = "cli")]
+mod identity;
 mod limit;
 mod mapped;
 mod memory;
@@ -8,6 +10,8 @@ mod threads;
 mod units;
 
 pub use clock::*;
+#[cfg(feature = "cli")]
+pub use identity::*;
 pub use limit::*;
 pub use mapped::*;
 pub use memory::*;

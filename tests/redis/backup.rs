@@ -6,17 +6,11 @@ use std::process::{Output, Stdio};
 use serde_json::json;
 use tempfile::{NamedTempFile, TempDir};
 
+use crate::helpers::back_up;
 use crate::support::sample::Sample;
 use crate::support::set::{Set, sorted};
 use crate::support::stores::{Kind, Store, replica_of};
 use crate::support::{Server, firstseen, wait_for};
-
-fn back_up(server: &Server) -> NamedTempFile {
-    let (reply, mut file) = (server.get("/backup"), NamedTempFile::new().unwrap());
-    assert_eq!(reply.status, 200);
-    file.write_all(&reply.body).unwrap();
-    file
-}
 
 fn restore(backup: &NamedTempFile, flag: &str, target: &str) -> Output {
     let mut command = firstseen();

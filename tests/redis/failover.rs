@@ -4,22 +4,10 @@ use std::io::{BufRead, BufReader};
 
 use serde_json::json;
 
+use crate::helpers::{claim, default_set, impatient, start};
 use crate::support::set::{Set, flags, keys, race, sorted};
 use crate::support::stores::{Kind, Node, Store, replica_of};
-use crate::support::{Builder, Server, wait_for};
-
-fn impatient(store: &Store) -> Builder {
-    replica_of(store).args(["--store-timeout", "3s"])
-}
-
-/// With so short a timeout, a loaded machine can fail a start.
-fn start(builder: Builder) -> Server {
-    wait_for("a start", || builder.clone().try_start().ok())
-}
-
-fn claim(set: &Set, request: &str, keys: &[String]) -> Vec<bool> {
-    flags(&set.post_until_answered(request, "/check-and-add", json!({"keys": keys}))["new"])
-}
+use crate::support::wait_for;
 
 #[test]
 fn no_answer_rests_on_what_a_replica_lacks() {
@@ -48,24 +36,6 @@ fn no_answer_rests_on_what_a_replica_lacks() {
         assert_eq!(claim(&at_other, "r", &batch), [true; 5]);
         assert_eq!(claim(&set, "another", &batch), [false; 5]);
     });
-}
-
-#[test]
-fn the_number_of_replicas_is_lowered_only_by_the_operator() {
-    let mut store = Store::builder(Kind::Redis).replicas(1).start();
-    replica_of(&store).start().terminate();
-    store.nodes[1].kill();
-    let server = start(impatient(&store));
-    let refusal = wait_for("a refusal that names the setting", || {
-        let reply = server.post("/check-and-add", json!({"key": "a"}));
-        assert_eq!(reply.status, 503);
-        Some(reply.text()).filter(|text| text.contains("--store-replicas"))
-    });
-    assert!(refusal.contains("0 of the 1"), "{refusal}");
-
-    start(impatient(&store).args(["--store-replicas", "0"]));
-    let set = Set::at(&[&server], "default");
-    assert_eq!(claim(&set, "r", &keys("k", 1)), [true]);
 }
 
 #[test]
@@ -104,6 +74,57 @@ fn a_retry_completes_a_batch_that_a_dead_primary_cut_short() {
 
     assert_eq!(claim(&set, "during", &during), [true; 500]);
     assert_eq!(claim(&set, "another", &before), [false; 500]);
+}
+
+/// Each primary takes claims that its replica never gets, and later follows that replica. Both then
+/// have as many writes, which is when sequence numbers alone would pass for the same history.
+#[test]
+fn kvrocks_fails_over_twice_with_refused_claims_before_each() {
+    let mut store = Store::builder(Kind::Kvrocks).cluster(1).replicas(1).start();
+    let server = start(impatient(&store).args(["--store-partitions", "1"]));
+    let set = default_set(&server);
+    let mut answered = vec![("first".to_owned(), keys("first", 200))];
+    assert_eq!(claim(&set, "first", &answered[0].1), [true; 200]);
+
+    for (version, old, new) in [(2, 0, 1), (3, 1, 0)] {
+        let requests = ["before", "after"].map(|time| format!("{time}{version}-"));
+        let refuse = |request: &str| {
+            let body = json!({"keys": keys(request, 200)});
+            assert_eq!(set.post_as(request, "/check-and-add", body).status, 503);
+        };
+        let line =
+            |n: usize, role: &str| format!("{n:040x} 127.0.0.1 {} {role}", store.nodes[n].port);
+        let roles = [
+            line(new, "master - 0-16383"),
+            line(old, &format!("slave {new:040x}")),
+        ];
+        let reassign = [
+            "CLUSTERX",
+            "SETNODES",
+            &roles.join("\n"),
+            &version.to_string(),
+        ];
+
+        store.nodes[new].kill();
+        refuse(&requests[0]);
+        store.nodes[old].kill();
+        store.nodes[new].restart();
+        store.nodes[new].ask::<()>(&reassign);
+        refuse(&requests[1]);
+        store.nodes[old].restart();
+        store.nodes[old].ask::<()>(&reassign);
+
+        for request in requests {
+            let batch = keys(&request, 200);
+            assert_eq!(claim(&set, &request, &batch), [true; 200], "{request}");
+            answered.push((request, batch));
+        }
+        for (request, batch) in &answered {
+            assert_eq!(claim(&set, "another", batch), [false; 200], "{request}");
+            assert_eq!(claim(&set, request, batch), [true; 200], "{request}");
+        }
+    }
+    assert_eq!(set.params()["count"], 1000);
 }
 
 /// Moves a slot key by key, as `redis-cli --cluster reshard` does.

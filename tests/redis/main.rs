@@ -4,7 +4,12 @@
 pub mod support;
 
 mod backup;
+mod connecting;
 mod failover;
+mod helpers;
+mod load;
+mod loss;
 mod replicas;
 mod safety;
+mod store_replicas;
 mod upgrade;

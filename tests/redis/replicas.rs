@@ -2,13 +2,10 @@
 
 use serde_json::json;
 
+use crate::helpers::default_set;
 use crate::support::set::{Set, keys, race};
 use crate::support::stores::{Kind, Store, replica_of};
 use crate::support::{Server, wait_for};
-
-fn default_set(server: &Server) -> Set {
-    Set::at(&[server], "default")
-}
 
 #[test]
 fn a_filter_is_not_trusted_once_another_replica_has_written() {
@@ -133,5 +130,24 @@ fn a_deleted_set_and_finished_work_leave_no_key_behind() {
         server.restart();
         assert_eq!(doomed.delete("").status, 204);
         wait_for("the clearing", || (store.keys() == untouched).then_some(()));
+    }
+}
+
+#[test]
+fn an_idle_workers_receipts_do_not_pile_up() {
+    for kind in [Kind::Redis, Kind::Kvrocks] {
+        let store = Store::lone(kind);
+        let server = replica_of(&store).start();
+        let set = Set::at(&[&server], "default");
+        let lease = server.post("/leases", json!({"ttl": "1h"})).ok();
+        for poll in 0..1010 {
+            (set.post_as(&poll.to_string(), "/reclaim", lease.clone())).ok();
+        }
+        let mut names = store.keys().into_iter();
+        let receipts = names.find(|name| name.ends_with(":receipts")).unwrap();
+        let kept = || store.nodes[0].ask::<u32>(&["HLEN", &receipts]);
+        assert_eq!(kept(), 1000);
+        server.delete(&format!("/leases/{}", lease["lease"].as_str().unwrap()));
+        assert_eq!(kept(), 0);
     }
 }

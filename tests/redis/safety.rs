@@ -1,29 +1,18 @@
-//! Stores that must be refused, and secrets that must not be shown.
+//! Stores that must be refused, and stores that are full.
 
 use serde_json::json;
 
-use crate::support::set::{Set, keys};
+use crate::helpers::{assert_refused, assert_unavailable, at, default_set};
+use crate::support::set::Set;
 use crate::support::stores::{Kind, Store, replica_of};
-use crate::support::{Builder, Server, wait_for};
-
-#[track_caller]
-fn assert_refused(builder: Builder, remedy: &str) -> String {
-    let refusal = builder.refused();
-    assert_eq!(refusal.code, Some(1), "{refusal:?}");
-    assert!(refusal.stderr.contains(remedy), "{refusal:?}");
-    refusal.stderr
-}
-
-fn at(url: &str) -> Builder {
-    Server::builder().args(["--store", url, "--log-level", "debug"])
-}
+use crate::support::{proxy, wait_for};
 
 #[test]
 fn a_store_that_could_forget_is_refused_with_the_setting_to_change() {
     for (kind, setting, value) in [
         (Kind::Redis, "appendonly", "no"),
         (Kind::Redis, "maxmemory-policy", "allkeys-lru"),
-        (Kind::Valkey, "maxmemory-policy", "volatile-ttl"),
+        (Kind::Valkey, "maxmemory-policy", "allkeys-random"),
         (Kind::Valkey, "appendfsync", "everysec"),
         (Kind::Valkey, "no-appendfsync-on-rewrite", "yes"),
         (Kind::Kvrocks, "rocksdb.write_options.sync", "no"),
@@ -66,21 +55,76 @@ fn hidden_settings_need_the_operators_word() {
     let server = replica_of(&store).args(["--store-assume-durable"]).start();
     assert_eq!(Set::at(&[&server], "default").claim(["a"]), [true]);
 
-    let evicting = hiding().set("maxmemory-policy", "allkeys-lfu").start();
-    let vouched = replica_of(&evicting).args(["--store-assume-durable"]);
-    assert_refused(vouched, "maxmemory-policy");
+    for (setting, value) in [("maxmemory-policy", "allkeys-lfu"), ("appendonly", "no")] {
+        let contradicting = hiding().set(setting, value).start();
+        let vouched = replica_of(&contradicting).args(["--store-assume-durable"]);
+        assert_refused(vouched, &format!("set `{setting} "));
+    }
 }
 
 #[test]
-fn a_url_that_does_not_fit_the_store_is_refused() {
-    let store = Store::builder(Kind::Valkey).replicas(1).start();
-    let replica = format!("redis://127.0.0.1:{}", store.nodes[1].port);
-    assert_refused(at(&replica), "is a replica");
-    let cluster = store.url.replace("redis:", "redis+cluster:");
-    assert_refused(at(&cluster), "is not a cluster");
+fn eviction_of_keys_with_a_ttl_is_accepted_and_takes_none_of_ours() {
+    for (kind, policy) in [
+        (Kind::Redis, "volatile-lru"),
+        (Kind::Valkey, "volatile-ttl"),
+    ] {
+        let store = Store::builder(kind).set("maxmemory-policy", policy).start();
+        let server = replica_of(&store).start();
+        let set = default_set(&server);
+        set.claim_as(
+            "r",
+            json!({"keys": ["a"], "ttl": "1h", "lease": set.lease("1h")}),
+        );
+        let ours = store.keys();
+        store.nodes[0].run("SET theirs 1 EX 3600");
+        store.nodes[0].run("CONFIG SET maxmemory 1");
+        assert_unavailable(set.post("/check-and-add", json!({"key": "b"})), "is full");
+        wait_for("the eviction", || (store.keys() == ours).then_some(()));
+        assert_eq!(set.check(["a"]), [true]);
+    }
+}
 
-    let kvrocks = Store::lone(Kind::Kvrocks);
-    assert_refused(at(&format!("{}/1", kvrocks.url)), "namespace");
+#[test]
+fn a_replicated_kvrocks_needs_replication_ids_at_both_ends() {
+    let with_default = Store::builder(Kind::Kvrocks)
+        .set("use-rsid-psync", "no")
+        .start();
+    let with_ids = Store::lone(Kind::Kvrocks);
+    let (lacking, having) = (&with_default.nodes[0], &with_ids.nodes[0]);
+    let cause = format!("{} lets a replica differ", lacking.port);
+    let running = replica_of(&with_default).start();
+
+    having.follow(lacking);
+    let vouched = replica_of(&with_default).args(["--store-assume-durable"]);
+    assert!(assert_refused(vouched, "set `use-rsid-psync yes`").contains(&cause));
+    wait_for("the running replica to refuse", || {
+        let reply = running.post("/check", json!({"key": "a"}));
+        (reply.status == 503 && reply.text().contains(&cause)).then_some(())
+    });
+
+    having.run("SLAVEOF NO ONE");
+    wait_for("the old link to close", || {
+        let follow = ["SLAVEOF", "127.0.0.1", &having.port.to_string()];
+        lacking.try_ask::<()>(&follow).ok()
+    });
+    having.wait_for("INFO replication", "connected_slaves:1");
+    assert_refused(replica_of(&with_ids), &cause);
+}
+
+#[test]
+fn an_old_kvrocks_is_refused() {
+    let store = Store::lone(Kind::Kvrocks);
+    for version in ["2.13.9", "2.9.10", "1.99.0"] {
+        let relabelled = proxy::start(store.nodes[0].address(), move |reply| {
+            if let Some(at) = proxy::find(reply, "kvrocks_version:") {
+                reply[at + 16..][..6].copy_from_slice(version.as_bytes());
+            }
+            false
+        });
+        let vouched = at(&relabelled.replace("http", "redis")).args(["--store-assume-durable"]);
+        assert!(assert_refused(vouched, "2.14 or later").contains(version));
+    }
+    assert_eq!(store.keys(), [""; 0]);
 }
 
 #[test]
@@ -101,43 +145,6 @@ fn a_newer_format_is_refused_untouched() {
     let raising = replica_of(&store).args(["--store-replicas", "1"]);
     assert_refused(raising, "format 3");
     assert_eq!(changes(), before);
-}
-
-#[test]
-fn a_password_is_used_and_never_shown() {
-    for kind in [Kind::Valkey, Kind::Kvrocks] {
-        let mut store = Store::builder(kind).password("hunter2").start();
-        let wrong = store.url.replace("hunter2", "hunter3");
-        let mut shown = assert_refused(at(&wrong), "password");
-        shown += &assert_refused(at(&store.url.replace(":hunter2@", "")), "password");
-
-        let mut server = at(&store.url).args(["--store-timeout", "4s"]).start();
-        let (set, body) = (Set::at(&[&server], "default"), json!({"key": "a"}));
-        let answer = set.post_until_answered("r", "/check-and-add", body.clone());
-        assert_eq!(answer["new"], true);
-        store.nodes[0].kill();
-        let failure = set.post("/check-and-add", body);
-        assert_eq!(failure.status, 503);
-        server.terminate();
-        shown += &(failure.text() + &server.logs());
-        shown += &assert_refused(at(&store.url), "127.0.0.1");
-        assert!(!shown.contains("hunter"), "{shown}");
-    }
-}
-
-#[test]
-fn tls_needs_a_certificate_that_is_trusted() {
-    for nodes in [
-        Store::builder(Kind::Redis),
-        Store::builder(Kind::Valkey).cluster(2),
-    ] {
-        let store = nodes.tls().password("pw").start();
-        assert_refused(replica_of(&store), "certificate");
-        let trusting = replica_of(&store).env("SSL_CERT_FILE", store.certificates());
-        let server = trusting.start();
-        let set = Set::at(&[&server], "default");
-        assert_eq!(set.claim(keys("k", 100)), [true; 100]);
-    }
 }
 
 #[test]
@@ -163,46 +170,29 @@ fn a_full_store_refuses_claims_but_lets_keys_be_removed() {
 }
 
 #[test]
-fn a_node_that_lost_its_data_is_not_taken_for_an_empty_set() {
-    let store = Store::builder(Kind::Valkey).cluster(2).start();
-    let server = replica_of(&store).start();
-    let claim = json!({"keys": keys("k", 100)});
-    server.post("/check-and-add", claim.clone()).ok();
-    let has_catalog = |n: &usize| store.nodes[*n].keys().iter().any(|k| k.contains("catalog"));
-    let mut order = [0, 1];
-    order.sort_by_key(has_catalog);
-    for node in order {
-        store.nodes[node].run("FLUSHALL");
-        let refusal = server.post("/check-and-add", claim.clone());
-        assert_eq!(refusal.status, 503);
-        assert!(refusal.text().contains("has lost"), "{}", refusal.text());
+fn a_full_kvrocks_refuses_every_request_until_it_has_room() {
+    let uncompressed = Store::builder(Kind::Kvrocks).set("rocksdb.compression", "no");
+    let store = uncompressed.start();
+    let (node, server) = (&store.nodes[0], replica_of(&store).start());
+    let set = default_set(&server);
+    set.claim(["a"]);
+    let lease = set.lease("1h");
+    // The least limit is 1 GiB.
+    for n in 0..9 {
+        node.run(&format!("SETRANGE filler{n} {} x", 120 << 20));
     }
-}
-
-#[test]
-fn a_cluster_that_lost_its_list_of_sets_is_not_taken_for_a_new_one() {
-    for kind in [Kind::Valkey, Kind::Kvrocks] {
-        let store = Store::builder(kind).cluster(2).start();
-        let server = replica_of(&store).start();
-        server.post("/add", json!({"keys": keys("k", 100)})).ok();
-        let mut nodes = store.nodes.iter();
-        let holder = nodes.find(|node| node.keys().iter().any(|key| key.contains("catalog")));
-        holder.unwrap().run("FLUSHALL");
-        assert_refused(replica_of(&store), "lost its list of sets");
+    node.run("FLUSHMEMTABLE");
+    node.run("CONFIG SET max-db-size 1");
+    for path in ["/check-and-add", "/check", "/remove"] {
+        assert_unavailable(
+            set.post(path, json!({"key": "a"})),
+            "raise its `max-db-size`",
+        );
     }
-}
+    assert_eq!(set.renew(&lease), 503);
 
-#[test]
-fn a_running_replica_does_not_follow_a_store_that_began_again() {
-    let store = Store::lone(Kind::Redis);
-    let server = replica_of(&store).start();
-    server.post("/add", json!({"key": "a"})).ok();
-    store.nodes[0].run("FLUSHALL");
-    let _newcomer = replica_of(&store).start();
-    let refusal = server.post("/add", json!({"key": "a"}));
-    assert_eq!(refusal.status, 503);
-    assert!(refusal.text().contains("has lost"), "{}", refusal.text());
-    assert_eq!(server.get("/sets").status, 503);
+    node.run("CONFIG SET max-db-size 2");
+    assert_eq!(set.claim(["a", "b"]), [false, true]);
 }
 
 #[test]
@@ -222,33 +212,5 @@ fn a_log_that_is_being_started_is_refused_and_a_routine_rewrite_is_not() {
         assert_refused(impatient, "append-only file");
         // Ends the sleeping child.
         node.run("CONFIG SET appendonly no");
-    }
-}
-
-#[test]
-fn a_number_of_replicas_that_cannot_be_met_is_not_recorded() {
-    let store = Store::lone(Kind::Redis);
-    let server = replica_of(&store).start();
-    let raising = replica_of(&store).args(["--store-replicas", "2", "--store-timeout", "2s"]);
-    assert_refused(raising, "0 of the 2");
-    assert_eq!(server.put("/sets/later", json!({})).status, 201);
-}
-
-#[test]
-fn an_idle_workers_receipts_do_not_pile_up() {
-    for kind in [Kind::Redis, Kind::Kvrocks] {
-        let store = Store::lone(kind);
-        let server = replica_of(&store).start();
-        let set = Set::at(&[&server], "default");
-        let lease = server.post("/leases", json!({"ttl": "1h"})).ok();
-        for poll in 0..1010 {
-            (set.post_as(&poll.to_string(), "/reclaim", lease.clone())).ok();
-        }
-        let mut names = store.keys().into_iter();
-        let receipts = names.find(|name| name.ends_with(":receipts")).unwrap();
-        let kept = || store.nodes[0].ask::<u32>(&["HLEN", &receipts]);
-        assert_eq!(kept(), 1000);
-        server.delete(&format!("/leases/{}", lease["lease"].as_str().unwrap()));
-        assert_eq!(kept(), 0);
     }
 }

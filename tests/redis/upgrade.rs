@@ -35,10 +35,23 @@ fn a_store_of_each_format_opens_whole() {
                 "+PONG"
             );
 
-            verify(&replica_of(&store).start());
+            let server = replica_of(&store).start();
+            verify(&server);
             // Replicas of the earlier release refuse this.
             let format: u32 = store.nodes[0].ask(&["HGET", "firstseen:{catalog}:meta", "format"]);
             assert_eq!(format, 2);
+            // Their scripts that are still under way find no set to change.
+            for state in store.keys().iter().filter(|key| key.ends_with(":state")) {
+                assert!(!store.nodes[0].ask::<bool>(&["HEXISTS", state, "fence"]));
+            }
+
+            let mut names = store
+                .keys()
+                .into_iter()
+                .filter(|key| key.ends_with(":rows"));
+            store.nodes[0].run(&format!("DEL {}", names.next().unwrap()));
+            let backup = server.try_send("GET", "/backup", b"");
+            assert!(!backup.is_ok_and(|reply| reply.status == 200));
         }
     }
 }

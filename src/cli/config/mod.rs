@@ -114,6 +114,9 @@ impl StoreSettings {
             partitions: self.store_partitions,
             assume_durable: self.store_assume_durable.0,
             timeout: self.store_timeout.0,
+            id: self.store_id.clone(),
+            start_afresh: self.store_start_afresh.clone(),
+            identity: self.store_tls_cert.clone().zip(self.store_tls_key.clone()),
         }
     }
 }
@@ -198,6 +201,12 @@ fn check(settings: &ServerSettings, store: &StoreSettings) -> Result<()> {
     }
     if settings.tls_cert.is_some() != settings.tls_key.is_some() {
         return invalid("`tls_cert` and `tls_key` go together: set both or neither");
+    }
+    if store.store_tls_cert.is_some() != store.store_tls_key.is_some() {
+        return invalid("`store_tls_cert` and `store_tls_key` go together: set both or neither");
+    }
+    if store.store_id.as_ref().is_some_and(String::is_empty) {
+        return invalid("`store_id` is empty: give the id that firstseen logs, or leave it out");
     }
     if let Some(host) = (settings.allowed_hosts.0.iter()).find(|h| h.contains([':', '/', '*'])) {
         return invalid(format!(

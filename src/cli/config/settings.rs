@@ -94,10 +94,18 @@ settings! {
     optional {
         /// A shared store in place of a data folder: redis://, rediss:// or redis+cluster://
         store(value_name = "URL", display_order = 0): String,
-        /// How many of a primary's replicas an answer waits for; as found at first start if unset
+        /// How many of a primary's replicas an answer waits for; all that have been in step if unset
         store_replicas(value_name = "N", help_heading = "Shared store"): u32,
         /// The pieces of each set, fixed at first start; 64 on a cluster and 1 otherwise if unset
         store_partitions(value_name = "N", help_heading = "Shared store"): u16,
+        /// The id that the store must have, as logged at start-up; a restore gives it this id
+        store_id(value_name = "ID", help_heading = "Shared store"): String,
+        /// Serve a store that has lost the data with this id, so that its keys are new again
+        store_start_afresh(value_name = "ID", help_heading = "Shared store"): String,
+        /// A PEM client certificate, for a store that asks for one
+        store_tls_cert(value_name = "FILE", help_heading = "Shared store"): PathBuf,
+        /// That certificate's PEM private key
+        store_tls_key(value_name = "FILE", help_heading = "Shared store"): PathBuf,
     }
 }
 

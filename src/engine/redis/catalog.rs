@@ -4,26 +4,35 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use redis::Value;
 use serde::{Deserialize, Serialize};
 
+use super::codec;
 use super::layout::{ALL_KEYS, FORMAT, MAX_PARTITIONS, Tag};
-use super::net::ScriptCall;
+use super::net::{RequiredReplicas, ScriptCall};
 use super::store::{
     Consistency::{self, Primary, Replicated},
     RedisStore, Script, parse,
 };
-use super::{RedisOptions, codec};
 use crate::model::SetSettings;
+use crate::util::{Millis, millis};
 use crate::{Error, Result};
+
+/// For this long after a replica has taken an empty store for a new one, any replica that knew
+/// earlier data may still mark it. An older store is more likely another deployment's.
+const OPEN_TO_MARKS: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
 pub struct Catalog {
     revision: String,
+    pub id: String,
     pub format: u32,
     pub partitions: u16,
-    pub replicas: u32,
+    pub replicas: RequiredReplicas,
+    /// When a replica took the empty store for a new one, unless an operator has vouched for that.
+    pub begun: Option<Millis>,
     /// Names the restore that is filling the store.
     pub restore: Option<String>,
     pub sets: BTreeMap<String, Listed>,
@@ -38,6 +47,17 @@ pub struct Listed {
     pub settings: SetSettings,
 }
 
+/// What the catalog's node holds at one moment.
+pub struct Reading {
+    pub catalog: Option<Arc<Catalog>>,
+    /// The id of the data that the store is marked as having lost.
+    pub lost: Option<String>,
+    /// By the store's clock.
+    pub now: Millis,
+    /// Whether the store's replicas are known to have this revision.
+    confirmed: bool,
+}
+
 /// A field to set or, with an empty value, to delete.
 pub struct Edit(Hash, String, String);
 
@@ -47,6 +67,7 @@ enum Hash {
     Meta = 2,
     Sets,
     Trash,
+    Lost,
 }
 
 impl Edit {
@@ -69,11 +90,27 @@ impl Edit {
     pub fn cleared(id: u64) -> Self {
         Self(Hash::Trash, id.to_string(), String::new())
     }
+
+    pub fn replicas(required: &RequiredReplicas) -> [Self; 2] {
+        let more = (required.more.iter()).map(|(node, count)| format!("{node}={count}"));
+        [
+            Self::meta("replicas", required.least),
+            Self::meta("more-replicas", Vec::from_iter(more).join(" ")),
+        ]
+    }
+
+    /// The operator knows of any loss, so the store is not marked, now or later.
+    pub fn vouch() -> [Self; 2] {
+        [
+            Self(Hash::Lost, "id".into(), String::new()),
+            Self::meta("begun", ""),
+        ]
+    }
 }
 
 fn call(store: &RedisStore, op: &str, consistency: Consistency) -> ScriptCall {
     let tag = Tag::catalog();
-    let keys = ["meta", "sets", "trash"].map(|name| tag.key(name));
+    let keys = ["meta", "sets", "trash", "lost"].map(|name| tag.key(name));
     store.call(Script::Catalog, &tag, &keys, op, consistency)
 }
 
@@ -88,70 +125,90 @@ pub async fn commit(store: &RedisStore, from: Option<&Catalog>, edits: &[Edit]) 
     store.ask(commit).await
 }
 
-/// The edits that initialise an empty store.
-pub async fn first_edits(store: &RedisStore, options: &RedisOptions) -> Result<Vec<Edit>> {
-    // The catalog is written before any other key, so a racing first start is not taken for a loss.
-    if let Some(node) = store.router.holder_of(ALL_KEYS).await?
-        && Catalog::peek(store).await?.is_none()
-    {
-        return Err(Error::Unavailable(format!(
-            "the store has lost its list of sets, though its node at {node} still has keys: \
-             bring back the node that held the list, or delete {ALL_KEYS} on every node and \
-             restore a backup"
-        )));
-    }
-    let usual = if store.router.is_cluster() { 64 } else { 1 };
-    let partitions = options.partitions.unwrap_or(usual);
-    if !(1..=MAX_PARTITIONS).contains(&partitions) {
-        let why = format!("--store-partitions must be from 1 to {MAX_PARTITIONS}");
-        return Err(Error::Invalid(why));
-    }
-    let replicas = match options.replicas {
-        Some(replicas) => replicas,
-        None => replicas_found(store).await?,
-    };
-    Ok(vec![
-        Edit::meta("format", FORMAT),
-        Edit::meta("id", store.unique()),
-        Edit::meta("partitions", partitions),
-        Edit::meta("replicas", replicas),
-    ])
+/// Returns whether the number of replicas is held where an operator set it, and then holds it for
+/// `span` from now.
+pub async fn hold_replicas(store: &RedisStore, span: Option<Duration>) -> Result<bool> {
+    let hold = call(store, "hold", Primary).with(span.map(millis));
+    store.ask(hold).await
 }
 
-async fn replicas_found(store: &RedisStore) -> Result<u32> {
-    let counts = store.router.replica_counts().await?;
-    let least = counts.iter().copied().min().unwrap_or(0);
-    if least == 0 && counts.iter().any(|&count| count > 0) {
-        return Err(Error::Invalid(
-            "some of the store's primaries have replicas and some have none: give each one, or \
-             say with --store-replicas how many to wait for"
-                .into(),
-        ));
+/// Marks the store as having lost the data with this id, so that no replica starts on it. Every
+/// read that finds the data gone tries again, so a failure here needs no report of its own.
+pub async fn mark_lost(store: &RedisStore, id: &str) {
+    if !store.is_replaced.load(Relaxed) {
+        let mark = call(store, "mark", Primary).with((id, millis(OPEN_TO_MARKS)));
+        if store.ask(mark).await == Ok(false) {
+            store.is_replaced.store(true, Relaxed);
+        }
     }
-    Ok(least)
 }
 
-fn lost() -> Error {
-    Error::Unavailable(
-        "the store has lost the data that this firstseen was serving: bring the data back or \
-         restore a backup, then restart firstseen"
-            .into(),
-    )
+pub fn lost_data(id: &str) -> Error {
+    Error::Unavailable(format!(
+        "the store has lost its data, so every old key would be new again: bring the data back, \
+         or restore a backup and restart firstseen. To go on without the old keys, start it with \
+         --store-start-afresh {id}"
+    ))
+}
+
+pub fn lost_list() -> Error {
+    Error::Unavailable(format!(
+        "the store has lost its list of sets, but still has other keys: bring back the node that \
+         held the list, or delete {ALL_KEYS} on every node and restore a backup"
+    ))
+}
+
+impl Reading {
+    /// The primary's state, whichever data it holds, without waiting for its replicas. Writes nothing.
+    pub async fn of(store: &RedisStore) -> Result<Self> {
+        Self::fetch(store, None, Primary).await
+    }
+
+    /// Whether a new catalog would replace nothing: there is none, or only one that a replica began
+    /// before it learned of the loss.
+    pub fn is_vacant(&self) -> bool {
+        (self.catalog.as_ref()).is_none_or(|catalog| self.lost.is_some() && catalog.sets.is_empty())
+    }
+
+    async fn fetch(
+        store: &RedisStore,
+        known: Option<&Arc<Catalog>>,
+        consistency: Consistency,
+    ) -> Result<Self> {
+        type Reply = (Millis, bool, String, HashMap<String, String>, Value, Value);
+        let read = call(store, "read", consistency).with(known.map_or("", |known| &known.revision));
+        let (now, is_whole, lost, meta, sets, trash): Reply = store.ask(read).await?;
+        let revision = meta.get("revision");
+        let catalog = match known {
+            _ if meta.is_empty() => None,
+            Some(known) if Some(&known.revision) == revision => Some(known.clone()),
+            _ => Some(Arc::new(Catalog::parse(&meta, sets, trash)?)),
+        };
+        if !is_whole {
+            return Err(lost_list());
+        }
+        Ok(Self {
+            catalog,
+            // The mark is void once the data has come back.
+            lost: Some(lost).filter(|id| !id.is_empty() && Some(id) != meta.get("id")),
+            now,
+            confirmed: meta.get("confirmed") == revision,
+        })
+    }
 }
 
 impl Catalog {
-    /// The catalog of a store that is in use, as its replicas have it too.
+    /// The catalog that this process serves, as the store's replicas have it too.
     pub async fn read(store: &RedisStore, known: Option<&Arc<Self>>) -> Result<Arc<Self>> {
         let mut consistency = Primary;
         loop {
-            let (catalog, confirmed) = Self::fetch(store, known, consistency)
-                .await?
-                .ok_or_else(lost)?;
-            let waited_for = store.replicas.swap(catalog.replicas, Relaxed);
-            if confirmed || catalog.replicas == 0 {
+            let reading = Reading::fetch(store, known, consistency).await?;
+            let catalog = Self::served(store, &reading).await?;
+            let has_changed = store.router.require(&catalog.replicas);
+            if reading.confirmed || !catalog.replicas.any() {
                 return Ok(catalog);
             }
-            if consistency == Replicated && waited_for >= catalog.replicas {
+            if consistency == Replicated && !has_changed {
                 // Spares later readers the wait, so they can start while replicas are short.
                 let confirm = call(store, "confirm", Primary).with(&catalog.revision);
                 store.send(confirm).await?;
@@ -161,23 +218,27 @@ impl Catalog {
         }
     }
 
-    /// The primary's catalog, if it has one, without waiting for its replicas. Writes nothing.
-    pub async fn peek(store: &RedisStore) -> Result<Option<Arc<Self>>> {
-        let found = Self::fetch(store, None, Primary).await?;
-        Ok(found.map(|(catalog, _)| catalog))
+    /// Fails, and marks the store, if the reading shows that this process's data is gone.
+    pub async fn served(store: &RedisStore, reading: &Reading) -> Result<Arc<Self>> {
+        let id = store.id.get().expect("set before any set is opened");
+        match (&reading.catalog, &reading.lost) {
+            (_, Some(lost)) => Err(lost_data(lost)),
+            (Some(catalog), None) if catalog.id == *id => Ok(catalog.clone()),
+            _ => {
+                mark_lost(store, id).await;
+                if !store.is_replaced.load(Relaxed) {
+                    return Err(lost_data(id));
+                }
+                Err(Error::Unavailable(
+                    "the store has lost the data that this firstseen was serving, and now holds \
+                     other data: restart firstseen to serve that"
+                        .into(),
+                ))
+            }
+        }
     }
 
-    /// Also says whether the replicas are known to have this revision.
-    async fn fetch(
-        store: &RedisStore,
-        known: Option<&Arc<Self>>,
-        consistency: Consistency,
-    ) -> Result<Option<(Arc<Self>, bool)>> {
-        let read = call(store, "read", consistency).with(known.map_or("", |known| &known.revision));
-        let (meta, sets, trash): (HashMap<String, String>, Value, Value) = store.ask(read).await?;
-        if meta.is_empty() {
-            return Ok(None);
-        }
+    fn parse(meta: &HashMap<String, String>, sets: Value, trash: Value) -> Result<Self> {
         let field = |name: &str| meta.get(name).ok_or_else(codec::damaged);
         let number = |name| field(name)?.parse::<u32>().map_err(|_| codec::damaged());
         let format = number("format")?;
@@ -187,33 +248,33 @@ impl Catalog {
                  {FORMAT}: run a newer firstseen"
             )));
         }
-        let id = field("id")?;
-        if store.id.get_or_init(|| id.clone()) != id {
-            return Err(lost());
-        }
-        let revision = field("revision")?;
-        let confirmed = meta.get("confirmed") == Some(revision);
-        if let Some(known) = known.filter(|known| known.revision == *revision) {
-            return Ok(Some((known.clone(), confirmed)));
-        }
-
         let listed = |(name, json): (String, String)| match serde_json::from_str(&json) {
             Ok(listed) => Ok((name, listed)),
             Err(_) => Err(codec::damaged()),
         };
+        let node_and_count = |text: &str| {
+            let (node, count) = text.split_once('=')?;
+            Some((node.to_owned(), count.parse().ok()?))
+        };
+        let more = meta.get("more-replicas").into_iter();
+        let more = more.flat_map(|list| list.split(' ')).map(node_and_count);
         let sets = parse::<HashMap<String, String>>(sets)?.into_iter();
         let partitions = u16::try_from(number("partitions")?).ok();
-        let catalog = Self {
-            revision: revision.clone(),
+        Ok(Self {
+            revision: field("revision")?.clone(),
+            id: field("id")?.clone(),
             format,
             partitions: (partitions.filter(|count| (1..=MAX_PARTITIONS).contains(count)))
                 .ok_or_else(codec::damaged)?,
-            replicas: number("replicas")?,
+            replicas: RequiredReplicas {
+                least: number("replicas")?,
+                more: more.collect::<Option<_>>().ok_or_else(codec::damaged)?,
+            },
+            begun: meta.get("begun").and_then(|time| time.parse().ok()),
             restore: meta.get("restore").cloned(),
             sets: sets.map(listed).collect::<Result<_>>()?,
             trash: parse::<HashMap<u64, u8>>(trash)?.into_keys().collect(),
-        };
-        Ok(Some((Arc::new(catalog), confirmed)))
+        })
     }
 
     pub fn check_partitions(&self, wanted: Option<u16>) -> Result<()> {

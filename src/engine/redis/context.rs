@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::layout::Tag;
 use super::store::RedisStore;
+use super::store_replicas::ReplicaCounter;
 use crate::engine::EngineOptions;
 use crate::filter::MemoryBudget;
 use crate::{Error, Result};
@@ -16,6 +17,7 @@ pub struct Context {
     pub store: Arc<RedisStore>,
     /// One for each partition.
     pub tags: Vec<Tag>,
+    pub store_replicas: ReplicaCounter,
     pub budget: Arc<MemoryBudget>,
     pub options: EngineOptions,
     pub failed_commits: AtomicU64,

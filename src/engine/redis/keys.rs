@@ -15,7 +15,7 @@ use super::partitions::Partitions;
 use super::scan::{Form, KeyScan};
 use super::store::{CALL_KEYS, parse};
 use crate::Result;
-use crate::engine::{Claim, Entry, Verdict};
+use crate::engine::{Claim, Entry, STEP_BYTES, Verdict};
 use crate::model::{KeyBatch, Unfinished};
 use crate::util::{Millis, millis};
 
@@ -192,14 +192,21 @@ pub async fn remove(partitions: &Partitions, keys: &KeyBatch) -> Result<u64> {
     Ok(try_join_all(removing).await?.iter().sum())
 }
 
+/// Keys are gathered over several pages, as a page of a large set has few under any one prefix.
 pub async fn remove_prefix(partitions: &Arc<Partitions>, prefix: Vec<u8>) -> Result<u64> {
     let mut scan = KeyScan::new(partitions.clone(), Form::All, prefix);
-    let mut removed = 0;
-    while let Some((partition, page)) = scan.next::<Vec<u8>>().await? {
-        for keys in page.chunks(CALL_KEYS) {
-            let call = partitions.call(partition, "remove");
-            removed += partitions.send_removal(partition, call.with(keys)).await?;
+    let (mut found, mut removed) = (Vec::new(), 0);
+    while let Some((partition, mut page)) = scan.next::<Vec<u8>>().await? {
+        found.append(&mut page);
+        if found.iter().map(Vec::len).sum::<usize>() < STEP_BYTES && scan.is_in(partition) {
+            continue;
         }
+        let removing = found.chunks(CALL_KEYS).map(|keys| {
+            let call = partitions.call(partition, "remove");
+            partitions.send_removal(partition, call.with(keys))
+        });
+        removed += try_join_all(removing).await?.iter().sum::<u64>();
+        found.clear();
     }
     Ok(removed)
 }

@@ -14,16 +14,9 @@ use super::store::{
 };
 use crate::Result;
 
-/// In the order in which partition.lua and leases.lua take them.
+/// In the order in which state.lua takes them.
 const KEY_STRUCTURES: [&str; 6] = ["state", "rows", "expiry", "unfinished", "held", "holders"];
-const LEASE_STRUCTURES: [&str; 6] = [
-    "state",
-    "leases",
-    "receipts",
-    "receipt-index",
-    "deadlines",
-    "ended",
-];
+const LEASE_STRUCTURES: [&str; 5] = ["leases", "receipts", "receipt-index", "deadlines", "ended"];
 
 /// A partition, and the indexes of the keys that one call takes there.
 pub type Piece = (usize, Vec<usize>);
@@ -42,27 +35,29 @@ pub struct Keyspace {
     partitions: Vec<Partition>,
     /// The partition with the set's leases and its saved filter.
     home: usize,
-    lease_keys: [String; 6],
 }
 
 struct Partition {
     tag: Tag,
-    keys: [String; 6],
+    keys: Vec<String>,
 }
 
 impl Keyspace {
     pub fn new(store: &Arc<RedisStore>, tags: &[Tag], id: u64) -> Self {
-        let partition = |tag: &Tag| Partition {
-            tag: tag.clone(),
-            keys: KEY_STRUCTURES.map(|name| key(tag, id, name)),
-        };
         let home = (id % tags.len() as u64) as usize;
+        let partition = |(number, tag): (usize, &Tag)| {
+            let of_leases = LEASE_STRUCTURES.iter().filter(|_| number == home);
+            let names = KEY_STRUCTURES.iter().chain(of_leases);
+            Partition {
+                tag: tag.clone(),
+                keys: names.map(|name| key(tag, id, name)).collect(),
+            }
+        };
         Self {
             store: store.clone(),
             id,
-            partitions: tags.iter().map(partition).collect(),
+            partitions: tags.iter().enumerate().map(partition).collect(),
             home,
-            lease_keys: LEASE_STRUCTURES.map(|name| key(&tags[home], id, name)),
         }
     }
 
@@ -97,8 +92,8 @@ impl Keyspace {
     }
 
     pub fn leases_call(&self, op: &str, consistency: Consistency) -> ScriptCall {
-        let tag = &self.partitions[self.home].tag;
-        (self.store).call(Script::Leases, tag, &self.lease_keys, op, consistency)
+        let Partition { tag, keys } = &self.partitions[self.home];
+        self.store.call(Script::Leases, tag, keys, op, consistency)
     }
 
     fn call(
@@ -135,11 +130,8 @@ impl Keyspace {
         (self.everywhere(|partition| self.call(partition, "close", &[], Primary))).await?;
         self.erase_chunks().await?;
         self.everywhere(|partition| {
-            let mut keys = self.partitions[partition].keys.to_vec();
-            if partition == self.home {
-                keys.extend_from_slice(&self.lease_keys[1..]);
-            }
-            self.call(partition, "unlink", &keys, Replicated)
+            let keys = &self.partitions[partition].keys;
+            self.call(partition, "unlink", keys, Replicated)
         })
         .await
     }

@@ -7,7 +7,8 @@ use tokio::time::sleep;
 
 use super::context::Context;
 use super::partitions::Partitions;
-use super::registry::Registry;
+use super::registry::{Registry, VIEW_LIFE};
+use super::store_replicas::COUNT_EVERY;
 use super::{keyspace, rebuild, refill, status};
 use crate::Result;
 
@@ -17,9 +18,36 @@ const SHORTEST_CYCLE: Duration = Duration::from_millis(500);
 const PAUSE_PER_PARTITION: Duration = Duration::from_millis(2);
 
 pub async fn run(context: Arc<Context>, registry: Arc<Registry>) {
+    tokio::join!(
+        watch_catalog(&registry),
+        watch_replicas(&context, &registry),
+        maintain_sets(&context, &registry),
+    );
+}
+
+/// A read marks a store that has been emptied, which must happen before another replica starts on it.
+/// `maintain_sets` reports what fails here and in `watch_replicas`.
+async fn watch_catalog(registry: &Registry) {
+    loop {
+        sleep(VIEW_LIFE).await;
+        let _ = registry.recent().await;
+    }
+}
+
+async fn watch_replicas(context: &Context, registry: &Registry) {
+    loop {
+        sleep(COUNT_EVERY).await;
+        context.store_replicas.count().await;
+        if let Ok(view) = registry.recent().await {
+            let _ = context.store_replicas.update(&view.catalog).await;
+        }
+    }
+}
+
+async fn maintain_sets(context: &Context, registry: &Registry) {
     let mut complaint = None;
     loop {
-        let outcome = cycle(&context, &registry).await;
+        let outcome = cycle(context, registry).await;
         let behind = outcome == Ok(true);
         let trouble = outcome.err();
         match &trouble {

@@ -8,6 +8,7 @@
 //! by the store's clock, and its reply counts only once the primary's replicas have every write
 //! that it depends on.
 
+mod adopt;
 mod catalog;
 mod codec;
 mod context;
@@ -32,6 +33,7 @@ mod scan;
 mod set;
 mod status;
 mod store;
+mod store_replicas;
 mod work;
 
 use std::sync::Arc;
@@ -46,12 +48,13 @@ use tokio::time::sleep;
 pub use options::{DEFAULT_STORE_TIMEOUT, RedisOptions};
 pub use restore::restore_into;
 
-use self::catalog::{Catalog, Edit, Listed};
+use self::catalog::{Edit, Listed};
 use self::context::Context;
 use self::keyspace::Keyspace;
-use self::layout::{FORMAT, Tag};
+use self::layout::Tag;
 use self::registry::{CatalogView, Registry, VIEW_LIFE};
 use self::store::RedisStore;
+use self::store_replicas::ReplicaCounter;
 use super::limits::{check_room_for_set, first_filter};
 use super::{Chunks, Engine, EngineOptions, EngineStats, KeySet, Put};
 use crate::filter::MemoryBudget;
@@ -67,20 +70,28 @@ pub struct RedisEngine {
 }
 
 impl RedisEngine {
-    /// Fails on a store that is unsafe, in a newer format, or not wholly restored.
+    /// Fails on a store that is unsafe, in a newer format, not wholly restored, or has lost its data.
     pub async fn connect(url: &str, redis: RedisOptions, options: EngineOptions) -> Result<Self> {
         let store = Arc::new(RedisStore::connect(url, &redis).await?);
-        let catalog = adopt(&store, &redis).await?;
-        let (partitions, replicas) = (catalog.partitions, catalog.replicas);
+        let catalog = adopt::adopt(&store, &redis).await?;
+        let (store_id, partitions) = (&catalog.id, catalog.partitions);
+        let tags = Tag::of_partitions(partitions);
+        let store_replicas = ReplicaCounter::start(store.clone(), &tags, redis.replicas).await?;
         let context = Arc::new(Context {
             store,
-            tags: Tag::of_partitions(partitions),
+            tags,
+            store_replicas,
             budget: MemoryBudget::new(options.total_filter_memory),
             options,
             failed_commits: AtomicU64::new(0),
         });
         let registry = Arc::new(Registry::open(context.clone()).await?);
-        tracing::info!(partitions, replicas, "connected to the shared store");
+        let required = context.store.router.required();
+        tracing::info!(
+            store_id,
+            partitions,
+            "connected to the shared store; answers wait for {required}"
+        );
         Ok(Self {
             maintenance: tokio::spawn(maintenance::run(context.clone(), registry.clone())),
             context,
@@ -115,40 +126,6 @@ impl RedisEngine {
             keyspace.clear().await?;
         }
         Ok(created)
-    }
-}
-
-/// Sets an empty store up, upgrades an older one, and records a number of replicas that the
-/// operator has given.
-async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Arc<Catalog>> {
-    loop {
-        let found = Catalog::peek(store).await?;
-        let edits = match &found {
-            None => catalog::first_edits(store, options).await?,
-            Some(catalog) => {
-                catalog.check_restored()?;
-                catalog.check_partitions(options.partitions)?;
-                if catalog.format < FORMAT {
-                    // Its data is valid as it is, but older replicas must stop before that changes.
-                    catalog::commit(store, Some(catalog), &[Edit::meta("format", FORMAT)]).await?;
-                    sleep(2 * VIEW_LIFE).await;
-                    continue;
-                }
-                match options.replicas {
-                    Some(count) if count != catalog.replicas => {
-                        if count > catalog.replicas {
-                            // A number that cannot be met would stop every running replica.
-                            store.replicas.store(count, Relaxed);
-                            let tags = Tag::of_partitions(catalog.partitions);
-                            Keyspace::new(store, &tags, 0).probe().await?;
-                        }
-                        vec![Edit::meta("replicas", count)]
-                    }
-                    _ => return Ok(catalog.clone()),
-                }
-            }
-        };
-        catalog::commit(store, found.as_deref(), &edits).await?;
     }
 }
 
@@ -243,6 +220,7 @@ impl Engine for RedisEngine {
             sets: self.registry.last().sets.len() as u64,
             filter_bytes: budget.used(),
             filter_limit_bytes: budget.limit(),
+            store_replicas: self.context.store_replicas.stats(),
             ..EngineStats::default()
         }
     }
@@ -254,6 +232,7 @@ impl Engine for RedisEngine {
         view.sets
             .values()
             .for_each(|set| set.partitions.filter_task.stop());
+        // This reads the store, and so also marks one that has just been emptied.
         for set in view.sets.values() {
             match saved_filter::save_filter(set.partitions.clone()).await {
                 Ok(()) | Err(Error::UnknownSet(_)) => {}

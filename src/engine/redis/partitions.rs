@@ -102,20 +102,21 @@ impl Partitions {
         self.unless_gone(reply.value).await
     }
 
+    /// Parses a reply, unless state.lua gave it in place of the operation's.
     async fn unless_gone<T: FromRedisValue>(&self, value: Value) -> Result<T> {
-        if value != Value::Nil {
-            return parse(value);
-        }
-        let (name, catalog) = (
-            self.name.clone(),
-            Catalog::read(&self.keyspace.store, None).await?,
-        );
-        if (catalog.sets.get(&name)).is_none_or(|listed| listed.id != self.keyspace.id) {
-            return Err(Error::UnknownSet(name));
+        let loss = match value {
+            Value::Nil => "a partition has no state".into(),
+            Value::BulkString(loss) => loss.escape_ascii().to_string(),
+            value => return parse(value),
+        };
+        let name = &self.name;
+        let catalog = Catalog::read(&self.keyspace.store, None).await?;
+        if (catalog.sets.get(name)).is_none_or(|listed| listed.id != self.keyspace.id) {
+            return Err(Error::UnknownSet(name.clone()));
         }
         Err(Error::Unavailable(format!(
-            "the store has lost part of the set {name:?}: bring back the node that held it, \
-             restore a backup, or delete the set"
+            "the store has lost part of the set {name:?} ({loss}): bring back the node that held \
+             it, restore a backup, or delete the set"
         )))
     }
 }

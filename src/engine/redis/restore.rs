@@ -8,13 +8,13 @@ use async_trait::async_trait;
 use futures_util::future::try_join_all;
 use redis::Value;
 
-use super::RedisOptions;
-use super::catalog::{self, Catalog, Edit, Listed};
+use super::catalog::{self, Catalog, Edit, Listed, Reading};
 use super::codec::{self, Candidate, Described, Receipt};
 use super::keyspace::{self, Keyspace};
 use super::layout::{FORMAT, Tag};
-use super::net::ScriptCall;
+use super::net::{RequiredReplicas, ScriptCall};
 use super::store::{Consistency::Replicated, RedisStore};
+use super::{RedisOptions, adopt};
 use crate::engine::Restorer;
 use crate::model::{KeyRules, LeaseId, Record, RetryId, SetSettings};
 use crate::util::millis;
@@ -26,25 +26,29 @@ const WHILE_RESTORING: Duration = Duration::from_secs(365 * 86_400);
 /// Refuses a store with firstseen's data, unless that is what an unfinished restore left.
 pub async fn restore_into(url: &str, options: RedisOptions) -> Result<Box<dyn Restorer>> {
     let store = Arc::new(RedisStore::connect(url, &options).await?);
-    let found = Catalog::peek(&store).await?;
-    let name = store.unique().to_string();
+    let found = Reading::of(&store).await?;
+    let (name, mut id) = (store.unique().to_string(), store.unique().to_string());
     let mut edits = Vec::new();
-    match &found {
-        None => edits = catalog::first_edits(&store, &options).await?,
+    match &found.catalog {
         Some(unfinished) if unfinished.restore.is_some() => {
             unfinished.check_partitions(options.partitions)?;
+            id.clone_from(&unfinished.id);
             edits.push(Edit::meta("format", FORMAT));
             edits.extend(unfinished.sets.values().flat_map(Edit::discard));
-            edits.extend(options.replicas.map(|count| Edit::meta("replicas", count)));
+            let replicas = options.replicas.map(RequiredReplicas::each);
+            edits.extend(replicas.iter().flat_map(Edit::replicas));
         }
-        Some(_) => {
+        _ if found.is_vacant() => edits = adopt::first_edits(&store, &options).await?,
+        _ => {
             return Err(Error::Conflict(
                 "the store already holds firstseen's data: restore into an empty one".into(),
             ));
         }
     }
-    edits.push(Edit::meta("restore", &name));
-    if !catalog::commit(&store, found.as_deref(), &edits).await? {
+    let id = store.id.get_or_init(|| options.id.unwrap_or(id));
+    edits.extend([Edit::meta("id", id), Edit::meta("restore", &name)]);
+    edits.extend(Edit::vouch());
+    if !catalog::commit(&store, found.catalog.as_deref(), &edits).await? {
         return Err(overtaken());
     }
     let catalog = Catalog::read(&store, None).await?;
@@ -161,6 +165,10 @@ impl Restored {
     async fn send(&self, call: ScriptCall) -> Result<()> {
         match self.keyspace.store.send(call).await?.value {
             Value::Nil => Err(overtaken()),
+            Value::BulkString(loss) => Err(Error::Unavailable(format!(
+                "the store lost data during the restore ({}): run it again",
+                loss.escape_ascii()
+            ))),
             _ => Ok(()),
         }
     }

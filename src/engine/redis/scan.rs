@@ -25,6 +25,9 @@ const MAX_SHRINKAGE: u64 = 1 << 10;
 const PAGE_BYTES: usize = 2 << 20;
 const FIRST_PAGE: usize = 32;
 
+/// The most rows that one `HSCAN` passes in search of a prefix.
+const LONGEST_SEARCH: usize = 8 * CALL_KEYS;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     /// Keys that have a row, expired or not.
@@ -111,14 +114,19 @@ impl KeyScan {
             Form::Live => ("live", CALL_KEYS),
             Form::Described => ("described", CALL_KEYS / 2),
         };
-        let count = self.page_keys.min(most);
+        let count = self.page_keys;
         let cursor = self.place.cursor.as_ref().unwrap_or(&self.start);
         let call = keyspace.keys_call(partition, "page", Replicated);
         let call = call.with((form, self.ordered, cursor, &self.range, count));
         let reply = self.partitions.send(partition, call, Effect::None).await?;
         let (cursor, rows, mut page): (Vec<u8>, u64, Vec<T>) = parse(reply.value)?;
         let bytes: usize = page.iter().map(T::bytes).sum();
-        self.page_keys = (PAGE_BYTES * page.len().max(1) / bytes.max(1)).clamp(1, 2 * count);
+        let mut wanted = most.min(PAGE_BYTES * page.len().max(1) / bytes.max(1));
+        // A hash table mixes its keys, so those under a prefix are as sparse on every page.
+        if !self.ordered && self.form == Form::All && cursor != b"0" {
+            wanted = LONGEST_SEARCH.min(wanted * count / page.len().max(1));
+        }
+        self.page_keys = wanted.clamp(1, 2 * count);
 
         if !self.ordered {
             self.place.check_connection(reply.connection)?;
@@ -134,6 +142,11 @@ impl KeyScan {
             self.place.cursor = Some(cursor);
         }
         Ok(Some((partition, page)))
+    }
+
+    /// Whether the next page is from this partition.
+    pub fn is_in(&self, partition: usize) -> bool {
+        self.partition == partition
     }
 
     pub fn chunks<T: Scanned>(self) -> impl Stream<Item = Result<Vec<T>>> {

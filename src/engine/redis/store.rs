@@ -1,9 +1,9 @@
 //! The store as the rest of this engine sees it: scripts to call, and the load that is waiting.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 
-use redis::{Arg, Cmd, FromRedisValue, ToRedisArgs, Value};
+use redis::{Cmd, FromRedisValue, ToRedisArgs, Value};
 
 use super::layout::Tag;
 use super::net::{Router, ScriptCall, ScriptReply};
@@ -39,9 +39,9 @@ static SOURCES: LazyLock<[String; 5]> = LazyLock::new(|| {
     let scripts = [
         script!("lua/catalog.lua"),
         script!("lua/keyspace.lua"),
-        script!("lua/leases.lua"),
-        script!("lua/partition.lua", "lua/keys.lua"),
-        script!("lua/partition.lua", "lua/work.lua"),
+        script!("lua/state.lua", "lua/leases.lua"),
+        script!("lua/state.lua", "lua/partition.lua", "lua/keys.lua"),
+        script!("lua/state.lua", "lua/partition.lua", "lua/work.lua"),
     ];
     scripts.map(|script| constants.clone() + script)
 });
@@ -62,10 +62,10 @@ pub enum Consistency {
 
 pub struct RedisStore {
     pub router: Router,
-    /// The id of the first catalog that this process read. Another id means that data was lost.
+    /// The id of the catalog that this process serves. Another id means that data was lost.
     pub id: OnceLock<String>,
-    /// How many replicas a write waits for, as recorded in the catalog.
-    pub replicas: AtomicU32,
+    /// An operator has put other data in its place, so the loss needs no further mark.
+    pub is_replaced: AtomicBool,
     pub queued_calls: AtomicU64,
     pub queued_bytes: AtomicU64,
     next_unique: AtomicU64,
@@ -78,7 +78,7 @@ impl RedisStore {
             router: Router::connect(url, options, SOURCES.iter().map(String::as_str).collect())
                 .await?,
             id: OnceLock::new(),
-            replicas: AtomicU32::new(0),
+            is_replaced: AtomicBool::new(false),
             queued_calls: AtomicU64::new(0),
             queued_bytes: AtomicU64::new(0),
             next_unique: AtomicU64::new(start),
@@ -99,30 +99,22 @@ impl RedisStore {
         op: &str,
         consistency: Consistency,
     ) -> ScriptCall {
-        let replicas = match consistency {
-            Consistency::Replicated => self.replicas.load(Relaxed),
-            Consistency::Primary => 0,
-        };
+        let waits = consistency == Consistency::Replicated && self.router.requires_replicas();
         let mut command = Cmd::with_capacity(32, 1024);
         command.arg("EVALSHA").arg(&DIGESTS[script as usize]);
         command.arg(keys.len() + 1).arg(tag.key("beat")).arg(keys);
-        command.arg(op).arg(replicas > 0);
+        command.arg(op).arg(waits);
         ScriptCall {
             slot: tag.slot,
             command,
-            replicas,
+            waits,
             observer: None,
         }
     }
 
     pub async fn send(&self, call: ScriptCall) -> Result<ScriptReply> {
-        let length = |arg| match arg {
-            Arg::Simple(bytes) => <[u8]>::len(bytes) as u64,
-            _ => 0,
-        };
         let _calls = GaugeGuard::new(&self.queued_calls, 1);
-        let bytes = call.command.args_iter().map(length).sum();
-        let _bytes = GaugeGuard::new(&self.queued_bytes, bytes);
+        let _bytes = GaugeGuard::new(&self.queued_bytes, call.bytes() as u64);
         self.router.send(call).await
     }
 

@@ -1,5 +1,5 @@
 //! Prometheus metrics. Requests are counted as they end; everything else is read at each scrape.
-//! Labels hold only set names, which are plain, and file names and words of our own.
+//! Labels hold only set names and addresses, which are plain, and file names and words of our own.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -114,6 +114,14 @@ fn register_server(
         damaged.get_or_create(&vec![("file", file.clone())]).inc();
     }
     registry.register("damaged_blocks", "Damaged blocks that have been found", damaged);
+    let [required, in_step] = [(); 2].map(|()| Family::<Labels, Gauge>::default());
+    for replicas in &stats.store_replicas {
+        let labels = vec![("primary", replicas.primary.clone())];
+        required.get_or_create(&labels).set(replicas.required.into());
+        in_step.get_or_create(&labels).set(replicas.in_step.into());
+    }
+    registry.register("store_replicas_required", "The store's replicas that an answer waits for", required);
+    registry.register("store_replicas_in_step", "The store's replicas that confirm writes", in_step);
 }
 
 type SetMetric<T> = (&'static str, &'static str, fn(&Params) -> T);

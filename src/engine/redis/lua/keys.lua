@@ -23,7 +23,7 @@ function ops.claim(next_fence, retry_id, ttl, unseen, count, versioned)
   local deadline = ttl > 0 and digits(now + ttl)
 
   local function move_fence()
-    if fence ~= next_fence then call('HSET', STATE, 'fence', next_fence) end
+    if fence ~= next_fence then call('HSET', STATE, FENCE, next_fence) end
     fence = next_fence
   end
 

@@ -2,12 +2,12 @@
 local STATE = KEYS[2]
 
 function ops.create(fence)
-  return call('HSETNX', STATE, 'fence', fence)
+  return call('HSETNX', STATE, FENCE, fence)
 end
 
 -- Without its fence, a partition refuses every other operation.
 function ops.close()
-  call('HDEL', STATE, 'fence')
+  call('HDEL', STATE, FENCE)
   return 0
 end
 
@@ -20,7 +20,7 @@ function ops.chunks()
 end
 
 function ops.save_chunk(number, bits)
-  if not call('HGET', STATE, 'fence') then return 0 end
+  if not call('HGET', STATE, FENCE) then return 0 end
   call('HSET', STATE, 'chunks', digits(math.max(ops.chunks(), number + 1)))
   call('SET', KEYS[3], bits)
   return 1

@@ -1,9 +1,6 @@
 -- A set's leases and their reclaims' receipts. Keys name their holder and a lease does not list its
 -- keys, so nothing here grows with the number of keys held.
-local STATE, LEASES, RECEIPTS, RECEIPT_INDEX = KEYS[2], KEYS[3], KEYS[4], KEYS[5]
-local DEADLINES, ENDED = KEYS[6], KEYS[7]
-if not call('HGET', STATE, 'fence') then return false end
-local now = clock()
+local LEASES, RECEIPTS, RECEIPT_INDEX, DEADLINES, ENDED = unpack(KEYS, 8)
 
 -- A lease's score among the ended ones is its ending. A lapse is UNJUDGED until its keys have been
 -- counted.
@@ -155,4 +152,4 @@ function ops.receipts(after)
   return page
 end
 
-return run()
+return run(record_sizes)

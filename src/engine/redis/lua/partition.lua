@@ -1,15 +1,10 @@
--- Stands before keys.lua and work.lua, which act on one partition of a set; codec.rs describes rows
--- and entries. Every reply is the fence before, the fence after and the operation's result, or nil
--- if the set is gone.
-local STATE, ROWS, EXPIRY = KEYS[2], KEYS[3], KEYS[4]
-local UNFINISHED, HELD, HOLDERS = KEYS[5], KEYS[6], KEYS[7]
+-- Stands before keys.lua and work.lua, which act on one partition's keys; codec.rs describes rows
+-- and entries. Every reply is the fence before, the fence after and the operation's result.
+local ROWS, EXPIRY, UNFINISHED, HELD, HOLDERS = unpack(KEYS, 3, 7)
 local SET_ASIDE, DELAYED, QUEUE = '0000000000000000', '0000000000000100', '000000000000020'
 local NO_VERSION, ANY_VERSION = '\255', '\254'
 local sub, find, byte = string.sub, string.find, string.byte
-
-local fence_before = call('HGET', STATE, 'fence')
-if not fence_before then return false end
-local fence, now = fence_before, clock()
+local fence = fence_before
 
 local function packed(time)
   return struct.pack('>I6', time)
@@ -134,6 +129,6 @@ local function due_range()
 end
 
 local function reply()
-  local result = run()
+  local result = run(record_sizes)
   return {fence_before, fence, result}
 end

@@ -1,8 +1,15 @@
 -- Stands before each of the other scripts. ARGV[1] names the operation, ARGV[2] says whether the
 -- caller will WAIT for replicas, and the operation's own arguments follow. store.rs defines
 -- the constants that the scripts share with the rest of the program.
-local call = redis.call
 local ops = {}
+
+-- The keys that the script has read or written.
+local used = {}
+
+local function call(command, key, ...)
+  used[key] = true
+  return redis.call(command, key, ...)
+end
 
 -- KEYS[1] never exists between scripts. A node that is handing its slot over key by key therefore
 -- turns every script away before it starts, instead of failing it halfway.
@@ -10,8 +17,12 @@ local BEAT = KEYS[1]
 
 local NEVER = 2 ^ 48 - 1
 
+-- The field of a partition's state that holds its fence. Format 1 called it `fence`, so the scripts
+-- of that format take the set for gone, and change nothing.
+local FENCE = 'fence:2'
+
 local function clock()
-  local time = call('TIME')
+  local time = redis.call('TIME')
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
@@ -36,14 +47,18 @@ local function arguments(first, step)
   return list
 end
 
-local function run()
+-- WAIT covers only this connection's writes, so an answer that rests on others' writes needs one of
+-- its own. Deleting first lets it through on a store that is full.
+function ops.beat()
+  call('DEL', BEAT)
+  call('SET', BEAT, '1')
+  return call('DEL', BEAT)
+end
+
+-- `finish`, if given, runs after the operation, and returns whether it wrote.
+local function run(finish)
   local result = ops[ARGV[1]](unpack(ARGV, 3, math.min(#ARGV, 8)))
-  -- WAIT covers only this connection's writes, so an answer that rests on others' writes needs one
-  -- of its own. Deleting first lets it through on a store that is full.
-  if ARGV[2] == '1' then
-    call('DEL', BEAT)
-    call('SET', BEAT, '1')
-    call('DEL', BEAT)
-  end
+  local has_written = finish and finish()
+  if ARGV[2] == '1' and not has_written then ops.beat() end
   return result
 end

@@ -11,6 +11,15 @@ use crate::{Error, Result};
 pub struct NodeAddress {
     pub host: String,
     pub port: u16,
+    /// The host name that a cluster announces beside the node's address.
+    pub name: Option<String>,
+}
+
+impl NodeAddress {
+    pub fn new(host: String, port: u16) -> Self {
+        let name = None;
+        Self { host, port, name }
+    }
 }
 
 impl fmt::Display for NodeAddress {
@@ -25,6 +34,7 @@ impl fmt::Display for NodeAddress {
 
 pub struct StoreUrl {
     pub cluster: bool,
+    pub tls: bool,
     /// Never empty.
     pub seeds: Vec<NodeAddress>,
     login: ConnectionInfo,
@@ -69,7 +79,7 @@ impl StoreUrl {
             else {
                 return Err(malformed());
             };
-            seeds.push(NodeAddress { host, port });
+            seeds.push(NodeAddress::new(host, port));
             login = Some(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)));
         }
         if seeds.len() > 1 && !cluster {
@@ -77,6 +87,7 @@ impl StoreUrl {
         }
         Ok(Self {
             cluster,
+            tls: scheme == "rediss",
             seeds,
             login: login.ok_or_else(malformed)?,
         })

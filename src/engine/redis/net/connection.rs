@@ -1,4 +1,4 @@
-//! The one connection to a primary. Whatever is queued goes out as one round, so small requests
+//! The one connection to a primary. Queued calls go out together as a round, so small requests
 //! share a round trip, a sync and a `WAIT`.
 
 use std::sync::Arc;
@@ -8,11 +8,9 @@ use redis::{Pipeline, ServerError, Value};
 use tokio::sync::{mpsc, oneshot};
 
 use super::address::NodeAddress;
+use super::backlog::{self, Backlog};
 use super::node::{self, Dialer, Node};
 use super::{ScriptCall, ScriptReply, safety};
-
-/// A round takes no further call once it has this many arguments, so that it ends in good time.
-const ROUND_ARGUMENTS: usize = 16_000;
 
 /// A node's settings can change while it runs.
 const RECHECK_AFTER: Duration = Duration::from_secs(5);
@@ -27,6 +25,10 @@ pub enum Fault {
 
 pub struct Job {
     pub call: Arc<ScriptCall>,
+    /// How many replicas must confirm it.
+    pub replicas: u32,
+    /// The task that sent it, which stands for one request or one background job.
+    pub sender: Option<tokio::task::Id>,
     pub reply: oneshot::Sender<Result<ScriptReply, Fault>>,
 }
 
@@ -57,15 +59,19 @@ pub fn spawn(dialer: Arc<Dialer>, address: NodeAddress) -> Queue {
         last_complaint: None,
     };
     tokio::spawn(async move {
-        while let Some(first) = jobs.recv().await {
-            let mut arguments = first.call.command.args_iter().len();
-            let mut round = vec![first];
-            while arguments < ROUND_ARGUMENTS
-                && let Ok(job) = jobs.try_recv()
-            {
-                arguments += job.call.command.args_iter().len();
-                round.push(job);
+        let mut backlog = Backlog::new();
+        loop {
+            let mut next = jobs.try_recv().ok();
+            if next.is_none() && backlog.is_empty() {
+                let Some(job) = jobs.recv().await else { return };
+                next = Some(job);
             }
+            while let Some(job) = next {
+                let weight = backlog::weight(job.call.command.args_iter().len(), job.call.bytes());
+                backlog.push(job.sender, job, weight);
+                next = jobs.try_recv().ok();
+            }
+            let mut round = backlog.next_round();
             round.retain(|job| !job.reply.is_closed());
             if !round.is_empty() {
                 connection.serve(round).await;
@@ -87,7 +93,7 @@ impl Connection {
                     tracing::warn!("{why}");
                     self.last_complaint = Some(why.clone());
                 }
-                Ok(_) if job.call.replicas > 0 => self.last_complaint = None,
+                Ok(_) if job.replicas > 0 => self.last_complaint = None,
                 _ => {}
             }
             let _ = job.reply.send(outcome);
@@ -96,18 +102,19 @@ impl Connection {
 
     async fn run(&mut self, round: &[Job]) -> Result<Vec<Result<ScriptReply, Fault>>, Fault> {
         let mut checked = self.connect(round[0].call.scratch_key()).await?;
-        let wanted = round.iter().map(|job| job.call.replicas).max().unwrap_or(0);
+        let wanted = round.iter().map(|job| job.replicas).max().unwrap_or(0);
         let commands = self.commands(round, checked.transactional, wanted);
         let mut values = (checked.node.exchange(&commands).await).map_err(Fault::Failed)?;
 
         let reached = match values.pop_if(|_| wanted > 0) {
-            Some(Value::Int(reached)) => u32::try_from(reached).unwrap_or(0),
-            _ => 0,
+            Some(Value::Int(reached)) => Ok(u32::try_from(reached).unwrap_or(0)),
+            Some(Value::ServerError(error)) => Err(node::explain(&self.address, &error.into())),
+            _ => Ok(0),
         };
         if checked.transactional {
             values = match values.pop() {
                 Some(Value::Array(results)) if results.len() == round.len() => results,
-                Some(Value::ServerError(error)) => return Err(self.fault(error)),
+                Some(Value::ServerError(error)) => return Err(self.abort(error, &values)),
                 _ => return Err(Fault::Failed("the store dropped a transaction".into())),
             };
         }
@@ -124,19 +131,19 @@ impl Connection {
             if let Value::ServerError(error) = value {
                 return Err(self.fault(error));
             }
-            let confirmed = reached >= job.call.replicas;
+            let confirmed = *reached.as_ref().unwrap_or(&0) >= job.replicas;
             if let Some(observer) = &job.call.observer {
                 observer(&value, confirmed);
             }
             if confirmed {
-                Ok(ScriptReply { value, connection })
-            } else {
-                Err(Fault::Failed(format!(
-                    "only {reached} of the {wanted} required replicas of the store at {} \
-                     confirmed a write: bring them back, or lower --store-replicas",
-                    self.address
-                )))
+                return Ok(ScriptReply { value, connection });
             }
+            let reached = reached.clone().map_err(Fault::Failed)?;
+            Err(Fault::Failed(format!(
+                "only {reached} of the {wanted} required replicas of the store at {} confirmed a \
+                 write: bring them back, or lower --store-replicas",
+                self.address
+            )))
         };
         Ok(round.iter().zip(values).map(settle).collect())
     }
@@ -164,7 +171,8 @@ impl Connection {
         let mut node = match self.connection.take() {
             Some(checked) if checked.at.elapsed() < RECHECK_AFTER => return Ok(checked),
             Some(checked) => checked.node,
-            None => self.dial().await.map_err(Fault::NotRun)?,
+            None => (Node::dial_for_scripts(&self.dialer, &self.address).await)
+                .map_err(Fault::NotRun)?,
         };
         let info = node.info().await.map_err(Fault::NotRun)?;
         (safety::check(&mut node, &info, &self.dialer).await).map_err(Fault::Failed)?;
@@ -176,12 +184,12 @@ impl Connection {
         })
     }
 
-    async fn dial(&self) -> Result<Node, String> {
-        let mut node = Node::dial(&self.dialer, &self.address).await?;
-        for script in &self.dialer.scripts {
-            (node.ask::<()>(redis::cmd("SCRIPT").arg("LOAD").arg(script))).await?;
+    /// `EXECABORT` says only that a transaction did not run. The cause is in an earlier reply.
+    fn abort(&self, error: ServerError, earlier: &[Value]) -> Fault {
+        match (self.fault(error), earlier.iter().find_map(node::error_in)) {
+            (Fault::NotRun(_), Some(cause)) => Fault::NotRun(node::explain(&self.address, &cause)),
+            (fault, _) => fault,
         }
-        Ok(node)
     }
 
     /// `ASK` is never followed: a partition that is split between two nodes cannot decide a claim,

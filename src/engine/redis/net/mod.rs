@@ -4,21 +4,25 @@
 //! a pipeline on one connection nor lets it cross slots, so calls are routed here.
 
 mod address;
+mod backlog;
 mod connection;
 mod node;
+mod replication;
 mod router;
 mod safety;
 
 use redis::{Cmd, Value};
 
+pub use node::Primary;
+pub use replication::RequiredReplicas;
 pub use router::Router;
 
 /// One script to run.
 pub struct ScriptCall {
     pub slot: u16,
     pub command: Cmd,
-    /// How many replicas must have what the script saw and wrote before its reply counts.
-    pub replicas: u32,
+    /// Whether the primary's replicas must have what the script saw and wrote before its reply counts.
+    pub waits: bool,
     pub observer: Option<Observer>,
 }
 
@@ -33,6 +37,14 @@ pub struct ScriptReply {
 }
 
 impl ScriptCall {
+    pub fn bytes(&self) -> usize {
+        let length = |argument| match argument {
+            redis::Arg::Simple(bytes) => <[u8]>::len(bytes),
+            _ => 0,
+        };
+        self.command.args_iter().map(length).sum()
+    }
+
     /// A script's first key, which is in its slot and never holds anything.
     fn scratch_key(&self) -> &[u8] {
         match self.command.args_iter().nth(3) {

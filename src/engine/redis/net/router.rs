@@ -10,7 +10,8 @@ use tokio::time::{sleep, timeout};
 
 use super::address::{NodeAddress, StoreUrl};
 use super::connection::{self, Fault, Job, Queue};
-use super::node::{Dialer, Node, SlotRange};
+use super::node::{Dialer, Node, Primary, SlotRange};
+use super::replication::{self, RequiredReplicas};
 use super::{ScriptCall, ScriptReply, safety};
 use crate::engine::redis::RedisOptions;
 use crate::{Error, Result};
@@ -23,6 +24,10 @@ pub struct Router {
     /// When the map was last asked for. Held while asking.
     asked_at: Mutex<Instant>,
     ordered: bool,
+    /// As recorded in the catalog.
+    required: RwLock<RequiredReplicas>,
+    /// For counting replicas, which waits for slow ones and so must not hold calls up.
+    side_connections: parking_lot::Mutex<HashMap<NodeAddress, Node>>,
 }
 
 #[derive(Default)]
@@ -40,9 +45,17 @@ impl Router {
         options: &RedisOptions,
         scripts: Vec<&'static str>,
     ) -> Result<Self> {
+        let url = StoreUrl::parse(url)?;
+        if options.identity.is_some() && !url.tls {
+            return Err(Error::Invalid(
+                "`store_tls_cert` is set, but the store's URL does not use TLS: start it with rediss"
+                    .into(),
+            ));
+        }
         let mut router = Self {
             dialer: Arc::new(Dialer {
-                url: StoreUrl::parse(url)?,
+                url,
+                identity: options.identity.clone(),
                 timeout: options.timeout,
                 assume_durable: options.assume_durable,
                 scripts,
@@ -50,6 +63,8 @@ impl Router {
             map: RwLock::default(),
             asked_at: Mutex::new(Instant::now()),
             ordered: false,
+            required: RwLock::default(),
+            side_connections: parking_lot::Mutex::default(),
         };
         router.discover().await.map_err(Error::Unavailable)?;
         let dialer = &router.dialer;
@@ -59,6 +74,7 @@ impl Router {
             };
             let info = node.info().await.map_err(Error::Unavailable)?;
             (safety::check(&mut node, &info, dialer).await).map_err(Error::Unavailable)?;
+            (safety::check_replicas(&info, dialer).await).map_err(Error::Unavailable)?;
             Ok(info.is_kvrocks())
         });
         let kvrocks: Result<Vec<bool>> = futures_util::future::try_join_all(checks).await;
@@ -79,41 +95,70 @@ impl Router {
         self.dialer.timeout
     }
 
-    /// How many replicas each primary has, counting those that are still syncing.
-    pub async fn replica_counts(&self) -> Result<Vec<u32>> {
-        let count = async |address: NodeAddress| {
-            let mut node = Node::dial(&self.dialer, &address).await?;
-            let info = node.info().await?;
-            let connected = info.get("connected_slaves").and_then(|n| n.parse().ok());
-            let mut listed = 0;
-            if self.is_cluster() {
-                let nodes: String = node.ask(redis::cmd("CLUSTER").arg("NODES")).await?;
-                let myself = nodes.lines().find(|line| line.contains("myself"));
-                let id = myself.and_then(|line| line.split(' ').next());
-                let follows_me = |line: &&str| id.is_some() && line.split(' ').nth(3) == id;
-                listed = nodes.lines().filter(follows_me).count() as u32;
-            }
-            Ok::<_, String>(connected.unwrap_or(0).max(listed))
-        };
-        let mut counts = Vec::new();
-        for primary in self.primaries() {
-            counts.push(count(primary).await.map_err(Error::Unavailable)?);
-        }
-        Ok(counts)
+    pub fn required(&self) -> RequiredReplicas {
+        self.required.read().clone()
     }
 
-    /// A primary with a key that matches the pattern. Finding none reads every key's name.
-    pub async fn holder_of(&self, pattern: &str) -> Result<Option<NodeAddress>> {
+    pub fn requires_replicas(&self) -> bool {
+        self.required.read().any()
+    }
+
+    /// Sets how many replicas calls wait for. Returns whether that is a change.
+    pub fn require(&self, required: &RequiredReplicas) -> bool {
+        std::mem::replace(&mut *self.required.write(), required.clone()) != *required
+    }
+
+    pub fn primary_of(&self, slot: u16) -> Option<Primary> {
+        Some(self.map.read().owner(slot)?.0.clone())
+    }
+
+    /// How many replicas every primary has, in step or not.
+    pub async fn fewest_replicas(&self) -> Result<u32> {
+        let mut counts = Vec::new();
+        for primary in self.primaries() {
+            let count = async {
+                let mut node = Node::dial(&self.dialer, &primary).await?;
+                replication::count_all(&mut node, self.is_cluster()).await
+            };
+            counts.push(count.await.map_err(Error::Unavailable)?);
+        }
+        Ok(counts.into_iter().min().unwrap_or(0))
+    }
+
+    /// How many of a primary's replicas confirm `write`; none if it fails.
+    pub async fn replicas_in_step(
+        &self,
+        Primary { address, .. }: &Primary,
+        write: ScriptCall,
+    ) -> u32 {
+        let counting = async {
+            let open = self.side_connections.lock().remove(address);
+            let mut node = match open {
+                Some(node) => node,
+                None => Node::dial_for_scripts(&self.dialer, address).await?,
+            };
+            let count = replication::count_in_step(&mut node, write).await?;
+            self.side_connections.lock().insert(address.clone(), node);
+            Ok(count)
+        };
+        counting.await.unwrap_or_else(|why: String| {
+            tracing::debug!("{why}");
+            0
+        })
+    }
+
+    /// Whether any key but `except` matches the pattern. Finding none reads every key's name.
+    pub async fn has_key_like(&self, pattern: &str, except: &str) -> Result<bool> {
         for primary in self.primaries() {
             let holds = async {
                 let mut node = Node::dial(&self.dialer, &primary).await?;
-                node.has_key_like(pattern).await
+                node.has_key_like(pattern, except).await
             };
             if holds.await.map_err(Error::Unavailable)? {
-                return Ok(Some(primary));
+                return Ok(true);
             }
         }
-        Ok(None)
+        Ok(false)
     }
 
     /// Runs the call at most once.
@@ -135,12 +180,17 @@ impl Router {
 
     async fn attempt(&self, call: &Arc<ScriptCall>) -> Result<ScriptReply, Fault> {
         let (reply, outcome) = oneshot::channel();
-        let job = Job {
-            call: call.clone(),
-            reply,
+        let enqueue = |(primary, connection): (&Primary, &Queue)| {
+            let required = self.required.read().of(primary);
+            let job = Job {
+                call: call.clone(),
+                replicas: if call.waits { required } else { 0 },
+                sender: tokio::task::try_id(),
+                reply,
+            };
+            connection.send(job).is_ok()
         };
-        let queued = (self.map.read().connection(call.slot))
-            .is_some_and(|connection| connection.send(job).is_ok());
+        let queued = self.map.read().owner(call.slot).is_some_and(enqueue);
         if !queued {
             let why = format!("no node of the store serves slot {}", call.slot);
             return Err(Fault::NotRun(why));
@@ -185,10 +235,14 @@ impl Router {
     async fn ask_for_map(&self, address: &NodeAddress) -> Result<Vec<SlotRange>, String> {
         let mut node = Node::dial(&self.dialer, address).await?;
         let info = node.info().await?;
+        safety::check_not_sentinel(address, &info)?;
         if !self.is_cluster() {
             return Ok(vec![SlotRange {
                 slots: 0..=u16::MAX,
-                primary: address.clone(),
+                primary: Primary {
+                    address: address.clone(),
+                    id: String::new(),
+                },
                 replicas: Vec::new(),
             }]);
         }
@@ -209,12 +263,13 @@ impl Router {
         shards.sort_by_key(|shard| *shard.slots.start());
         let mut map = self.map.write();
         let mut connections = HashMap::new();
-        for SlotRange { primary, .. } in &shards {
+        for primary in shards.iter().map(|shard| &shard.primary.address) {
             connections.entry(primary.clone()).or_insert_with(|| {
                 let spawn = || connection::spawn(self.dialer.clone(), primary.clone());
                 map.connections.remove(primary).unwrap_or_else(spawn)
             });
         }
+        (self.side_connections.lock()).retain(|address, _| connections.contains_key(address));
         *map = Map {
             shards,
             connections,
@@ -228,15 +283,18 @@ impl Router {
     fn nodes(&self) -> BTreeSet<NodeAddress> {
         let map = self.map.read();
         let shards = map.shards.iter();
-        let nodes = shards.flat_map(|shard| shard.replicas.iter().chain([&shard.primary]));
+        let nodes = shards.flat_map(|shard| shard.replicas.iter().chain([&shard.primary.address]));
         nodes.cloned().collect()
     }
 }
 
 impl Map {
-    fn connection(&self, slot: u16) -> Option<&Queue> {
+    fn owner(&self, slot: u16) -> Option<(&Primary, &Queue)> {
         let at = (self.shards).partition_point(|shard| *shard.slots.end() < slot);
         let shard = (self.shards.get(at)).filter(|shard| shard.slots.contains(&slot))?;
-        self.connections.get(&shard.primary)
+        Some((
+            &shard.primary,
+            self.connections.get(&shard.primary.address)?,
+        ))
     }
 }

@@ -2,16 +2,18 @@
 
 use redis::{FromRedisValue, Value};
 
-use super::node::{Dialer, Info, Node};
+use super::address::NodeAddress;
+use super::node::{self, Dialer, Info, Node};
 
 /// A setting, the value that it must have, and what goes wrong otherwise.
 type Rule = (&'static str, &'static str, &'static str);
 
 const UNSYNCED: &str = "does not persist a write before it replies";
 const NO_EVICTION: Rule = ("maxmemory-policy", "noeviction", "may evict keys");
+const APPEND_ONLY: Rule = ("appendonly", "yes", UNSYNCED);
 const REDIS: &[Rule] = &[
     NO_EVICTION,
-    ("appendonly", "yes", UNSYNCED),
+    APPEND_ONLY,
     ("appendfsync", "always", UNSYNCED),
     ("no-appendfsync-on-rewrite", "no", UNSYNCED),
 ];
@@ -20,53 +22,137 @@ const KVROCKS: &[Rule] = &[
     ("rocksdb.write_options.disable_wal", "no", UNSYNCED),
 ];
 
+/// Without it, a failed primary that comes back as a replica resumes by sequence number alone. It
+/// keeps writes that only it had, skips as many of the new primary's, and still confirms them.
+const SAME_HISTORY: Rule = (
+    "use-rsid-psync",
+    "yes",
+    "lets a replica differ from its primary after a failover",
+);
+
+/// Before 2.13 Kvrocks replied to `EXEC` before it committed, and its `WAIT` was finished in 2.14.
+const OLDEST_KVROCKS: (u32, u32) = (2, 14);
+
+pub fn check_not_sentinel(address: &NodeAddress, info: &Info) -> Result<(), String> {
+    if info.get("sentinel_masters").is_none() {
+        return Ok(());
+    }
+    let primary = info.part("master0", "address");
+    let now = primary.map_or(String::new(), |primary| format!(" (now {primary})"));
+    Err(format!(
+        "the store at {address} is a Sentinel, which holds no data: give a name or a proxy that \
+         always leads to the primary{now}, or use a cluster"
+    ))
+}
+
 pub async fn check(node: &mut Node, info: &Info, dialer: &Dialer) -> Result<(), String> {
     let address = node.address.clone();
     let refuse = |why: &str| Err(format!("the store at {address} {why}"));
     if info.get("cluster_enabled") == Some("1") && !dialer.url.cluster {
         return refuse("is part of a cluster: start its URL with redis+cluster://");
     }
-    if info.get("role") == Some("slave") && !dialer.url.cluster {
+    if info.is_replica() && !dialer.url.cluster {
         return refuse("is a replica: give the address of its primary");
     }
+    let Some(version) = info.kvrocks_version() else {
+        return check_settings(node, info, REDIS, dialer).await;
+    };
 
-    if info.is_kvrocks() && dialer.url.has_database() {
+    let mut numbers = version.split('.').map_while(|number| number.parse().ok());
+    if numbers.next().zip(numbers.next()) < Some(OLDEST_KVROCKS) {
+        let (major, minor) = OLDEST_KVROCKS;
+        return refuse(&format!(
+            "is Kvrocks {version}, which may confirm a write that it then loses: run release \
+             {major}.{minor} or later"
+        ));
+    }
+    if dialer.url.has_database() {
         return refuse(
             "is Kvrocks, where all database numbers share their keys: take `/DB` out of its URL, \
              and give each deployment a namespace, with its token as the password",
         );
     }
+    let is_replicated = info.is_replica() || !info.replicas().is_empty();
+    let rules = [KVROCKS, is_replicated.then_some(SAME_HISTORY).as_slice()].concat();
+    check_settings(node, info, &rules, dialer).await?;
+    if dialer.url.cluster {
+        migrate_by_commands(node, dialer).await?;
+    }
+    Ok(())
+}
 
-    let rules = if info.is_kvrocks() { KVROCKS } else { REDIS };
+/// Both ends of a Kvrocks link need `SAME_HISTORY`, and only a cluster has a map of its replicas.
+/// One that cannot be reached is checked when it is promoted.
+pub async fn check_replicas(primary: &Info, dialer: &Dialer) -> Result<(), String> {
+    if !primary.is_kvrocks() || dialer.url.cluster {
+        return Ok(());
+    }
+    for address in primary.replicas() {
+        if let Ok(mut node) = Node::dial(dialer, &address).await
+            && let Ok(info) = node.info().await
+            && info.is_kvrocks()
+            && info.is_replica()
+        {
+            check_settings(&mut node, &info, &[SAME_HISTORY], dialer).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn check_settings(
+    node: &mut Node,
+    info: &Info,
+    rules: &[Rule],
+    dialer: &Dialer,
+) -> Result<(), String> {
     let mut questions = redis::pipe();
     for (setting, ..) in rules {
         questions.cmd("CONFIG").arg("GET").arg(setting);
     }
+    let answers = node.exchange(&questions).await?;
+    let error = answers.iter().find_map(node::error_in);
     let (mut faults, mut hidden) = (Vec::new(), Vec::new());
-    for (rule, answer) in rules.iter().zip(node.exchange(&questions).await?) {
-        let (setting, wanted, harm) = *rule;
-        // INFO shows the eviction policy even where CONFIG is turned off.
-        let shown = (info.get("maxmemory_policy")).filter(|_| *rule == NO_EVICTION);
-        match value_of(answer).as_deref().or(shown) {
+    for (&rule, answer) in rules.iter().zip(answers) {
+        let (setting, wanted, harm) = rule;
+        match value_of(answer).as_deref().or(shown_in(info, rule)) {
             Some(value) if value == wanted => {}
+            // These evict only keys with a TTL, and firstseen sets none.
+            Some(value) if rule == NO_EVICTION && value.starts_with("volatile-") => {}
             Some(value) => faults.push(format!("{harm}: set `{setting} {wanted}`, not `{value}`")),
             None => hidden.push(format!("`{setting} {wanted}`")),
         }
     }
+    let refuse = |why: &str| Err(format!("the store at {} {why}", node.address));
     if !faults.is_empty() {
         return refuse(&faults.join("; it "));
     }
-    if !hidden.is_empty() && !dialer.assume_durable {
+    if hidden.is_empty() || dialer.assume_durable {
+        return Ok(());
+    }
+    let words = (error.as_ref()).map_or(String::new(), |e| format!(" ({})", node::words(e)));
+    if !error.as_ref().is_some_and(node::is_denial) {
         return refuse(&format!(
-            "hides its settings: let its user run CONFIG GET, or make sure that it has {} or \
-             their equal and say so with --store-assume-durable",
+            "hides its settings{words}: make sure that it has {} or their equal, and say so with \
+             --store-assume-durable",
             hidden.join(", ")
         ));
     }
-    if info.is_kvrocks() && dialer.url.cluster {
-        migrate_by_commands(node, dialer).await?;
+    let remedy = if info.is_kvrocks() {
+        "log in with its `requirepass`, or see \"Kvrocks\" in docs/scaling.md for a namespace's token"
+    } else {
+        "give its user the permission `+config|get`"
+    };
+    refuse(&format!("refused to show its settings{words}: {remedy}"))
+}
+
+/// The settings that `INFO` shows even where `CONFIG` is turned off.
+fn shown_in(info: &Info, rule: Rule) -> Option<&str> {
+    let yes_or_no = |flag| if flag == "0" { "no" } else { "yes" };
+    match rule {
+        NO_EVICTION => info.get("maxmemory_policy"),
+        APPEND_ONLY => info.get("aof_enabled").map(yes_or_no),
+        _ => None,
     }
-    Ok(())
 }
 
 /// After `CONFIG SET appendonly yes` nothing is durable until a rewrite has ended. `INFO` shows

@@ -1,0 +1,110 @@
+//! Taking a store into use at start-up: an empty one is set up, an older one is upgraded, and one
+//! that has lost its data is refused.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::RedisOptions;
+use super::catalog::{self, Catalog, Edit, Reading};
+use super::layout::{ALL_KEYS, FORMAT, MAX_PARTITIONS, Tag};
+use super::net::RequiredReplicas;
+use super::registry::VIEW_LIFE;
+use super::store::RedisStore;
+use crate::util::millis;
+use crate::{Error, Result};
+
+/// A new store and an emptied one look alike. Running replicas read the catalog every `VIEW_LIFE`,
+/// so nobody serves a new store until they have had time to mark it.
+const TIME_TO_OBJECT: Duration = VIEW_LIFE.saturating_mul(3);
+
+pub async fn adopt(store: &RedisStore, options: &RedisOptions) -> Result<Arc<Catalog>> {
+    let mut has_waited = false;
+    loop {
+        let found = Reading::of(store).await?;
+        check_id(store, &found, options).await?;
+        let is_afresh = match &found.lost {
+            Some(lost) if options.start_afresh.as_ref() != Some(lost) => {
+                return Err(catalog::lost_data(lost));
+            }
+            lost => lost.is_some(),
+        };
+        let mut edits = Vec::new();
+        if found.is_vacant() {
+            edits = first_edits(store, options).await?;
+            edits.push(Edit::meta("begun", found.now));
+        }
+        if is_afresh {
+            edits.extend(Edit::vouch());
+        }
+        let Some(catalog) = found.catalog.as_ref().filter(|_| edits.is_empty()) else {
+            if catalog::commit(store, found.catalog.as_deref(), &edits).await? && is_afresh {
+                tracing::warn!("starting afresh: the keys that the store has lost are new again");
+            }
+            continue;
+        };
+
+        catalog.check_restored()?;
+        catalog.check_partitions(options.partitions)?;
+        let is_new = |begun| found.now < begun + millis(TIME_TO_OBJECT);
+        if catalog.format < FORMAT {
+            // Older replicas refuse the store from now on, and say why.
+            catalog::commit(store, Some(catalog), &[Edit::meta("format", FORMAT)]).await?;
+            sleep(2 * VIEW_LIFE).await;
+        } else if catalog.begun.is_some_and(is_new) && !has_waited {
+            sleep(TIME_TO_OBJECT).await;
+            has_waited = true;
+        } else {
+            store.id.get_or_init(|| catalog.id.clone());
+            return Ok(catalog.clone());
+        }
+    }
+}
+
+async fn check_id(store: &RedisStore, found: &Reading, options: &RedisOptions) -> Result<()> {
+    let Some(wanted) = &options.id else {
+        return Ok(());
+    };
+    let state = match &found.catalog {
+        Some(catalog) if catalog.id == *wanted => return Ok(()),
+        Some(catalog) => format!("its id is {}", catalog.id),
+        None => {
+            catalog::mark_lost(store, wanted).await;
+            "it has no id".into()
+        }
+    };
+    Err(Error::Unavailable(format!(
+        "`store_id` is {wanted:?}, but the store has lost that data or is another one, as {state}: \
+         check its URL, bring the data back or restore a backup. To go on without the old keys, \
+         remove `store_id`"
+    )))
+}
+
+/// The edits that set up a vacant store.
+pub async fn first_edits(store: &RedisStore, options: &RedisOptions) -> Result<Vec<Edit>> {
+    // The catalog is written before any other key, so a racing first start is not taken for a loss.
+    let mark = Tag::catalog().key("lost");
+    if store.router.has_key_like(ALL_KEYS, &mark).await?
+        && Reading::of(store).await?.catalog.is_none()
+    {
+        return Err(catalog::lost_list());
+    }
+    let usual = if store.router.is_cluster() { 64 } else { 1 };
+    let partitions = options.partitions.unwrap_or(usual);
+    if !(1..=MAX_PARTITIONS).contains(&partitions) {
+        let why = format!("--store-partitions must be from 1 to {MAX_PARTITIONS}");
+        return Err(Error::Invalid(why));
+    }
+    let replicas = match options.replicas {
+        Some(replicas) => replicas,
+        None => store.router.fewest_replicas().await?,
+    };
+    let mut edits = vec![
+        Edit::meta("format", FORMAT),
+        Edit::meta("id", store.unique()),
+        Edit::meta("partitions", partitions),
+    ];
+    edits.extend(Edit::replicas(&RequiredReplicas::each(replicas)));
+    Ok(edits)
+}
