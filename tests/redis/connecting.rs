@@ -104,6 +104,16 @@ fn a_missing_permission_is_shown_and_no_safety_is_offered_for_it() {
 }
 
 #[test]
+fn a_script_that_is_cut_short_is_not_taken_for_a_loss() {
+    let store = Store::lone(Kind::Redis);
+    let server = at(&user_on(&store, "-zrem")).start();
+    let set = default_set(&server);
+    set.claim(["a", "b"]);
+    assert_unavailable(set.post("/remove", json!({"key": "a"})), "'zrem' command");
+    assert_eq!(set.claim(["b"]), [false]);
+}
+
+#[test]
 fn a_replica_that_may_not_be_waited_for_stops_claims() {
     let [store, later] = [(); 2].map(|()| Store::lone(Kind::Valkey));
     let server = at(&user_on(&store, "-wait")).start();

@@ -163,7 +163,8 @@ fn a_full_store_refuses_claims_but_lets_keys_be_removed() {
     assert!(refusal.text().contains("is full"), "{}", refusal.text());
     assert_eq!(server.get("/readyz").status, 503);
     assert_eq!(set.check(["a", "c"]), [true, false]);
-    assert_eq!(set.remove(["a"]), 1);
+    let lowering = replica_of(&store).args(["--store-replicas", "0"]).start();
+    assert_eq!(default_set(&lowering).remove(["a"]), 1);
 
     store.nodes[0].run("CONFIG SET maxmemory 0");
     assert_eq!(set.claim_as("r", claim), [true]);

@@ -84,6 +84,30 @@ fn one_primarys_replica_counts_before_the_others_have_any() {
 }
 
 #[test]
+fn a_shards_number_follows_a_failover_and_falls_when_a_node_is_forgotten() {
+    let mut store = Store::builder(Kind::Valkey).cluster(2).replicas(1).start();
+    let leaving = store.nodes[3].id();
+    store.nodes[3].kill();
+    for node in &store.nodes[..3] {
+        node.wait_for("CLUSTER NODES", &leaving);
+        // It may have heard from the others already.
+        let _ = node.try_ask::<()>(&["CLUSTER", "FORGET", &leaving]);
+    }
+    let server = start(impatient(&store));
+    let (set, batch) = (default_set(&server), keys("k", 100));
+    assert_eq!(claim(&set, "r", &batch), [true; 100]);
+    wait_for_replicas(&server, &store.nodes[0], [1, 1]);
+
+    let failed = store.nodes[0].id();
+    store.nodes[0].kill();
+    store.nodes[2].run("CLUSTER FAILOVER TAKEOVER");
+    wait_for_replicas(&server, &store.nodes[2], [1, 0]);
+    assert_eq!(set.post("/check", json!({"keys": batch})).status, 503);
+    store.nodes[2].run(&format!("CLUSTER FORGET {failed}"));
+    assert_eq!(claim(&set, "another", &batch), [false; 100]);
+}
+
+#[test]
 fn a_tool_that_copies_the_data_is_no_replica() {
     let [store, later] = [(); 2].map(|()| Store::lone(Kind::Valkey));
     let primary = &store.nodes[0];
@@ -125,6 +149,16 @@ fn the_operators_number_holds_while_a_process_has_it() {
     }
     drop(insisting);
     wait_for_replicas(&other, &store.nodes[0], [1, 1]);
+}
+
+#[test]
+fn a_number_that_was_lowered_for_a_while_comes_back() {
+    let store = Store::builder(Kind::Redis).replicas(1).start();
+    let [usual, lowering] =
+        ["1", "0"].map(|n| replica_of(&store).args(["--store-replicas", n]).start());
+    wait_for_replicas(&usual, &store.nodes[0], [0, 1]);
+    drop(lowering);
+    wait_for_replicas(&usual, &store.nodes[0], [1, 1]);
 }
 
 #[test]

@@ -16,7 +16,8 @@ use crate::util::millis;
 use crate::{Error, Result};
 
 /// A new store and an emptied one look alike. Running replicas read the catalog every `VIEW_LIFE`,
-/// so nobody serves a new store until they have had time to mark it.
+/// so nobody serves a new store until they have had time to mark it. One that is still waiting on a
+/// dead connection marks it later, and only a pinned id covers the time until then.
 const TIME_TO_OBJECT: Duration = VIEW_LIFE.saturating_mul(3);
 
 pub async fn adopt(store: &RedisStore, options: &RedisOptions) -> Result<Arc<Catalog>> {
@@ -66,18 +67,24 @@ async fn check_id(store: &RedisStore, found: &Reading, options: &RedisOptions) -
     let Some(wanted) = &options.id else {
         return Ok(());
     };
-    let state = match &found.catalog {
+    let why = match &found.catalog {
         Some(catalog) if catalog.id == *wanted => return Ok(()),
-        Some(catalog) => format!("its id is {}", catalog.id),
+        Some(catalog) => format!(
+            "its id is {}: check its URL, or change `store_id` if this is the data to serve",
+            catalog.id
+        ),
         None => {
             catalog::mark_lost(store, wanted).await;
-            "it has no id".into()
+            format!(
+                "it has none: check its URL, bring the data back or restore a backup. To begin with \
+                 no keys, start with --store-start-afresh {} in place of `store_id`, and firstseen \
+                 makes a new id",
+                found.lost.as_ref().unwrap_or(wanted)
+            )
         }
     };
     Err(Error::Unavailable(format!(
-        "`store_id` is {wanted:?}, but the store has lost that data or is another one, as {state}: \
-         check its URL, bring the data back or restore a backup. To go on without the old keys, \
-         remove `store_id`"
+        "`store_id` is {wanted}, but the store has lost that data or never had it, as {why}"
     )))
 }
 

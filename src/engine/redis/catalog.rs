@@ -146,7 +146,7 @@ pub async fn mark_lost(store: &RedisStore, id: &str) {
 pub fn lost_data(id: &str) -> Error {
     Error::Unavailable(format!(
         "the store has lost its data, so every old key would be new again: bring the data back, \
-         or restore a backup and restart firstseen. To go on without the old keys, start it with \
+         or delete what is left of {ALL_KEYS} and either restore a backup or start firstseen with \
          --store-start-afresh {id}"
     ))
 }
@@ -154,7 +154,7 @@ pub fn lost_data(id: &str) -> Error {
 pub fn lost_list() -> Error {
     Error::Unavailable(format!(
         "the store has lost its list of sets, but still has other keys: bring back the node that \
-         held the list, or delete {ALL_KEYS} on every node and restore a backup"
+         held the list, or delete {ALL_KEYS} on every node and then restore a backup"
     ))
 }
 
@@ -223,7 +223,10 @@ impl Catalog {
         let id = store.id.get().expect("set before any set is opened");
         match (&reading.catalog, &reading.lost) {
             (_, Some(lost)) => Err(lost_data(lost)),
-            (Some(catalog), None) if catalog.id == *id => Ok(catalog.clone()),
+            (Some(catalog), None) if catalog.id == *id => {
+                store.is_replaced.store(false, Relaxed);
+                Ok(catalog.clone())
+            }
             _ => {
                 mark_lost(store, id).await;
                 if !store.is_replaced.load(Relaxed) {

@@ -26,7 +26,7 @@ pub async fn run(context: Arc<Context>, registry: Arc<Registry>) {
 }
 
 /// A read marks a store that has been emptied, which must happen before another replica starts on it.
-/// `maintain_sets` reports what fails here and in `watch_replicas`.
+/// `maintain_sets` makes the same read, and reports its failure.
 async fn watch_catalog(registry: &Registry) {
     loop {
         sleep(VIEW_LIFE).await;
@@ -35,12 +35,18 @@ async fn watch_catalog(registry: &Registry) {
 }
 
 async fn watch_replicas(context: &Context, registry: &Registry) {
+    let mut complaint = None;
     loop {
         sleep(COUNT_EVERY).await;
-        context.store_replicas.count().await;
-        if let Ok(view) = registry.recent().await {
-            let _ = context.store_replicas.update(&view.catalog).await;
+        let outcome = context
+            .store_replicas
+            .update(&registry.last().catalog)
+            .await;
+        let trouble = outcome.err();
+        if let Some(why) = trouble.as_ref().filter(|_| trouble != complaint) {
+            tracing::warn!("the store's replicas could not be counted: {why}");
         }
+        complaint = trouble;
     }
 }
 

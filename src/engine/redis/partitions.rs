@@ -116,7 +116,7 @@ impl Partitions {
         }
         Err(Error::Unavailable(format!(
             "the store has lost part of the set {name:?} ({loss}): bring back the node that held \
-             it, restore a backup, or delete the set"
+             it, restore a backup into an empty store, or delete the set"
         )))
     }
 }

@@ -12,8 +12,9 @@ use super::catalog::{self, Catalog, Edit, Listed, Reading};
 use super::codec::{self, Candidate, Described, Receipt};
 use super::keyspace::{self, Keyspace};
 use super::layout::{FORMAT, Tag};
-use super::net::{RequiredReplicas, ScriptCall};
+use super::net::ScriptCall;
 use super::store::{Consistency::Replicated, RedisStore};
+use super::store_replicas::ReplicaCounter;
 use super::{RedisOptions, adopt};
 use crate::engine::Restorer;
 use crate::model::{KeyRules, LeaseId, Record, RetryId, SetSettings};
@@ -35,8 +36,6 @@ pub async fn restore_into(url: &str, options: RedisOptions) -> Result<Box<dyn Re
             id.clone_from(&unfinished.id);
             edits.push(Edit::meta("format", FORMAT));
             edits.extend(unfinished.sets.values().flat_map(Edit::discard));
-            let replicas = options.replicas.map(RequiredReplicas::each);
-            edits.extend(replicas.iter().flat_map(Edit::replicas));
         }
         _ if found.is_vacant() => edits = adopt::first_edits(&store, &options).await?,
         _ => {
@@ -51,12 +50,15 @@ pub async fn restore_into(url: &str, options: RedisOptions) -> Result<Box<dyn Re
     if !catalog::commit(&store, found.catalog.as_deref(), &edits).await? {
         return Err(overtaken());
     }
+    let begun = Catalog::served(&store, &Reading::of(&store).await?).await?;
+    let tags = Tag::of_partitions(begun.partitions);
+    let replicas = ReplicaCounter::start(store.clone(), &tags, options.replicas).await?;
     let catalog = Catalog::read(&store, None).await?;
-    let tags = Tag::of_partitions(catalog.partitions);
     keyspace::empty_trash(&store, &tags, &catalog).await?;
     Ok(Box::new(RedisRestorer {
         store,
         tags,
+        replicas,
         name,
         sets: Vec::new(),
     }))
@@ -69,6 +71,7 @@ fn overtaken() -> Error {
 struct RedisRestorer {
     store: Arc<RedisStore>,
     tags: Vec<Tag>,
+    replicas: ReplicaCounter,
     name: String,
     sets: Vec<Restored>,
 }
@@ -112,6 +115,11 @@ impl Restorer for RedisRestorer {
             let opening = set.leases.iter().map(|&(id, ttl)| set.open_lease(id, ttl));
             try_join_all(opening).await?;
         }
+        // A replica of the store that attached meanwhile must have all of it too.
+        let current = async || Catalog::read(&self.store, None).await;
+        self.replicas.update(&*current().await?).await?;
+        current().await?;
+        Keyspace::new(&self.store, &self.tags, 0).probe().await?;
         self.commit(Edit::meta("restore", "")).await
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps the recorded number of the store's replicas true. Any of them may be promoted, so one that
-//! is in step must be waited for. The number never falls by itself: a replica that has dropped out
-//! may still be promoted.
+//! is in step must be waited for. So must one that has dropped out, for as long as it could be
+//! promoted.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::catalog::{self, Catalog, Edit, Reading};
 use super::keyspace::Keyspace;
 use super::layout::Tag;
-use super::net::{Primary, RequiredReplicas};
+use super::net::{Primary, ReplicaCount, RequiredReplicas};
 use super::store::{Consistency, RedisStore, Script};
 use crate::Result;
 use crate::engine::StoreReplicas;
@@ -26,8 +26,8 @@ pub struct ReplicaCounter {
     partitions: Vec<Tag>,
     /// The operator's number.
     given: Option<u32>,
-    /// Each primary that holds our keys, and how many of its replicas were last found in step.
-    counts: Mutex<Vec<(Primary, u32)>>,
+    /// Each primary that holds our keys, and its last count unless that failed.
+    counts: Mutex<Vec<(Primary, Option<ReplicaCount>)>>,
 }
 
 impl ReplicaCounter {
@@ -39,31 +39,31 @@ impl ReplicaCounter {
             given,
             counts: Mutex::default(),
         };
-        counter.count().await;
-        if let Some(given) = given {
-            catalog::hold_replicas(&counter.store, Some(HOLD)).await?;
-            while !counter.impose(given).await? {}
-        } else {
-            while !counter.raise().await? {}
+        // A primary that is down must not keep the others from being served.
+        let _ = counter.count().await;
+        loop {
+            let catalog = counter.catalog().await?;
+            let is_recorded = match given {
+                Some(given) => counter.impose(&catalog, given).await?,
+                None => counter.follow(&catalog).await?,
+            };
+            if is_recorded {
+                return Ok(counter);
+            }
         }
-        Ok(counter)
     }
 
-    /// Call it every `COUNT_EVERY`. If another change to the catalog comes first, the next call
-    /// makes up for it.
+    /// Call it every `COUNT_EVERY`. If `catalog` is out of date, the next call makes up for it.
     pub async fn update(&self, catalog: &Catalog) -> Result<()> {
-        let Some(given) = self.given else {
-            return self.raise_from(catalog).await.map(drop);
-        };
-        // While the store was out of reach, a process without the setting may have raised it.
-        let was_held = catalog::hold_replicas(&self.store, Some(HOLD)).await?;
-        if !was_held && catalog.replicas.least >= given {
-            while !self.impose(given).await? {}
+        let counted = self.count().await;
+        match self.given {
+            Some(given) => self.insist(catalog, given).await?,
+            None => _ = self.follow(catalog).await?,
         }
-        Ok(())
+        counted
     }
 
-    pub async fn count(&self) {
+    async fn count(&self) -> Result<()> {
         let (store, catalog) = (&self.store, Tag::catalog());
         let mut primaries = Vec::<(Primary, &Tag)>::new();
         for tag in self.partitions.iter().chain([&catalog]) {
@@ -71,21 +71,25 @@ impl ReplicaCounter {
             let is_new = |primary: &Primary| primaries.iter().all(|known| known.0 != *primary);
             primaries.extend(primary.filter(is_new).map(|primary| (primary, tag)));
         }
-        let counting = primaries.into_iter().map(async |(primary, tag)| {
+        let counting = primaries.iter().map(|(primary, tag)| {
             let write = store.call(Script::Keyspace, tag, &[], "beat", Consistency::Primary);
-            let in_step = store.router.replicas_in_step(&primary, write).await;
-            (primary, in_step)
+            store.router.count_replicas(primary, write)
         });
         let counts = join_all(counting).await;
-        *self.counts.lock() = counts;
+        let failure = counts
+            .iter()
+            .find_map(|count| count.as_ref().err().cloned());
+        let primaries = primaries.into_iter().map(|(primary, _)| primary);
+        *self.counts.lock() = primaries.zip(counts.into_iter().map(Result::ok)).collect();
+        failure.map_or(Ok(()), Err)
     }
 
     pub fn stats(&self) -> Vec<StoreReplicas> {
         let (required, counts) = (self.store.router.required(), self.counts.lock());
-        let of_primary = |(primary, in_step): &(Primary, u32)| StoreReplicas {
+        let of_primary = |(primary, count): &(Primary, Option<ReplicaCount>)| StoreReplicas {
             primary: primary.address.to_string(),
             required: required.of(primary),
-            in_step: *in_step,
+            in_step: count.as_ref().map_or(0, |count| count.in_step),
         };
         counts.iter().map(of_primary).collect()
     }
@@ -95,29 +99,46 @@ impl ReplicaCounter {
         Catalog::served(&self.store, &Reading::of(&self.store).await?).await
     }
 
-    /// False if another change to the catalog came first.
-    async fn impose(&self, count: u32) -> Result<bool> {
-        let (catalog, required) = (self.catalog().await?, RequiredReplicas::each(count));
-        if count > catalog.replicas.least {
+    /// A process that starts with a number overrules the others.
+    async fn impose(&self, catalog: &Catalog, given: u32) -> Result<bool> {
+        let required = RequiredReplicas::each(given);
+        if given > catalog.replicas.least {
             // A number that cannot be met would stop every running replica.
             self.store.router.require(&required);
             (Keyspace::new(&self.store, &self.partitions, 0).probe()).await?;
         }
-        self.record(&catalog, &required).await
+        catalog::hold_replicas(&self.store, Some(HOLD)).await?;
+        self.record(catalog, &required).await
     }
 
-    async fn raise(&self) -> Result<bool> {
-        self.raise_from(&*self.catalog().await?).await
+    /// Holds the operator's number, and brings it back once nobody holds another.
+    async fn insist(&self, catalog: &Catalog, given: u32) -> Result<()> {
+        let required = RequiredReplicas::each(given);
+        if catalog.replicas != required {
+            let is_met = self.stats().iter().all(|found| found.in_step >= given);
+            if (given > catalog.replicas.least && !is_met) || self.is_held().await? {
+                return Ok(());
+            }
+            self.record(catalog, &required).await?;
+        }
+        catalog::hold_replicas(&self.store, Some(HOLD))
+            .await
+            .map(drop)
     }
 
-    async fn raise_from(&self, catalog: &Catalog) -> Result<bool> {
-        let required = catalog.replicas.raised_to(&self.counts.lock());
-        if required == catalog.replicas || catalog::hold_replicas(&self.store, None).await? {
+    async fn follow(&self, catalog: &Catalog) -> Result<bool> {
+        let required = catalog.replicas.following(&self.counts.lock());
+        if required == catalog.replicas || self.is_held().await? {
             return Ok(true);
         }
         self.record(catalog, &required).await
     }
 
+    async fn is_held(&self) -> Result<bool> {
+        catalog::hold_replicas(&self.store, None).await
+    }
+
+    /// False if another change to the catalog came first.
     async fn record(&self, catalog: &Catalog, required: &RequiredReplicas) -> Result<bool> {
         if *required == catalog.replicas {
             return Ok(true);

@@ -22,6 +22,8 @@ end
 -- Applies (hash, field, value) triples unless another change came first. An empty value deletes.
 function ops.commit(revision, next_revision)
   if (meta('revision') or '') ~= revision or not is_whole() then return 0 end
+  -- Deleting first lets it through on a store that is full.
+  call('DEL', BEAT)
   for i = 5, #ARGV, 3 do
     local hash, field, value = KEYS[tonumber(ARGV[i])], ARGV[i + 1], ARGV[i + 2]
     if value == '' then call('HDEL', hash, field) else call('HSET', hash, field, value) end

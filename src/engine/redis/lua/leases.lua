@@ -152,4 +152,4 @@ function ops.receipts(after)
   return page
 end
 
-return run(record_sizes)
+return run()

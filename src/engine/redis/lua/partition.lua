@@ -4,7 +4,6 @@ local ROWS, EXPIRY, UNFINISHED, HELD, HOLDERS = unpack(KEYS, 3, 7)
 local SET_ASIDE, DELAYED, QUEUE = '0000000000000000', '0000000000000100', '000000000000020'
 local NO_VERSION, ANY_VERSION = '\255', '\254'
 local sub, find, byte = string.sub, string.find, string.byte
-local fence = fence_before
 
 local function packed(time)
   return struct.pack('>I6', time)
@@ -129,6 +128,6 @@ local function due_range()
 end
 
 local function reply()
-  local result = run(record_sizes)
+  local result = run()
   return {fence_before, fence, result}
 end

@@ -6,8 +6,15 @@ local ops = {}
 -- The keys that the script has read or written.
 local used = {}
 
+-- A script may set this. It runs last, even if a command fails, and returns whether it wrote.
+local finish = nil
+
 local function call(command, key, ...)
   used[key] = true
+  local reply = redis.pcall(command, key, ...)
+  if type(reply) ~= 'table' or not reply.err then return reply end
+  -- Nothing undoes the earlier writes. Repeating the command raises the store's own error.
+  if finish then finish() end
   return redis.call(command, key, ...)
 end
 
@@ -55,8 +62,7 @@ function ops.beat()
   return call('DEL', BEAT)
 end
 
--- `finish`, if given, runs after the operation, and returns whether it wrote.
-local function run(finish)
+local function run()
   local result = ops[ARGV[1]](unpack(ARGV, 3, math.min(#ARGV, 8)))
   local has_written = finish and finish()
   if ARGV[2] == '1' and not has_written then ops.beat() end

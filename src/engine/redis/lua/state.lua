@@ -9,46 +9,42 @@ local STATE = KEYS[2]
 -- The command that measures each of the keys after STATE. Only one partition has the last five.
 local MEASURES = {'HLEN', 'ZCARD', 'HLEN', 'ZCARD', 'HLEN', 'HLEN', 'HLEN', 'ZCARD', 'ZCARD', 'ZCARD'}
 
-local fence_before, recorded = unpack(call('HMGET', STATE, FENCE, 'sizes'))
-local sizes = {}
-for size in string.gmatch(recorded or '', '%d+') do sizes[#sizes + 1] = size + 0 end
-
-local function measure(i)
-  return redis.call(MEASURES[i], KEYS[2 + i])
-end
-
--- Returns whether any size has changed.
-local function record_sizes()
-  local has_changed = false
-  for i = 1, #KEYS - 2 do
-    local old = sizes[i] or 0
-    sizes[i] = used[KEYS[2 + i]] and measure(i) or old
-    has_changed = has_changed or sizes[i] ~= old
-  end
-  if has_changed then
-    -- Deleting first lets it through on a store that is full.
-    call('DEL', BEAT)
-    call('HSET', STATE, 'sizes', table.concat(sizes, ' '))
-  end
-  return has_changed
-end
+local fence_before, recorded = unpack(redis.call('HMGET', STATE, FENCE, 'sizes'))
 
 -- A partition of format 1 is upgraded by the first script that reaches it.
 if not fence_before then
-  fence_before = call('HGET', STATE, 'fence')
+  fence_before = redis.call('HGET', STATE, 'fence')
   if not fence_before then return false end
-  for _, key in ipairs(KEYS) do used[key] = true end
-  record_sizes()
-  call('DEL', BEAT)
-  call('HSET', STATE, FENCE, fence_before)
-  call('HDEL', STATE, 'fence')
+  redis.call('HDEL', STATE, 'fence')
+  redis.call('HSET', STATE, FENCE, fence_before)
 end
 
--- A structure may be larger than recorded, after a script that failed halfway.
-for i, size in ipairs(sizes) do
-  if size > 0 and measure(i) < size then
-    return KEYS[2 + i] .. ' has ' .. measure(i) .. ' of its ' .. size .. ' entries'
+-- Claims move it.
+local fence = fence_before
+
+local sizes = {}
+for size in string.gmatch(recorded or '', '%d+') do
+  local i = #sizes + 1
+  sizes[i] = size
+  local found = size ~= '0' and redis.call(MEASURES[i], KEYS[2 + i])
+  if found and found < size + 0 then
+    return KEYS[2 + i] .. ' has ' .. found .. ' of its ' .. size .. ' entries'
   end
 end
 
+function finish()
+  local has_changed = fence ~= fence_before
+  for i = 1, #KEYS - 2 do
+    local size = (used[KEYS[2 + i]] or not sizes[i]) and redis.call(MEASURES[i], KEYS[2 + i])
+    if size and size ~= tonumber(sizes[i]) then sizes[i], has_changed = digits(size), true end
+  end
+  if has_changed then redis.call('HSET', STATE, FENCE, fence, 'sizes', table.concat(sizes, ' ')) end
+  return has_changed
+end
+
+if not recorded then
+  -- Deleting first lets it through on a store that is full.
+  call('DEL', BEAT)
+  finish()
+end
 local now = clock()

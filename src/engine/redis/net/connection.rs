@@ -25,11 +25,18 @@ pub enum Fault {
 
 pub struct Job {
     pub call: Arc<ScriptCall>,
-    /// How many replicas must confirm it.
-    pub replicas: u32,
+    /// How many replicas the primary must have.
+    pub required: u32,
     /// The task that sent it, which stands for one request or one background job.
     pub sender: Option<tokio::task::Id>,
     pub reply: oneshot::Sender<Result<ScriptReply, Fault>>,
+}
+
+impl Job {
+    /// How many replicas must confirm it.
+    fn replicas(&self) -> u32 {
+        if self.call.waits { self.required } else { 0 }
+    }
 }
 
 pub type Queue = mpsc::UnboundedSender<Job>;
@@ -93,7 +100,7 @@ impl Connection {
                     tracing::warn!("{why}");
                     self.last_complaint = Some(why.clone());
                 }
-                Ok(_) if job.replicas > 0 => self.last_complaint = None,
+                Ok(_) if job.replicas() > 0 => self.last_complaint = None,
                 _ => {}
             }
             let _ = job.reply.send(outcome);
@@ -101,8 +108,8 @@ impl Connection {
     }
 
     async fn run(&mut self, round: &[Job]) -> Result<Vec<Result<ScriptReply, Fault>>, Fault> {
-        let mut checked = self.connect(round[0].call.scratch_key()).await?;
-        let wanted = round.iter().map(|job| job.replicas).max().unwrap_or(0);
+        let mut checked = self.connect(&round[0]).await?;
+        let wanted = round.iter().map(Job::replicas).max().unwrap_or(0);
         let commands = self.commands(round, checked.transactional, wanted);
         let mut values = (checked.node.exchange(&commands).await).map_err(Fault::Failed)?;
 
@@ -131,7 +138,7 @@ impl Connection {
             if let Value::ServerError(error) = value {
                 return Err(self.fault(error));
             }
-            let confirmed = *reached.as_ref().unwrap_or(&0) >= job.replicas;
+            let confirmed = *reached.as_ref().unwrap_or(&0) >= job.replicas();
             if let Some(observer) = &job.call.observer {
                 observer(&value, confirmed);
             }
@@ -167,7 +174,7 @@ impl Connection {
         commands
     }
 
-    async fn connect(&mut self, scratch_key: &[u8]) -> Result<Checked, Fault> {
+    async fn connect(&mut self, job: &Job) -> Result<Checked, Fault> {
         let mut node = match self.connection.take() {
             Some(checked) if checked.at.elapsed() < RECHECK_AFTER => return Ok(checked),
             Some(checked) => checked.node,
@@ -175,7 +182,9 @@ impl Connection {
                 .map_err(Fault::NotRun)?,
         };
         let info = node.info().await.map_err(Fault::NotRun)?;
-        (safety::check(&mut node, &info, &self.dialer).await).map_err(Fault::Failed)?;
+        let (scratch_key, is_replicated) = (job.call.scratch_key(), job.required > 0);
+        (safety::check(&mut node, &info, &self.dialer, is_replicated).await)
+            .map_err(Fault::Failed)?;
         (safety::check_log(&mut node, &info, scratch_key).await).map_err(Fault::NotRun)?;
         Ok(Checked {
             node,

@@ -14,7 +14,7 @@ mod safety;
 use redis::{Cmd, Value};
 
 pub use node::Primary;
-pub use replication::RequiredReplicas;
+pub use replication::{ReplicaCount, RequiredReplicas};
 pub use router::Router;
 
 /// One script to run.

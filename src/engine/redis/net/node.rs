@@ -120,7 +120,7 @@ impl Info {
 }
 
 impl Node {
-    /// A certificate may be for a node's address or only for its announced name, so both are tried.
+    /// A certificate may be only for the name that is announced beside an address, so both are tried.
     pub async fn dial(dialer: &Dialer, address: &NodeAddress) -> Result<Self, String> {
         static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
         let name = address.name.iter().filter(|_| dialer.url.tls);

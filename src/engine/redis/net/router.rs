@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::address::{NodeAddress, StoreUrl};
 use super::connection::{self, Fault, Job, Queue};
 use super::node::{Dialer, Node, Primary, SlotRange};
-use super::replication::{self, RequiredReplicas};
+use super::replication::{self, ReplicaCount, RequiredReplicas};
 use super::{ScriptCall, ScriptReply, safety};
 use crate::engine::redis::RedisOptions;
 use crate::{Error, Result};
@@ -73,7 +73,7 @@ impl Router {
                 return Ok(false);
             };
             let info = node.info().await.map_err(Error::Unavailable)?;
-            (safety::check(&mut node, &info, dialer).await).map_err(Error::Unavailable)?;
+            (safety::check(&mut node, &info, dialer, false).await).map_err(Error::Unavailable)?;
             (safety::check_replicas(&info, dialer).await).map_err(Error::Unavailable)?;
             Ok(info.is_kvrocks())
         });
@@ -125,26 +125,26 @@ impl Router {
         Ok(counts.into_iter().min().unwrap_or(0))
     }
 
-    /// How many of a primary's replicas confirm `write`; none if it fails.
-    pub async fn replicas_in_step(
+    /// Counts a primary's replicas by whether they confirm `write`.
+    pub async fn count_replicas(
         &self,
-        Primary { address, .. }: &Primary,
+        primary: &Primary,
         write: ScriptCall,
-    ) -> u32 {
+    ) -> Result<ReplicaCount> {
+        let address = &primary.address;
         let counting = async {
             let open = self.side_connections.lock().remove(address);
             let mut node = match open {
                 Some(node) => node,
                 None => Node::dial_for_scripts(&self.dialer, address).await?,
             };
-            let count = replication::count_in_step(&mut node, write).await?;
+            let count = replication::count(&mut node, write, self.is_cluster()).await?;
             self.side_connections.lock().insert(address.clone(), node);
             Ok(count)
         };
-        counting.await.unwrap_or_else(|why: String| {
-            tracing::debug!("{why}");
-            0
-        })
+        let count = timeout(2 * replication::IN_STEP, counting).await;
+        let silent = |_| Err(format!("the store at {address} did not answer in time"));
+        count.unwrap_or_else(silent).map_err(Error::Unavailable)
     }
 
     /// Whether any key but `except` matches the pattern. Finding none reads every key's name.
@@ -181,10 +181,9 @@ impl Router {
     async fn attempt(&self, call: &Arc<ScriptCall>) -> Result<ScriptReply, Fault> {
         let (reply, outcome) = oneshot::channel();
         let enqueue = |(primary, connection): (&Primary, &Queue)| {
-            let required = self.required.read().of(primary);
             let job = Job {
                 call: call.clone(),
-                replicas: if call.waits { required } else { 0 },
+                required: self.required.read().of(primary),
                 sender: tokio::task::try_id(),
                 reply,
             };

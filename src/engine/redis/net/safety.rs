@@ -45,7 +45,13 @@ pub fn check_not_sentinel(address: &NodeAddress, info: &Info) -> Result<(), Stri
     ))
 }
 
-pub async fn check(node: &mut Node, info: &Info, dialer: &Dialer) -> Result<(), String> {
+/// `is_replicated` says so of a node that may have no replica just now, as after a failover.
+pub async fn check(
+    node: &mut Node,
+    info: &Info,
+    dialer: &Dialer,
+    is_replicated: bool,
+) -> Result<(), String> {
     let address = node.address.clone();
     let refuse = |why: &str| Err(format!("the store at {address} {why}"));
     if info.get("cluster_enabled") == Some("1") && !dialer.url.cluster {
@@ -72,7 +78,7 @@ pub async fn check(node: &mut Node, info: &Info, dialer: &Dialer) -> Result<(), 
              and give each deployment a namespace, with its token as the password",
         );
     }
-    let is_replicated = info.is_replica() || !info.replicas().is_empty();
+    let is_replicated = is_replicated || info.is_replica() || !info.replicas().is_empty();
     let rules = [KVROCKS, is_replicated.then_some(SAME_HISTORY).as_slice()].concat();
     check_settings(node, info, &rules, dialer).await?;
     if dialer.url.cluster {
@@ -82,7 +88,7 @@ pub async fn check(node: &mut Node, info: &Info, dialer: &Dialer) -> Result<(), 
 }
 
 /// Both ends of a Kvrocks link need `SAME_HISTORY`, and only a cluster has a map of its replicas.
-/// One that cannot be reached is checked when it is promoted.
+/// One that cannot be reached, or that attaches later, is checked when it is promoted.
 pub async fn check_replicas(primary: &Info, dialer: &Dialer) -> Result<(), String> {
     if !primary.is_kvrocks() || dialer.url.cluster {
         return Ok(());
