@@ -83,6 +83,14 @@ pub struct Outcome {
     pub retries: u64,
 }
 
+impl Outcome {
+    pub fn latency_ms(&self, percentile: usize) -> f64 {
+        let mut latencies = self.latencies.clone();
+        let rank = (latencies.len() * percentile).div_ceil(100);
+        latencies.select_nth_unstable(rank - 1).1.as_secs_f64() * 1e3
+    }
+}
+
 struct Connection {
     stream: TcpStream,
     /// The request in flight; `None` while pausing, and at the end.

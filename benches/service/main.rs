@@ -3,6 +3,7 @@
 //! Run `cargo bench --bench service -- --help`. The method is in docs/performance.md.
 
 mod chart;
+mod cluster;
 mod compare;
 mod features;
 mod large;

@@ -34,8 +34,8 @@ pub enum Protocol {
     },
     /// Members of one Redis set. Only an `SADD` for each key tells which of them are new.
     RedisSet { multi: bool },
-    /// The claims that firstseen makes in a shared store: `SET key token NX GET`, in a `MULTI`.
-    RedisStrings,
+    /// The claims that firstseen makes in a shared store: `SET key token NX GET`.
+    RedisStrings { multi: bool },
 }
 
 impl Protocol {
@@ -82,8 +82,8 @@ impl Protocol {
                     let framing = writer.sadd(batch, *multi, out);
                     script.end_request(framing);
                 }
-                Self::RedisStrings => {
-                    let framing = writer.set_nx(batch, out);
+                Self::RedisStrings { multi } => {
+                    let framing = writer.set_nx(batch, *multi, out);
                     script.end_request(framing);
                 }
             }
@@ -246,18 +246,22 @@ impl Writer<'_> {
         Framing::Length(queued + flag_array_length(batch.len()))
     }
 
-    fn set_nx(&mut self, batch: &[u32], out: &mut Vec<u8>) -> Framing {
+    fn set_nx(&mut self, batch: &[u32], multi: bool, out: &mut Vec<u8>) -> Framing {
         let rest = format!(
             "$16\r\n{:016x}\r\n$2\r\nNX\r\n$3\r\nGET\r\n",
             fastrand::u64(..)
         );
-        out.extend_from_slice(MULTI);
+        if multi {
+            out.extend_from_slice(MULTI);
+        }
         for &number in batch {
             out.extend_from_slice(b"*5\r\n$3\r\nSET\r\n");
             self.bulk(number, out);
             out.extend_from_slice(rest.as_bytes());
         }
-        out.extend_from_slice(EXEC);
+        if multi {
+            out.extend_from_slice(EXEC);
+        }
         // The reply's length depends on the answers, so this marks its end.
         out.extend_from_slice(b"*1\r\n$4\r\nPING\r\n");
         Framing::Suffix(b"+PONG\r\n")

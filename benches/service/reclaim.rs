@@ -40,7 +40,9 @@ pub fn run(options: &Options, reclaim: &Reclaim) -> Result<Value> {
     for (case, name, sizes) in cases {
         for size in sizes.map(|size| options.scaled(size)) {
             let server = match reclaim.store {
-                Some(store) => Server::start_replica(Server::start(store, options)?, options)?,
+                Some(store) => {
+                    Server::start_replica(vec![Server::start(store, options)?], options)?
+                }
                 None => Server::start(crate::system::System::Firstseen, options)?,
             };
             let urls = Urls::new(options.seed);

@@ -22,8 +22,8 @@ const QUIET: Duration = Duration::from_millis(200);
 pub struct Server {
     pub system: System,
     pub address: SocketAddr,
-    /// The shared store of a replica.
-    pub store: Option<Box<Server>>,
+    /// The nodes of a replica's shared store.
+    pub store: Vec<Server>,
     command: Command,
     child: Child,
     folder: TempDir,
@@ -32,20 +32,30 @@ pub struct Server {
 
 impl Server {
     pub fn start(system: System, options: &Options) -> Result<Self> {
-        Self::launch(system, None, options)
+        Self::start_with(system, &[], options)
     }
 
-    pub fn start_replica(store: Self, options: &Options) -> Result<Self> {
-        Self::launch(System::Firstseen, Some(Box::new(store)), options)
+    pub fn start_with(system: System, settings: &[&str], options: &Options) -> Result<Self> {
+        Self::launch(system, settings, Vec::new(), options)
     }
 
-    fn launch(system: System, store: Option<Box<Self>>, options: &Options) -> Result<Self> {
+    /// Several nodes are a cluster.
+    pub fn start_replica(store: Vec<Self>, options: &Options) -> Result<Self> {
+        Self::launch(System::Firstseen, &[], store, options)
+    }
+
+    fn launch(
+        system: System,
+        settings: &[&str],
+        store: Vec<Self>,
+        options: &Options,
+    ) -> Result<Self> {
         let folder = tempfile::Builder::new()
             .prefix("server-")
             .tempdir_in(&options.data)?;
         let data = folder.path().join("data");
         std::fs::create_dir(&data)?;
-        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let address = free_address()?;
 
         let mut command = Command::new(system.program(options));
         if let Some(cgroup) = &options.cgroup {
@@ -54,11 +64,13 @@ impl Server {
             command.args(["-c", r#"echo $$ > "$0/cgroup.procs" && exec "$@""#]);
             command.args([cgroup, &system.program(options)]);
         }
-        command.args(system.settings()).stdin(Stdio::null());
+        command.args(system.settings()).args(settings);
+        command.stdin(Stdio::null());
         if system.is_firstseen() {
-            match &store {
-                Some(store) => command.arg("--store").arg(store.redis_url()),
-                None => command.arg("--data-dir").arg(data),
+            match &store[..] {
+                [] => command.arg("--data-dir").arg(data),
+                [lone] => command.arg("--store").arg(lone.redis_url()),
+                [seed, ..] => command.arg(format!("--store=redis+cluster://{}", seed.address)),
             };
             command.args(&options.serve_arg);
         } else {
@@ -150,7 +162,7 @@ impl Server {
     /// With that of its store, if it has one.
     pub fn activity(&self) -> Result<machine::Activity> {
         let mut activity = machine::activity(self.pid())?;
-        if let Some(store) = &self.store {
+        for store in &self.store {
             let store = store.activity()?;
             activity.cpu += store.cpu;
             activity.has_child |= store.has_child;
@@ -195,8 +207,11 @@ impl Server {
 
     /// An untimed command to a peer.
     pub fn redis(&self, words: &[&str]) -> Result<String> {
-        let mut connection = redis::Client::open(self.redis_url())?.get_connection()?;
-        Ok(redis::Cmd::new().arg(words).query(&mut connection)?)
+        Ok(redis::Cmd::new().arg(words).query(&mut self.connect()?)?)
+    }
+
+    pub fn connect(&self) -> Result<redis::Connection> {
+        Ok(redis::Client::open(self.redis_url())?.get_connection()?)
     }
 
     fn redis_url(&self) -> String {
@@ -210,6 +225,10 @@ impl Drop for Server {
             eprintln!("cannot stop process {}: {error}", self.pid());
         }
     }
+}
+
+pub fn free_address() -> Result<SocketAddr> {
+    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?)
 }
 
 fn spawn(command: &mut Command, folder: &TempDir) -> Result<Child> {

@@ -148,23 +148,18 @@ impl<'a> Session<'a> {
             kill_process(Pid::from_child(&profiler), Signal::INT)?;
             profiler.wait()?;
         }
-        let mut outcome = outcome?;
+        let outcome = outcome?;
         let keys = self.verify(phase, &script, &outcome)?;
         self.server.settle()?;
         let cpu = self.server.activity()?.cpu - cpu_before;
 
-        outcome.latencies.sort_unstable();
-        let percentile = |percent: usize| {
-            let rank = (outcome.latencies.len() * percent).div_ceil(100);
-            outcome.latencies[rank - 1].as_secs_f64() * 1e3
-        };
         let seconds = outcome.elapsed.as_secs_f64();
         let sample = Sample {
             keys,
             seconds,
             keys_per_second: keys as f64 / seconds,
-            p50_ms: percentile(50),
-            p99_ms: percentile(99),
+            p50_ms: outcome.latency_ms(50),
+            p99_ms: outcome.latency_ms(99),
             cpu_us_per_key: cpu.as_secs_f64() * 1e6 / keys as f64,
             client_cpu_us_per_key: client_cpu.as_secs_f64() * 1e6 / keys as f64,
             retries: outcome.retries,

@@ -1,30 +1,37 @@
 //! The `shared` mode: what a replica costs, against claiming keys straight in its store.
 
+use std::time::Duration;
+
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::load::Driver;
 use crate::options::{Options, Shared};
-use crate::protocol::{Keys, Protocol};
+use crate::plan::{Mix, Plan};
+use crate::protocol::{Keys, Verb};
 use crate::report::{Spread, cell, print_table, thousands};
 use crate::server::Server;
-use crate::session::{Phase, Sample, Session};
+use crate::session::{BATCH, Phase, Sample, Session};
 use crate::system::System;
-use crate::urls::Urls;
-use crate::workload::Workload;
-use crate::{Result, machine};
+use crate::urls::{FIRST_ABSENT, Urls};
+use crate::{Result, cluster, machine};
+
+const LARGE_BATCH: u32 = 100_000;
+const SMALL_BATCH: u32 = 20;
 
 #[derive(Serialize)]
 struct Round {
     store: System,
-    direct: Side,
-    replica: Side,
+    direct_keys_per_second: f64,
+    replica: Sample,
+    store_bytes_per_key: f64,
+    beside_large_batches: Contention,
 }
 
 #[derive(Serialize)]
-struct Side {
-    #[serde(flatten)]
-    crawl: Sample,
-    store_bytes_per_key: f64,
+struct Contention {
+    large_keys_per_second: f64,
+    small_p99_ms: f64,
 }
 
 pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
@@ -38,19 +45,26 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
     let versions = shared.stores.iter().map(|store| store.version(options));
     let versions = versions.collect::<Result<Vec<_>>>()?;
     let urls = Urls::new(options.seed);
-    let keys = Keys::Urls(&urls);
-    let crawl = |server: Server| -> Result<Side> {
-        let mut session = Session::new(server, keys, options);
-        if session.server.store.is_none() {
-            session.protocol = Protocol::RedisStrings;
-        }
+    let plan = || Plan::mixed(Mix::CRAWL, shared.keys, shared.keys, BATCH, options.seed);
+    let measure = |store| -> Result<Round> {
+        let start = || cluster::start(store, shared.primaries.into(), options);
+        let nodes = start()?;
+        cluster::claim_directly(&nodes, &urls, &Plan::sequence(0..shared.keys, BATCH), 0)?;
+        let direct = cluster::claim_directly(&nodes, &urls, &plan(), shared.keys)?;
+        drop(nodes);
+
+        let replica = Server::start_replica(start()?, options)?;
+        let mut session = Session::new(replica, Keys::Urls(&urls), options);
         let empty = footprint(&session.server)?;
         session.load(shared.keys)?;
-        let crawl = session.measure(&Phase::of(Workload::Crawl, keys, session.known, options))?;
+        let replica = session.measure(&Phase::claim("crawl", plan()))?;
         let grown = footprint(&session.server)?.saturating_sub(empty);
-        Ok(Side {
-            crawl,
+        Ok(Round {
+            store,
+            direct_keys_per_second: f64::from(shared.keys) / direct.as_secs_f64(),
+            replica,
             store_bytes_per_key: grown as f64 / f64::from(session.known),
+            beside_large_batches: contend(&mut session, options.time_limit)?,
         })
     };
 
@@ -58,16 +72,7 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
     for round in 1..=options.rounds {
         eprintln!("round {round} of {}", options.rounds);
         for &store in &shared.stores {
-            let direct = crawl(Server::start(store, options)?)?;
-            let replica = crawl(Server::start_replica(
-                Server::start(store, options)?,
-                options,
-            )?)?;
-            rounds.push(Round {
-                store,
-                direct,
-                replica,
-            });
+            rounds.push(measure(store)?);
         }
     }
     let head = [
@@ -75,7 +80,9 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
         "Straight to the store",
         "Through one replica",
         "Ratio",
-        "Store's cost a key under firstseen",
+        "Store's cost per key under firstseen",
+        "Large batches of new keys",
+        "Small claims beside them, p99",
     ];
     print_table(
         &head,
@@ -86,9 +93,40 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
     Ok(json!({ "versions": versions, "rounds": rounds }))
 }
 
-/// Bytes that the store takes: RAM for Redis and Valkey, compacted tables for Kvrocks.
-fn footprint(server: &Server) -> Result<u64> {
-    let store = server.store.as_deref().unwrap_or(server);
+/// One connection sends large batches of new keys, while four send small ones.
+fn contend(session: &mut Session, limit: Duration) -> Result<Contention> {
+    let fresh = session.known..session.known + 20 * LARGE_BATCH;
+    let mut large = Phase::claim("large", Plan::sequence(fresh, LARGE_BATCH));
+    (large.connections, large.limit) = (1, Some(limit));
+    let others = FIRST_ABSENT..FIRST_ABSENT + 10 * LARGE_BATCH;
+    let small = Phase::claim("small", Plan::sequence(others, SMALL_BATCH));
+    let (large_script, small_script) = (session.render(&large)?, session.render(&small)?);
+    session.server.settle()?;
+
+    let small_driver = Driver::connect(&small_script, session.server.address, 4)?;
+    let (outcome, small_outcome) = std::thread::scope(|scope| {
+        let playing = scope.spawn(|| small_driver.play(Some(limit)).map_err(|e| e.to_string()));
+        (session.play(&large, &large_script), playing.join())
+    });
+    let (outcome, small_outcome) = (outcome?, small_outcome.expect("no panic")?);
+    let keys = session.verify(&large, &large_script, &outcome)?;
+    for reply in &small_outcome.replies {
+        if session.protocol.answers(Verb::Claim, reply)? != [true; SMALL_BATCH as usize] {
+            return Err("a small claim's key was not called new".into());
+        }
+    }
+    Ok(Contention {
+        large_keys_per_second: keys as f64 / outcome.elapsed.as_secs_f64(),
+        small_p99_ms: small_outcome.latency_ms(99),
+    })
+}
+
+fn footprint(replica: &Server) -> Result<u64> {
+    replica.store.iter().map(node_footprint).sum()
+}
+
+/// Bytes that a node takes: RAM for Redis and Valkey, compacted tables for Kvrocks.
+fn node_footprint(store: &Server) -> Result<u64> {
     if store.system != System::Kvrocks {
         let memory = store.redis(&["INFO", "memory"])?;
         return Ok(machine::value_in(&memory, "used_memory")?.parse()?);
@@ -119,14 +157,19 @@ fn row(store: System, rounds: &[Round]) -> Vec<String> {
     } else {
         "RAM"
     };
-    let cost = spread(|round| round.replica.store_bytes_per_key);
+    let cost = spread(|round| round.store_bytes_per_key);
+    let tail = spread(|round| round.beside_large_batches.small_p99_ms);
     vec![
         store.label().to_owned(),
-        speed(|round| round.direct.crawl.keys_per_second),
-        speed(|round| round.replica.crawl.keys_per_second),
+        speed(|round| round.direct_keys_per_second),
+        speed(|round| round.replica.keys_per_second),
         cell(spread(|round| {
-            round.replica.crawl.keys_per_second / round.direct.crawl.keys_per_second
+            round.replica.keys_per_second / round.direct_keys_per_second
         })),
         cell(cost.map(|cost| format!("{:.0} B of {medium}", cost.median))),
+        speed(|round| round.beside_large_batches.large_keys_per_second),
+        cell(
+            tail.map(|Spread { median, low, high }| format!("{median:.0} ms ({low:.0}-{high:.0})")),
+        ),
     ]
 }
