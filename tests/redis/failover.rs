@@ -76,8 +76,8 @@ fn a_retry_completes_a_batch_that_a_dead_primary_cut_short() {
     assert_eq!(claim(&set, "another", &before), [false; 500]);
 }
 
-/// Each primary takes claims that its replica never gets, and later follows that replica. Both then
-/// have as many writes, which is when sequence numbers alone would pass for the same history.
+/// Each primary takes claims that its replica never gets, and later follows that replica. Single
+/// writes bring the two to sequence numbers at which it could resume, and so miss the other's claims.
 #[test]
 fn kvrocks_fails_over_twice_with_refused_claims_before_each() {
     let mut store = Store::builder(Kind::Kvrocks).cluster(1).replicas(1).start();
@@ -107,10 +107,12 @@ fn kvrocks_fails_over_twice_with_refused_claims_before_each() {
 
         store.nodes[new].kill();
         refuse(&requests[0]);
+        (0..50).for_each(|_| store.nodes[old].run("SET other 1"));
         store.nodes[old].kill();
         store.nodes[new].restart();
         store.nodes[new].ask::<()>(&reassign);
         refuse(&requests[1]);
+        (0..100).for_each(|_| store.nodes[new].run("SET other 1"));
         store.nodes[old].restart();
         store.nodes[old].ask::<()>(&reassign);
 

@@ -1,6 +1,7 @@
 //! Stores that have lost some or all of their data. No old key may be new again.
 
 use serde_json::json;
+use tempfile::NamedTempFile;
 
 use crate::helpers::{assert_refused, assert_unavailable, back_up, default_set};
 use crate::support::set::{Set, keys};
@@ -11,6 +12,14 @@ const MARK: &str = "firstseen:{catalog}:lost";
 
 fn id_of(store: &Store) -> String {
     store.nodes[0].ask(&["HGET", "firstseen:{catalog}:meta", "id"])
+}
+
+#[track_caller]
+fn restore(store: &Store, backup: &NamedTempFile, flags: &[&str]) {
+    let mut command = firstseen();
+    command.args(["restore", "--store", &store.url]).args(flags);
+    let output = command.arg(backup.path()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
 }
 
 #[track_caller]
@@ -178,16 +187,7 @@ fn a_pinned_id_covers_a_loss_that_no_replica_saw_and_outlasts_a_restore() {
         "`store_id`",
     );
     assert_refused(replica_of(&store), "has lost");
-    let mut restore = firstseen();
-    restore.args(["restore", "--store", &store.url, "--store-id", &id]);
-    assert!(
-        restore
-            .arg(backup.path())
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    restore(&store, &backup, &["--store-id", &id]);
     assert_eq!(default_set(&pinned.start()).claim(["a"]), [false]);
 }
 
@@ -200,16 +200,7 @@ fn a_restore_lifts_the_mark_though_old_replicas_still_run() {
     store.nodes[0].run("FLUSHALL");
     assert_notices_a_loss(&running);
 
-    let mut restore = firstseen();
-    restore.args(["restore", "--store", &store.url]);
-    assert!(
-        restore
-            .arg(backup.path())
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    restore(&store, &backup, &[]);
     assert_unavailable(running.get("/sets"), "restart firstseen");
     assert_eq!(
         default_set(&replica_of(&store).start()).claim(["a"]),

@@ -161,6 +161,8 @@ fn a_full_store_refuses_claims_but_lets_keys_be_removed() {
     let refusal = set.post_as("r", "/check-and-add", claim.clone());
     assert_eq!(refusal.status, 503);
     assert!(refusal.text().contains("is full"), "{}", refusal.text());
+    let change = json!({"key": "b", "version": "2"});
+    assert_unavailable(set.post("/check-and-add", change), "is full");
     assert_eq!(server.get("/readyz").status, 503);
     assert_eq!(set.check(["a", "c"]), [true, false]);
     let lowering = replica_of(&store).args(["--store-replicas", "0"]).start();
