@@ -27,9 +27,14 @@ impl Identity {
             PrivateKeyDer::from_pem_slice(pem).ok()
         })?;
         let pair = CertifiedKey::from_der(chain, key, &tls_provider()).map_err(|error| {
-            Error::Invalid(format!(
-                "`{cert_setting}` and `{key_setting}` are not a usable pair: {error}"
-            ))
+            Error::Invalid(if error.to_string().contains("UnsupportedCertVersion") {
+                format!(
+                    "`{cert_setting}` is an X.509 version 1 certificate, and version 3 is needed: \
+                     sign it with an extension, as `openssl x509 -extfile` does"
+                )
+            } else {
+                format!("`{cert_setting}` and `{key_setting}` are not a usable pair: {error}")
+            })
         })?;
         Ok(Self {
             cert_pem,

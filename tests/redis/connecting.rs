@@ -144,7 +144,7 @@ fn tls_needs_a_certificate_that_is_trusted() {
         Store::builder(Kind::Valkey).cluster(2),
     ] {
         let store = nodes.tls("127.0.0.1").password("pw").start();
-        assert_refused(replica_of(&store), "certificate");
+        assert_refused(replica_of(&store), "certificate in SSL_CERT_FILE");
         let trusting = replica_of(&store).env("SSL_CERT_FILE", store.certificates());
         let server = trusting.start();
         let set = Set::at(&[&server], "default");

@@ -176,7 +176,7 @@ fn a_pinned_id_covers_a_loss_that_no_replica_saw_and_outlasts_a_restore() {
     server.terminate();
     assert_refused(
         replica_of(&store).args(["--store-id", "1"]),
-        &format!("its id is {id}"),
+        &format!("store's id is {id}"),
     );
     let pinned = replica_of(&store).args(["--store-id", &id]);
     pinned.clone().start().terminate();

@@ -147,6 +147,8 @@ fn the_operators_number_holds_while_a_process_has_it() {
     for server in [&insisting, &other, &replica_of(&store).start()] {
         wait_for_replicas(server, &store.nodes[0], [0, 1]);
     }
+    let has_warned = || insisting.logs().contains("can lose keys").then_some(());
+    wait_for("a warning", has_warned);
     drop(insisting);
     wait_for_replicas(&other, &store.nodes[0], [1, 1]);
 }
@@ -182,8 +184,9 @@ fn the_number_of_replicas_is_lowered_only_by_the_operator() {
 #[test]
 fn a_number_of_replicas_that_cannot_be_met_is_not_recorded() {
     let store = Store::lone(Kind::Redis);
-    let server = replica_of(&store).start();
     let raising = replica_of(&store).args(["--store-replicas", "2", "--store-timeout", "2s"]);
+    assert_refused(raising.clone(), "0 of the 2");
+    let server = replica_of(&store).start();
     assert_refused(raising, "0 of the 2");
     assert_eq!(server.put("/sets/later", json!({})).status, 201);
 }

@@ -35,6 +35,15 @@ fn a_store_of_each_format_opens_whole() {
                 "+PONG"
             );
 
+            // A start that fails leaves the store to the earlier release.
+            let meta =
+                || store.nodes[0].ask::<Vec<String>>(&["HGETALL", "firstseen:{catalog}:meta"]);
+            let before = meta();
+            let demanding =
+                replica_of(&store).args(["--store-replicas", "1", "--store-timeout", "2s"]);
+            demanding.refused();
+            assert_eq!(meta(), before);
+
             let server = replica_of(&store).start();
             verify(&server);
             // Replicas of the earlier release refuse this.

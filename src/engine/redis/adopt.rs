@@ -12,6 +12,7 @@ use super::layout::{ALL_KEYS, FORMAT, MAX_PARTITIONS, Tag};
 use super::net::RequiredReplicas;
 use super::registry::VIEW_LIFE;
 use super::store::RedisStore;
+use super::store_replicas::check_met;
 use crate::util::millis;
 use crate::{Error, Result};
 
@@ -20,7 +21,7 @@ use crate::{Error, Result};
 /// dead connection marks it later, and only a pinned id covers the time until then.
 const TIME_TO_OBJECT: Duration = VIEW_LIFE.saturating_mul(3);
 
-pub async fn adopt(store: &RedisStore, options: &RedisOptions) -> Result<Arc<Catalog>> {
+pub async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Arc<Catalog>> {
     let mut has_waited = false;
     loop {
         let found = Reading::of(store).await?;
@@ -50,7 +51,9 @@ pub async fn adopt(store: &RedisStore, options: &RedisOptions) -> Result<Arc<Cat
         catalog.check_partitions(options.partitions)?;
         let is_new = |begun| found.now < begun + millis(TIME_TO_OBJECT);
         if catalog.format < FORMAT {
-            // Older replicas refuse the store from now on, and say why.
+            // Older replicas refuse the store from now on, so a start that will fail must fail first.
+            check_met(store, catalog, options.replicas.unwrap_or(0)).await?;
+            tracing::info!("upgrading the store to format {FORMAT}");
             catalog::commit(store, Some(catalog), &[Edit::meta("format", FORMAT)]).await?;
             sleep(2 * VIEW_LIFE).await;
         } else if catalog.begun.is_some_and(is_new) && !has_waited {
@@ -67,25 +70,23 @@ async fn check_id(store: &RedisStore, found: &Reading, options: &RedisOptions) -
     let Some(wanted) = &options.id else {
         return Ok(());
     };
-    let why = match &found.catalog {
+    Err(Error::Unavailable(match &found.catalog {
         Some(catalog) if catalog.id == *wanted => return Ok(()),
         Some(catalog) => format!(
-            "its id is {}: check its URL, or change `store_id` if this is the data to serve",
+            "`store_id` is {wanted}, but the store's id is {}: check its URL, or change `store_id` \
+             if this is the data to serve",
             catalog.id
         ),
         None => {
             catalog::mark_lost(store, wanted).await;
             format!(
-                "it has none: check its URL, bring the data back or restore a backup. To begin with \
-                 no keys, start with --store-start-afresh {} in place of `store_id`, and firstseen \
-                 makes a new id",
+                "`store_id` is {wanted}, but the store is empty: check its URL, bring the data back \
+                 or restore a backup. To begin with no keys, remove `store_id` from the \
+                 configuration, start with --store-start-afresh {}, and pin the id that is then logged",
                 found.lost.as_ref().unwrap_or(wanted)
             )
         }
-    };
-    Err(Error::Unavailable(format!(
-        "`store_id` is {wanted}, but the store has lost that data or never had it, as {why}"
-    )))
+    }))
 }
 
 /// The edits that set up a vacant store.
@@ -103,10 +104,9 @@ pub async fn first_edits(store: &RedisStore, options: &RedisOptions) -> Result<V
         let why = format!("--store-partitions must be from 1 to {MAX_PARTITIONS}");
         return Err(Error::Invalid(why));
     }
-    let replicas = match options.replicas {
-        Some(replicas) => replicas,
-        None => store.router.fewest_replicas().await?,
-    };
+    // A higher number is recorded later, once it has been met.
+    let found = store.router.fewest_replicas().await?;
+    let replicas = options.replicas.map_or(found, |given| given.min(found));
     let mut edits = vec![
         Edit::meta("format", FORMAT),
         Edit::meta("id", store.unique()),

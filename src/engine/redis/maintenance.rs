@@ -20,7 +20,7 @@ const PAUSE_PER_PARTITION: Duration = Duration::from_millis(2);
 pub async fn run(context: Arc<Context>, registry: Arc<Registry>) {
     tokio::join!(
         watch_catalog(&registry),
-        watch_replicas(&context, &registry),
+        watch_replicas(&context),
         maintain_sets(&context, &registry),
     );
 }
@@ -34,19 +34,22 @@ async fn watch_catalog(registry: &Registry) {
     }
 }
 
-async fn watch_replicas(context: &Context, registry: &Registry) {
-    let mut complaint = None;
+async fn watch_replicas(context: &Context) {
+    let (replicas, mut failures, mut has_warned) = (&context.store_replicas, 0u64, false);
     loop {
         sleep(COUNT_EVERY).await;
-        let outcome = context
-            .store_replicas
-            .update(&registry.last().catalog)
-            .await;
-        let trouble = outcome.err();
-        if let Some(why) = trouble.as_ref().filter(|_| trouble != complaint) {
+        let outcome = replicas.update().await;
+        failures = if outcome.is_ok() { 0 } else { failures + 1 };
+        // One failure is usual while a slot moves.
+        if let (Err(why), 2) = (outcome, failures) {
             tracing::warn!("the store's replicas could not be counted: {why}");
         }
-        complaint = trouble;
+        if replicas.has_unawaited() && !std::mem::replace(&mut has_warned, true) {
+            tracing::warn!(
+                "the store has more replicas than `store_replicas` waits for, so any failover, \
+                 even a planned one, can lose keys: remove the setting to wait for all"
+            );
+        }
     }
 }
 

@@ -104,10 +104,8 @@ impl Partitions {
 
     /// Parses a reply, unless state.lua gave it in place of the operation's.
     async fn unless_gone<T: FromRedisValue>(&self, value: Value) -> Result<T> {
-        let loss = match value {
-            Value::Nil => "a partition has no state".into(),
-            Value::BulkString(loss) => loss.escape_ascii().to_string(),
-            value => return parse(value),
+        let Value::BulkString(loss) = value else {
+            return parse(value);
         };
         let name = &self.name;
         let catalog = Catalog::read(&self.keyspace.store, None).await?;
@@ -115,8 +113,9 @@ impl Partitions {
             return Err(Error::UnknownSet(name.clone()));
         }
         Err(Error::Unavailable(format!(
-            "the store has lost part of the set {name:?} ({loss}): bring back the node that held \
-             it, restore a backup into an empty store, or delete the set"
+            "the store has lost part of the set {name:?} ({}): bring back the node that held \
+             it, restore a backup into an empty store, or delete the set",
+            loss.escape_ascii()
         )))
     }
 }

@@ -52,13 +52,13 @@ pub async fn restore_into(url: &str, options: RedisOptions) -> Result<Box<dyn Re
     }
     let begun = Catalog::served(&store, &Reading::of(&store).await?).await?;
     let tags = Tag::of_partitions(begun.partitions);
-    let replicas = ReplicaCounter::start(store.clone(), &tags, options.replicas).await?;
+    ReplicaCounter::start(store.clone(), &tags, options.replicas).await?;
     let catalog = Catalog::read(&store, None).await?;
     keyspace::empty_trash(&store, &tags, &catalog).await?;
     Ok(Box::new(RedisRestorer {
         store,
         tags,
-        replicas,
+        replicas: options.replicas,
         name,
         sets: Vec::new(),
     }))
@@ -71,7 +71,8 @@ fn overtaken() -> Error {
 struct RedisRestorer {
     store: Arc<RedisStore>,
     tags: Vec<Tag>,
-    replicas: ReplicaCounter,
+    /// The operator's number.
+    replicas: Option<u32>,
     name: String,
     sets: Vec<Restored>,
 }
@@ -116,9 +117,8 @@ impl Restorer for RedisRestorer {
             try_join_all(opening).await?;
         }
         // A replica of the store that attached meanwhile must have all of it too.
-        let current = async || Catalog::read(&self.store, None).await;
-        self.replicas.update(&*current().await?).await?;
-        current().await?;
+        ReplicaCounter::start(self.store.clone(), &self.tags, self.replicas).await?;
+        Catalog::read(&self.store, None).await?;
         Keyspace::new(&self.store, &self.tags, 0).probe().await?;
         self.commit(Edit::meta("restore", "")).await
     }
@@ -172,9 +172,8 @@ impl RedisRestorer {
 impl Restored {
     async fn send(&self, call: ScriptCall) -> Result<()> {
         match self.keyspace.store.send(call).await?.value {
-            Value::Nil => Err(overtaken()),
             Value::BulkString(loss) => Err(Error::Unavailable(format!(
-                "the store lost data during the restore ({}): run it again",
+                "the store lost data during the restore, or another restore began ({}): run it again",
                 loss.escape_ascii()
             ))),
             _ => Ok(()),

@@ -21,6 +21,16 @@ pub const COUNT_EVERY: Duration = Duration::from_secs(2);
 /// An operator's number holds for as long as a process that was given it keeps saying so.
 const HOLD: Duration = COUNT_EVERY.saturating_mul(3);
 
+/// Fails if `given` is a higher number that cannot be met, which would stop every running process.
+pub async fn check_met(store: &Arc<RedisStore>, catalog: &Catalog, given: u32) -> Result<()> {
+    if given <= catalog.replicas.least {
+        return Ok(());
+    }
+    store.router.require(&RequiredReplicas::each(given));
+    let partitions = Tag::of_partitions(catalog.partitions);
+    Keyspace::new(store, &partitions, 0).probe().await
+}
+
 pub struct ReplicaCounter {
     store: Arc<RedisStore>,
     partitions: Vec<Tag>,
@@ -53,12 +63,15 @@ impl ReplicaCounter {
         }
     }
 
-    /// Call it every `COUNT_EVERY`. If `catalog` is out of date, the next call makes up for it.
-    pub async fn update(&self, catalog: &Catalog) -> Result<()> {
+    /// Call it every `COUNT_EVERY`. If another change to the catalog comes first, the next call makes
+    /// up for it.
+    pub async fn update(&self) -> Result<()> {
         let counted = self.count().await;
+        let catalog = self.catalog().await?;
+        catalog.check_restored()?;
         match self.given {
-            Some(given) => self.insist(catalog, given).await?,
-            None => _ = self.follow(catalog).await?,
+            Some(given) => self.insist(&catalog, given).await?,
+            None => _ = self.follow(&catalog).await?,
         }
         counted
     }
@@ -94,6 +107,11 @@ impl ReplicaCounter {
         counts.iter().map(of_primary).collect()
     }
 
+    /// Whether a primary has a replica in step that answers do not wait for.
+    pub fn has_unawaited(&self) -> bool {
+        self.given.is_some() && (self.stats().iter()).any(|found| found.in_step > found.required)
+    }
+
     /// The recorded numbers may be impossible to meet, so this read does not wait for replicas.
     async fn catalog(&self) -> Result<Arc<Catalog>> {
         Catalog::served(&self.store, &Reading::of(&self.store).await?).await
@@ -101,14 +119,9 @@ impl ReplicaCounter {
 
     /// A process that starts with a number overrules the others.
     async fn impose(&self, catalog: &Catalog, given: u32) -> Result<bool> {
-        let required = RequiredReplicas::each(given);
-        if given > catalog.replicas.least {
-            // A number that cannot be met would stop every running replica.
-            self.store.router.require(&required);
-            (Keyspace::new(&self.store, &self.partitions, 0).probe()).await?;
-        }
+        check_met(&self.store, catalog, given).await?;
         catalog::hold_replicas(&self.store, Some(HOLD)).await?;
-        self.record(catalog, &required).await
+        self.record(catalog, &RequiredReplicas::each(given)).await
     }
 
     /// Holds the operator's number, and brings it back once nobody holds another.

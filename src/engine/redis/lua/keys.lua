@@ -22,6 +22,12 @@ function ops.claim(next_fence, retry_id, ttl, unseen, count, versioned)
   local row_start = retry_id .. claimed_at .. expiry .. NO_TIME
   local deadline = ttl > 0 and digits(now + ttl)
 
+  -- Before any row, so that a script that fails halfway has moved it too.
+  local function move_fence()
+    if fence ~= next_fence then call('HSET', STATE, FENCE, next_fence) end
+    fence = next_fence
+  end
+
   local stored = count > unseen and call('HMGET', ROWS, unpack(ARGV, 9 + unseen, 8 + count))
   local answers, rows, replaced = {}, {}, {}
   for i = 1, count do
@@ -30,13 +36,13 @@ function ops.claim(next_fence, retry_id, ttl, unseen, count, versioned)
     if i > unseen then
       old = stored[i - unseen]
     else
-      fence = next_fence
+      move_fence()
       local row = version and row_start .. version or plain_row
       old = call('HSETNX', ROWS, key, row) == 0 and call('HGET', ROWS, key)
     end
     local live = old and is_live(key, old)
     if not live or (version and not has_version(old, version)) then
-      fence = next_fence
+      move_fence()
       answers[i] = live and 'c' or old and 'n' or 'a'
       if old then push(replaced, key) end
       if live then
@@ -56,9 +62,8 @@ function ops.claim(next_fence, retry_id, ttl, unseen, count, versioned)
       answers[i] = #old >= 26 and sub(old, 21, 26) ~= NO_TIME and 'c' or 'n'
     end
   end
-  -- A full store refuses a script only at its first write, and only if that adds something.
-  bulk('HSET', ROWS, rows)
   strip(replaced)
+  bulk('HSET', ROWS, rows)
   write_entries()
   return table.concat(answers)
 end

@@ -4,6 +4,7 @@ local ROWS, EXPIRY, UNFINISHED, HELD, HOLDERS = unpack(KEYS, 3, 7)
 local SET_ASIDE, DELAYED, QUEUE = '0000000000000000', '0000000000000100', '000000000000020'
 local NO_VERSION, ANY_VERSION = '\255', '\254'
 local sub, find, byte = string.sub, string.find, string.byte
+local fence = fence_before
 
 local function packed(time)
   return struct.pack('>I6', time)
@@ -96,7 +97,7 @@ local function move_head(holder, first_turn)
   local head = head_of(holder)
   if first_turn > head then return end
   local first = members_of(holder, packed(first_turn), 0, 1)[1]
-  call('HSET', STATE, 'head:' .. holder, digits(struct.unpack('>I6', first, 18)))
+  if first then call('HSET', STATE, 'head:' .. holder, digits(struct.unpack('>I6', first, 18))) end
 end
 
 local function write_entries()

@@ -1,6 +1,5 @@
--- Stands before each script that acts on a partition of a set, and ends it unless the partition is
--- whole: with nil if the set is gone, and with a string that names the key if a structure has shrunk.
--- No operation's reply is either.
+-- Stands before each script that acts on a partition of a set. Unless the partition is whole, it ends
+-- the script with a string that names what is missing. No operation's reply is a string.
 --
 -- A store can lose one key and keep the next, as when a node dies while a slot moves. An absent
 -- structure reads as an empty one, so the state records the size of each.
@@ -14,13 +13,10 @@ local fence_before, recorded = unpack(redis.call('HMGET', STATE, FENCE, 'sizes')
 -- A partition of format 1 is upgraded by the first script that reaches it.
 if not fence_before then
   fence_before = redis.call('HGET', STATE, 'fence')
-  if not fence_before then return false end
+  if not fence_before then return STATE .. ' is missing' end
   redis.call('HDEL', STATE, 'fence')
   redis.call('HSET', STATE, FENCE, fence_before)
 end
-
--- Claims move it.
-local fence = fence_before
 
 local sizes = {}
 for size in string.gmatch(recorded or '', '%d+') do
@@ -33,12 +29,12 @@ for size in string.gmatch(recorded or '', '%d+') do
 end
 
 function finish()
-  local has_changed = fence ~= fence_before
+  local has_changed = false
   for i = 1, #KEYS - 2 do
     local size = (used[KEYS[2 + i]] or not sizes[i]) and redis.call(MEASURES[i], KEYS[2 + i])
     if size and size ~= tonumber(sizes[i]) then sizes[i], has_changed = digits(size), true end
   end
-  if has_changed then redis.call('HSET', STATE, FENCE, fence, 'sizes', table.concat(sizes, ' ')) end
+  if has_changed then redis.call('HSET', STATE, 'sizes', table.concat(sizes, ' ')) end
   return has_changed
 end
 

@@ -148,7 +148,7 @@ impl Connection {
             let reached = reached.clone().map_err(Fault::Failed)?;
             Err(Fault::Failed(format!(
                 "only {reached} of the {wanted} required replicas of the store at {} confirmed a \
-                 write: bring them back, or lower --store-replicas",
+                 write: bring them back, or lower --store-replicas if they are gone for good",
                 self.address
             )))
         };

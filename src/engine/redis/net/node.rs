@@ -280,6 +280,11 @@ pub fn explain(address: &NodeAddress, error: &RedisError) -> String {
         )
     } else if is_denial(error) {
         ("refused a command", "give its user that permission")
+    } else if words.contains("UnknownIssuer") {
+        (
+            "is not trusted",
+            "name its authority's certificate in SSL_CERT_FILE",
+        )
     } else if error.code() == Some("OOM") {
         ("is full", "raise its `maxmemory`, or remove keys")
     } else if words.contains("max-db-size") {

@@ -1,6 +1,6 @@
 //! A primary's replicas: how many must confirm a write, and how many it has.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::time::Duration;
 
@@ -36,23 +36,31 @@ impl RequiredReplicas {
     }
 
     /// `counts` has every primary that is in use, with its count if it answered. A shard's number
-    /// rises to the replicas in step, and falls only when the cluster forgets a node.
+    /// rises to the replicas in step, and falls only when a node is forgotten or joins another shard.
     pub fn following(&self, counts: &[(Primary, Option<ReplicaCount>)]) -> Self {
-        let (mut least, mut more) = (None, self.more.clone());
+        let (mut numbers, mut adrift) = (BTreeMap::new(), HashSet::new());
         for (primary, count) in counts {
-            let mut number = self
-                .of(primary)
-                .max(count.as_ref().map_or(0, |count| count.in_step));
+            let in_step = count.as_ref().map_or(0, |count| count.in_step);
+            let mut number = self.of(primary).max(in_step);
             if let Some(shard) = count.as_ref().and_then(|count| count.shard.as_ref()) {
-                number = number
-                    .min((shard.replicas.len() + shard.idle) as u32)
-                    .max(self.least);
-                more.extend(shard.replicas.iter().map(|id| (id.clone(), number)));
+                let were_its_own = shard.adrift.iter().filter(|&id| self.more.contains_key(id));
+                let candidates = shard.replicas.len() + were_its_own.count();
+                number = number.min(candidates as u32).max(self.least);
+                numbers.extend(shard.replicas.iter().map(|id| (id.clone(), number)));
+                adrift.extend(&shard.adrift);
             }
-            more.insert(primary.id.clone(), number);
-            least = Some(number.min(least.unwrap_or(number)));
+            numbers.insert(primary.id.clone(), number);
         }
-        let least = least.unwrap_or(self.least);
+        let mut least = numbers.values().copied().min().unwrap_or(self.least);
+        // `least` never falls, and a cluster's shards all have a spare while machines are replaced.
+        if counts.iter().any(|(primary, _)| !primary.id.is_empty()) {
+            least = least.min(self.least.max(1));
+        }
+        let mut more = self.more.clone();
+        if counts.iter().all(|(_, count)| count.is_some()) {
+            more.retain(|id, _| adrift.contains(id));
+        }
+        more.append(&mut numbers);
         more.retain(|_, number| *number > least);
         Self { least, more }
     }
@@ -72,29 +80,36 @@ pub struct ReplicaCount {
     shard: Option<Shard>,
 }
 
-/// The nodes that a cluster could promote in a primary's place, whether they are up or down.
+/// The ids of the nodes that a cluster could promote in a primary's place, whether they are up or down.
 struct Shard {
-    /// Their ids.
     replicas: Vec<String>,
-    /// Primaries with no slots. One that has been replaced is listed so until it comes back.
-    idle: usize,
+    /// Those that have no slots and follow no node that has any. After a failover, that is true of
+    /// the old primary and of its other replicas until they have heard of the new one.
+    adrift: Vec<String>,
 }
 
 impl Shard {
     async fn of(primary: &mut Node) -> Result<Self, String> {
         let nodes: String = primary.ask(redis::cmd("CLUSTER").arg("NODES")).await?;
-        // Each line has an id, an address, flags, a primary, four more fields, and the slots.
+        Ok(Self::parse(&nodes))
+    }
+
+    /// Each line has an id, an address, flags, a primary, four more fields, and any slots.
+    fn parse(nodes: &str) -> Self {
         let nodes = nodes
             .lines()
             .map(|line| Vec::from_iter(line.split_whitespace()));
         let nodes = Vec::from_iter(nodes.filter(|node| node.len() >= 8));
         let myself = nodes.iter().find(|node| node[2].contains("myself"));
-        let follows_me = |node: &&Vec<&str>| myself.is_some_and(|myself| node[3] == myself[0]);
-        let is_idle = |node: &&Vec<&str>| node[3] == "-" && node.len() == 8;
-        Ok(Self {
-            replicas: (nodes.iter().filter(follows_me).map(|node| node[0].into())).collect(),
-            idle: nodes.iter().filter(is_idle).count(),
-        })
+        let owners = HashSet::<_>::from_iter(nodes.iter().filter(|n| n.len() > 8).map(|n| n[0]));
+        let ids = |is_wanted: &dyn Fn(&str, &str) -> bool| {
+            let wanted = nodes.iter().filter(|node| is_wanted(node[0], node[3]));
+            wanted.map(|node| node[0].into()).collect()
+        };
+        Self {
+            replicas: ids(&|_, primary| myself.is_some_and(|myself| primary == myself[0])),
+            adrift: ids(&|id, primary| !owners.contains(id) && !owners.contains(primary)),
+        }
     }
 }
 
@@ -156,48 +171,54 @@ mod tests {
         }
     }
 
-    fn shard(
-        id: &str,
-        in_step: u32,
-        replicas: &[&str],
-        idle: usize,
-    ) -> (Primary, Option<ReplicaCount>) {
-        let replicas = replicas.iter().map(|&id| id.into()).collect();
-        let shard = Some(Shard { replicas, idle });
+    /// Each node is its id, and its primary's, its slots or neither: `a:0-9 b>a c`.
+    fn counted(id: &str, in_step: u32, cluster: &str) -> (Primary, Option<ReplicaCount>) {
+        let line = |node: &str| {
+            let (node, slots) = node.split_once(':').unwrap_or((node, ""));
+            let (node, follows) = node.split_once('>').unwrap_or((node, "-"));
+            let flags = if node == id { "myself" } else { "other" };
+            format!("{node} host:1@2 {flags} {follows} 0 0 1 connected {slots}\n")
+        };
+        let shard = Some(Shard::parse(&String::from_iter(
+            cluster.split(' ').map(line),
+        )));
         (primary(id), Some(ReplicaCount { in_step, shard }))
     }
 
     #[test]
     fn a_shards_number_outlasts_faults_and_falls_only_with_its_size() {
         let mut required = RequiredReplicas::default();
-        for (counts, expected) in [
+        // The cluster, its two primaries with their replicas in step, and what those two and a new
+        // primary then need.
+        for (cluster, primaries, expected) in [
+            ("a:0 a1>a b:1", [("a", 0), ("b", 0)], [0, 0, 0]),
+            ("a:0 a1>a b:1", [("a", 1), ("b", 0)], [1, 0, 0]),
+            ("a:0 a1>a a2>a b:1 b1>b", [("a", 2), ("b", 1)], [2, 1, 1]),
+            // A failover that one replica has not heard of.
+            ("a a1:0 a2>a b:1 b1>b", [("a1", 0), ("b", 1)], [2, 1, 1]),
+            ("a>a1 a1:0 a2>a1 b:1 b1>b", [("a1", 0), ("b", 0)], [2, 1, 1]),
+            // The spare replica moves to the other shard after a failover there.
+            ("a>a1 a1:0 a2>b1 b b1:1", [("a1", 1), ("b1", 1)], [1, 1, 1]),
+            ("a1:0 a2>b1 b>b1 b1:1", [("a1", 0), ("b1", 2)], [1, 2, 1]),
+            ("a1:0 a2>b1 b1:1", [("a1", 0), ("b1", 1)], [1, 1, 1]),
+            // Every replica is replaced, the new ones first.
             (
-                [shard("a", 0, &["a2"], 0), shard("b", 0, &[], 0)],
-                [0, 0, 0],
+                "a1:0 c>a1 d>a1 b1:1 a2>b1 e>b1",
+                [("a1", 2), ("b1", 2)],
+                [2, 2, 1],
             ),
-            (
-                [shard("a", 1, &["a2"], 0), shard("b", 0, &[], 0)],
-                [1, 0, 0],
-            ),
-            // A failover, and a primary that does not answer.
-            ([shard("a2", 0, &[], 1), (primary("b"), None)], [1, 0, 0]),
-            (
-                [shard("a2", 0, &["a"], 0), shard("b", 2, &["c", "d"], 0)],
-                [1, 2, 1],
-            ),
-            (
-                [(primary("a2"), None), shard("b", 0, &["c", "d"], 0)],
-                [1, 2, 1],
-            ),
-            // Nodes are removed from the cluster.
-            (
-                [shard("a2", 0, &[], 0), shard("b", 1, &["c"], 0)],
-                [1, 1, 1],
-            ),
+            ("a1:0 d>a1 b1:1 e>b1", [("a1", 1), ("b1", 1)], [1, 1, 1]),
         ] {
+            let counts = primaries.map(|(id, in_step)| counted(id, in_step, cluster));
             required = required.following(&counts);
-            let primaries = [&counts[0].0, &counts[1].0, &primary("new")];
-            assert_eq!(primaries.map(|primary| required.of(primary)), expected);
+            let unanswered = primaries.map(|(id, _)| (primary(id), None));
+            assert_eq!(required.following(&unanswered), required, "{cluster}");
+            let ids = [primaries[0].0, primaries[1].0, "new"];
+            assert_eq!(
+                ids.map(|id| required.of(&primary(id))),
+                expected,
+                "{cluster}"
+            );
         }
         assert_eq!(required, RequiredReplicas::each(1));
     }

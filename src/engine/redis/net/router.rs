@@ -133,7 +133,13 @@ impl Router {
     ) -> Result<ReplicaCount> {
         let address = &primary.address;
         let counting = async {
-            let open = self.side_connections.lock().remove(address);
+            let mut open = self.side_connections.lock().remove(address);
+            // The store may have closed it while it was idle.
+            if let Some(node) = &mut open
+                && node.ask::<()>(&redis::cmd("TIME")).await.is_err()
+            {
+                open = None;
+            }
             let mut node = match open {
                 Some(node) => node,
                 None => Node::dial_for_scripts(&self.dialer, address).await?,
