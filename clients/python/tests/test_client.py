@@ -229,6 +229,91 @@ def test_a_cut_export_raises(connect, proxy):
     proxy.answer_limit = 5000
     with pytest.raises(firstseen.Unavailable, match="cut short"):
         list(client.export())
+    assert proxy.count(b"/export") == 2
+
+
+@pytest.mark.parametrize("server", ["data folder", "shared store"], indirect=True)
+def test_looking_into_a_set(connect, server):
+    client = connect(server.url, set="shop")
+    client.put_set(keys="url")
+    done, held, failed = (f"https://shop.example/{path}" for path in ("a", "b/1", "b/2"))
+    client.add([done, "http://shop.example:8080/", "https://blog.example/"])
+    lease = client.lease()
+    lease.check_and_add([held, failed])
+    lease.fail([failed], retry=False)
+    assert (client.count(), client.count("https://shop.example")) == (5, 3)
+    assert client.hosts() == [("shop.example", 4), ("blog.example", 1)]
+    assert [(each.host, each.count) for each in client.hosts(limit=1)] == [("shop.example", 4)]
+    assert sorted(client.export("https://shop.example/b/")) == [held, failed]
+    assert list(client.export(state="unfinished")) == [held]
+    assert list(client.export("https://shop.example", "set_aside")) == [failed]
+    assert list(client.export("https://blog.example", "set_aside")) == []
+    for prefix in ("", "shop.example"):
+        with pytest.raises(firstseen.Refused) as raised:
+            client.count(prefix)
+        assert raised.value.status == 422
+
+
+def test_a_prefix_arrives_as_it_was_given(client):
+    prefixes = ["a+b", "a b", "a&state=x", "a#b", "a%2Bb", "a%zz", "a;b", "a/../b", "é\U0001f600"]
+    client.add(f"{prefix}/key" for prefix in prefixes)
+    for prefix in prefixes:
+        assert client.count(prefix) == 1
+        assert list(client.export(prefix)) == [f"{prefix}/key"]
+
+
+def test_a_scan_outlasts_the_timeout_and_is_sent_once(connect, client, proxy):
+    client.add(["https://shop.example/"])
+    proxy.latency = 0.3
+    slow = connect(proxy.url, timeout=0.1, retry_for=0)
+    assert slow.count() == 1
+    assert slow.hosts() == [("shop.example", 1)]
+    assert list(slow.export("https")) == ["https://shop.example/"]
+    assert slow.remove_prefix("https") == 1
+    assert len(proxy.requests) == 4
+    with pytest.raises(firstseen.Unavailable, match="Timeout"):
+        slow.params()
+
+
+DAMAGED = (503, {}, '{"code": "damaged", "detail": "7.table is damaged"}')
+
+
+def test_a_scan_of_damaged_data_is_not_retried(connect, site):
+    site.respond = lambda *_: DAMAGED
+    client = connect(site.url)
+    for call in (client.count, client.hosts, lambda: list(client.export())):
+        with pytest.raises(firstseen.Refused, match="table is damaged") as raised:
+            call()
+        assert (raised.value.status, raised.value.code) == (503, "damaged")
+    assert site.visits.total() == 3
+    with pytest.raises(firstseen.Unavailable, match="table is damaged"):
+        connect(site.url, retry_for=0).check(["a"])
+
+
+@pytest.mark.parametrize(
+    ("repeated", "error", "reason"),
+    [
+        (DAMAGED, firstseen.Refused, "table is damaged"),
+        ((503, {}, '{"detail": "the store is down"}'), firstseen.Unavailable, "store is down"),
+    ],
+)
+def test_a_cut_export_gives_the_servers_reason(connect, site, repeated, error, reason):
+    cut = (200, {"Content-Length": 100, "Connection": "close"}, '"a"\n')
+    site.scripts["/sets/default/export"] = [cut, repeated]
+    with pytest.raises(error, match=f"cut short.*{reason}"):
+        list(connect(site.url).export())
+    assert site.visits.total() == 2
+
+
+def test_an_export_that_ends_only_with_its_connection_is_not_whole(connect, enter):
+    class Gateway(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(1000)
+            self.request.sendall(b'HTTP/1.1 200 OK\r\n\r\n"a"\n')
+
+    gateway = enter(serving(socketserver.TCPServer(("127.0.0.1", 0), Gateway)))
+    with pytest.raises(firstseen.Unavailable, match="not chunked"):
+        list(connect(f"http://127.0.0.1:{gateway.server_address[1]}").export())
 
 
 @pytest.mark.parametrize("size", [1, 30_000_000], ids=["answer", "upload"])
@@ -338,7 +423,7 @@ def test_no_call_takes_another_servers_200_for_an_answer(connect, site, body):
     keyed = ("check_and_add", "check", "maybe", "lookup", "add", "remove", "ack", "queue")
     calls = [partial(getattr(client, name), ["a"]) for name in keyed]
     calls += [client.lease, client.set_aside, client.params, client.sets, client.rebuild]
-    calls += [partial(client.remove_prefix, "a"), lease.reclaim]
+    calls += [partial(client.remove_prefix, "a"), lease.reclaim, client.count, client.hosts]
     calls += [partial(lease.fail, ["a"]), partial(client.requeue, all=True)]
     if body:
         calls.append(lambda: list(client.export()))

@@ -12,7 +12,7 @@ from ._errors import (
     Unavailable,
     UnknownSet,
 )
-from ._types import Claims, Duration, Key, SetAside, Work, Worked
+from ._types import Claims, Duration, HostCount, Key, SetAside, Work, Worked
 from ._worker import Failure
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Duration",
     "Failure",
     "FirstseenError",
+    "HostCount",
     "Key",
     "KeysRejected",
     "Lease",

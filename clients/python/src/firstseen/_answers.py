@@ -12,10 +12,11 @@ def unexpected(what: str) -> FirstseenError:
     return FirstseenError(f"the answer {what}: check that the address is that of firstseen")
 
 
-def field(answer: Any, name: str, kind: type) -> Any:
+def field(answer: Any, name: str, kind: type[T]) -> T:
     if not isinstance(answer, dict) or type(answer.get(name)) is not kind:
         raise unexpected(f"has no {kind.__name__} named {name!r}")
-    return answer[name]
+    value: T = answer[name]
+    return value
 
 
 def column(answer: Any, name: str, kinds: tuple[type, ...], length: int | None = None) -> list[Any]:

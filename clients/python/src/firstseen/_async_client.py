@@ -16,10 +16,10 @@ from . import _answers
 from ._async_transport import AsyncTransport
 from ._batch import Batch
 from ._errors import FirstseenError, LeaseLapsed
-from ._http import Answer, Call, Endpoint, FailedTry, Reply, Retries
+from ._http import Answer, Call, Endpoint, FailedTry, Reply, Retries, StreamCut, cut_short
 from ._merge import Member, Merger
 from ._protocol import Operation, SetProtocol
-from ._types import Claims, Duration, Key, SetAside, Work, Worked, seconds
+from ._types import Claims, Duration, HostCount, Key, SetAside, State, Work, Worked, seconds
 from ._worker import Links, Worker, deferring_sigterm, to_queue
 
 T = TypeVar("T")
@@ -199,14 +199,30 @@ class AsyncClient:
         """Starts a rebuild of the filter."""
         await self._run(self._set.rebuild())
 
-    async def export(self) -> AsyncIterator[Key]:
-        """Streams every live key. A stream that is cut raises ``Unavailable``."""
-        start = partial(self._transport.stream, Call("GET", f"{self._set.path}/export"))
-        export = _answers.Export()
-        async with aclosing(await self._retry(start)) as chunks:
-            async for chunk in chunks:
-                for key in export.feed(chunk):
-                    yield key
+    async def count(self, prefix: str | None = None) -> int:
+        """The number of live keys, or of those under the prefix. It may take minutes."""
+        return await self._run(self._set.count_keys(prefix))
+
+    async def hosts(self, limit: int = 20) -> list[HostCount]:
+        """The hosts with the most keys, largest first. It may take minutes."""
+        return await self._run(self._set.hosts(limit))
+
+    async def export(
+        self, prefix: str | None = None, state: State | None = None
+    ) -> AsyncIterator[Key]:
+        """Streams the live keys, or only those under the prefix or in the state.
+
+        A stream that is cut raises ``Unavailable``, or ``Refused`` if the server now refuses the
+        same request, as it does for damaged data.
+        """
+        call, export = self._set.export(prefix, state), _answers.Export()
+        try:
+            async with aclosing(await self._retry(partial(self._transport.stream, call))) as chunks:
+                async for chunk in chunks:
+                    for key in export.feed(chunk):
+                        yield key
+        except StreamCut as cut:
+            raise cut_short(cut, await self._transport.probe(call)) from cut.__cause__
         export.end()
 
     async def aclose(self) -> None:

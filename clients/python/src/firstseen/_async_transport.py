@@ -26,22 +26,34 @@ class AsyncTransport:
                 body = await response.read()
         except _ERRORS as error:
             return self._endpoint.no_answer(error)
-        return self._endpoint.reply(response.status, _retry_after(response), body)
+        return self._endpoint.reply(call, response.status, _retry_after(response), body)
 
     async def stream(self, call: Call) -> AsyncGenerator[bytes, None] | FailedTry:
-        try:
-            response = await self._request(call, None)
-            if response.status == 200:
-                return _chunks(response)
-            body = await response.read()
-        except _ERRORS as error:
-            return self._endpoint.no_answer(error)
-        return self._endpoint.refusal(response.status, _retry_after(response), body)
+        opened = await self._open_stream(call)
+        return opened if isinstance(opened, FailedTry) else _chunks(opened)
+
+    async def probe(self, call: Call) -> FailedTry | None:
+        """Why a stream cannot be opened within the ordinary timeout, or ``None`` if it can."""
+        opened = await self._open_stream(call._replace(is_scan=False))
+        if isinstance(opened, FailedTry):
+            return opened
+        opened.close()
+        return None
 
     async def close(self) -> None:
         self._is_closed = True
         if self._session:
             await self._session.close()
+
+    async def _open_stream(self, call: Call) -> aiohttp.ClientResponse | FailedTry:
+        try:
+            response = await self._request(call, None)
+            if response.status == 200:
+                return response
+            body = await response.read()
+        except _ERRORS as error:
+            return self._endpoint.no_answer(error)
+        return self._endpoint.refusal(call, response.status, _retry_after(response), body)
 
     def _request(
         self, call: Call, before_body: BeforeBody | None
@@ -55,13 +67,13 @@ class AsyncTransport:
             ),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
-        timeout = call.timeout or endpoint.timeout
+        timeout = endpoint.connect_timeout(call)
         return self._session.request(
             call.method,
             endpoint.origin + endpoint.prefix + call.path,
             data=call.body and _Body(call.body.encode(), timeout, before_body),
             headers=endpoint.headers(call),
-            timeout=aiohttp.ClientTimeout(connect=timeout, sock_read=timeout),
+            timeout=aiohttp.ClientTimeout(connect=timeout, sock_read=endpoint.read_timeout(call)),
             allow_redirects=False,
         )
 
@@ -103,7 +115,9 @@ async def _chunks(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, Non
             async for chunk in response.content.iter_any():
                 yield chunk
         except _ERRORS as error:
-            raise _http.cut_short(error) from error
+            raise _http.StreamCut from error
+        if not any(name in response.headers for name in ("Content-Length", "Transfer-Encoding")):
+            raise _http.StreamCut(_http.UNFRAMED)
 
 
 def _retry_after(response: aiohttp.ClientResponse) -> str:

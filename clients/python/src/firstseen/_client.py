@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 from . import _answers
 from ._batch import Batch
 from ._errors import FirstseenError, LeaseLapsed
-from ._http import Answer, Call, Endpoint, FailedTry, Reply, Retries
+from ._http import Answer, Call, Endpoint, FailedTry, Reply, Retries, StreamCut, cut_short
 from ._merge import PATIENCE, Member, Merger
 from ._protocol import Operation, SetProtocol
 from ._transport import Transport
-from ._types import Claims, Duration, Key, SetAside, Work, Worked, seconds
+from ._types import Claims, Duration, HostCount, Key, SetAside, State, Work, Worked, seconds
 from ._worker import Links, Worker, deferring_sigterm, to_queue
 
 T = TypeVar("T")
@@ -36,7 +36,8 @@ class Client:
     :param set: The set's name.
     :param token: Else ``FIRSTSEEN_WORKER_TOKEN``, else ``FIRSTSEEN_ADMIN_TOKEN``.
     :param ca_file: PEM certificates to trust in place of the system's; else ``FIRSTSEEN_CA_FILE``.
-    :param timeout: Seconds of silence after which one try is given up.
+    :param timeout: Seconds of silence after which one try is given up. A call that scans the set,
+        such as ``count``, waits for at least an hour.
     :param retry_for: Seconds for which a request is tried again before it raises ``Unavailable``.
     :param batch_size: The most keys in one request; a longer list is split.
     """
@@ -213,13 +214,27 @@ class Client:
         """Starts a rebuild of the filter."""
         self._run(self._set.rebuild())
 
-    def export(self) -> Iterator[Key]:
-        """Streams every live key. A stream that is cut raises ``Unavailable``."""
-        start = partial(self._transport.stream, Call("GET", f"{self._set.path}/export"))
-        export = _answers.Export()
-        with closing(self._retry(start)) as chunks:
-            for chunk in chunks:
-                yield from export.feed(chunk)
+    def count(self, prefix: str | None = None) -> int:
+        """The number of live keys, or of those under the prefix. It may take minutes."""
+        return self._run(self._set.count_keys(prefix))
+
+    def hosts(self, limit: int = 20) -> list[HostCount]:
+        """The hosts with the most keys, largest first. It may take minutes."""
+        return self._run(self._set.hosts(limit))
+
+    def export(self, prefix: str | None = None, state: State | None = None) -> Iterator[Key]:
+        """Streams the live keys, or only those under the prefix or in the state.
+
+        A stream that is cut raises ``Unavailable``, or ``Refused`` if the server now refuses the
+        same request, as it does for damaged data.
+        """
+        call, export = self._set.export(prefix, state), _answers.Export()
+        try:
+            with closing(self._retry(partial(self._transport.stream, call))) as chunks:
+                for chunk in chunks:
+                    yield from export.feed(chunk)
+        except StreamCut as cut:
+            raise cut_short(cut, self._transport.probe(call)) from cut.__cause__
         export.end()
 
     def close(self) -> None:

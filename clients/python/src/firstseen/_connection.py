@@ -73,12 +73,12 @@ class Connection:
 
     def _await_answer(self) -> None:
         self.status, self.retry_after = 0, ""
-        self._is_complete = self._is_framed = self._keeps_alive = False
+        self._is_complete = self.is_framed = self._keeps_alive = False
 
     def _receive(self) -> None:
         if data := self._socket.recv(_http.PIECE_BYTES):
             self._parser.feed_data(data)
-        elif self.status and not self._is_framed:
+        elif self.status and not self.is_framed:
             self._is_complete = True
         else:
             raise ConnectionResetError("the connection was closed before the answer was whole")
@@ -92,7 +92,7 @@ class Connection:
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
         if name in (b"content-length", b"transfer-encoding"):
-            self._is_framed = True
+            self.is_framed = True
         elif name == b"retry-after":
             self.retry_after = value.decode("latin-1").strip()
 

@@ -26,6 +26,8 @@ DEFAULT_SERVER = "http://127.0.0.1:7331"
 IDLE_SECONDS = 5.0
 # A body is written in pieces with a timeout each, so that only silence ends a slow upload.
 PIECE_BYTES = 64 << 10
+# The server is silent while it scans a set. This limit only ends the wait for one that is gone.
+SCAN_SECONDS = 3600.0
 
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _ERRORS_BY_CODE: dict[str | None, type[Refused]] = {
@@ -43,6 +45,10 @@ class Call(NamedTuple):
     timeout: float | None = None
     """For one try, in place of the client's."""
     retried: bool = True
+    is_scan: bool = False
+    """Whether the server may read the whole set before it sends anything."""
+    retries_damage: bool = True
+    """Whether a 503 for damaged data is retried, as an outage is."""
 
 
 class Answer(NamedTuple):
@@ -98,21 +104,27 @@ class Endpoint:
             headers["Idempotency-Key"] = call.idempotency_key
         return headers
 
-    def reply(self, status: int, retry_after: str, body: bytes) -> Reply:
+    def connect_timeout(self, call: Call) -> float:
+        return call.timeout or self.timeout
+
+    def read_timeout(self, call: Call) -> float:
+        return max(self.connect_timeout(call), SCAN_SECONDS if call.is_scan else 0)
+
+    def reply(self, call: Call, status: int, retry_after: str, body: bytes) -> Reply:
         if not 200 <= status < 300:
-            return self.refusal(status, retry_after, body)
+            return self.refusal(call, status, retry_after, body)
         try:
             return Answer(None if status == 204 else json.loads(body))
         except ValueError:
             return FailedTry(FirstseenError, f"{self.origin} did not answer in JSON")
 
-    def refusal(self, status: int, retry_after: str, body: bytes) -> FailedTry:
+    def refusal(self, call: Call, status: int, retry_after: str, body: bytes) -> FailedTry:
         try:
             problem = json.loads(body)
             detail, code = problem["detail"], problem.get("code")
         except (ValueError, LookupError, TypeError):
             detail, code = f"{self.origin} answered with status {status}", None
-        if status in _PASSING_STATUSES:
+        if status in _PASSING_STATUSES and (code != "damaged" or call.retries_damage):
             wanted = int(retry_after) if retry_after.isdecimal() else 0
             return FailedTry(Unavailable, detail, status, code, wanted)
         kind = Unauthorized if status in (401, 403) else _ERRORS_BY_CODE.get(code, Refused)
@@ -134,8 +146,23 @@ def pieces(body: bytes) -> Iterator[bytes]:
     return (body[start : start + PIECE_BYTES] for start in range(0, len(body), PIECE_BYTES))
 
 
-def cut_short(error: Exception) -> Unavailable:
-    return Unavailable(f"the export was cut short, so start it again: {_describe(error)}")
+class StreamCut(Exception):
+    """A transport's stream did not end properly. The clients raise ``cut_short`` in its place."""
+
+
+UNFRAMED = "the answer is not chunked and has no length, so its end cannot be told from a cut"
+
+
+def cut_short(cut: StreamCut, repeated: FailedTry | None) -> FirstseenError:
+    """A cut carries no reason, but the server gives one if it refuses the ``repeated`` request."""
+    if repeated is not None and issubclass(repeated.kind, Refused):
+        detail = f"the export was cut short: {repeated.detail}"
+        return repeated.kind(detail, repeated.status, repeated.code)
+    if repeated is not None and repeated.status:
+        reason = repeated.detail
+    else:
+        reason = _describe(cut.__cause__) if cut.__cause__ else str(cut)
+    return Unavailable(f"the export was cut short, so start it again: {reason}")
 
 
 def backoff() -> Iterator[float]:
@@ -185,6 +212,6 @@ def _trusted(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
         raise ValueError(f"cannot read PEM certificates from {ca_file}: {error}") from error
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     # The repr of some of aiohttp's errors holds the request's headers, and so the token.
     return f"{type(error).__name__}: {error}"

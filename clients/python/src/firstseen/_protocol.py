@@ -8,14 +8,14 @@ import secrets
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from . import _answers
 from ._batch import Batch, to_json
 from ._errors import FirstseenError, Refused, Unavailable
 from ._http import Call
 from ._merge import Member
-from ._types import Claims, Duration, Key, SetAside, Work, duration_text, seconds
+from ._types import Claims, Duration, HostCount, Key, SetAside, State, Work, duration_text, seconds
 
 T = TypeVar("T")
 
@@ -100,7 +100,23 @@ class SetProtocol:
         return _ask("POST", f"{self.path}/requeue", body, "requeued", int)
 
     def remove_prefix(self, prefix: str) -> Operation[int]:
-        return _ask("POST", f"{self.path}/remove", {"prefix": prefix}, "removed", int)
+        call = Call("POST", f"{self.path}/remove", to_json({"prefix": prefix}), is_scan=True)
+        return _answers.field((yield call), "removed", int)
+
+    def count_keys(self, prefix: str | None) -> Operation[int]:
+        return _answers.field((yield self._scan("/count", prefix=prefix)), "count", int)
+
+    def hosts(self, limit: int) -> Operation[list[HostCount]]:
+        listed = _answers.field((yield self._scan("/hosts", limit=limit)), "hosts", list)
+        return [
+            HostCount(_answers.field(each, "host", str), _answers.field(each, "count", int))
+            for each in listed
+        ]
+
+    def export(self, prefix: str | None, state: State | None) -> Call:
+        """Only an export that leaves keys out can be silent for long."""
+        is_filtered = prefix is not None or state is not None
+        return self._scan("/export", prefix=prefix, state=state)._replace(is_scan=is_filtered)
 
     def params(self) -> Operation[dict[str, Any]]:
         answer: dict[str, Any] = yield Call("GET", f"{self.path}/params")
@@ -166,6 +182,12 @@ class SetProtocol:
             if answer.get("cursor") is None or len(found) == limit:
                 return found
             cursor = quote(_answers.field(answer, "cursor", str))
+
+    def _scan(self, path: str, **parameters: str | int | None) -> Call:
+        """A read of the whole set. Each retry would read as far as the same damaged block."""
+        given = {name: value for name, value in parameters.items() if value is not None}
+        query = f"?{urlencode(given, quote_via=quote)}" if given else ""
+        return Call("GET", self.path + path + query, is_scan=True, retries_damage=False)
 
     def _in_parts(
         self,

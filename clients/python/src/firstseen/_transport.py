@@ -22,20 +22,21 @@ class Transport:
 
     def send(self, call: Call, before_body: BeforeBody | None = None) -> Reply:
         try:
-            return self._reply(self._request(call, before_body))
+            return self._reply(call, self._request(call, before_body))
         except ERRORS as error:
             return self._endpoint.no_answer(error)
 
     def stream(self, call: Call) -> Generator[bytes, None, None] | FailedTry:
-        try:
-            connection = self._request(call, None)
-            if connection.status == 200:
-                return _chunks(connection)
-            with closing(connection):
-                body = b"".join(connection.body())
-        except ERRORS as error:
-            return self._endpoint.no_answer(error)
-        return self._endpoint.refusal(connection.status, connection.retry_after, body)
+        opened = self._open_stream(call)
+        return opened if isinstance(opened, FailedTry) else _chunks(opened)
+
+    def probe(self, call: Call) -> FailedTry | None:
+        """Why a stream cannot be opened within the ordinary timeout, or ``None`` if it can."""
+        opened = self._open_stream(call._replace(is_scan=False))
+        if isinstance(opened, FailedTry):
+            return opened
+        opened.close()
+        return None
 
     def close(self) -> None:
         self.is_closed = True
@@ -43,25 +44,36 @@ class Transport:
             while True:
                 self._idle.pop()[0].close()
 
+    def _open_stream(self, call: Call) -> Connection | FailedTry:
+        try:
+            connection = self._request(call, None)
+            if connection.status == 200:
+                return connection
+            with closing(connection):
+                body = b"".join(connection.body())
+        except ERRORS as error:
+            return self._endpoint.no_answer(error)
+        return self._endpoint.refusal(call, connection.status, connection.retry_after, body)
+
     def _request(self, call: Call, before_body: BeforeBody | None) -> Connection:
-        timeout = call.timeout or self._endpoint.timeout
-        connection = self._take_idle() or Connection(self._endpoint, timeout)
+        endpoint = self._endpoint
+        connection = self._take_idle() or Connection(endpoint, endpoint.connect_timeout(call))
         try:
             if before_body:
                 before_body()
-            connection.request(call, timeout)
+            connection.request(call, endpoint.read_timeout(call))
         except BaseException:
             connection.close()
             raise
         return connection
 
-    def _reply(self, connection: Connection) -> Reply:
+    def _reply(self, call: Call, connection: Connection) -> Reply:
         try:
             body = b"".join(connection.body())
         except BaseException:
             connection.close()
             raise
-        reply = self._endpoint.reply(connection.status, connection.retry_after, body)
+        reply = self._endpoint.reply(call, connection.status, connection.retry_after, body)
         self._idle.append((connection, os.getpid(), time.monotonic()))
         if self.is_closed:
             self.close()
@@ -86,4 +98,6 @@ def _chunks(connection: Connection) -> Generator[bytes, None, None]:
         try:
             yield from connection.body()
         except ERRORS as error:
-            raise _http.cut_short(error) from error
+            raise _http.StreamCut from error
+        if not connection.is_framed:
+            raise _http.StreamCut(_http.UNFRAMED)

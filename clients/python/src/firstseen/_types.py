@@ -4,13 +4,15 @@ import math
 import re
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 Key: TypeAlias = str | int | bytes | dict[str, str]
 """Bytes that are not UTF-8 come back as ``{"hex": "..."}``, which is a key too."""
 
 Duration: TypeAlias = float | timedelta | str
 """Seconds, a ``timedelta``, or text with its unit, such as ``"7d"``."""
+
+State: TypeAlias = Literal["unfinished", "set_aside"]
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _TERM = r"(\d+(?:\.\d+)?) *(ms|s|m|h|d) *"
@@ -49,6 +51,13 @@ class SetAside(_Triple):
 
     version: str | None = None
     reason: str | None = None
+
+
+class HostCount(NamedTuple):
+    """A host, and the number of its keys over all schemes and ports."""
+
+    host: str
+    count: int  # type: ignore[assignment]  # The API's name for it hides `tuple.count`.
 
 
 class Claims(list[bool]):
