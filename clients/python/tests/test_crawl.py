@@ -162,6 +162,18 @@ def test_a_redirect_that_only_drops_a_dropped_parameter_is_followed(site, crawl,
     assert site.visits == {"/": 1, "/a?utm_source=x": 1, "/a": 1}
 
 
+@pytest.mark.parametrize(("link", "target"), [("/a;sid=1", "/a"), ("/a/b", "/a;sid=1/b")])
+def test_a_redirect_that_only_changes_a_dropped_path_parameter_is_followed(
+    site, crawl, seen, link, target
+):
+    seen.put_set(keys="url", drop_params=["sid"])
+    site.page("/", link)
+    site.script(link, target)
+    crawl().wait()
+    assert seen.check([site.url + link.replace("/a", "/a;sid=2")]) == [True]
+    assert site.visits == {"/": 1, link: 1, target: 1}
+
+
 def test_links_that_filters_drop_are_never_claimed(site, crawl, seen):
     site.page("/", "/a", site.url.replace("127.0.0.1", "localhost") + "/off", "/" + "x" * 3000)
     site.page("/a", "/too-deep")

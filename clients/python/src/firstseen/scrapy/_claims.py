@@ -103,7 +103,7 @@ class Claims:
                 each.ticket.version = version or None
         await self._claim(await self._not_stored_as_spelled(candidates))
         if self._service.drops_params:
-            again = [each for each in candidates if not each.new and _only_changes_query(each)]
+            again = [each for each in candidates if not each.new and _only_changes_params(each)]
             for each in again:
                 each.ticket.key = temporary_key(each.key)
             await self._claim(again)
@@ -185,9 +185,14 @@ def _patterns(settings: BaseSettings) -> list[re.Pattern[str]]:
     raise ValueError(f"FIRSTSEEN_REVISIT is {patterns!r}: give it a list of regular expressions")
 
 
-def _only_changes_query(candidate: Candidate) -> bool:
+def _only_changes_params(candidate: Candidate) -> bool:
     """Whether it is a redirect that ``drop_params`` may have given the key of its own source."""
     url, sources = candidate.request.url, candidate.request.meta.get("redirect_urls", ())
     if candidate.parent is None or candidate.occurrence is not None or url in sources:
         return False
-    return any(url.partition("?")[0] == source.partition("?")[0] for source in sources)
+    return _without_params(url) in map(_without_params, sources)
+
+
+def _without_params(url: str) -> str:
+    """Without its query, and without any ``;name=value`` in its path."""
+    return re.sub(r";[^/]*", "", re.split(r"[?#]", url)[0])

@@ -30,8 +30,9 @@ def log_summary(stats: dict[str, Any], set_name: str) -> None:
         )
     if (others := stats.get("firstseen/set_aside", 0) - sum(failures.values())) > 0:
         logger.warning(
-            "Other pages that are set aside: %d. GET /sets/%s/set-aside says why. "
-            "Those that kept killing workers wait for a POST /sets/%s/requeue",
+            "Other pages that are set aside: %d. To list them, run "
+            "`firstseen export --set %s --state set_aside`. Those that kept killing workers are "
+            "tried again only after `firstseen requeue --set %s --reason lease_lapsed`",
             others,
             set_name,
             set_name,
@@ -48,7 +49,8 @@ def log_nothing_new(set_name: str, *, is_joined: bool) -> None:
     logger.warning(
         "Nothing was new: the set %r holds every page that the start requests led to, from "
         "earlier runs. To look for new pages in listings and sitemaps, set FIRSTSEEN_REVISIT. To "
-        "start afresh, name another set in FIRSTSEEN_SET, or delete this one with DELETE /sets/%s",
+        "start afresh, name another set in FIRSTSEEN_SET, or delete this one with "
+        "`firstseen sets delete %s`",
         set_name,
         set_name,
     )
