@@ -33,6 +33,8 @@ USER 10001:10001
 # The default data folder is relative, so it lies in the volume: /data/firstseen-data.
 WORKDIR /data
 VOLUME /data
+# The rest of the file system may be read-only.
+ENV TMPDIR=/data
 # On this address the server starts only with tokens or FIRSTSEEN_ALLOW_ANONYMOUS=true.
 ENV FIRSTSEEN_LISTEN=0.0.0.0:7331
 EXPOSE 7331

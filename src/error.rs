@@ -17,7 +17,7 @@ pub enum Error {
     #[doc(hidden)]
     #[error(
         "`prefix` has a fragment or a query parameter that this set drops or reorders, so it would \
-         match other keys too: spell it as an export does, or send `keys`"
+         match other keys too: spell it as an export does"
     )]
     AmbiguousPrefix,
 

@@ -83,9 +83,9 @@ pub use library::{
 /// What makes two keys of a set equal.
 pub use model::KeyKind;
 pub use model::Rejected;
-pub use model::SetChange;
 /// The kind of filter in front of a set. It affects speed and memory, and never an answer.
 pub use model::sizing::FilterKind;
+pub use model::{HostCount, KeyState, SetChange};
 pub use util::{Count, Rate, Size, Span};
 
 #[cfg(all(doctest, feature = "client"))]

@@ -147,6 +147,7 @@ fn through_commands(keys: &[String], options: &Options) -> Result<Timings> {
     let folder = TempDir::new_in(&options.data)?;
     std::fs::write(folder.path().join("keys"), keys.join("\n") + "\n")?;
     let server = Server::start(System::Firstseen, options)?;
+    let url = format!("http://{}", server.address);
     // Each with the lines that it prints for each key.
     let commands = [
         ("dedup keys", 1),
@@ -158,6 +159,9 @@ fn through_commands(keys: &[String], options: &Options) -> Result<Timings> {
         ("export", 1),
         ("backup saved", 0),
         ("restore saved --data-dir restored", 0),
+        ("check keys --seen", 1),
+        ("remove keys", 0),
+        ("dedup keys --server URL", 1),
     ];
     let mut timings = Timings::new();
     for (line, prints) in commands {
@@ -169,9 +173,9 @@ fn through_commands(keys: &[String], options: &Options) -> Result<Timings> {
         });
         let output = folder.path().join("output");
         command
-            .args(line.split(' ').skip(is_sort.into()))
+            .args(line.replace("URL", &url).split(' ').skip(is_sort.into()))
             .current_dir(&folder)
-            .env("FIRSTSEEN_SERVER", format!("http://{}", server.address))
+            .env("FIRSTSEEN_SERVER", &url)
             .env("LC_ALL", "C")
             .stdout(File::create(&output)?);
         server.settle()?;

@@ -8,6 +8,7 @@ mod compare;
 mod features;
 mod large;
 mod links;
+mod listing;
 mod load;
 mod machine;
 mod options;
@@ -55,6 +56,7 @@ fn run(options: &Options) -> Result<()> {
         Some(Mode::Scale(scale)) => ("scale", scale::run(options, scale)?),
         Some(Mode::Features(features)) => ("features", features::run(options, features)?),
         Some(Mode::Large(large)) => ("large", large::run(options, large)?),
+        Some(Mode::Listing(listing)) => ("listing", listing::run(options, listing)?),
         Some(Mode::Overload(overload)) => ("overload", overload::run(options, overload)?),
         Some(Mode::Shared(shared)) => ("shared", shared::run(options, shared)?),
         Some(Mode::Reclaim(reclaim)) => ("reclaim", reclaim::run(options, reclaim)?),

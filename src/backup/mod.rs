@@ -1,7 +1,7 @@
 //! The backup file: a header, then frames of records, then an empty frame that marks the end.
 //!
 //! Each checksum is seeded with the one before it, so a frame that is lost, repeated or moved is
-//! caught like one that is damaged. docs/cli.md gives the layout byte by byte.
+//! caught like one that is damaged. docs/format.md gives the layout byte by byte.
 
 mod check;
 mod codec;

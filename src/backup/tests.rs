@@ -19,7 +19,8 @@ fn id(number: u64) -> NonZeroU64 {
 fn settings(name: &str, json: &str) -> SetSettings {
     let change: SetChange = serde_json::from_str(json).unwrap();
     let mut settings = change.create(name).unwrap();
-    settings.rules.seed = 7;
+    // As in the fixtures.
+    (settings.rules.seed, settings.rules.url.version) = (7, 1);
     settings
 }
 
@@ -211,7 +212,7 @@ fn records_that_no_server_writes_are_refused() {
         (vec![key(b"k")], "before any set"),
         (in_set(&[set("a", "{}")]), "a set twice"),
         (altered(|s| s.name = "../a".into()), "bad name"),
-        (altered(|s| s.rules.url.version += 1), "URL rules"),
+        (altered(|s| s.rules.url.version = 3), "URL rules"),
         (altered(|s| s.filter.fpr = Some(1.0)), "impossible settings"),
         (in_set(&[key(b"k"), lease(1, 1)]), "a lease after"),
         (in_set(&[lease(1, 1), lease(1, 2)]), "a lease twice"),

@@ -13,6 +13,7 @@ use super::connect::{ADMIN_TOKEN, ServerArgs};
 use super::console::{ConsoleArgs, counted};
 use super::files::is_standard_stream;
 use super::interrupt::remove_on_interrupt;
+use super::output::standard_output;
 use super::{Failure, Outcome};
 use crate::backup::BackupReader;
 use crate::model::Record;
@@ -53,7 +54,7 @@ pub fn run(args: BackupArgs) -> Outcome {
     } else if io::stdout().is_terminal() {
         return Err(Failure::new("a backup is not text: name a file, or a pipe"));
     } else {
-        download(&mut io::stdout().lock())?
+        download(&mut standard_output()?)?
     };
     console.summary(format_args!("backed up {contents}"));
     Ok(ExitCode::SUCCESS)

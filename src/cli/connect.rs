@@ -7,13 +7,13 @@ use std::time::Duration;
 use tokio::runtime::Runtime;
 
 use super::config::{DEFAULT_ADDRESS, read_text};
-use super::console::Console;
+use super::console::{Console, ConsoleArgs};
 use super::failure::{Failure, Outcome, runtime};
 use super::input::unreadable;
-use crate::Error;
 use crate::client::{self, Client, DEFAULT_RETRY_FOR};
+use crate::model::DEFAULT_SET;
 use crate::util::Span;
-use crate::wire::problem::Problem;
+use crate::{Error, Set};
 
 pub const WORKER_TOKEN: &str = "FIRSTSEEN_WORKER_TOKEN";
 pub const ADMIN_TOKEN: &str = "FIRSTSEEN_ADMIN_TOKEN";
@@ -26,10 +26,11 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
+#[group(id = "connection")]
 pub struct ServerArgs {
     #[arg(long, value_name = "URL")]
     #[arg(help = format!("The server's address [env: FIRSTSEEN_SERVER] [default: http://{DEFAULT_ADDRESS}]"))]
-    server: Option<String>,
+    pub server: Option<String>,
 
     /// A file that holds the token, in place of FIRSTSEEN_WORKER_TOKEN or FIRSTSEEN_ADMIN_TOKEN
     #[arg(long, value_name = "FILE")]
@@ -43,6 +44,32 @@ pub struct ServerArgs {
     /// How long to keep trying a request while the server is down or busy
     #[arg(long, value_name = "TIME", default_value_t = Span(DEFAULT_RETRY_FOR))]
     retry_for: Span,
+}
+
+/// The set of a server that a command acts on.
+#[derive(clap::Args)]
+pub struct SetArgs {
+    /// The set, which must exist
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_SET)]
+    pub set: String,
+
+    #[command(flatten)]
+    pub console: ConsoleArgs,
+
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+impl SetArgs {
+    pub fn connect(
+        self,
+        token_variable: &'static str,
+        console: &Console,
+    ) -> Outcome<(Remote, Set)> {
+        let remote = self.server.connect(token_variable, console)?;
+        let set = remote.call(remote.client.set(&self.set))?;
+        Ok((remote, set))
+    }
 }
 
 /// A client for a command, which has no runtime of its own.
@@ -70,9 +97,11 @@ impl ServerArgs {
         let mut variables = [token_variable, WORKER_TOKEN, ADMIN_TOKEN].into_iter();
         let token = self.token_file.as_deref().map(token_in_file);
         if let Some(token) = token.or_else(|| variables.find_map(token_in_variable)) {
-            let (token, source) = token?;
-            let bad = |_| format!("{source} must hold the token alone, as one line of ASCII");
-            client::bearer(&token).map_err(bad)?;
+            let (tokens, source) = token?;
+            // A server's file has several tokens while one is being replaced.
+            let token = tokens.trim().lines().next().unwrap_or_default();
+            let bad = |_| format!("{source} must start with the token, as one line of ASCII");
+            client::bearer(token).map_err(bad)?;
             builder = builder.token(token);
         }
         if let Some(path) = (self.ca_file).or_else(|| variable("FIRSTSEEN_CA_FILE").map(Into::into))
@@ -95,14 +124,16 @@ impl Remote {
                 "{why}. Put the token in {}, or in a file that --token-file names",
                 self.token_variable
             )),
-            Error::Unavailable(why) => Failure::new(format!(
+            Error::Unavailable(why) if why.starts_with("no answer") => Failure::new(format!(
                 "{why}. Check that the server is up, and that --server names it"
             )),
             Error::Tls(why) => Failure::new(format!(
                 "{why}. Give a private CA's certificate with --ca-file, or use http:// if the \
                  server has no TLS"
             )),
-            Error::UnknownSet(_) => Failure::new(Problem::from(error).detail),
+            Error::UnknownSet(ref name) => {
+                Failure::new(format!("{error} with `firstseen sets create {name}`"))
+            }
             _ => error.into(),
         })
     }

@@ -1,10 +1,12 @@
 //! What the data commands show on standard error: progress on a terminal, and a closing summary.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::{Failure, Outcome};
 
 #[derive(clap::Args)]
 pub struct ConsoleArgs {
@@ -34,6 +36,18 @@ impl ConsoleArgs {
                 "{spinner} {bytes}, {bytes_per_sec}",
             ),
         };
+        self.show(bar, template)
+    }
+
+    /// For a command that waits for a server, and cannot tell how far that has come.
+    pub fn start_waiting(&self) -> Console {
+        if self.quiet {
+            return self.show(ProgressBar::hidden(), "");
+        }
+        self.show(ProgressBar::no_length(), "{spinner} {elapsed}")
+    }
+
+    fn show(&self, bar: ProgressBar, template: &str) -> Console {
         let style = ProgressStyle::with_template(template).expect("the templates are valid");
         let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
         if !bar.is_hidden() {
@@ -60,6 +74,25 @@ impl Console {
             let line = format!("firstseen: {message}\n");
             // A closed standard error must not stop the work.
             let _ = bar.suspend(|| io::stderr().write_all(line.as_bytes()));
+        }
+    }
+
+    /// Says what is about to be lost. On a terminal it asks first, unless `is_agreed`.
+    pub fn confirm(&self, loss: impl Display, is_agreed: bool) -> Outcome<()> {
+        if is_agreed || !io::stdin().is_terminal() {
+            if !self.quiet {
+                self.warn(loss);
+            }
+            return Ok(());
+        }
+        let mut answer = String::new();
+        let asked = self.bar.suspend(|| {
+            write!(io::stderr(), "firstseen: {loss}. Go on? [y/N] ")?;
+            io::stdin().read_line(&mut answer)
+        });
+        match (asked, &*answer.trim().to_lowercase()) {
+            (Ok(_), "y" | "yes") => Ok(()),
+            _ => Err(Failure::new("nothing was changed")),
         }
     }
 

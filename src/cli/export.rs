@@ -1,46 +1,53 @@
 //! `firstseen export`
 
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use futures_util::stream::{BoxStream, StreamExt};
 
-use super::connect::{ADMIN_TOKEN, ServerArgs};
-use super::console::{Console, ConsoleArgs, counted};
-use super::files::{Format, ListArgs};
+use super::config::named;
+use super::connect::{ADMIN_TOKEN, SetArgs};
+use super::console::{Console, counted};
+use super::files::Format;
 use super::input::unfit_for_a_line;
+use super::output::Output;
 use super::{Failure, Outcome};
 use crate::library::Key;
-use crate::model::KeyKind;
-use crate::wire::json;
-use crate::wire::key::JsonKey;
+use crate::model::{KeyKind, KeyState};
+
+const WRITE_BYTES: usize = 64 << 10;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   firstseen export --set pages | gzip > pages.txt.gz
+  firstseen export --set pages --prefix https://shop.example/ --state set_aside
   firstseen export --format jsonl | firstseen import --format jsonl --server http://other:7331
 
 The list is whole only if the exit code is 0. Needs the admin token, if the server has tokens.")]
 pub struct ExportArgs {
-    #[command(flatten)]
-    list: ListArgs,
+    /// Print only the keys that start with this
+    #[arg(long, value_name = "PREFIX")]
+    prefix: Option<String>,
+
+    /// Print only the keys in this state
+    #[arg(long, value_name = "STATE", value_parser = named::<KeyState>(&["unfinished", "set_aside"]))]
+    state: Option<KeyState>,
+
+    /// How the keys are written
+    #[arg(long, value_enum, default_value_t = Format::Lines)]
+    format: Format,
 
     #[command(flatten)]
-    console: ConsoleArgs,
-
-    #[command(flatten)]
-    server: ServerArgs,
+    target: SetArgs,
 }
 
 pub fn run(args: ExportArgs) -> Outcome {
-    let ListArgs { set, format } = args.list;
-    let console = args.console.start(None, io::stdout().is_terminal());
-    let remote = args.server.connect(ADMIN_TOKEN, &console)?;
-    let set = remote.call(remote.client.set(&set))?;
-    let keys = remote.call(set.export())?;
-    let count = remote
-        .runtime
-        .block_on(print(keys, set.key_kind(), format, &console))?;
+    let output = Output::new()?;
+    let console = args.target.console.start(None, io::stdout().is_terminal());
+    let (remote, set) = args.target.connect(ADMIN_TOKEN, &console)?;
+    let keys = remote.call(set.export_matching(args.prefix.as_deref(), args.state))?;
+    let printing = print(keys, set.key_kind(), args.format, output, &console);
+    let count = remote.runtime.block_on(printing)?;
     console.summary(format_args!("exported {}", counted(count, "key")));
     Ok(ExitCode::SUCCESS)
 }
@@ -49,32 +56,27 @@ async fn print(
     mut keys: BoxStream<'_, crate::Result<Key>>,
     kind: KeyKind,
     format: Format,
+    mut output: Output,
     console: &Console,
 ) -> Outcome<u64> {
-    let mut out = BufWriter::with_capacity(64 << 10, console.bar.wrap_write(io::stdout().lock()));
-    let (mut line, mut count) = (Vec::new(), 0);
+    let mut count = 0;
     while let Some(key) = keys.next().await {
-        let Key(key) = key.map_err(|why| {
-            format!(
-                "{why}. Discard the {} printed, and run it again",
-                counted(count, "key")
-            )
-        })?;
-        line.clear();
+        let Key(key) = key.map_err(|why| format!("{why}. Discard the keys that were printed"))?;
         if format == Format::Jsonl && kind != KeyKind::Integer {
-            json::write(&mut line, &JsonKey(kind, key.into()));
+            output.push_json(&key);
         } else if let Some(why) = unfit_for_a_line(&key, kind, count == 0) {
             return Err(Failure::new(format!(
                 "a key {why}, so it would not read back from a line and this export is not whole: \
                  run it again with --format jsonl"
             )));
         } else {
-            line.extend(key);
+            output.push(&key);
         }
-        line.push(b'\n');
-        out.write_all(&line).map_err(Failure::stdout)?;
         count += 1;
+        if output.waiting_bytes() >= WRITE_BYTES {
+            console.bar.inc(output.waiting_bytes() as u64);
+            output.print()?;
+        }
     }
-    out.flush().map_err(Failure::stdout)?;
-    Ok(count)
+    output.print().map(|()| count)
 }

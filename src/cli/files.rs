@@ -1,4 +1,4 @@
-//! The input of `dedup` and `import`: its flags, the thread that reads it, and its totals.
+//! The input of the commands that read keys: its flags, the thread that reads it, and its totals.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
@@ -13,8 +13,8 @@ use indicatif::{HumanCount, ProgressBar};
 use super::console::{Console, ConsoleArgs, counted};
 use super::{Failure, Outcome};
 use crate::Result;
-use crate::cli::input::{CsvOptions, InputOptions, InputReader, Lines, Syntax, unreadable};
-use crate::model::{DEFAULT_SET, KeyKind};
+use crate::cli::input::{self, CsvOptions, InputOptions, Lines, Syntax, unreadable};
+use crate::model::KeyKind;
 
 /// The exit code of a run that left out bad lines and did all the rest.
 const SOME_LINES_BAD: u8 = 3;
@@ -27,23 +27,20 @@ pub enum Format {
     Jsonl,
 }
 
-/// What `import` and `export` must agree on.
 #[derive(clap::Args)]
-pub struct ListArgs {
-    /// The set, which must exist
-    #[arg(long, value_name = "NAME", default_value = DEFAULT_SET)]
-    pub set: String,
-
-    /// How the keys are written
-    #[arg(long, value_enum, default_value_t = Format::Lines)]
-    pub format: Format,
-}
-
-#[derive(clap::Args)]
+#[group(id = "input")]
 pub struct FileArgs {
-    /// Files with one key per line, gzipped or not; none, or `-`, is standard input
+    /// Files with one key per line, plain or compressed; none, or `-`, is standard input
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
+
+    /// How the keys are written. `lines` also takes a file that looks like something else
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+
+    /// Read a JSON object from each line, and take the key from this field
+    #[arg(long, value_name = "NAME", conflicts_with = "column")]
+    field: Option<String>,
 
     /// The encoding of files with no byte-order mark, such as windows-1252 or utf-16le
     #[arg(long, value_name = "NAME", value_parser = encoding)]
@@ -53,16 +50,13 @@ pub struct FileArgs {
     #[arg(long, value_name = "NAME|N", value_parser = column)]
     column: Option<String>,
 
-    /// What parts the columns: one character, or `tab` [default: ,]
+    /// What parts the columns: one character, or `tab` [default: as in the header, or a comma]
     #[arg(long, value_name = "CHAR", requires = "column", value_parser = delimiter)]
     delimiter: Option<u8>,
 
     /// Skip the first row, when --column is a number
     #[arg(long, requires = "column")]
     header: bool,
-
-    #[command(flatten)]
-    console: ConsoleArgs,
 }
 
 fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
@@ -131,23 +125,24 @@ pub struct Input {
 
 impl FileArgs {
     /// Looks for every file first, so that a typo stops the run before it has done anything.
-    pub fn find(mut self, format: Format, prints_to_terminal: bool) -> Outcome<Input> {
+    pub fn find(mut self, console: &ConsoleArgs, prints_to_terminal: bool) -> Outcome<Input> {
         if self.files.is_empty() {
             self.files.push("-".into());
         }
-        let syntax = match (format, self.column) {
-            (Format::Lines, None) => Syntax::Lines,
-            (Format::Jsonl, None) => Syntax::Jsonl,
-            (Format::Lines, Some(column)) => Syntax::Csv(CsvOptions {
-                column,
-                delimiter: self.delimiter,
-                header: self.header,
-            }),
-            (Format::Jsonl, Some(_)) => {
+        let syntax = match (self.format, self.column, self.field) {
+            (Some(Format::Jsonl), Some(_), _) => {
                 return Err(Failure::Usage(
                     "--column reads CSV: leave out --format jsonl".into(),
                 ));
             }
+            (_, Some(column), _) => Syntax::Csv(CsvOptions {
+                column,
+                delimiter: self.delimiter,
+                header: self.header,
+            }),
+            (_, None, Some(field)) => Syntax::Field(field),
+            (Some(Format::Jsonl), None, None) => Syntax::Jsonl,
+            (_, None, None) => Syntax::Lines,
         };
         let sources = self.files.iter().map(|path| InputFile::find(path));
         let sources = sources.collect::<Result<Vec<_>>>()?;
@@ -158,9 +153,10 @@ impl FileArgs {
             options: InputOptions {
                 syntax,
                 encoding: self.encoding,
+                is_vouched_for: self.format == Some(Format::Lines),
                 ..InputOptions::default()
             },
-            console: self.console.start(total, typed || prints_to_terminal),
+            console: console.start(total, typed || prints_to_terminal),
         })
     }
 }
@@ -172,7 +168,7 @@ impl Input {
     }
 
     /// Gives each batch to `handle`, which rejects the keys that it cannot use and returns how
-    /// many were new. The next batch is read meanwhile.
+    /// many it counts, such as the new ones. The next batch is read meanwhile.
     pub fn for_each(
         &mut self,
         kind: KeyKind,
@@ -190,7 +186,8 @@ impl Input {
         let mut totals = Totals::default();
         for mut batch in batches {
             let unreadable = batch.bad.len();
-            totals.new += handle(&mut batch, &self.console)?;
+            totals.title_rows += batch.title_rows;
+            totals.counted += handle(&mut batch, &self.console)?;
             totals.keys += (batch.len() + unreadable - batch.bad.len()) as u64;
             totals.bad += batch.bad.len() as u64;
             batch.bad.sort_by_key(|bad| bad.line);
@@ -210,11 +207,29 @@ fn read_all(
     bar: &ProgressBar,
     batches: &SyncSender<Lines>,
 ) -> Result<()> {
+    // A later file that would be misread stops the run before it has done anything.
+    for source in sources
+        .iter()
+        .skip(1)
+        .filter(|source| source.size.is_some())
+    {
+        input::read(&source.name, source.open()?, options, |lines| {
+            lines.is_empty()
+        })?;
+    }
+    let mut is_wanted = true;
     for source in sources {
-        for batch in InputReader::new(&source.name, bar.wrap_read(source.open()?), options)? {
-            if batches.send(batch?).is_err() {
-                return Ok(());
-            }
+        input::read(
+            &source.name,
+            bar.wrap_read(source.open()?),
+            options,
+            |batch| {
+                is_wanted = batches.send(batch).is_ok();
+                is_wanted
+            },
+        )?;
+        if !is_wanted {
+            break;
         }
     }
     Ok(())
@@ -223,18 +238,37 @@ fn read_all(
 #[derive(Default)]
 pub struct Totals {
     keys: u64,
-    new: u64,
+    counted: u64,
     bad: u64,
+    title_rows: u64,
 }
 
 impl Totals {
-    pub fn report(&self, console: &Console) -> ExitCode {
-        let mut summary = format!(
-            "read {}: {} new, {}",
-            counted(self.keys, "key"),
-            HumanCount(self.new),
-            counted(self.keys.saturating_sub(self.new), "duplicate"),
-        );
+    pub fn report_new(&self, console: &Console) -> ExitCode {
+        let others = counted(self.keys.saturating_sub(self.counted), "duplicate");
+        self.summarise(
+            console,
+            format!("{} new, {others}", HumanCount(self.counted)),
+        )
+    }
+
+    /// The words are for the keys that were counted, and for the others.
+    pub fn report(&self, console: &Console, [these, those]: [&str; 2]) -> ExitCode {
+        let others = HumanCount(self.keys.saturating_sub(self.counted));
+        self.summarise(
+            console,
+            format!("{} {these}, {others} {those}", HumanCount(self.counted)),
+        )
+    }
+
+    fn summarise(&self, console: &Console, outcome: String) -> ExitCode {
+        let mut summary = format!("read {}: {outcome}", counted(self.keys, "key"));
+        if self.title_rows > 0 {
+            summary += &format!(
+                ", skipped {} above the header",
+                counted(self.title_rows, "row")
+            );
+        }
         if self.bad > 0 {
             summary += &format!(", and left out {}", counted(self.bad, "bad line"));
         }

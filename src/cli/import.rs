@@ -1,37 +1,30 @@
 //! `firstseen import`
 
 use super::Outcome;
-use super::connect::{ServerArgs, WORKER_TOKEN};
-use super::files::{FileArgs, ListArgs};
+use super::connect::{SetArgs, WORKER_TOKEN};
+use super::files::FileArgs;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   firstseen import crawled.txt.gz
-  firstseen import --set pages --column url --delimiter ';' report.csv
+  firstseen import --set pages --column url report.csv
+  firstseen import --set pages --field url items.jsonl
 
 Exit codes: 0 done; 1 failed, and safe to run again; 3 done, but for the bad lines that it named.")]
 pub struct ImportArgs {
     #[command(flatten)]
-    list: ListArgs,
-
-    #[command(flatten)]
     files: FileArgs,
 
     #[command(flatten)]
-    server: ServerArgs,
+    target: SetArgs,
 }
 
 pub fn run(args: ImportArgs) -> Outcome {
-    let ListArgs { set, format } = args.list;
-    let mut input = args.files.find(format, false)?.utf8_only();
-    let remote = args.server.connect(WORKER_TOKEN, &input.console)?;
-    let set = remote.call(remote.client.set(&set))?;
+    let mut input = args.files.find(&args.target.console, false)?.utf8_only();
+    let (remote, set) = args.target.connect(WORKER_TOKEN, &input.console)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         let added = remote.call(set.add(lines.keys()))?;
-        for key in added.rejected {
-            lines.reject(key.index, key.detail);
-        }
-        Ok(added.count)
+        Ok(lines.count(added))
     })?;
-    Ok(totals.report(&input.console))
+    Ok(totals.report_new(&input.console))
 }

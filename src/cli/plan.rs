@@ -160,7 +160,7 @@ impl Plan {
                 ("hash functions (k)", self.k.to_string()),
                 (
                     "memory",
-                    format!("{memory}, {:.1} bits a key", self.bits_per_key),
+                    format!("{memory}, {:.1} bits per key", self.bits_per_key),
                 ),
                 ("false-positive rate", percent(self.fpr)),
             ],

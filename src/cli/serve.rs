@@ -18,13 +18,14 @@ use crate::engine::embedded::EmbeddedEngine;
 use crate::engine::redis::RedisEngine;
 use crate::engine::{Engine, EngineOptions, Put};
 use crate::model::memory::MemoryPlan;
-use crate::server::{self, Access, Credentials, Gate, Listener};
+use crate::server::{self, Access, Credentials, Gate, Listener, Tls};
 use crate::service::{Role, Service};
 use crate::util::Size;
 
 #[derive(clap::Args)]
 #[command(after_help = "Flags win over variables, which win over the file. \
-    Tokens come from FIRSTSEEN_WORKER_TOKEN and FIRSTSEEN_ADMIN_TOKEN, or from files.")]
+    Tokens come from FIRSTSEEN_WORKER_TOKEN and FIRSTSEEN_ADMIN_TOKEN, or from files. \
+    SIGHUP reloads the token files and the certificate.")]
 pub struct ServeArgs {
     /// A TOML file of settings and sets [env: FIRSTSEEN_CONFIG]
     #[arg(long, value_name = "FILE", display_order = 0)]
@@ -81,15 +82,17 @@ fn log_plan(plan: MemoryPlan, asked: Option<Size>) {
 }
 
 async fn serve(config: Config, plan: MemoryPlan, credentials: Credentials) -> Outcome {
-    let stop = stop_signal().map_err(|error| format!("cannot listen for signals: {error}"))?;
+    let no_signals = |error| format!("cannot listen for signals: {error}");
+    let stop = stop_signal().map_err(no_signals)?;
+    let mut hangups = signal(SignalKind::hangup()).map_err(no_signals)?;
     // All that can be refused without the store comes first, so that a mistake leaves no folder.
     let address = config.server.listen.0;
     let cannot_listen = |error| format!("cannot listen on {address} (`listen`): {error}");
     let tls = match (&config.server.tls_cert, &config.server.tls_key) {
-        (Some(cert), Some(key)) => Some(server::tls::acceptor(cert, key)?),
+        (Some(cert), Some(key)) => Some(Arc::new(Tls::read(cert, key)?)),
         _ => None,
     };
-    let listener = Listener::bind(address, tls).map_err(cannot_listen)?;
+    let listener = Listener::bind(address, tls.clone()).map_err(cannot_listen)?;
     let url = listener.url().map_err(cannot_listen)?;
 
     let options = config.server.engine_options(plan);
@@ -105,17 +108,42 @@ async fn serve(config: Config, plan: MemoryPlan, credentials: Credentials) -> Ou
     }
     let version = env!("CARGO_PKG_VERSION");
     tracing::info!(version, tokens = credentials.any(), "listening on {url}");
+    let page = (url.replace("//0.0.0.0:", "//localhost:")).replace("//[::]:", "//localhost:");
+    tracing::info!("the status page is at {page}/");
     let options = config.server.server_options(plan);
     let access = Access {
-        credentials,
-        hosts: config.server.allowed_hosts.0,
-        origins: config.server.allowed_origins.0,
+        credentials: credentials.into(),
+        hosts: config.server.allowed_hosts.0.clone(),
+        origins: config.server.allowed_origins.0.clone(),
     };
     let gate = Arc::new(Gate::new(service, options, access, commit_seconds));
+    let reloading = gate.clone();
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            tokio::task::block_in_place(|| reload(&config, &reloading.app.access, tls.as_deref()));
+        }
+    });
     listener.serve(&gate, stop).await;
     gate.app.service.close().await?;
     tracing::info!("stopped");
     Ok(ExitCode::SUCCESS)
+}
+
+/// Reads the token files and the certificate again. What cannot be used stays as it was.
+fn reload(config: &Config, access: &Access, tls: Option<&Tls>) {
+    match config.credentials() {
+        Ok(credentials) => {
+            let (worker, admin) = (credentials.worker.len(), credentials.admin.len());
+            *access.credentials.write() = credentials;
+            tracing::info!(worker, admin, "reloaded the tokens");
+        }
+        Err(why) => tracing::error!("keeping the old tokens: {why}"),
+    }
+    match tls.map(Tls::reload) {
+        Some(Ok(())) => tracing::info!("reloaded the certificate"),
+        Some(Err(why)) => tracing::error!("keeping the old certificate: {why}"),
+        None => {}
+    }
 }
 
 async fn open(settings: &StoreSettings, options: EngineOptions) -> Outcome<Arc<dyn Engine>> {

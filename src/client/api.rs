@@ -14,16 +14,18 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio_util::io::StreamReader;
+use url::form_urlencoded;
 
 use super::transport::{Request, Transport};
 use crate::engine::{Params, Verdict};
 use crate::library::backend::{Backend, Page, Part, PartAnswer};
 use crate::library::{Key, SetAside, Work};
-use crate::model::{KeyKind, LeaseId, Rejected, SetChange, SetInfo};
+use crate::model::{HostCount, KeyKind, KeyState, LeaseId, Rejected, SetChange, SetInfo};
 use crate::service::{ByPosition, Selection};
 use crate::util::Span;
 use crate::wire::bodies::{
-    Cursor, Failures, KeysToSend, NewLease, Opened, ReclaimBody, Renewed, WorkList, field,
+    Cursor, Failures, Hosts, KeyCount, KeysToSend, NewLease, Opened, ReclaimBody, Renewed,
+    WorkList, field,
 };
 use crate::wire::json;
 use crate::wire::key::{JsonKey, MAX_LINE_BYTES, read_key};
@@ -47,8 +49,27 @@ impl Backend for Transport {
         self.read(&self.send(request(Method::GET, set, "/params")).await?)
     }
 
-    async fn export(&self, set: &str) -> Result<BoxStream<'static, Result<Key>>> {
-        let bytes = self.stream(Some(set), "/export").await?;
+    async fn count(&self, set: &str, prefix: &str) -> Result<u64> {
+        let path = with_query("/count", &[("prefix", Some(prefix))]);
+        let answer = self.scan(request(Method::GET, set, &path)).await?;
+        Ok(self.read::<KeyCount>(&answer)?.count)
+    }
+
+    async fn hosts(&self, set: &str, limit: NonZeroU64) -> Result<Vec<HostCount>> {
+        let path = format!("/hosts?limit={limit}");
+        let answer = self.scan(request(Method::GET, set, &path)).await?;
+        Ok(self.read::<Hosts>(&answer)?.hosts)
+    }
+
+    async fn export(
+        &self,
+        set: &str,
+        prefix: Option<&str>,
+        state: Option<KeyState>,
+    ) -> Result<BoxStream<'static, Result<Key>>> {
+        let state = serde_json::json!(state);
+        let path = with_query("/export", &[("prefix", prefix), ("state", state.as_str())]);
+        let bytes = self.stream(Some(set), &path).await?;
         let lines = StreamReader::new(bytes.map_err(io::Error::other));
         let keys = stream::try_unfold((lines, Vec::new()), |(mut lines, mut line)| async {
             let key = next_key(&mut lines, &mut line).await;
@@ -184,6 +205,17 @@ impl Backend for Transport {
 }
 
 impl Transport {
+    #[cfg(feature = "cli")]
+    pub async fn sets(&self) -> Result<Vec<SetInfo>> {
+        let answer = self.send(Request::new(Method::GET, None, "/sets")).await?;
+        Ok(self.read::<crate::wire::bodies::Sets>(&answer)?.sets)
+    }
+
+    async fn scan(&self, request: Request<'_>) -> Result<Bytes> {
+        let scans = true;
+        self.send(Request { scans, ..request }).await
+    }
+
     async fn post_keys<T: DeserializeOwned>(
         &self,
         set: &str,
@@ -205,7 +237,7 @@ impl Transport {
         body: &KeysToSend<'_>,
         field: &'static str,
     ) -> Result<u64> {
-        let answer = self.send(with_body(Method::POST, set, path, body)).await?;
+        let answer = self.scan(with_body(Method::POST, set, path, body)).await?;
         Ok(self.expected(read_keys_answer(field, &answer))?.0)
     }
 
@@ -275,14 +307,17 @@ impl Transport {
 }
 
 fn request<'a>(method: Method, set: &'a str, path: &'a str) -> Request<'a> {
-    Request {
-        method,
-        set: Some(set),
-        path,
-        body: None,
-        idempotency_key: None,
-        may_have_landed: None,
-    }
+    Request::new(method, Some(set), path)
+}
+
+fn with_query(path: &str, pairs: &[(&str, Option<&str>)]) -> String {
+    let given = pairs
+        .iter()
+        .filter_map(|&(name, value)| Some((name, value?)));
+    let query = form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(given)
+        .finish();
+    format!("{path}?{query}").trim_end_matches('?').into()
 }
 
 fn with_body<'a>(

@@ -25,6 +25,9 @@ pub const DEFAULT_RETRY_FOR: Duration = Duration::from_secs(60);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// How a request with no timeout notices that its server has vanished.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+
 /// Shorter than the time after which a server closes an idle connection by default.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -84,6 +87,12 @@ impl Client {
         self.0.delete_set(name).await
     }
 
+    /// For the requests that only the command line makes.
+    #[cfg(feature = "cli")]
+    pub(crate) fn transport(&self) -> &Transport {
+        &self.0.backend
+    }
+
     /// Streams a backup of every set, which `firstseen restore` reads. It needs the admin token.
     pub async fn backup(&self) -> Result<BoxStream<'static, Result<Bytes>>> {
         self.0.backend.stream(None, "/backup").await
@@ -120,6 +129,7 @@ impl ClientBuilder {
     }
 
     /// How long the server may be silent before a try counts as failed; 30 seconds by default.
+    /// Calls that scan a set, such as a count or an export, wait for as long as it takes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         // A longer one would overflow the clock.
         self.timeout = timeout.min(*Span::RANGE.end());
@@ -149,16 +159,25 @@ impl ClientBuilder {
     pub fn build(self) -> Result<Client> {
         let url = base_url(&self.url)?;
         let authorization = self.token.as_deref().map(bearer).transpose()?;
-        let http = reqwest::Client::builder()
-            .tls_backend_preconfigured(tls::config(self.ca_pem.as_deref())?)
-            // A crawler's machine often has proxy variables that are meant for its fetching.
-            .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(self.timeout)
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .build()
-            .map_err(|why| Error::Unavailable(format!("cannot start the client: {why}")))?;
+        let tls = tls::config(self.ca_pem.as_deref())?;
+        let builder = || {
+            reqwest::Client::builder()
+                .tls_backend_preconfigured(tls.clone())
+                // A crawler's machine often has proxy variables that are meant for its fetching.
+                .no_proxy()
+                .redirect(reqwest::redirect::Policy::none())
+                .connect_timeout(CONNECT_TIMEOUT)
+                .tcp_keepalive(KEEPALIVE)
+                .pool_idle_timeout(IDLE_TIMEOUT)
+        };
+        let failed = |why| Error::Unavailable(format!("cannot start the client: {why}"));
+        let http = [
+            builder()
+                .read_timeout(self.timeout)
+                .build()
+                .map_err(failed)?,
+            builder().build().map_err(failed)?,
+        ];
         let transport = Transport::new(http, url, authorization, self.retries);
         Ok(Client(Session::new(transport)))
     }

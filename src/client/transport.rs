@@ -2,6 +2,7 @@
 
 use std::error::Error as StdError;
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -25,13 +26,17 @@ pub struct RetryPolicy {
     pub on_retry: Box<dyn Fn(&str) + Send + Sync>,
 }
 
+/// Clones share their state.
+#[derive(Clone)]
 pub struct Transport {
     http: reqwest::Client,
+    /// With no read timeout, for a request that scans a set before it answers.
+    patient_http: reqwest::Client,
     /// With no `/` at its end.
     pub url: String,
     authorization: Option<HeaderValue>,
-    retries: RetryPolicy,
-    has_answered: AtomicBool,
+    retries: Arc<RetryPolicy>,
+    has_answered: Arc<AtomicBool>,
 }
 
 pub struct Request<'a> {
@@ -44,21 +49,38 @@ pub struct Request<'a> {
     pub idempotency_key: Option<&'a str>,
     /// Left set by a try that may have been carried out.
     pub may_have_landed: Option<&'a AtomicBool>,
+    /// Whether the server may have to read a whole set before it can answer.
+    pub scans: bool,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(method: Method, set: Option<&'a str>, path: &'a str) -> Self {
+        Self {
+            method,
+            set,
+            path,
+            body: None,
+            idempotency_key: None,
+            may_have_landed: None,
+            scans: false,
+        }
+    }
 }
 
 impl Transport {
     pub fn new(
-        http: reqwest::Client,
+        [http, patient_http]: [reqwest::Client; 2],
         url: String,
         authorization: Option<HeaderValue>,
         retries: RetryPolicy,
     ) -> Self {
         Self {
             http,
+            patient_http,
             url,
             authorization,
-            retries,
-            has_answered: AtomicBool::new(false),
+            retries: retries.into(),
+            has_answered: Arc::default(),
         }
     }
 
@@ -74,12 +96,8 @@ impl Transport {
         path: &str,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
         let request = Request {
-            method: Method::GET,
-            set,
-            path,
-            body: None,
-            idempotency_key: None,
-            may_have_landed: None,
+            scans: true,
+            ..Request::new(Method::GET, set, path)
         };
         let response = self
             .retrying(&request, |response| async { Ok(response) })
@@ -92,8 +110,27 @@ impl Transport {
                 self.url
             )));
         }
-        let cut_short = |error| Error::Unavailable(root_cause(&error).to_string());
-        Ok(response.bytes_stream().map_err(cut_short).boxed())
+        let asked = (self.clone(), set.map(String::from), path.to_owned());
+        let cut_short = move |error: reqwest::Error| {
+            let (transport, set, path) = asked.clone();
+            async move {
+                let refusal = transport.refusal_of(set.as_deref(), &path).await;
+                Err(refusal.unwrap_or_else(|| Error::Unavailable(root_cause(&error).to_string())))
+            }
+        };
+        Ok(response.bytes_stream().or_else(cut_short).boxed())
+    }
+
+    /// A stream has no place for an error. But a server that has met a lasting one refuses to start
+    /// the same stream again, and says why.
+    async fn refusal_of(&self, set: Option<&str>, path: &str) -> Option<Error> {
+        let request = Request::new(Method::GET, set, path);
+        let response = self.build(&request).send().await.ok()?;
+        if response.status().is_success() {
+            return None;
+        }
+        let (error, _) = self.refusal(&request, response).await;
+        (!matches!(error, Error::Overloaded(_))).then_some(error)
     }
 
     /// Only `Unavailable` and `Overloaded` are tried again, and both end as `Unavailable`.
@@ -118,7 +155,11 @@ impl Transport {
                 },
                 Ok(response) => {
                     asked_pause = retry_after(&response).unwrap_or_default();
-                    self.refusal(request, response).await
+                    match self.refusal(request, response).await {
+                        // Each try would read up to the damage again.
+                        (error, Some(Code::Damaged)) if request.scans => return Err(error),
+                        (error, _) => error,
+                    }
                 }
                 Err(error) => self.failure(&error),
             };
@@ -151,7 +192,12 @@ impl Transport {
             Some(set) => format!("{}/sets/{set}{}", self.url, request.path),
             None => format!("{}{}", self.url, request.path),
         };
-        let mut builder = self.http.request(request.method.clone(), url);
+        let http = if request.scans {
+            &self.patient_http
+        } else {
+            &self.http
+        };
+        let mut builder = http.request(request.method.clone(), url);
         if let Some(value) = &self.authorization {
             builder = builder.header(header::AUTHORIZATION, value);
         }
@@ -187,7 +233,7 @@ impl Transport {
     }
 
     /// A proxy's refusals have no problem document, so the status decides what the code does not.
-    async fn refusal(&self, request: &Request<'_>, response: Response) -> Error {
+    async fn refusal(&self, request: &Request<'_>, response: Response) -> (Error, Option<Code>) {
         let status = response.status();
         let body = response.bytes().await.unwrap_or_default();
         let problem = serde_json::from_slice::<Problem>(&body).ok();
@@ -195,7 +241,8 @@ impl Transport {
         if let Some(Problem { detail, .. }) = &problem {
             why = format!("{why}: {}", detail.replace(char::is_control, " "));
         }
-        match (problem.map(|problem| problem.code), request.set, status) {
+        let code = problem.map(|problem| problem.code);
+        let error = match (code, request.set, status) {
             (Some(Code::UnknownSet), Some(set), _) => Error::UnknownSet(set.into()),
             (Some(Code::LeaseLapsed), ..) => Error::LeaseLapsed,
             (Some(Code::Overloaded), ..) => Error::Overloaded(why),
@@ -205,7 +252,8 @@ impl Transport {
             (.., StatusCode::PAYLOAD_TOO_LARGE) => Error::TooLarge(why),
             _ if matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) => Error::Unavailable(why),
             _ => Error::UnexpectedAnswer(why),
-        }
+        };
+        (error, code)
     }
 }
 

@@ -1,5 +1,5 @@
 //! A filter as a stream of bytes: a header and a body, each followed by its checksum. The format is
-//! in docs/filters.md. Nothing that is read is trusted, even under a good checksum.
+//! in docs/format.md. Nothing that is read is trusted, even under a good checksum.
 
 use std::io::{self, Read, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

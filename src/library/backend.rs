@@ -14,7 +14,7 @@ use super::keys::Key;
 use super::work::{AsWork, SetAside, Work};
 use crate::Result;
 use crate::engine::{Params, Verdict};
-use crate::model::{Failure, LeaseId, Rejected, SetChange, SetInfo, Versions};
+use crate::model::{Failure, HostCount, KeyState, LeaseId, Rejected, SetChange, SetInfo, Versions};
 use crate::service::{ByPosition, Selection};
 
 #[async_trait]
@@ -23,7 +23,14 @@ pub trait Backend: Send + Sync {
     async fn put_set(&self, set: &str, change: SetChange) -> Result<SetInfo>;
     async fn delete_set(&self, set: &str) -> Result<()>;
     async fn params(&self, set: &str) -> Result<Params>;
-    async fn export(&self, set: &str) -> Result<BoxStream<'static, Result<Key>>>;
+    async fn count(&self, set: &str, prefix: &str) -> Result<u64>;
+    async fn hosts(&self, set: &str, limit: NonZeroU64) -> Result<Vec<HostCount>>;
+    async fn export(
+        &self,
+        set: &str,
+        prefix: Option<&str>,
+        state: Option<KeyState>,
+    ) -> Result<BoxStream<'static, Result<Key>>>;
 
     async fn claim(&self, set: &str, part: Part) -> PartAnswer<ByPosition<Verdict>>;
     async fn add(&self, set: &str, part: Part) -> PartAnswer<u64>;

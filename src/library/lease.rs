@@ -96,7 +96,7 @@ impl Lease {
     ) -> Result<Counted> {
         (list.lease, list.failure) = (Some(self.id), Some(failure));
         self.set
-            .count(list, |backend, set, part| backend.fail(set, part))
+            .send_counted(list, |backend, set, part| backend.fail(set, part))
             .await
     }
 }

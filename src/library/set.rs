@@ -16,7 +16,7 @@ use super::keys::{Claimed, Counted, Key};
 use super::unanswered::{Fate, Tries, Unanswered};
 use super::work::{AsWork, SetAside};
 use crate::engine::{Params, Verdict};
-use crate::model::{KeyKind, Rejected, SetChange, SetInfo, check_name};
+use crate::model::{HostCount, KeyKind, KeyState, Rejected, SetChange, SetInfo, check_name};
 use crate::service::{ByPosition, Selection};
 use crate::util::Span;
 use crate::{Error, Result};
@@ -128,7 +128,7 @@ impl Set {
 
     /// Forgets keys, so that they are new again, and counts those that were stored.
     pub async fn remove(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        self.count(KeyList::of(keys), |backend, set, part| {
+        self.send_counted(KeyList::of(keys), |backend, set, part| {
             backend.remove(set, part)
         })
         .await
@@ -142,7 +142,7 @@ impl Set {
     /// Finishes keys, whoever holds them now, and counts those that were unfinished. A
     /// [`Work`](crate::Work) counts only if its key still has its version.
     pub async fn ack(&self, keys: impl IntoIterator<Item: AsWork>) -> Result<Counted> {
-        self.count(KeyList::to_report(keys), |backend, set, part| {
+        self.send_counted(KeyList::to_report(keys), |backend, set, part| {
             backend.ack(set, part)
         })
         .await
@@ -169,7 +169,7 @@ impl Set {
     /// Makes those of the keys that are set aside reclaimable again, with their payloads and with
     /// no attempts, and counts them.
     pub async fn requeue(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        self.count(KeyList::of(keys), |backend, set, part| {
+        self.send_counted(KeyList::of(keys), |backend, set, part| {
             backend.requeue(set, part)
         })
         .await
@@ -200,7 +200,29 @@ impl Set {
     /// Streams every key, URLs in their canonical form. The list is whole only if the stream ends
     /// without an error. A server wants its admin token for this.
     pub async fn export(&self) -> Result<BoxStream<'static, Result<Key>>> {
-        self.session.backend.export(&self.name).await
+        self.export_matching(None, None).await
+    }
+
+    /// Like [`export`](Self::export), but only the keys under a prefix, in a state, or both.
+    pub async fn export_matching(
+        &self,
+        prefix: Option<&str>,
+        state: Option<KeyState>,
+    ) -> Result<BoxStream<'static, Result<Key>>> {
+        self.session.backend.export(&self.name, prefix, state).await
+    }
+
+    /// Counts the keys that [`remove_prefix`](Self::remove_prefix) would forget. A server wants its
+    /// admin token for this.
+    pub async fn count(&self, prefix: &str) -> Result<u64> {
+        self.session.backend.count(&self.name, prefix).await
+    }
+
+    /// The `limit` hosts with the most keys, largest first. It reads the whole set. A server wants
+    /// its admin token for this.
+    pub async fn hosts(&self, limit: usize) -> Result<Vec<HostCount>> {
+        let limit = check_limit(limit)?;
+        self.session.backend.hosts(&self.name, limit).await
     }
 
     /// The number of keys, the number that are unfinished, and the state of the filter.
@@ -238,7 +260,11 @@ impl Set {
         self.claim_list(list).await
     }
 
-    pub(super) async fn count(&self, list: KeyList, request: SendPart<u64>) -> Result<Counted> {
+    pub(super) async fn send_counted(
+        &self,
+        list: KeyList,
+        request: SendPart<u64>,
+    ) -> Result<Counted> {
         Ok(counted(self.send(list.into(), None, request).await?))
     }
 

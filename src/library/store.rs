@@ -16,7 +16,9 @@ use super::set::{Session, Set};
 use super::work::{SetAside, Work};
 use crate::engine::embedded::EmbeddedEngine;
 use crate::engine::{EngineOptions, Params, Verdict};
-use crate::model::{Ending, KeyKind, LeaseId, SetChange, SetInfo, UnfinishedKey, integer};
+use crate::model::{
+    Ending, HostCount, KeyKind, KeyState, LeaseId, SetChange, SetInfo, UnfinishedKey, integer,
+};
 use crate::service::{
     Answer, ByPosition, Extras, KeySource, KeysRequest, Limits, Reading, Role, Selection, Service,
     SetService,
@@ -123,11 +125,26 @@ impl Backend for Local {
         self.find(set).await?.params().await
     }
 
-    async fn export(&self, set: &str) -> Result<BoxStream<'static, Result<Key>>> {
+    async fn count(&self, set: &str, prefix: &str) -> Result<u64> {
+        let count = self.find(set).await?.count(Some(prefix)).await;
+        count.map_err(as_a_client_hears)
+    }
+
+    async fn hosts(&self, set: &str, limit: NonZeroU64) -> Result<Vec<HostCount>> {
+        Ok(self.find(set).await?.hosts(Some(limit)).await?.0)
+    }
+
+    async fn export(
+        &self,
+        set: &str,
+        prefix: Option<&str>,
+        state: Option<KeyState>,
+    ) -> Result<BoxStream<'static, Result<Key>>> {
         let set = self.find(set).await?;
         let kind = set.key_kind();
         let each = move |keys: Vec<_>| stream::iter(keys).map(move |key| Ok(as_sent(kind, key)));
-        Ok(set.export().await?.map_ok(each).try_flatten().boxed())
+        let chunks = set.export(prefix, state).await.map_err(as_a_client_hears)?;
+        Ok(chunks.map_ok(each).try_flatten().boxed())
     }
 
     async fn claim(&self, set: &str, mut part: Part) -> PartAnswer<ByPosition<Verdict>> {
@@ -170,11 +187,7 @@ impl Backend for Local {
 
     async fn remove_prefix(&self, set: &str, prefix: &str) -> Result<u64> {
         let removed = self.find(set).await?.remove_prefix(prefix).await;
-        // As a client hears it.
-        removed.map_err(|error| match error {
-            Error::AmbiguousPrefix => Error::Invalid(error.to_string()),
-            _ => error,
-        })
+        removed.map_err(as_a_client_hears)
     }
 
     async fn open_lease(&self, set: &str, ttl: Duration) -> Result<LeaseId> {
@@ -256,6 +269,13 @@ impl KeySource for Part {
             no_retry: failure.is_some_and(|failure| failure.retry_after.is_none()),
             ..KeysRequest::default()
         })
+    }
+}
+
+fn as_a_client_hears(error: Error) -> Error {
+    match error {
+        Error::AmbiguousPrefix => Error::Invalid(error.to_string()),
+        _ => error,
     }
 }
 

@@ -40,6 +40,7 @@ pub use repair::{Progress, Repair, repair, verify};
 pub use tree::{LsmTree, WRITE_BUFFER};
 pub use write_batch::{Op, OpKind, WriteBatch};
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::Result;
@@ -87,6 +88,9 @@ pub trait OrderedMap: Send + Sync {
     fn health(&self) -> Result<()>;
 
     fn disk_use(&self) -> DiskUse;
+
+    /// The folder that it is in.
+    fn dir(&self) -> PathBuf;
 
     /// Stops background work and lets another process in. Later commits fail.
     fn close(&self);

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -280,6 +281,10 @@ impl OrderedMap for LsmTree {
         self.check_room(0)?;
         let failure = self.state.background.lock().flush_failure.clone();
         failure.map_or(Ok(()), Err)
+    }
+
+    fn dir(&self) -> PathBuf {
+        self.state.context.folder.path().into()
     }
 
     fn disk_use(&self) -> DiskUse {

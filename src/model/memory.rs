@@ -60,7 +60,7 @@ pub struct RequestMemory {
     pub in_flight: usize,
     /// What one request may expand to. If that is more than its pool has, it runs alone there.
     pub largest: usize,
-    /// For answers that wait for their readers, and for removals by prefix.
+    /// For answers that wait for their readers, and for removals and counts that scan a set.
     pub answers: usize,
     /// For scrapes and lists of the sets.
     pub listings: usize,

@@ -2,6 +2,7 @@
 
 mod key;
 mod lease;
+mod listing;
 pub mod memory;
 mod record;
 mod set;
@@ -10,6 +11,7 @@ mod unfinished;
 
 pub use key::*;
 pub use lease::*;
+pub use listing::*;
 pub use record::*;
 pub use set::*;
 pub use unfinished::*;

@@ -1,5 +1,7 @@
 //! A named set's settings, and the rules for creating and changing them.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::model::sizing::{FilterKind, FilterSpec, SMALL_CAPACITY, Sizing};
@@ -37,7 +39,7 @@ impl SetSettings {
 #[cfg_attr(feature = "client", derive(utoipa::ToSchema))]
 #[cfg_attr(feature = "client", schema(as = Set))]
 pub struct SetInfo {
-    name: String,
+    pub name: String,
     pub keys: KeyKind,
     filter: FilterKind,
     capacity: Option<u64>,
@@ -45,7 +47,7 @@ pub struct SetInfo {
     /// The cap on the filter, in bytes.
     memory: Option<u64>,
     #[cfg_attr(feature = "client", schema(value_type = Option<String>))]
-    ttl: Option<Span>,
+    pub ttl: Option<Span>,
     keep_fragment: bool,
     sort_query: bool,
     drop_params: Vec<String>,
@@ -144,6 +146,27 @@ impl SetChange {
             filter,
             ttl: None,
         })
+    }
+
+    /// Leaves out each setting that a set already shows.
+    pub(crate) fn beyond(self, shown: &SetInfo) -> Self {
+        Self {
+            keys: self.keys.filter(|&keys| keys != shown.keys),
+            filter: self.filter.filter(|&filter| filter != shown.filter),
+            capacity: self
+                .capacity
+                .filter(|count| Some(count.0) != shown.capacity),
+            fpr: self.fpr.filter(|rate| Some(rate.0) != shown.fpr),
+            memory: self.memory.filter(|size| Some(size.0) != shown.memory),
+            ttl: self.ttl.filter(|&ttl| ttl != shown.ttl),
+            keep_fragment: self
+                .keep_fragment
+                .filter(|&keep| keep != shown.keep_fragment),
+            sort_query: self.sort_query.filter(|&sort| sort != shown.sort_query),
+            drop_params: (self.drop_params).filter(|names| {
+                BTreeSet::from_iter(names) != BTreeSet::from_iter(&shown.drop_params)
+            }),
+        }
     }
 
     /// Bounds the memory of a change, so call it before the change waits anywhere.

@@ -18,9 +18,11 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use super::head_timer::{HeadTimer, Progress};
 use super::http::gate::Gate;
 use super::http::respond::CONNECTION_BUFFER;
 use super::socket::{self, Socket};
+use super::tls::Tls;
 
 /// This many connections past the cap each get one request, so that probes are answered and other
 /// clients are told why they are not. Further ones wait in the system's queue.
@@ -44,11 +46,11 @@ pub fn connections_that_fit(wanted: u64) -> u64 {
 
 pub struct Listener {
     tcp: TcpListener,
-    tls: Option<TlsAcceptor>,
+    tls: Option<Arc<Tls>>,
 }
 
 impl Listener {
-    pub fn bind(address: SocketAddr, tls: Option<TlsAcceptor>) -> io::Result<Self> {
+    pub fn bind(address: SocketAddr, tls: Option<Arc<Tls>>) -> io::Result<Self> {
         let socket = match address {
             SocketAddr::V4(_) => TcpSocket::new_v4()?,
             SocketAddr::V6(_) => TcpSocket::new_v6()?,
@@ -107,7 +109,7 @@ impl Listener {
                 surplus: permit.is_none(),
                 stopping: stopping.subscribe(),
             };
-            let tls = self.tls.clone();
+            let tls = self.tls.as_deref().map(Tls::acceptor);
             tokio::spawn(async move {
                 let stream = connection.run(stream, tls).await;
                 drop(permit);
@@ -159,12 +161,19 @@ impl ClientConnection {
 
     async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
         let (gate, surplus) = (&*self.gate, self.surplus);
-        let service = service_fn(|request| async move {
-            Ok::<_, Infallible>(gate.handle(request, surplus).await)
+        let progress = &Progress::new();
+        let service = service_fn(|request| {
+            progress.head_ended();
+            async move {
+                let response = gate.handle(request, surplus).await;
+                progress.handler_ended();
+                Ok::<_, Infallible>(response)
+            }
         });
+        let stream = HeadTimer::new(stream, progress, self.header_timeout());
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(self.header_timeout())
+            .header_read_timeout(gate.app.options.idle_timeout.max(self.header_timeout()))
             .max_buf_size(CONNECTION_BUFFER)
             .keep_alive(!surplus)
             // A handler then outlives a client that vanishes, and so holds its part of the budget

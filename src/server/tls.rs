@@ -1,8 +1,9 @@
 //! TLS, through rustls.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::RwLock;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::sign::SingleCertAndKey;
@@ -10,7 +11,34 @@ use tokio_rustls::rustls::sign::SingleCertAndKey;
 use crate::Result;
 use crate::util::{Identity, tls_provider};
 
-pub fn acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor> {
+/// The server's certificate. Each connection takes the one that was read last.
+pub struct Tls {
+    cert: PathBuf,
+    key: PathBuf,
+    acceptor: RwLock<TlsAcceptor>,
+}
+
+impl Tls {
+    pub fn read(cert: &Path, key: &Path) -> Result<Self> {
+        Ok(Self {
+            acceptor: acceptor(cert, key)?.into(),
+            cert: cert.into(),
+            key: key.into(),
+        })
+    }
+
+    /// If the files cannot be used, the present certificate stays.
+    pub fn reload(&self) -> Result<()> {
+        *self.acceptor.write() = acceptor(&self.cert, &self.key)?;
+        Ok(())
+    }
+
+    pub(super) fn acceptor(&self) -> TlsAcceptor {
+        self.acceptor.read().clone()
+    }
+}
+
+fn acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor> {
     let identity = SingleCertAndKey::from(Identity::read("tls", cert, key)?.pair);
     let mut config = ServerConfig::builder_with_provider(tls_provider())
         .with_safe_default_protocol_versions()

@@ -126,9 +126,9 @@ impl Budget {
         (self.streams.clone().try_acquire_owned()).map_err(|_| Error::Overloaded(busy.into()))
     }
 
-    /// Room for a removal by prefix. That may take minutes, so it is in the one pool that no other
-    /// request waits for.
-    pub async fn reserve_removal(&self, bytes: usize) -> Result<Permit> {
+    /// Room for a removal or a count that scans a set. That may take minutes, so it is in the one
+    /// pool that no other request waits for.
+    pub async fn reserve_scan(&self, bytes: usize) -> Result<Permit> {
         self.answers.take(bytes).await
     }
 
@@ -289,8 +289,8 @@ mod tests {
     #[tokio::test]
     async fn a_removal_by_prefix_holds_up_neither_another_nor_other_work() {
         let budget = Budget::new(MemoryPlan::within(128 << 20).requests, Duration::ZERO);
-        let _long = budget.reserve_removal(REMOVAL_BYTES).await.unwrap();
-        let _short = budget.reserve_removal(REMOVAL_BYTES).await.unwrap();
+        let _long = budget.reserve_scan(REMOVAL_BYTES).await.unwrap();
+        let _short = budget.reserve_scan(REMOVAL_BYTES).await.unwrap();
         assert_eq!(budget.used_bytes(), 0);
     }
 }

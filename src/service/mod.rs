@@ -6,16 +6,17 @@
 pub mod admission;
 mod columns;
 mod cost;
+mod host_tally;
+mod inspect;
+mod monitor;
 mod request;
 mod roles;
 mod set;
 mod work;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::join_all;
 use futures_util::stream::BoxStream;
 use tokio::time::timeout;
 
@@ -30,15 +31,11 @@ use crate::model::{SetChange, SetInfo, check_name};
 use crate::util::blocking;
 use crate::{Error, Result, backup};
 use admission::{Budget, Permit, hold};
-
-/// How long a probe or a scrape waits for the store.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// How many sets a scrape asks at a time.
-const SCRAPE_STEP: usize = 256;
+use monitor::{PROBE_TIMEOUT, Readings};
 
 pub struct Service {
     engine: Arc<dyn Engine>,
+    readings: Readings,
     pub limits: Limits,
     pub budget: Arc<Budget>,
 }
@@ -47,6 +44,7 @@ impl Service {
     pub fn new(engine: Arc<dyn Engine>, limits: Limits, memory: RequestMemory) -> Self {
         Self {
             engine,
+            readings: Readings::default(),
             limits,
             budget: Arc::new(Budget::new(memory, limits.overload_timeout)),
         }
@@ -112,18 +110,8 @@ impl Service {
     /// The engine's gauges, and the parameters of each set. A store that is down gives no sets.
     pub async fn monitor(&self, role: Role) -> Result<(EngineStats, Vec<(String, Params)>)> {
         role.authorise(Operation::Monitor)?;
-        let of_each_set = async {
-            let sets = self.engine.sets().await.unwrap_or_default();
-            let mut all = Vec::with_capacity(sets.len());
-            for sets in sets.chunks(SCRAPE_STEP) {
-                let params = (sets.iter())
-                    .map(async |set| Some((set.settings().name, set.params().await.ok()?)));
-                all.extend(join_all(params).await.into_iter().flatten());
-            }
-            all
-        };
-        let sets = timeout(PROBE_TIMEOUT, of_each_set).await;
-        Ok((self.stats().await?, sets.unwrap_or_default()))
+        let sets = self.readings.of_each_set(&*self.engine).await;
+        Ok((self.stats().await?, sets))
     }
 
     /// On another thread, as it may list the data folder.

@@ -27,6 +27,7 @@ pub enum Operation {
     ChangeSet,
     DeleteSet,
     Rebuild,
+    Count,
     Export,
     Backup,
     Monitor,
@@ -44,6 +45,7 @@ impl Role {
             ChangeSet => Some("the set exists with other settings, and changing it"),
             DeleteSet => Some("deleting a set"),
             Rebuild => Some("a rebuild"),
+            Count => Some("counting keys by prefix or by host"),
             Export => Some("an export"),
             Backup => Some("a backup"),
         };

@@ -1,15 +1,15 @@
-//! The operations on one set, except those on leases and unfinished keys.
+//! The operations on one set, except those that scan it and those on leases and unfinished keys.
 
 use std::future::ready;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::admission::{Budget, LARGE_BODY, Permit, hold};
+use super::admission::{Budget, LARGE_BODY, Permit};
 use super::request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading};
 use super::roles::{Operation, Role};
 use super::{columns, cost};
-use crate::engine::{Chunks, Claim, Entry, KeySet, MAX_WORK_BYTES, Params, Verdict};
+use crate::engine::{Claim, Entry, KeySet, MAX_WORK_BYTES, Params, Verdict};
 use crate::model::{Holder, KeyBatch, KeyKind, KeyRules, LeaseId, RetryId, SetInfo};
 use crate::util::{blocking, millis};
 use crate::{Error, Result};
@@ -188,20 +188,6 @@ impl SetService<'_> {
             None => self.set.remove(answer.keys.clone()).await?,
         };
         Ok(answer.with(removed))
-    }
-
-    pub async fn remove_prefix(&self, prefix: &str) -> Result<u64> {
-        self.role.authorise(Operation::RemovePrefix)?;
-        let prefix = self.set.rules().prefix(prefix)?;
-        let _permit = self.budget.reserve_removal(cost::REMOVAL_BYTES).await?;
-        self.set.remove_prefix(prefix).await
-    }
-
-    /// Every live key, in its stored form.
-    pub async fn export(&self) -> Result<Chunks<Vec<u8>>> {
-        self.role.authorise(Operation::Export)?;
-        let permit = self.budget.admit_stream()?;
-        Ok(hold(permit, self.set.export().await?))
     }
 
     pub async fn rebuild(&self) -> Result<()> {

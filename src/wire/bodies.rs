@@ -13,7 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::key::JsonKey;
 use crate::engine::{Entry, SetAsidePage};
-use crate::model::{Holder, KeyKind, Rejected, SetInfo, UnfinishedKey};
+use crate::model::{Holder, HostCount, KeyKind, KeyState, Rejected, SetInfo, UnfinishedKey};
 use crate::util::{END_OF_TIME, Millis, Span};
 
 /// The name of the field that holds the answer to a request with keys.
@@ -97,6 +97,47 @@ pub struct SetAsideQuery {
     /// The last page's `cursor`.
     #[param(value_type = Option<String>, nullable = false)]
     pub cursor: Option<Cursor>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct CountQuery {
+    /// Count only the keys under it. It is read as `/remove` reads it.
+    #[param(nullable = false, min_length = 1)]
+    pub prefix: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct ExportQuery {
+    /// Only the keys under it. It is read as `/remove` reads it.
+    #[param(nullable = false, min_length = 1)]
+    pub prefix: Option<String>,
+    /// Only the keys in this state.
+    #[param(value_type = KeyState, required = false)]
+    pub state: Option<KeyState>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct HostsQuery {
+    /// The most hosts to list; 20 if absent.
+    #[param(value_type = Option<u64>, format = "uint64", minimum = 1, nullable = false)]
+    pub limit: Option<NonZeroU64>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct KeyCount {
+    pub count: u64,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Hosts {
+    /// Largest first, and by name among equals.
+    pub hosts: Vec<HostCount>,
 }
 
 /// Where the next page of a list starts. It needs no escaping in a URL.
@@ -306,7 +347,7 @@ impl Serialize for Entry {
     }
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Sets {
     pub sets: Vec<SetInfo>,
 }

@@ -2,8 +2,10 @@
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::problem::{Code, Problem};
+use crate::model::SetChange;
 
 /// The limit on a body that holds settings and no keys.
 const MAX_SETTINGS_BYTES: usize = 128 << 10;
@@ -47,6 +49,19 @@ pub fn settings<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
         b"" => "{}",
         _ => object_text(body)?,
     })
+}
+
+/// The body of a `PUT` of this set, and whether it has `name`, as an answer that is sent back does.
+pub fn set_change(body: &[u8], set: &str) -> Result<(SetChange, bool), Problem> {
+    let mut fields: Map<String, Value> = settings(body)?;
+    match fields.remove("name") {
+        None => Ok((settings(body)?, false)),
+        Some(name) if name == set => Ok((read(&Value::from(fields).to_string())?, true)),
+        Some(_) => Err(Code::Invalid.because(
+            "`name` is not the name in the path, and a set cannot be renamed: to copy another \
+             set's settings, leave it out",
+        )),
+    }
 }
 
 pub fn read<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Problem> {

@@ -8,5 +8,7 @@ pub mod parse;
 pub mod problem;
 mod values;
 
+pub use values::Text;
+
 /// The header that makes a request's retries one request.
 pub const IDEMPOTENCY_KEY: http::HeaderName = http::HeaderName::from_static("idempotency-key");

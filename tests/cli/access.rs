@@ -41,9 +41,7 @@ fn each_command_finds_the_token_that_it_needs() {
         run(command, &[("FIRSTSEEN_ADMIN_TOKEN_FILE", "token")]).exits(0);
         run(&format!("{command} --token-file token"), &[WORKER]).exits(0);
     }
-    run("export --token-file two-tokens", &[])
-        .exits(1)
-        .says("the token alone");
+    run("export --token-file two-tokens", &[]).exits(0);
     run("export --server http://me:0123456789abcdef@127.0.0.1", &[])
         .exits(2)
         .says("password");

@@ -108,6 +108,12 @@ fn the_fixture_of_format_1_restores() {
         server.post("/sets/pages/check", respelled).ok(),
         json!({"present": true})
     );
+    // The set keeps the first URL rules, to which these are other pages.
+    let others = json!({"keys": ["https://a.example/done?a=1&b=2#!", "https://a.example/done;utm_id=9?a=1&b=2"]});
+    assert_eq!(
+        server.post("/sets/pages/check", others).ok(),
+        json!({"present": [false, false]})
+    );
     server
         .post("/sets/pages/leases/00000000000000a1/renew", json!({}))
         .ok();

@@ -62,7 +62,7 @@ fn bad_lines_are_named_and_the_rest_goes_through() {
         let ran = folder.run(&format!("dedup --keys integer ids{args}"), "");
         assert_eq!(ran.exits(3).text(), "1\n2\n");
         ran.says("ids:3: the key is not an integer")
-            .says("ids:4: the key is too long")
+            .says("ids:4: the line is too long")
             .says("ids:6: the key is above")
             .says("read 3 keys: 2 new, 1 duplicate, and left out 3 bad lines");
         assert!(!ran.stderr.contains("secret"));

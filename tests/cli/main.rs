@@ -6,6 +6,8 @@ pub mod support;
 mod access;
 mod backup;
 mod dedup;
+mod fleet;
+mod operate;
 mod remember;
 mod run;
 mod transfer;

@@ -1,27 +1,30 @@
 //! `dedup --data-dir`
 
 use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use serde_json::json;
 
 use crate::run::{Folder, expect_output, finish, urls};
+use crate::support::wait_for;
 
 const DEDUP: &str = "dedup --data-dir data";
 
 #[test]
 fn keys_are_remembered_across_runs_and_shared_with_the_server() {
     let folder = Folder::new();
-    let first = folder.run(&format!("{DEDUP} --keys url"), "http://a.example\nb\nb\n");
-    assert_eq!(first.ok(), "http://a.example\nb\n");
-    assert_eq!(folder.run(DEDUP, "HTTP://a.example/\nc\n").ok(), "c\n");
+    let first = folder.run(&format!("{DEDUP} --keys url"), "http://a.example\n/b\n/b\n");
+    assert_eq!(first.ok(), "http://a.example\n/b\n");
+    assert_eq!(folder.run(DEDUP, "HTTP://a.example/\n/c\n").ok(), "/c\n");
 
     let mut server = folder.serve("data");
-    let reply = server.post("/check-and-add", json!({"keys": ["c", "d"]}));
+    let reply = server.post("/check-and-add", json!({"keys": ["/c", "/d"]}));
     assert_eq!(reply.ok(), json!({"new": [false, true]}));
-    assert_eq!(folder.run(DEDUP, "e\n").exits(1).text(), "");
+    assert_eq!(folder.run(DEDUP, "/e\n").exits(1).text(), "");
     server.terminate();
-    assert_eq!(folder.run(DEDUP, "d\ne\n").ok(), "e\n");
+    assert_eq!(folder.run(DEDUP, "/d\n/e\n").ok(), "/e\n");
 }
 
 #[test]
@@ -75,4 +78,38 @@ fn only_output_that_was_written_is_marked() {
     run_into(File::create(folder.path("out")).unwrap()).exits(0);
     assert_eq!(folder.read("out"), b"a\n");
     assert_eq!(folder.run(DEDUP, "a\n").ok(), "");
+}
+
+#[test]
+fn a_closed_output_or_an_unread_socket_marks_nothing() {
+    let folder = Folder::new();
+    folder.write("in", "a\nb\n");
+    let mut closed = Command::new("sh");
+    closed.args([
+        "-c",
+        &format!("exec \"$0\" {DEDUP} in >&-"),
+        env!("CARGO_BIN_EXE_firstseen"),
+    ]);
+    let closed = closed.current_dir(folder.path(".")).output().unwrap();
+    assert_eq!(closed.status.code(), Some(1), "{closed:?}");
+
+    let on_socket = || {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let child = folder
+            .command(&format!("{DEDUP} in"))
+            .stdout(OwnedFd::from(theirs))
+            .spawn();
+        (ours, child.unwrap())
+    };
+    let (unread, child) = on_socket();
+    wait_for("the keys to be sent", || {
+        (rustix::io::ioctl_fionread(&unread).unwrap() > 0).then_some(())
+    });
+    drop(unread);
+    finish(child, "").exits(0);
+
+    let (socket, child) = on_socket();
+    assert_eq!(std::io::read_to_string(socket).unwrap(), "a\nb\n");
+    finish(child, "").exits(0);
+    assert_eq!(folder.run(DEDUP, "a\nb\n").ok(), "");
 }

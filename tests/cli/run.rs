@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use tempfile::TempDir;
 
 use crate::support::{Server, firstseen};
@@ -60,6 +61,26 @@ impl Folder {
 
     pub fn run_at(&self, url: &str, args: &str, stdin: impl AsRef<[u8]>) -> Ran {
         self.run(&format!("{args} --server {url}"), stdin)
+    }
+
+    /// Runs with a terminal for all three streams, on which `typed` is typed. Returns the exit code
+    /// and what the terminal showed.
+    pub fn run_on_terminal(&self, url: &str, args: &str, typed: &str) -> (i32, String) {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let terminal = openpt(flags).unwrap();
+        unlockpt(&terminal).unwrap();
+        let side = || ioctl_tiocgptpeer(&terminal, flags).unwrap();
+        let mut command = self.command(&format!("{args} --server {url}"));
+        let mut child = (command.stdin(side()).stdout(side()).stderr(side()).spawn()).unwrap();
+        drop(command);
+        let (mut terminal, mut shown) = (fs::File::from(terminal), Vec::new());
+        terminal.write_all(typed.as_bytes()).unwrap();
+        // A terminal ends with an error, once its other side is closed.
+        let _ = terminal.read_to_end(&mut shown);
+        (
+            child.wait().unwrap().code().unwrap(),
+            String::from_utf8(shown).unwrap(),
+        )
     }
 
     pub fn serve(&self, data_dir: &str) -> Server {

@@ -9,6 +9,11 @@ fn wrong_usage_exits_with_2() {
         ("restore -", "--data-dir or --store"),
         ("import --format jsonl --column url", "--column"),
         ("export --server 127.0.0.1:7331", "http://"),
+        ("dedup --set pages", "--server"),
+        ("dedup --token-file f", "--server"),
+        ("dedup --data-dir d --server http://127.0.0.1:1", "--server"),
+        ("remove f --prefix a", "--prefix"),
+        ("requeue f --all", "--all"),
         ("dedup --nonsense", "--nonsense"),
     ];
     let folder = Folder::new();

@@ -14,6 +14,7 @@ mod failures;
 mod filters;
 mod leases;
 mod limits;
+mod listing;
 mod removal;
 mod sets;
 mod versions;
@@ -96,6 +97,11 @@ macro_rules! replicas {
                 a_prefix_is_plain_text,
                 a_prefix_spans_many_pages,
                 removing_an_unfinished_key_drops_its_work,
+            );
+            tests!(listing:
+                a_prefix_is_counted_and_exported,
+                an_export_keeps_to_a_state,
+                hosts_are_counted_over_schemes_ports_and_spellings,
             );
             tests!(sets:
                 an_unknown_set_is_not_started,

@@ -19,7 +19,15 @@ fn rules(keep_fragment: bool, sort_query: bool, drop_params: &[&str]) -> UrlRule
 
 fn every_option() -> Vec<UrlRules> {
     let lists: [&[&str]; 2] = [&[], &["utm_*", "b", "é"]];
-    Vec::from_iter((0..8).map(|n| rules(n & 1 != 0, n & 2 != 0, lists[n / 4])))
+    let latest = (0..8).map(|n| rules(n & 1 != 0, n & 2 != 0, lists[n / 4]));
+    Vec::from_iter(latest.chain([first(rules(false, true, lists[1]))]))
+}
+
+fn first(rules: UrlRules) -> UrlRules {
+    UrlRules {
+        version: 1,
+        ..rules
+    }
 }
 
 /// Mostly ordinary URLs with a few odd pieces, so that many lie at the edge of the fast path.
@@ -28,7 +36,7 @@ fn random_urls(seed: u64, count: usize) -> impl Iterator<Item = String> {
     let odd_starts = words("HTTP:// http: http:/// file:/// file:// ftp:// data: a:/ a:// //");
     let host = words("a shop example . . - b1 com");
     let odd_host = words("xn-- xn--bcher-kva 0x 1 .1 A _ é %41 @ : :80 :443 :0 :080 :8080 :65536");
-    let tail = words("/ / / a b Z 1 .html ? & = utm_x b= a=1 # - %20 %2F %C3%A9");
+    let tail = words("/ / / a b Z 1 .html ? & = utm_x b= ;b= ; a=1 # - %20 %2F %C3%A9");
     let odd_tail =
         words(". .. /. /../ %2e %2E % %% %4 %41 %61 %32 %2f %7e %25 #/ #! é C| C: // %43");
     let mut rng = fastrand::Rng::with_seed(seed);
@@ -110,6 +118,45 @@ fn each_rule_gives_its_stored_form() {
     for unparsed in ["/a#top", "http://a b/%41", "http://s:99999/#x", ""] {
         assert_eq!(default.canonical(unparsed), None);
     }
+}
+
+#[test]
+fn semicolons_and_an_empty_route_follow_the_sets_version() {
+    let latest = rules(false, false, &["sid", "*sessionid"]);
+    for (sent, under_first, under_latest) in [
+        ("/?sid=9f;topic=1", "/", "/?topic=1"),
+        (
+            "/?topic=1;sid=9f&a=b;c",
+            "/?topic=1;sid=9f&a=b;c",
+            "/?topic=1&a=b;c",
+        ),
+        ("/?sid=1;", "/", "/"),
+        (
+            "/rates;jsessionid=A1?y=1",
+            "/rates;jsessionid=A1?y=1",
+            "/rates?y=1",
+        ),
+        (
+            "/a;sid=1;v=2/sid=3;sid",
+            "/a;sid=1;v=2/sid=3;sid",
+            "/a;v=2/sid=3;sid",
+        ),
+        ("/a/..;sid=1/b", "/a/..;sid=1/b", "/a/..;sid=1/b"),
+        ("/a#!", "/a#!", "/a"),
+        ("/a#!b", "/a#!b", "/a#!b"),
+    ] {
+        let [sent, old, new] =
+            [sent, under_first, under_latest].map(|path| format!("https://s{path}"));
+        assert_eq!(
+            [key(&first(latest.clone()), &sent), key(&latest, &sent)],
+            [old, new]
+        );
+    }
+    let no_query = rules(false, false, &["*"]);
+    assert_eq!(
+        key(&no_query, "https://s/cars;colour=red?a=1;b"),
+        "https://s/cars;colour=red"
+    );
 }
 
 /// If this fails after an update of the parser, stored keys would no longer match their URLs.

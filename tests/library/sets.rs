@@ -55,6 +55,7 @@ on_both! {
     a_worker_that_is_stopped_gives_its_page_back: Bytes,
     a_lease_lasts_while_it_is_held: Bytes,
     a_ttl_expires_keys: Bytes,
+    a_set_is_looked_into: Url,
     senseless_values_are_refused: Url,
 }
 
@@ -311,6 +312,39 @@ async fn a_lease_lasts_while_it_is_held(set: Set) {
     let starved = set.lease(Duration::from_millis(20)).await.unwrap();
     std::thread::sleep(Duration::from_millis(100));
     assert_eq!(starved.claim(["b"]).await, Err(Error::LeaseLapsed));
+}
+
+async fn a_set_is_looked_into(set: Set) {
+    let (odd, prefix) = (
+        "https://a.example/?q=b+c&d=%25#!e",
+        "https://a.example/?q=b+c&d=%25#!",
+    );
+    set.claim(["https://a.example/1", "http://b.example/"])
+        .await
+        .unwrap();
+    set.queue([odd]).await.unwrap();
+    assert_eq!(set.count(prefix).await, Ok(1));
+    assert!(matches!(
+        set.count("https://a.example/#top").await,
+        Err(Error::Invalid(_))
+    ));
+    let largest = firstseen::HostCount {
+        host: "a.example".into(),
+        count: 2,
+    };
+    assert_eq!(set.hosts(1).await, Ok(vec![largest]));
+    for (prefix, state) in [
+        (Some(prefix), None),
+        (None, Some(firstseen::KeyState::Unfinished)),
+    ] {
+        let keys = set.export_matching(prefix, state).await.unwrap();
+        let keys: Vec<_> = keys
+            .map_ok(|key| key.to_string())
+            .try_collect()
+            .await
+            .unwrap();
+        assert_eq!(keys, [odd]);
+    }
 }
 
 async fn a_ttl_expires_keys(set: Set) {

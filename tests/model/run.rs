@@ -408,8 +408,10 @@ impl<S: Subject> Run<S> {
             numbers.sort_unstable();
             numbers
         };
-        let exported = sorted(collect(set.export().await.unwrap()).await);
+        let exported = sorted(collect(set.export(Vec::new(), None).await.unwrap()).await);
         assert!(exported.iter().eq(self.model.keys.keys()));
+        let scanned = sorted(collect(set.scan(Vec::new())).await);
+        assert_eq!(scanned, exported);
         let (mut listed, mut from) = (Vec::new(), Some(Vec::new()));
         while let Some(position) = from {
             let page = set.set_aside(position, 7).await.unwrap();

@@ -121,6 +121,12 @@ impl Browser {
             .to_owned()
     }
 
+    pub fn click(&mut self, selector: &str) {
+        let element = format!("document.querySelector({})", json!(selector));
+        self.wait_until(&format!("{element}.checkVisibility()"));
+        self.eval(&format!("{element}.click()"));
+    }
+
     /// Types into a field and presses its form's button.
     pub fn submit(&mut self, id: &str, text: &str) {
         let field = format!("document.getElementById('{id}')");

@@ -61,7 +61,7 @@ fn the_page_shows_each_set_and_its_live_traffic() {
     browser.wait_to_see("#health", "ready");
     let shown = [
         ("count", "78,250"),
-        ("capacity", "of a capacity of 100,000 (78.3%)"),
+        ("capacity", "78.3% of its capacity of 100,000 keys"),
         ("k", "7"),
         ("leases", "1"),
         ("unfinished", "250"),
@@ -88,9 +88,20 @@ fn the_page_shows_each_set_and_its_live_traffic() {
             .post("/add", json!({"keys": urls(next - 90, next + 10)}))
             .ok();
         next += 10;
-        (browser.wait_to_see(&field("default", "duplicates"), "") == "90%").then_some(())
+        let shown = browser.eval(&format!(
+            "document.querySelector('{}').innerText",
+            field("default", "duplicates")
+        ));
+        (shown == "90% of keys sent").then_some(())
     });
-    assert_ne!(browser.wait_to_see(&field("default", "speed"), ""), "0");
+    assert_ne!(browser.wait_to_see(&field("default", "new"), ""), "0");
+    browser.wait_to_see("#totals [data-field=disk]", "iB");
+    let failed =
+        json!({"keys": urls(78_000, 78_002), "lease": lease, "reason": "http_503", "retry": false});
+    server.post("/fail", failed).ok();
+    browser.wait_to_see("#totals [data-field=aside]", "2");
+    browser.click("[data-set=default] [data-action=aside]");
+    browser.wait_to_see("[data-panel=aside]", "http_503");
     browser.submit("key", "https://shop.example/item/42");
     browser.wait_to_see("#found", "first seen 20");
     if let Some(path) = std::env::var_os("STATUS_SCREENSHOT") {
@@ -153,6 +164,76 @@ fn the_page_asks_for_a_token_keeps_html_as_text_and_notices_an_outage() {
 }
 
 #[test]
+fn an_admin_sees_hosts_and_requeues_what_was_set_aside() {
+    let builder = Server::builder().env("FIRSTSEEN_WORKER_TOKEN", "worker");
+    let server = builder.env("FIRSTSEEN_ADMIN_TOKEN", "admin").start();
+    let (admin, html) = (
+        server.with_token("admin"),
+        r#"<img src=x onerror="window.hacked=1">"#,
+    );
+    admin.put("/sets/ids", json!({"keys": "integer"})).ok();
+    let pages = json!([html, "https://a.example/1", "https://a.example/2"]);
+    for (set, keys) in [("default", pages), ("ids", json!([u64::MAX - 1]))] {
+        let post = |path: &str, body| admin.post(&format!("/sets/{set}{path}"), body).ok();
+        let lease = post("/leases", json!({"ttl": "1h"}))["lease"].clone();
+        post("/add", json!({"keys": keys, "lease": lease}));
+        post(
+            "/fail",
+            json!({"keys": keys, "lease": lease, "reason": html, "retry": false}),
+        );
+    }
+
+    let mut browser = Browser::open(server.url());
+    browser.submit("token", "worker");
+    browser.click("[data-set=default] [data-action=hosts]");
+    browser.wait_to_see("[data-panel=hosts]", "admin token");
+    browser.click("#change-token");
+    browser.submit("token", "admin");
+    browser.click("[data-set=default] [data-action=hosts]");
+    browser.wait_to_see("[data-panel=hosts]", "a.example\t2");
+
+    browser.click("[data-set=default] [data-action=aside]");
+    browser.wait_to_see("[data-panel=aside]", &format!("{html}\t{html}"));
+    assert_eq!(
+        browser.eval("'hacked' in window || document.images.length > 0"),
+        false
+    );
+    browser.click("[data-panel=aside] td button");
+    browser.wait_to_see("[data-panel=aside]", "Requeued 1 key.");
+    browser.click("[data-panel=aside] p button:last-child");
+    browser.wait_to_see("[data-panel=aside]", "Requeued 2 keys.");
+    assert_eq!(admin.get("/params").ok()["reclaimable"], 3);
+
+    browser.click("[data-set=ids] [data-action=aside]");
+    browser.wait_to_see("[data-set=ids] [data-panel=aside]", "18446744073709551614");
+    browser.click("[data-set=ids] td button");
+    browser.wait_to_see("[data-set=ids] [data-panel=aside]", "Requeued 1 key.");
+    assert_well_behaved(&browser, &server);
+}
+
+#[test]
+fn with_many_sets_a_refresh_is_two_requests_and_any_set_can_be_found() {
+    let server = Server::start();
+    for number in 0..200 {
+        server.put(&format!("/sets/job-{number}"), json!({})).ok();
+    }
+    server.post("/sets/job-77/add", json!({"key": "a"})).ok();
+    let mut browser = Browser::open(server.url());
+    browser.wait_to_see("#shown", "Showing 20 of 201");
+    browser.wait_to_see("[data-set=job-77] [data-field=count]", "1");
+    browser.eval("document.getElementById('find').focus()");
+    browser.call("Input.insertText", json!({"text": "job-199"}));
+    browser.wait_to_see("#shown", "Found 1 set");
+    browser.wait_to_see("#sets", "job-199");
+    let requests = browser
+        .events
+        .iter()
+        .filter_map(|event| event["params"]["request"]["url"].as_str());
+    assert_eq!(requests.filter(|url| url.contains("/sets")).count(), 0);
+    assert_well_behaved(&browser, &server);
+}
+
+#[test]
 fn the_page_names_a_damaged_table() {
     let mut server = Server::builder().args(["--write-buffer", "1MiB"]).start();
     let keys = crate::support::script::keys("default", 0..6000);
@@ -181,7 +262,7 @@ fn the_page_names_a_damaged_table() {
 }
 
 fn screenshot(browser: &mut Browser, path: &std::path::Path) {
-    let window = json!({"width": 1080, "height": 720, "deviceScaleFactor": 1.5, "mobile": false});
+    let window = json!({"width": 1080, "height": 760, "deviceScaleFactor": 1.5, "mobile": false});
     browser.call("Emulation.setDeviceMetricsOverride", window);
     let picture = browser.call("Page.captureScreenshot", json!({}));
     let mut decoder = Command::new("base64")

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::support::Server;
+use crate::support::{Server, wait_for};
 use crate::wire::Wire;
 use crate::{ADMIN, WORKER, assert_problem, with_tokens};
 
@@ -72,6 +72,8 @@ fn a_worker_works_and_only_an_admin_destroys_or_reads_it_all() {
         ("POST", "/rebuild", ""),
         ("GET", "/export", ""),
         ("GET", "/sets/own/export", ""),
+        ("GET", "/count", ""),
+        ("GET", "/hosts", ""),
         ("GET", "/set-aside", ""),
         ("GET", "/backup", ""),
         ("PUT", "/sets/own", r#"{"ttl": "1s"}"#),
@@ -97,6 +99,36 @@ fn a_worker_token_alone_leaves_nobody_an_admin() {
     assert_eq!(server.get("/export").status, 401);
     assert_eq!(server.with_token("").get("/export").status, 401);
     assert_eq!(server.with_token(WORKER).get("/export").status, 403);
+}
+
+#[test]
+fn a_hangup_reloads_the_tokens_and_a_bad_file_changes_nothing() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "old\n").unwrap();
+    let builder = Server::builder().env("FIRSTSEEN_WORKER_TOKEN_FILE", file.path());
+    let mut server = builder.env("FIRSTSEEN_ADMIN_TOKEN", ADMIN).start();
+    for (round, (text, statuses)) in [
+        ("old\r\n\r\nnew\r\n", [200, 200]),
+        ("", [200, 200]),
+        (ADMIN, [200, 200]),
+        ("new", [401, 200]),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        std::fs::write(&file, text).unwrap();
+        server.signal(rustix::process::Signal::HUP);
+        let reloads = || {
+            let logs = server.logs();
+            logs.matches("reloaded the tokens").count() + logs.matches("the old tokens").count()
+        };
+        wait_for("the reload", || (reloads() > round).then_some(()));
+        let status = |token| server.with_token(token).get("/status.json").status;
+        assert_eq!(["old", "new"].map(status), statuses, "{text:?}");
+    }
+    assert_eq!(server.get("/status.json").status, 401);
+    let page = format!("the status page is at {}/", server.url());
+    assert!(server.logs().contains(&page));
 }
 
 #[test]

@@ -68,6 +68,24 @@ fn slow_headers_and_bodies_time_out() {
 }
 
 #[test]
+fn an_idle_connection_outlasts_the_header_timeout_but_slow_headers_do_not() {
+    let flags = ["--header-timeout", "1s", "--idle-timeout", "1h"];
+    let server = Server::builder().args(flags).start();
+    let [mut idle, mut slow] = [(); 2].map(|()| Wire::to(&server));
+    for wire in [&mut idle, &mut slow] {
+        wire.post("/add", r#"{"key": "a"}"#).reply().ok();
+    }
+    assert_eq!(slow.send("GET /healthz HT").rest(), b"");
+    idle.get("/healthz").reply().ok();
+
+    let flags = ["--header-timeout", "1s", "--idle-timeout", "2s"];
+    let server = Server::builder().args(flags).start();
+    let mut idle = Wire::to(&server);
+    idle.get("/healthz").reply().ok();
+    assert_eq!(idle.rest(), b"");
+}
+
+#[test]
 fn a_reader_that_stalls_is_cut_off_and_sees_a_cut_stream() {
     let server = Server::builder().args(["--write-timeout", "1s"]).start();
     for round in 0..4 {

@@ -137,3 +137,47 @@ fn params_has_every_promised_field() {
         (&json!(10_000_000), &json!(7))
     );
 }
+
+#[test]
+fn a_sets_settings_can_be_sent_back() {
+    let server = Server::start();
+    for settings in [
+        json!({}),
+        json!({"keys": "url", "drop_params": ["utm_*"], "ttl": "36h"}),
+        json!({"keys": "integer"}),
+        json!({"memory": "50kB"}),
+        json!({"capacity": 12_345, "memory": "17kB"}),
+        json!({"capacity": 12_345, "filter": "cuckoo"}),
+        json!({"fpr": 0.003, "memory": "77kB", "filter": "counting"}),
+    ] {
+        let mut shown = server.put("/sets/x", settings).ok();
+        assert_eq!(server.put("/sets/x", shown.clone()).ok(), shown);
+        assert_problem(
+            server.put("/sets/y", shown.clone()),
+            422,
+            "invalid",
+            "`name`",
+        );
+        shown["ttl"] = json!("1h");
+        assert_eq!(server.put("/sets/x", shown.clone()).ok(), shown);
+        server.delete("/sets/x").ok();
+        assert_eq!(server.put("/sets/x", shown.clone()).ok(), shown);
+        server.delete("/sets/x").ok();
+    }
+}
+
+#[test]
+fn more_hosts_than_fit_in_memory_are_counted_exactly() {
+    let server = Server::start();
+    for (scheme, step) in [("http", 1), ("https", 20_000)] {
+        let urls = (0..70_000)
+            .step_by(step)
+            .map(|n| format!("{scheme}://h{n}.example/"));
+        server
+            .post("/add", json!({"keys": Vec::from_iter(urls)}))
+            .ok();
+    }
+    let hosts = [(0, 2), (20_000, 2), (40_000, 2), (60_000, 2), (1, 1)];
+    let hosts = hosts.map(|(n, count)| json!({"host": format!("h{n}.example"), "count": count}));
+    assert_eq!(server.get("/hosts?limit=5").ok(), json!({"hosts": hosts}));
+}

@@ -2,7 +2,7 @@ use std::path::Path;
 
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use crate::support::{Builder, Server, firstseen};
+use crate::support::{Builder, Server, firstseen, wait_for};
 use crate::wire::Wire;
 use crate::{WORKER, with_tokens};
 
@@ -24,29 +24,48 @@ fn with_tls(dir: &Path, cert: &str, key: &str) -> Builder {
         .env("FIRSTSEEN_TLS_KEY", dir.join(key))
 }
 
-#[test]
-fn a_client_that_trusts_the_certificate_is_served_and_so_is_the_probe() {
-    let dir = tempfile::tempdir().unwrap();
-    let roots = RootCerts::new_with_certs(&[certify(dir.path(), "a")]);
-    let builder = with_tls(dir.path(), "a.crt", "a.key");
-    let mut server = builder.args(["--header-timeout", "3s"]).start();
-    let mut silent = Wire::to(&server);
-
+fn claim(server: &Server, trusted: &Certificate<'static>) -> Result<String, ureq::Error> {
     let tls = TlsConfig::builder()
         .unversioned_rustls_crypto_provider(firstseen::internals::util::tls_provider())
-        .root_certs(roots);
+        .root_certs(RootCerts::new_with_certs(std::slice::from_ref(trusted)));
     let config = ureq::Agent::config_builder()
         .proxy(None)
         .tls_config(tls.build());
     let mut reply = (config.build().new_agent())
         .post(format!("https://{}/check-and-add", server.addr()))
         .header("authorization", format!("Bearer {WORKER}"))
-        .send(r#"{"key": "a"}"#)
-        .unwrap();
-    assert_eq!(
-        reply.body_mut().read_to_string().unwrap(),
-        r#"{"new":true}"#
-    );
+        .send(r#"{"key": "a"}"#)?;
+    reply.body_mut().read_to_string()
+}
+
+#[test]
+fn a_hangup_reloads_a_usable_certificate() {
+    let dir = tempfile::tempdir().unwrap();
+    let old = certify(dir.path(), "a");
+    let mut server = with_tls(dir.path(), "a.crt", "a.key").start();
+    let hang_up = |server: &mut Server, words: &str| {
+        server.signal(rustix::process::Signal::HUP);
+        wait_for(words, || server.logs().contains(words).then_some(()));
+    };
+    std::fs::write(dir.path().join("a.key"), "half written").unwrap();
+    hang_up(&mut server, "keeping the old certificate");
+    claim(&server, &old).unwrap();
+
+    let new = certify(dir.path(), "a");
+    hang_up(&mut server, "reloaded the certificate");
+    claim(&server, &new).unwrap();
+    claim(&server, &old).unwrap_err();
+}
+
+#[test]
+fn a_client_that_trusts_the_certificate_is_served_and_so_is_the_probe() {
+    let dir = tempfile::tempdir().unwrap();
+    let certificate = certify(dir.path(), "a");
+    let builder = with_tls(dir.path(), "a.crt", "a.key");
+    let mut server = builder.args(["--header-timeout", "3s"]).start();
+    let mut silent = Wire::to(&server);
+
+    assert_eq!(claim(&server, &certificate).unwrap(), r#"{"new":true}"#);
     assert!(
         !Wire::to(&server)
             .get("/healthz")

@@ -151,6 +151,10 @@ impl OrderedMap for FakeDisk {
         Vec::new()
     }
 
+    fn dir(&self) -> std::path::PathBuf {
+        std::env::temp_dir()
+    }
+
     fn disk_use(&self) -> DiskUse {
         DiskUse::default()
     }

@@ -30,7 +30,7 @@ pub fn firstseen() -> Command {
     clean_command(env!("CARGO_BIN_EXE_firstseen").as_ref())
 }
 
-fn clean_command(program: &OsStr) -> Command {
+pub fn clean_command(program: &OsStr) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"FIRSTSEEN_") {

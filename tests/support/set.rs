@@ -170,9 +170,14 @@ impl Set {
 
     #[track_caller]
     pub fn export(&self) -> Vec<Value> {
+        self.export_where("")
+    }
+
+    #[track_caller]
+    pub fn export_where(&self, query: &str) -> Vec<Value> {
         // Only a few exports may run at once, and other tests may share the server.
         let reply = wait_for("a turn to export", || {
-            let reply = self.get("/export");
+            let reply = self.get(&format!("/export{query}"));
             (reply.status != 503 || reply.json()["code"] != "overloaded").then_some(reply)
         });
         assert_eq!(reply.status, 200, "{}", reply.text());

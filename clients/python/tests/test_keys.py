@@ -79,3 +79,11 @@ def test_a_link_cannot_pose_as_a_post():
 def test_scrapy_redis_keys_are_those_of_scrapy_redis(options):
     sent = Request("http://a.test/?b=2&a=1#top", **options)
     assert keys_for("scrapy-redis").of(sent) == RFPDupeFilter(None, "").request_fingerprint(sent)
+
+
+def test_a_dropped_parameter_spares_what_follows_its_semicolon(seen):
+    keys = keys_for("url")
+    seen.put_set(**keys.set_settings, drop_params=["sid"])
+    queries = ["sid=9f;topic=1", "sid=9f;topic=2", "sid=00;topic=2"]
+    sent = [keys.of(Request(f"http://a.test/?{query}")) for query in queries]
+    assert list(seen.check_and_add(sent)) == [True, True, False]

@@ -13,10 +13,14 @@ pub fn load(settings: &ServerSettings, flags: &ServerFlags) -> Result<Credential
         settings.worker_token_file.as_deref(),
         settings.admin_token_file.as_deref(),
     );
-    let worker = token("worker_token", worker, flags.worker_token_file.is_some())?;
-    let admin = token("admin_token", admin, flags.admin_token_file.is_some())?;
+    let worker = tokens("worker_token", worker, flags.worker_token_file.is_some())?;
+    let admin = tokens("admin_token", admin, flags.admin_token_file.is_some())?;
     let tokens = Credentials { worker, admin };
-    if tokens.any() && tokens.worker == tokens.admin {
+    if tokens
+        .worker
+        .iter()
+        .any(|token| tokens.admin.contains(token))
+    {
         return invalid(
             "`worker_token` and `admin_token` are the same, which would make every worker an \
                  admin: change one, or set the admin token alone",
@@ -32,7 +36,7 @@ pub fn load(settings: &ServerSettings, flags: &ServerFlags) -> Result<Credential
     Ok(tokens)
 }
 
-fn token(name: &str, file: Option<&Path>, file_is_a_flag: bool) -> Result<Option<String>> {
+fn tokens(name: &str, file: Option<&Path>, file_is_a_flag: bool) -> Result<Vec<String>> {
     let file_setting = format!("{name}_file");
     let direct: Option<String> = Source::Environment.get(name)?;
     let direct = direct.filter(|_| !file_is_a_flag);
@@ -49,14 +53,17 @@ fn token(name: &str, file: Option<&Path>, file_is_a_flag: bool) -> Result<Option
                 Err(error) => return invalid(format!("{place} cannot be read: {error}")),
             }
         }
-        (None, None) => return Ok(None),
+        (None, None) => return Ok(Vec::new()),
     };
-    let token = text.trim();
-    if !(1..=4096).contains(&token.len()) || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+    let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
+    let tokens = Vec::from_iter(lines.map(String::from));
+    let is_usable =
+        |token: &String| token.len() <= 4096 && token.bytes().all(|b| b.is_ascii_graphic());
+    if tokens.is_empty() || !tokens.iter().all(is_usable) {
         return invalid(format!(
-            "{place} must hold one token of 1 to 4096 ASCII characters with no spaces, such as \
-             the output of `openssl rand -hex 32`"
+            "{place} must hold one token per line, of 1 to 4096 ASCII characters with no spaces, \
+             such as the output of `openssl rand -hex 32`"
         ));
     }
-    Ok(Some(token.to_owned()))
+    Ok(tokens)
 }

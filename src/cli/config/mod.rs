@@ -12,7 +12,7 @@ use std::path::PathBuf;
 pub use settings::{DEFAULT_ADDRESS, ServerFlags, ServerSettings, StoreFlags, StoreSettings};
 pub use source::read_text;
 use source::{Source, invalid, variable};
-pub use values::{Address, LogFormat};
+pub use values::{Address, LogFormat, named};
 
 use crate::Result;
 use crate::engine::EngineOptions;
@@ -135,6 +135,7 @@ impl ServerSettings {
         ServerOptions {
             max_connections: plan.max_connections,
             max_body_bytes: self.max_body_bytes.0,
+            idle_timeout: self.idle_timeout.0,
             header_timeout: self.header_timeout.0,
             body_timeout: self.body_timeout.0,
             write_timeout: self.write_timeout.0,

@@ -139,7 +139,9 @@ settings! {
             size(Limits::MAX_PAYLOAD_BYTES),
         /// How long a request waits for memory before it gets a 503
         overload_timeout(value_name = "TIME", help_heading = "Limits"): Span = "5s",
-        /// How long a connection may be idle or take over a request's headers
+        /// How long a connection stays open between requests; keep it above a load balancer's
+        idle_timeout(value_name = "TIME", help_heading = "Limits"): Span = "75s",
+        /// How long a request's headers may take to arrive
         header_timeout(value_name = "TIME", help_heading = "Limits"): Span = "20s",
         /// How long a request's body may take to arrive
         body_timeout(value_name = "TIME", help_heading = "Limits"): Span = "30s",
@@ -176,9 +178,9 @@ settings! {
         /// How much the embedded store gathers before it writes a table; fits --memory if unset
         write_buffer(value_name = "SIZE", help_heading = "Memory"): Size,
 
-        /// A file that holds the workers' token, in place of FIRSTSEEN_WORKER_TOKEN
+        /// A file of worker tokens, one per line, in place of FIRSTSEEN_WORKER_TOKEN
         worker_token_file(value_name = "FILE", help_heading = "Access"): PathBuf,
-        /// A file that holds the admin token, in place of FIRSTSEEN_ADMIN_TOKEN
+        /// A file of admin tokens, one per line, in place of FIRSTSEEN_ADMIN_TOKEN
         admin_token_file(value_name = "FILE", help_heading = "Access"): PathBuf,
         /// A PEM certificate chain, which turns TLS on
         tls_cert(value_name = "FILE", help_heading = "Access"): PathBuf,

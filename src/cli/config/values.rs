@@ -4,6 +4,9 @@ use std::convert::Infallible;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde::de::DeserializeOwned;
+
 /// An address to listen on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Address(pub SocketAddr);
@@ -68,4 +71,11 @@ impl FromStr for LogFormat {
             _ => Err(format!("{text:?} is neither \"text\" nor \"json\"")),
         }
     }
+}
+
+/// Parses a flag whose values are the names of a type's variants in JSON.
+pub fn named<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+    names: &'static [&'static str],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.into()))
 }

@@ -2,73 +2,60 @@
 
 use memchr::{memchr, memchr_iter, memchr2};
 
+use super::guard::binary_format;
 use super::lines::{Collector, trim};
-use super::{Splitter, open};
+use super::source::Source;
 use crate::model::KeyKind;
-use crate::wire::key::MAX_LINE_BYTES;
+use crate::util::Size;
 
-pub(super) struct LineSplitter<F> {
-    take: F,
-    /// Lines ended so far.
-    line: u64,
-    /// The start of a line whose end has not come, up to one byte past the limit.
-    partial: Vec<u8>,
-    /// Whether the only line so far that is not empty has a CR inside it. `None` before that line.
-    all_cr: Option<bool>,
-}
-
-impl<F: Fn(&mut Collector, u64, &[u8])> LineSplitter<F> {
-    pub fn new(take: F) -> Self {
-        Self {
-            take,
-            line: 0,
-            partial: Vec::new(),
-            all_cr: None,
+/// Gives `take` each line of up to `limit` bytes, with its number.
+pub(super) fn split(
+    source: &mut Source,
+    limit: usize,
+    take: impl Fn(&mut Collector, u64, &[u8]),
+) -> Result<(), String> {
+    // Whether the only line so far that is not empty has a CR inside it. `None` before that line.
+    let mut all_cr = None;
+    let mut line = 0;
+    let mut pass_on = |keys: &mut Collector, text: &[u8], is_cut: bool| {
+        line += 1;
+        if all_cr != Some(false) && !without_cr(text).is_empty() {
+            all_cr = Some(all_cr.is_none() && has_inner_cr(text));
         }
-    }
-
-    fn hold(&mut self, bytes: &[u8]) {
-        let room = MAX_LINE_BYTES + 1 - self.partial.len();
-        self.partial.extend(&bytes[..bytes.len().min(room)]);
-    }
-
-    #[inline]
-    fn pass_on(&mut self, text: &[u8], keys: &mut Collector) {
-        if self.all_cr != Some(false) && !without_cr(text).is_empty() {
-            self.all_cr = Some(self.all_cr.is_none() && has_inner_cr(text));
+        if is_cut || text.len() > limit {
+            let limit = Size(limit as u64);
+            return keys.bad(line, format!("the line is too long: the limit is {limit}"));
         }
-        match text.len() {
-            ..=MAX_LINE_BYTES => (self.take)(keys, self.line, without_cr(text)),
-            _ => keys.too_long(self.line),
-        }
-    }
-}
-
-impl<F: Fn(&mut Collector, u64, &[u8])> Splitter for LineSplitter<F> {
-    fn feed(&mut self, piece: &[u8], keys: &mut Collector) -> Result<(), String> {
+        take(keys, line, without_cr(text));
+    };
+    // `searched` bytes of the unread text are known to hold no LF.
+    let (mut searched, mut is_cut) = (0, false);
+    loop {
+        let (text, keys) = source.unread_and_keys();
         let mut start = 0;
-        for end in memchr_iter(b'\n', piece) {
-            self.line += 1;
-            if self.partial.is_empty() {
-                self.pass_on(&piece[start..end], keys);
-            } else {
-                self.hold(&piece[..end]);
-                let line = std::mem::take(&mut self.partial);
-                self.pass_on(&line, keys);
-            }
-            start = end + 1;
+        for end in memchr_iter(b'\n', &text[searched..]) {
+            pass_on(
+                keys,
+                &text[start..searched + end],
+                std::mem::take(&mut is_cut),
+            );
+            start = searched + end + 1;
         }
-        self.hold(&piece[start..]);
-        Ok(())
-    }
-
-    fn finish(&mut self, keys: &mut Collector) -> Result<(), String> {
-        self.feed(b"\n", keys)?;
-        if self.all_cr == Some(true) {
-            return Err(r"its lines end with CR alone: pass it through tr '\r' '\n'".into());
+        if text.len() - start > limit {
+            (start, is_cut) = (text.len() - limit / 2, true);
         }
-        Ok(())
+        searched = text.len() - start;
+        source.consume(start);
+        if !source.fill()? {
+            break;
+        }
     }
+    let (text, keys) = source.unread_and_keys();
+    pass_on(keys, text, is_cut);
+    if all_cr == Some(true) {
+        return Err(r"its lines end with CR alone: pass it through tr '\r' '\n'".into());
+    }
+    Ok(())
 }
 
 #[inline]
@@ -95,8 +82,8 @@ pub fn unfit_for_a_line(key: &[u8], kind: KeyKind, first_line: bool) -> Option<&
         Some("has spaces around it")
     } else if key.starts_with("\u{feff}".as_bytes()) {
         Some("starts with a byte-order mark")
-    } else if first_line && open::archive_format(key).is_some() {
-        Some("starts like an archive")
+    } else if first_line && binary_format(key).is_some() {
+        Some("starts like a binary file")
     } else {
         None
     }

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use encoding_rs::{Encoding, UTF_8};
 
-use super::InputOptions;
-use crate::model::{KeyKind, MAX_KEY_BYTES};
+use super::guard::may_be_url;
+use super::{InputOptions, Syntax, field};
+use crate::library::Counted;
+use crate::model::{KeyKind, MAX_KEY_BYTES, Rejected};
 use crate::wire::key::read_key;
 
 /// A line that gave no key. The reason never quotes it.
@@ -21,6 +23,10 @@ pub struct BadLine {
 pub struct Lines {
     pub file: Arc<str>,
     pub bad: Vec<BadLine>,
+    /// Rows of a table that stood above its header.
+    pub title_rows: u64,
+    /// Whether the keys were JSON strings, and so may hold any bytes.
+    pub is_json: bool,
     bytes: Vec<u8>,
     ends: Vec<u32>,
     lines: Vec<u64>,
@@ -50,11 +56,29 @@ impl Lines {
         let (line, why) = (self.lines[index], why.into());
         self.bad.push(BadLine { line, why });
     }
+
+    /// Notes the keys that a server rejected, and returns its count.
+    pub fn count(&mut self, answer: Counted) -> u64 {
+        (answer.rejected.into_iter()).for_each(|key| self.reject(key.index, key.detail));
+        answer.count
+    }
+
+    /// Notes the keys that a server rejected, and returns its answer for each of the others.
+    pub fn answers<T>(&mut self, answers: Vec<Result<T, Rejected>>) -> Vec<Option<T>> {
+        let mut reject = |key: Rejected| self.reject(key.index, key.detail);
+        (answers
+            .into_iter()
+            .map(|answer| answer.map_err(&mut reject).ok()))
+        .collect()
+    }
 }
 
 /// Fills a batch.
 pub(super) struct Collector {
-    trims: bool,
+    file: Arc<str>,
+    kind: KeyKind,
+    is_json: bool,
+    is_vouched_for: bool,
     expects_text: bool,
     utf8_only: bool,
     decoded_from: Option<&'static Encoding>,
@@ -62,9 +86,16 @@ pub(super) struct Collector {
 }
 
 impl Collector {
-    pub fn new(options: &InputOptions, decoded_from: Option<&'static Encoding>) -> Self {
+    pub fn new(
+        file: &str,
+        options: &InputOptions,
+        decoded_from: Option<&'static Encoding>,
+    ) -> Self {
         Self {
-            trims: options.kind != KeyKind::Bytes,
+            file: file.into(),
+            kind: options.kind,
+            is_json: matches!(options.syntax, Syntax::Jsonl) && options.kind != KeyKind::Integer,
+            is_vouched_for: options.is_vouched_for,
             expects_text: options.expects_text(),
             utf8_only: options.utf8_only || options.encoding == Some(UTF_8),
             decoded_from,
@@ -75,7 +106,7 @@ impl Collector {
     /// Takes a key as typed, and skips an empty one.
     #[inline]
     pub fn text(&mut self, line: u64, text: &[u8]) {
-        let key = if self.trims {
+        let key = if self.kind != KeyKind::Bytes {
             trim(text)
         } else {
             without_marks(text)
@@ -83,8 +114,21 @@ impl Collector {
         if self.expects_text && memchr::memchr2(0, b'\r', key).is_some() {
             return self.not_text(line, key);
         }
-        if !key.is_empty() && self.is_well_encoded(line, key) {
-            self.push(line, key);
+        if key.is_empty() || !self.is_well_encoded(line, key) {
+            return;
+        }
+        match self.kind {
+            // The URL parser drops tabs, which would join two columns into one key.
+            KeyKind::Url if memchr::memchr(b'\t', key).is_some() => self.bad(
+                line,
+                "the URL holds a tab: if the file is a table, give --column and --delimiter tab",
+            ),
+            KeyKind::Url if !self.is_vouched_for && !may_be_url(key) => self.bad(
+                line,
+                "the key is not a URL: if it is a header, name it with --column, and to take it \
+                 anyway, give --format lines",
+            ),
+            _ => self.push(line, key),
         }
     }
 
@@ -94,20 +138,40 @@ impl Collector {
         if !value.is_empty() && self.is_well_encoded(line, value) {
             match read_key(value) {
                 Ok(key) => self.push(line, &key),
+                Err(_) if value.starts_with(b"{") => self.bad(
+                    line,
+                    r#"the object is not {"hex": "..."}: name the key's field with --field"#,
+                ),
                 Err(why) => self.bad(line, why),
             }
         }
+    }
+
+    /// Takes a key from a field of a JSON object, as from a cell of a table.
+    pub fn field(&mut self, line: u64, text: &[u8], name: &str) {
+        let object = trim(text);
+        if object.is_empty() {
+            return;
+        }
+        let no_key = |_| "the field is empty, or is neither a string nor a whole number";
+        match field::find(object, name).and_then(|value| read_key(value).map_err(no_key)) {
+            Ok(key) if trim(&key).is_empty() => self.bad(line, "the field is blank"),
+            Ok(key) if memchr::memchr2(b'\n', b'\r', &key).is_some() => {
+                self.bad(line, "the field holds a line break")
+            }
+            Ok(key) => self.text(line, &key),
+            Err(why) => self.bad(line, why),
+        }
+    }
+
+    pub fn skip_title_row(&mut self) {
+        self.batch.title_rows += 1;
     }
 
     #[cold]
     pub fn bad(&mut self, line: u64, why: impl Into<Cow<'static, str>>) {
         let why = why.into();
         self.batch.bad.push(BadLine { line, why });
-    }
-
-    #[cold]
-    pub fn too_long(&mut self, line: u64) {
-        self.bad(line, too_long());
     }
 
     #[cold]
@@ -121,8 +185,8 @@ impl Collector {
     }
 
     /// What has come since the last call, if anything has.
-    pub fn take(&mut self, file: &Arc<str>) -> Option<Lines> {
-        if self.batch.is_empty() && self.batch.bad.is_empty() {
+    pub fn take(&mut self) -> Option<Lines> {
+        if self.batch.is_empty() && self.batch.bad.is_empty() && self.batch.title_rows == 0 {
             return None;
         }
         // The next batch is likely to be much like this one.
@@ -133,14 +197,14 @@ impl Collector {
             lines: Vec::with_capacity(room(self.batch.len())),
             ..Lines::default()
         };
-        self.batch.file = file.clone();
+        (self.batch.file, self.batch.is_json) = (self.file.clone(), self.is_json);
         Some(std::mem::replace(&mut self.batch, next))
     }
 
     #[inline]
     fn push(&mut self, line: u64, key: &[u8]) {
         if key.len() > MAX_KEY_BYTES {
-            return self.too_long(line);
+            return self.bad(line, too_long());
         }
         self.batch.bytes.extend_from_slice(key);
         self.batch.ends.push(self.batch.bytes.len() as u32);

@@ -5,38 +5,45 @@ use std::io::{self, Cursor, Read};
 
 use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
+use liblzma::read::XzDecoder;
 
 use super::READ_BYTES;
 
-const GZIP: &[u8] = b"\x1f\x8b";
-const BYTE_ORDER_MARKS: [&[u8]; 3] = [b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"];
+/// A format's name, and how its files start. Each `?` stands for any byte.
+pub type Magic = (&'static str, &'static [u8]);
 
-/// Archives that are not unpacked here. Each `?` stands for any byte.
-const ARCHIVES: [(&str, &[u8]); 5] = [
-    ("zip", b"PK\x03\x04"),
-    ("xz", b"\xfd7zXZ\0"),
+/// niffler's own test would take a key that starts with `BZ` for bzip2, and would hold back a short
+/// first line on a pipe.
+pub const COMPRESSED: [Magic; 5] = [
+    ("gzip", b"\x1f\x8b"),
     ("zstd", b"\x28\xb5\x2f\xfd"),
+    ("xz", b"\xfd7zXZ\0"),
     ("bzip2", b"BZh?1AY&SY"),
-    ("7z", b"7z\xbc\xaf\x27\x1c"),
+    ("bzip2", b"BZh?\x17rE8P\x90"),
 ];
 
-/// Enough for [`archive_format`] and [`looks_wide`].
-pub const START_BYTES: usize = 10;
+const BYTE_ORDER_MARKS: [Magic; 3] = [
+    ("UTF-8", b"\xef\xbb\xbf"),
+    ("UTF-16LE", b"\xff\xfe"),
+    ("UTF-16BE", b"\xfe\xff"),
+];
 
 /// The text, and the encoding that it is being decoded from, if any.
 pub fn text<'a>(
     mut file: impl Read + 'a,
     encoding: Option<&'static Encoding>,
 ) -> io::Result<(Box<dyn Read + 'a>, Option<&'static Encoding>)> {
-    let head = read_magic(&mut file, &[GZIP])?;
-    let packed = head == GZIP;
-    let file = Cursor::new(head).chain(file);
-    let mut bytes: Box<dyn Read> = if packed {
-        Box::new(Gunzip(MultiGzDecoder::new(file)))
-    } else {
-        Box::new(file)
-    };
+    let head = read_magic(&mut file, &COMPRESSED)?;
+    let format = format_of(&head, &COMPRESSED);
+    let mut bytes: Box<dyn Read> = Box::new(Cursor::new(head).chain(file));
+    if let Some(format) = format {
+        let unpacked = match format {
+            // niffler ends at an xz file's first stream, and would drop the others in silence.
+            "xz" => Box::new(XzDecoder::new_multi_decoder(bytes)),
+            _ => (niffler::get_reader(bytes).map_err(|why| damaged(format, why))?).0,
+        };
+        bytes = Box::new(Unpacked(format, unpacked));
+    }
 
     let mut head = read_magic(&mut bytes, &BYTE_ORDER_MARKS)?;
     let marked = Encoding::for_bom(&head).map(|(encoding, _)| encoding);
@@ -55,40 +62,35 @@ pub fn text<'a>(
     }
 }
 
-/// Reads only while the bytes could still become a magic number, so a short first line on a pipe
-/// is not held back.
-fn read_magic(file: &mut impl Read, magics: &[&[u8]]) -> io::Result<Vec<u8>> {
+/// Reads only while the bytes could still become a magic number.
+fn read_magic(file: &mut impl Read, magics: &[Magic]) -> io::Result<Vec<u8>> {
     let mut head = Vec::new();
-    let could_match =
-        |head: &[u8]| (magics.iter()).any(|m| m.len() > head.len() && m.starts_with(head));
+    let could_match = |head: &[u8]| {
+        (magics.iter()).any(|(_, magic)| magic.len() > head.len() && agrees(magic, head))
+    };
     while could_match(&head) && file.take(1).read_to_end(&mut head)? > 0 {}
     Ok(head)
 }
 
-/// Parts of an archive would pass for keys.
-pub fn archive_format(start: &[u8]) -> Option<&'static str> {
-    let matches = |magic: &[u8]| {
-        start.len() >= magic.len() && (magic.iter().zip(start)).all(|(m, b)| m == b || *m == b'?')
-    };
-    (ARCHIVES.iter()).find_map(|&(format, magic)| matches(magic).then_some(format))
+pub fn format_of(start: &[u8], magics: &[Magic]) -> Option<&'static str> {
+    let found =
+        (magics.iter()).find(|(_, magic)| start.len() >= magic.len() && agrees(magic, start));
+    found.map(|(format, _)| *format)
 }
 
-/// Whether text starts like undecoded UTF-16, which is valid UTF-8 and would pass for keys.
-pub fn looks_wide(start: &[u8]) -> bool {
-    match *start {
-        [a, 0, b, 0, ..] | [0, a, 0, b, ..] => a >= b' ' && b >= b' ',
-        _ => false,
-    }
+fn agrees(magic: &[u8], bytes: &[u8]) -> bool {
+    (magic.iter().zip(bytes)).all(|(magic, byte)| magic == byte || *magic == b'?')
 }
 
-/// Says that an error is the archive's, which the decoder's own messages do not.
-struct Gunzip<R>(MultiGzDecoder<R>);
+/// Says that an error is the compressed data's, which the decoders' own messages do not.
+struct Unpacked<'a>(&'static str, Box<dyn Read + 'a>);
 
-impl<R: Read> Read for Gunzip<R> {
+impl Read for Unpacked<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).map_err(|error| {
-            let why = format!("its gzip data is damaged or cut short ({error})");
-            io::Error::new(error.kind(), why)
-        })
+        self.1.read(buffer).map_err(|why| damaged(self.0, why))
     }
+}
+
+fn damaged(format: &str, why: impl std::fmt::Display) -> io::Error {
+    io::Error::other(format!("its {format} data is damaged or cut short ({why})"))
 }

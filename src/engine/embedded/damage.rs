@@ -10,6 +10,15 @@ use crate::model::{KeyKind, SetSettings};
 /// With its id, the name that a repair gives a set that has lost its own.
 pub const RECOVERED: &str = "recovered-";
 
+/// The spaces of a set that a backup reads.
+pub const BACKED_UP: [Space; 5] = [
+    Space::Row,
+    Space::Lease,
+    Space::HolderCount,
+    Space::Unfinished,
+    Space::Receipt,
+];
+
 /// Takes in the store's damaged blocks; it mends all other damage by itself. Once a block reads well
 /// again, the keys that reclaims and refills passed over get their turn.
 pub fn refresh(core: &Core) {
@@ -30,6 +39,15 @@ pub fn check_rows(core: &Core, set: SetId) -> Result<()> {
     let found = damage
         .iter()
         .find(|damage| lost_in(damage, Space::Row, set).is_some());
+    found.map_or(Ok(()), |damage| Err(damage.to_error()))
+}
+
+/// Fails if a scan of any of these ranges would. It knows of damage that was met a moment ago, so a
+/// client whose stream was cut short learns the cause by asking again.
+pub fn check_now(core: &Core, ranges: impl IntoIterator<Item = KeyRange>) -> Result<()> {
+    let damage = core.store.damage();
+    let lost_in = |range| damage.iter().find(|damage| lost(damage, &range).is_some());
+    let found = ranges.into_iter().find_map(lost_in);
     found.map_or(Ok(()), |damage| Err(damage.to_error()))
 }
 
@@ -100,8 +118,12 @@ fn show_key(bound: &[u8], kind: KeyKind) -> String {
 }
 
 pub fn lost_in(damage: &Damage, space: Space, set: SetId) -> Option<KeyRange> {
+    lost(damage, &space.range(set))
+}
+
+fn lost(damage: &Damage, range: &KeyRange) -> Option<KeyRange> {
     match &damage.loss {
-        Loss::Keys(lost) | Loss::Changes(lost) => overlap(lost, &space.range(set)),
+        Loss::Keys(lost) | Loss::Changes(lost) => overlap(lost, range),
         Loss::Nothing | Loss::Commits => None,
     }
 }

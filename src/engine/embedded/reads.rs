@@ -1,4 +1,4 @@
-//! Reads that join rows with the lease index: lookups, lists, exports and dumps. Each works on one
+//! Reads that join rows with the lease index: lookups, lists and dumps. Each works on one
 //! snapshot, so it shows a single instant.
 
 use std::iter::once;
@@ -108,10 +108,6 @@ impl SetReader {
         Ok(page)
     }
 
-    pub fn export(&self) -> Chunks<Vec<u8>> {
-        in_chunks(self.live_rows().map(|row| Ok(row?.0)), Vec::len)
-    }
-
     fn records(self, settings: &[u8]) -> Result<Items<Record>> {
         let holders = Holders::read(&*self.snapshot, self.set, self.now)?;
         let mut head = vec![Record::Set(decode_settings(settings)?)];
@@ -130,7 +126,7 @@ impl SetReader {
             Ok(holders.is_open(lease).then_some(receipt))
         });
         let receipts = receipts.filter_map(Result::transpose);
-        let keys = self.live_rows().map(move |row| {
+        let keys = self.live_rows(&[], &[]).map(move |row| {
             let (key, stored) = row?;
             let unfinished = self.unfinished(&key, &stored)?;
             Ok(Record::Key(key, stored.row, unfinished))
@@ -145,12 +141,20 @@ impl SetReader {
         Ok(stored.filter(|stored| stored.is_live(self.now)))
     }
 
-    fn live_rows(&self) -> impl Iterator<Item = Result<(Vec<u8>, StoredRow)>> + use<> {
-        let (pairs, now) = (self.snapshot.scan(&Space::Row.prefix(self.set)), self.now);
+    /// The rows under `prefix`, from the key `from` on, which starts with it.
+    pub fn live_rows(
+        &self,
+        prefix: &[u8],
+        from: &[u8],
+    ) -> impl Iterator<Item = Result<(Vec<u8>, StoredRow)>> + use<> {
+        let [prefix, from] = [prefix, from].map(|key| schema::row_key(self.set, key));
+        let (pairs, now) = (self.snapshot.scan_from(&prefix, &from), self.now);
         let rows = pairs.map(move |pair| {
             let (key, value) = pair?;
             let stored = Some(StoredRow::decode(&value)?).filter(|stored| stored.is_live(now));
-            Ok(stored.map(|stored| (key[PREFIX_LEN..].to_vec(), stored)))
+            let mut key = key.into_vec();
+            key.drain(..PREFIX_LEN);
+            Ok(stored.map(|stored| (key, stored)))
         });
         rows.filter_map(Result::transpose)
     }
@@ -182,21 +186,30 @@ pub fn dump(snapshot: Arc<dyn Snapshot>, now: Millis) -> Chunks<Record> {
 }
 
 /// Reads `items` on a blocking thread, one chunk each time that the consumer asks.
-fn in_chunks<T: Send + 'static>(
+pub fn in_chunks<T: Send + 'static>(
     items: impl Iterator<Item = Result<T>> + Send + 'static,
     size: fn(&T) -> usize,
 ) -> Chunks<T> {
     let next_chunk = move |mut items: Items<T>| {
         blocking(move || {
-            let (mut chunk, mut bytes) = (Vec::new(), 0);
-            while bytes < CHUNK_BYTES
-                && let Some(item) = items.next().transpose()?
-            {
-                bytes += size(&item) + size_of::<T>();
-                chunk.push(item);
-            }
+            let chunk = take_chunk(&mut items, size)?;
             Ok((!chunk.is_empty()).then_some((chunk, items)))
         })
     };
     stream::try_unfold(Box::new(items.fuse()) as Items<T>, next_chunk).boxed()
+}
+
+/// It is empty only at the end of `items`.
+pub fn take_chunk<T>(
+    mut items: impl Iterator<Item = Result<T>>,
+    size: fn(&T) -> usize,
+) -> Result<Vec<T>> {
+    let (mut chunk, mut bytes) = (Vec::new(), 0);
+    while bytes < CHUNK_BYTES
+        && let Some(item) = items.next().transpose()?
+    {
+        bytes += size(&item) + size_of::<T>();
+        chunk.push(item);
+    }
+    Ok(chunk)
 }

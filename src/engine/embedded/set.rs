@@ -1,5 +1,6 @@
 //! The contract's operations on one set.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,10 +10,11 @@ use super::handle::EmbeddedSet;
 use super::reclaim::reclaim;
 use super::screen::{Need, Owner};
 use super::writer::Grouping;
-use super::{claim, damage, expiry, leases, refill, removal, work};
+use super::{claim, damage, expiry, leases, listing, refill, removal, work};
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
 use crate::model::{
-    Ending, Failure, Holder, KeyBatch, KeyRules, LeaseId, Reclaim, SetSettings, UnfinishedKey,
+    Ending, Failure, Holder, KeyBatch, KeyRules, KeyState, LeaseId, Reclaim, SetSettings,
+    UnfinishedKey,
 };
 use crate::{Error, Result};
 
@@ -156,8 +158,16 @@ impl KeySet for EmbeddedSet {
         self.set.check_exists()
     }
 
-    async fn export(&self) -> Result<Chunks<Vec<u8>>> {
-        damage::check_rows(&self.core, self.set.id)?;
-        self.blocking(|handle| Ok(handle.reader()?.export())).await
+    async fn export(&self, prefix: Vec<u8>, state: Option<KeyState>) -> Result<Chunks<Vec<u8>>> {
+        self.blocking(move |handle| listing::export(handle, &prefix, state))
+            .await
+    }
+
+    fn scan(&self, prefix: Vec<u8>) -> Chunks<Vec<u8>> {
+        listing::scan(self.clone(), &prefix)
+    }
+
+    fn scratch_dir(&self) -> PathBuf {
+        self.core.store.dir()
     }
 }

@@ -196,6 +196,10 @@ impl Engine for RedisEngine {
     async fn dump(&self) -> Result<Chunks<Record>> {
         let view = self.registry.current().await?;
         let sets: Vec<_> = view.sets.values().cloned().collect();
+        // A partition that is lost or out of reach is a refusal, not a stream that is cut short.
+        for set in &sets {
+            status::read(&set.partitions).await?;
+        }
         let records = stream::iter(sets)
             .flat_map(|set| dump::records(set.settings(), set.partitions.clone()));
         let until_failure = records.scan(false, |failed, chunk| {

@@ -15,6 +15,7 @@ use super::codec::Described;
 use super::mirror::Effect;
 use super::partitions::Partitions;
 use super::store::{CALL_KEYS, Consistency::Replicated, parse};
+use crate::model::KeyState;
 use crate::{Error, Result};
 
 /// A table that shrinks by a factor of f repeats only keys from about the last f that it gave.
@@ -33,6 +34,8 @@ pub enum Form {
     /// Keys that have a row, expired or not.
     All,
     Live,
+    /// Live keys in this state. Only the entries of unfinished keys are scanned.
+    InState(KeyState),
     /// Live keys with their rows and entries.
     Described,
 }
@@ -112,6 +115,9 @@ impl KeyScan {
         let (form, most) = match self.form {
             Form::All => ("all", CALL_KEYS),
             Form::Live => ("live", CALL_KEYS),
+            // A script reads the payloads too.
+            Form::InState(KeyState::Unfinished) => ("unfinished", CALL_KEYS / 4),
+            Form::InState(KeyState::SetAside) => ("set_aside", CALL_KEYS / 4),
             Form::Described => ("described", CALL_KEYS / 2),
         };
         let count = self.page_keys;
@@ -123,7 +129,7 @@ impl KeyScan {
         let bytes: usize = page.iter().map(T::bytes).sum();
         let mut wanted = most.min(PAGE_BYTES * page.len().max(1) / bytes.max(1));
         // A hash table mixes its keys, so those under a prefix are as sparse on every page.
-        if !self.ordered && self.form == Form::All && cursor != b"0" {
+        if !self.ordered && matches!(self.form, Form::All | Form::Live) && cursor != b"0" {
             wanted = LONGEST_SEARCH.min(wanted * count / page.len().max(1));
         }
         self.page_keys = wanted.clamp(1, 2 * count);

@@ -1,5 +1,6 @@
 //! One set's side of the engine's contract.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use crate::Result;
 use crate::engine::limits::too_many_leases;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
 use crate::model::{
-    Ending, Failure, KeyBatch, KeyRules, LeaseId, Reclaim, SetSettings, UnfinishedKey,
+    Ending, Failure, KeyBatch, KeyRules, KeyState, LeaseId, Reclaim, SetSettings, UnfinishedKey,
 };
 use crate::util::millis;
 
@@ -187,8 +188,22 @@ impl KeySet for RedisSet {
         Ok(())
     }
 
-    async fn export(&self) -> Result<Chunks<Vec<u8>>> {
-        let scan = KeyScan::new(self.partitions.clone(), Form::Live, Vec::new());
-        Ok(scan.chunks().boxed())
+    async fn export(&self, prefix: Vec<u8>, state: Option<KeyState>) -> Result<Chunks<Vec<u8>>> {
+        // A partition that is lost or out of reach is a refusal, not a stream that is cut short.
+        status::read(&self.partitions).await?;
+        let form = state.map_or(Form::Live, Form::InState);
+        Ok(KeyScan::new(self.partitions.clone(), form, prefix)
+            .chunks()
+            .boxed())
+    }
+
+    fn scan(&self, prefix: Vec<u8>) -> Chunks<Vec<u8>> {
+        KeyScan::new(self.partitions.clone(), Form::Live, prefix)
+            .chunks()
+            .boxed()
+    }
+
+    fn scratch_dir(&self) -> PathBuf {
+        std::env::temp_dir()
     }
 }

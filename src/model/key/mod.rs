@@ -65,16 +65,16 @@ impl KeyRules {
         }
     }
 
-    /// The stored form of a prefix to remove.
+    /// The stored form of a prefix that selects keys.
     pub fn prefix(&self, prefix: &str) -> crate::Result<Vec<u8>> {
         let invalid = |why: &str| Err(crate::Error::Invalid(format!("`prefix` {why}")));
         let stored = match self.kind {
             KeyKind::Bytes => prefix.to_owned(),
             KeyKind::Url => self.url.canonical_prefix(prefix)?,
-            KeyKind::Integer => return invalid("does not apply to an integer set: send `keys`"),
+            KeyKind::Integer => return invalid("does not apply to an integer set"),
         };
         match stored.len() {
-            0 => invalid("is empty: to forget every key, delete the set"),
+            0 => invalid("is empty, and would match every key: to forget them all, delete the set"),
             1..=MAX_KEY_BYTES => Ok(stored.into_bytes()),
             _ => invalid("is longer than any key can be"),
         }

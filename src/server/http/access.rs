@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 
 use axum::http::{HeaderMap, HeaderName, header};
+use parking_lot::RwLock;
 use subtle::ConstantTimeEq;
 
 use crate::service::Role;
@@ -10,21 +11,40 @@ use crate::wire::problem::{Code, Problem};
 
 const SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
-/// The bearer tokens. With neither, everybody is an admin.
+/// The bearer tokens of each role. With none, everybody is an admin.
 #[derive(Clone, Default)]
 pub struct Credentials {
-    pub worker: Option<String>,
-    pub admin: Option<String>,
+    pub worker: Vec<String>,
+    pub admin: Vec<String>,
 }
 
 impl Credentials {
     pub fn any(&self) -> bool {
-        self.worker.is_some() || self.admin.is_some()
+        !(self.worker.is_empty() && self.admin.is_empty())
+    }
+
+    fn role(&self, headers: &HeaderMap) -> Result<Role, Problem> {
+        if !self.any() {
+            return Ok(Role::Admin);
+        }
+        let Some(sent) = bearer(headers) else {
+            return Err(Code::Unauthorized
+                .because("this server needs a token: send `Authorization: Bearer <token>`"));
+        };
+        let is_among =
+            |tokens: &[String]| (tokens.iter()).any(|token| token.as_bytes().ct_eq(sent).into());
+        match (is_among(&self.admin), is_among(&self.worker)) {
+            (true, _) => Ok(Role::Admin),
+            (_, true) => Ok(Role::Worker),
+            _ => Err(Code::Unauthorized
+                .because("the token is wrong: send the server's worker token or admin token")),
+        }
     }
 }
 
 pub struct Access {
-    pub credentials: Credentials,
+    /// A reload replaces them.
+    pub credentials: RwLock<Credentials>,
     /// The dotted names that a server with no tokens answers to.
     pub hosts: Vec<String>,
     /// The origins, beside the server's own, that browsers may send.
@@ -42,8 +62,9 @@ impl Access {
                  own address behind a proxy, list it in `allowed_origins`",
             ));
         }
+        let credentials = self.credentials.read();
         // A hostile page can point its own name at this address, and then it has our origin.
-        if !self.credentials.any() && !self.answers_to(host) {
+        if !credentials.any() && !self.answers_to(host) {
             return Err(Code::Forbidden.because(
                 "the Host header is a name that this server does not answer to: list it in \
                  `allowed_hosts`, or set tokens",
@@ -52,26 +73,7 @@ impl Access {
         if open {
             return Ok(Role::Anonymous);
         }
-        self.role(headers)
-    }
-
-    fn role(&self, headers: &HeaderMap) -> Result<Role, Problem> {
-        if !self.credentials.any() {
-            return Ok(Role::Admin);
-        }
-        let Some(sent) = bearer(headers) else {
-            return Err(Code::Unauthorized
-                .because("this server needs a token: send `Authorization: Bearer <token>`"));
-        };
-        let is = |token: &Option<String>| {
-            (token.as_ref()).is_some_and(|token| token.as_bytes().ct_eq(sent).into())
-        };
-        match (is(&self.credentials.admin), is(&self.credentials.worker)) {
-            (true, _) => Ok(Role::Admin),
-            (_, true) => Ok(Role::Worker),
-            _ => Err(Code::Unauthorized
-                .because("the token is wrong: send the server's worker token or admin token")),
-        }
+        credentials.role(headers)
     }
 
     fn is_foreign(&self, open: bool, headers: &HeaderMap, host: &[u8]) -> bool {

@@ -12,6 +12,7 @@ use crate::service::Service;
 pub struct ServerOptions {
     pub max_connections: u64,
     pub max_body_bytes: u64,
+    pub idle_timeout: Duration,
     pub header_timeout: Duration,
     pub body_timeout: Duration,
     pub write_timeout: Duration,

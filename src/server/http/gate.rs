@@ -48,7 +48,7 @@ impl Gate {
     ) -> Self {
         let metrics = Metrics::new(commit_seconds, options.max_connections);
         let labels = ROUTES.iter().map(|route| route.label).chain([UNKNOWN]);
-        let openapi = openapi::document(service.limits.max_keys, access.credentials.any());
+        let openapi = openapi::document(service.limits.max_keys, access.credentials.read().any());
         Self {
             latency: labels.map(|label| metrics.latency(label)).collect(),
             errors: Mutex::new((Instant::now(), 0)),

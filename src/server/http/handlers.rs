@@ -13,8 +13,9 @@ use crate::model::{Ending, LeaseId, check_name};
 use crate::server::status;
 use crate::util::Span;
 use crate::wire::bodies::{
-    CheckQuery, Health, NewLease, Opened, Rebuilding, ReclaimBody, ReleaseQuery, Renewed,
-    SetAsideList, SetAsideQuery, Sets, WorkList, field,
+    CheckQuery, CountQuery, ExportQuery, Health, Hosts, HostsQuery, KeyCount, NewLease, Opened,
+    Rebuilding, ReclaimBody, ReleaseQuery, Renewed, SetAsideList, SetAsideQuery, Sets, WorkList,
+    field,
 };
 use crate::wire::key::JsonKey;
 use crate::wire::parse::Shape;
@@ -127,19 +128,37 @@ pub async fn set_aside(call: Call<'_>) -> Reply {
     Ok(respond::with_permit(&list, 0, permit))
 }
 
+pub async fn count(call: Call<'_>) -> Reply {
+    call.no_fields("`prefix` goes in the query")?;
+    let CountQuery { prefix } = call.query()?;
+    let count = call.set().await?.count(prefix.as_deref()).await?;
+    Ok(Json(KeyCount { count }).into_response())
+}
+
+pub async fn hosts(call: Call<'_>) -> Reply {
+    call.no_fields("`limit` goes in the query")?;
+    let HostsQuery { limit } = call.query()?;
+    let (hosts, permit) = call.set().await?.hosts(limit).await?;
+    Ok(respond::with_permit(&Hosts { hosts }, 0, permit))
+}
+
 pub async fn export(call: Call<'_>) -> Reply {
-    call.no_fields("it streams the whole set")?;
+    call.no_fields("`prefix` and `state` go in the query")?;
+    let ExportQuery { prefix, state } = call.query()?;
     let set = call.set().await?;
     call.check_can_stream()?;
     let kind = set.key_kind();
-    let lines = set.export().await?.map_ok(move |keys| {
-        let mut out = Vec::with_capacity(keys.iter().map(|key| key.len() + 3).sum());
-        for key in &keys {
-            json::write(&mut out, &JsonKey(kind, key.into()));
-            out.push(b'\n');
-        }
-        out.into()
-    });
+    let lines = set
+        .export(prefix.as_deref(), state)
+        .await?
+        .map_ok(move |keys| {
+            let mut out = Vec::with_capacity(keys.iter().map(|key| key.len() + 3).sum());
+            for key in &keys {
+                json::write(&mut out, &JsonKey(kind, key.into()));
+                out.push(b'\n');
+            }
+            out.into()
+        });
     Ok(respond::stream("application/x-ndjson", lines))
 }
 
@@ -172,7 +191,12 @@ pub async fn get_set(call: Call<'_>) -> Reply {
 
 pub async fn put_set(call: Call<'_>) -> Reply {
     check_name(call.path.set)?;
-    let (service, change) = (&call.app.service, json::settings(&call.body)?);
+    let service = &call.app.service;
+    let (mut change, is_sent_back) = json::set_change(&call.body, call.path.set)?;
+    // An answer spells out the sizes that follow from the others, which must not now be fixed.
+    if is_sent_back && let Ok(set) = call.set().await {
+        change = change.beyond(&set.info());
+    }
     Ok(
         match service.put_set(call.role, call.path.set, change).await? {
             (Put::Created, set) => (StatusCode::CREATED, Json(set)).into_response(),
@@ -208,6 +232,13 @@ pub async fn metrics(call: Call<'_>) -> Reply {
 pub async fn openapi(call: Call<'_>) -> Reply {
     let document = call.app.openapi.clone();
     Ok(([(header::CONTENT_TYPE, "application/json")], document).into_response())
+}
+
+pub async fn overview(call: Call<'_>) -> Reply {
+    let service = &call.app.service;
+    let permit = service.admit_listing().await?;
+    let overview = status::overview(service, call.role, call.query()?).await?;
+    Ok(respond::with_permit(&overview, 0, permit))
 }
 
 pub async fn status_page(call: Call<'_>) -> Reply {

@@ -6,18 +6,19 @@ use utoipa::{IntoParams, OpenApi};
 use super::routes::{PER_SET, ROUTES, Route};
 use super::schemas::{answers, bodies, named};
 use crate::engine::Params;
-use crate::model::Rejected;
+use crate::model::{KeyState, Rejected};
 use crate::wire::bodies::{
-    CheckQuery, EntryView, Health, NewLease, Opened, Rebuilding, ReclaimBody, ReleaseQuery,
-    Renewed, SetAsideList, SetAsideQuery, Sets, WorkList,
+    CheckQuery, CountQuery, EntryView, ExportQuery, Health, Hosts, HostsQuery, KeyCount, NewLease,
+    Opened, Rebuilding, ReclaimBody, ReleaseQuery, Renewed, SetAsideList, SetAsideQuery, Sets,
+    WorkList,
 };
 use crate::wire::problem::Problem;
 
 #[derive(OpenApi)]
 #[rustfmt::skip]
 #[openapi(components(schemas(
-    EntryView, Health, NewLease, Opened, Params, Problem, Rebuilding, ReclaimBody, Rejected,
-    Renewed, SetAsideList, Sets, WorkList
+    EntryView, Health, Hosts, KeyCount, KeyState, NewLease, Opened, Params, Problem, Rebuilding,
+    ReclaimBody, Rejected, Renewed, SetAsideList, Sets, WorkList
 )))]
 struct Derived;
 
@@ -71,10 +72,15 @@ fn describe(handler: &str) -> Description {
             "Keys", &[["200", "What is stored about each key, or `null`", "Entries"]]),
         "remove" => (["keys", "Forget keys", "Removing by `prefix` needs the admin token."],
             "Removal", &[["200", "How many keys were removed", "Removed"]]),
-        "export" => (["keys", "Stream every live key",
+        "count" => (["keys", "Count the live keys under a prefix", "Needs the admin token."],
+            "", &[["200", "How many there are", "KeyCount"]]),
+        "hosts" => (["keys", "List the hosts with the most keys",
+            "Needs the admin token. It reads the whole set, and leaves out keys that are not URLs."],
+            "", &[["200", "The hosts, largest first", "Hosts"]]),
+        "export" => (["keys", "Stream live keys",
             "Needs the admin token. Each line is one JSON value: a string, a number in an integer \
              set, or\n`{\"hex\": \"...\"}` for a key that is not UTF-8."],
-            "", &[["200", "One JSON value a line", "application/x-ndjson"]]),
+            "", &[["200", "One JSON value per line", "application/x-ndjson"]]),
         "open_lease" => (["leases", "Open a lease", "Each worker holds one, and renews it."],
             "NewLease", &[["200", "The lease's id", "Opened"]]),
         "renew_lease" => (["leases", "Give a lease its whole time again",
@@ -145,6 +151,9 @@ fn parameters(handler: &str, path: &str) -> Vec<Value> {
             "schema": {"type": "string", "minLength": 1},
         }]),
         "check" => json!(CheckQuery::into_params(|| None)),
+        "count" => json!(CountQuery::into_params(|| None)),
+        "export" => json!(ExportQuery::into_params(|| None)),
+        "hosts" => json!(HostsQuery::into_params(|| None)),
         "release_lease" => json!(ReleaseQuery::into_params(|| None)),
         "set_aside" => json!(SetAsideQuery::into_params(|| None)),
         _ => json!([]),

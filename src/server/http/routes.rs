@@ -57,7 +57,9 @@ pub static ROUTES: &[Route] = routes! {
     GET    "/set-aside"         set_aside     "set-aside"     Some(ListSetAside), PER_SET | QUERY;
     POST   "/lookup"            lookup        "lookup"        Some(Lookup),       PER_SET;
     POST   "/remove"            remove        "remove"        Some(Remove),       PER_SET;
-    GET    "/export"            export        "export"        Some(Export),       PER_SET;
+    GET    "/export"            export        "export"        Some(Export),       PER_SET | QUERY;
+    GET    "/count"             count         "count"         Some(Count),        PER_SET | QUERY;
+    GET    "/hosts"             hosts         "hosts"         Some(Count),        PER_SET | QUERY;
     GET    "/params"            params        "params"        Some(ReadSet),      PER_SET | MONITORING;
     POST   "/rebuild"           rebuild       "rebuild"       Some(Rebuild),      PER_SET;
     GET    "/sets"              list_sets     "sets"          Some(ReadSet),      MONITORING;
@@ -70,6 +72,7 @@ pub static ROUTES: &[Route] = routes! {
     GET    "/readyz"            readyz        "health"        None,               MONITORING | QUERY;
     GET    "/openapi.json"      openapi       "page"          None,               MONITORING | QUERY;
     GET    "/"                  status_page   "page"          None,               MONITORING | QUERY;
+    GET    "/status.json"       overview      "page"          Some(Monitor),      MONITORING | QUERY;
     GET    "/status.js"         status_page   "page"          None,               MONITORING | QUERY;
     GET    "/status.css"        status_page   "page"          None,               MONITORING | QUERY;
 };

@@ -74,6 +74,7 @@ pub fn bodies(max_keys: usize) -> [(&'static str, Value); 8] {
     let size = |example: &str| json!({"type": ["number", "string", "null"], "examples": [example]});
     let or_null = |schema: &str| json!({"oneOf": [named(schema), {"type": "null"}]});
     let change = json!({"type": "object", "additionalProperties": false, "properties": {
+        "name": {"type": "string", "description": "Optional, and the same as in the path."},
         "keys": or_null("KeyKind"),
         "filter": or_null("FilterKind"),
         "capacity": size("1M"),

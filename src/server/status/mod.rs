@@ -1,7 +1,11 @@
 //! The status page. It is static: its script reads the API with the visitor's token.
 
+mod overview;
+
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+
+pub use overview::overview;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
     img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \

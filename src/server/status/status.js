@@ -1,12 +1,16 @@
-// Whatever comes from the server or the visitor enters the page through textContent alone.
+// Whatever comes from the server or the visitor enters the page as text alone.
 
 const REFRESH_MS = 1000;
-// Speed and duplicate share are averaged over this long.
+const LONGEST_PAUSE_MS = 15000;
+const TIMEOUT_MS = 15000;
+// Rates are averaged over this long.
 const WINDOW_MS = 5000;
+const PAGE_KEYS = 100;
 const NONE = "\u2013";
 
 const byId = (id) => document.getElementById(id);
 const cards = new Map();
+const totalSamples = [];
 let token = sessionStorage.getItem("token");
 
 class Refusal extends Error {
@@ -16,15 +20,19 @@ class Refusal extends Error {
   }
 }
 
-async function api(path, body) {
+// JavaScript would round a large number into another key, so that is kept as its digits.
+const keepDigits = (_, value, context) => (value > Number.MAX_SAFE_INTEGER && Number.isInteger(value) ? context?.source : value);
+
+// A request that may read a whole set is `patient`, and has no timeout.
+async function api(path, { body, patient } = {}) {
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
     body: body && JSON.stringify(body),
     headers: token ? { Authorization: `Bearer ${token}` } : {},
     cache: "no-store",
-    signal: AbortSignal.timeout(15000),
+    signal: patient ? null : AbortSignal.timeout(TIMEOUT_MS),
   });
-  const answer = await response.json().catch(() => null);
+  const answer = await response.text().then((text) => JSON.parse(text, keepDigits)).catch(() => null);
   if (!response.ok || !answer) {
     throw new Refusal(response.status, answer?.detail ?? `the answer was ${response.status}`);
   }
@@ -44,6 +52,30 @@ function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
   return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
+
+const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+// `append` takes a string as text.
+function make(tag, className, ...children) {
+  const element = document.createElement(tag);
+  element.className = className;
+  element.append(...children);
+  return element;
+}
+
+function button(text, act) {
+  const element = make("button", "plain", text);
+  element.addEventListener("click", async () => {
+    element.disabled = true;
+    await act();
+    element.disabled = false;
+  });
+  return element;
+}
+
+const row = (tag, cells) => make("tr", "", ...cells.map((cell) => make(tag, "", cell)));
+const table = (headings, rows) =>
+  make("div", "scroll", make("table", "", row("th", headings), ...rows.map((cells) => row("td", cells))));
 
 function badge(element, text, tone) {
   element.textContent = text;
@@ -65,11 +97,11 @@ function drawCurve(svg, params) {
   const right = Math.max(1.25 * params.capacity, 1.1 * params.count);
   const top = 1.1 * Math.max(designRate(params, right), params.estimated_fpr, params.target_fpr);
   const x = (n) => (44 + (288 * n) / right).toFixed(1);
-  const y = (p) => (148 - (140 * p) / top).toFixed(1);
+  const y = (p) => (98 - (90 * p) / top).toFixed(1);
   const set = (selector, name, value) => svg.querySelector(selector).setAttribute(name, value);
   const steps = Array.from({ length: 61 }, (_, step) => (right * step) / 60);
   set(".curve", "d", `M${steps.map((n) => `${x(n)} ${y(designRate(params, n))}`).join("L")}`);
-  set(".guides", "d", `M44 ${y(params.target_fpr)}H${x(params.capacity)}V148`);
+  set(".guides", "d", `M44 ${y(params.target_fpr)}H${x(params.capacity)}V98`);
   set("circle", "cx", x(params.count));
   set("circle", "cy", y(params.estimated_fpr));
   set(".capacity", "x", Math.max(76, x(params.capacity)));
@@ -78,22 +110,35 @@ function drawCurve(svg, params) {
   svg.querySelector(".target").textContent = rate(params.target_fpr);
 }
 
-function traffic(samples, params) {
-  const now = {
-    at: performance.now(),
-    sent: params.claimed_new + params.claimed_duplicate,
-    duplicates: params.claimed_duplicate,
-  };
-  // The counts start afresh when the server does.
-  if (now.sent < samples.at(-1)?.sent) samples.length = 0;
+// The figures that a set and the whole server have in common.
+function activity(samples, counts) {
+  const now = { at: performance.now(), new: counts.claimed_new, duplicate: counts.claimed_duplicate };
+  // The counts fall when the server restarts, or a set is deleted.
+  const last = samples.at(-1);
+  if (now.new < last?.new || now.duplicate < last?.duplicate) samples.length = 0;
   samples.push(now);
   while (samples.length > 2 && now.at - samples[0].at > WINDOW_MS) samples.shift();
   const [then] = samples;
-  const sent = now.sent - then.sent;
+  const perSecond = (name) => (1000 * (now[name] - then[name])) / (now.at - then.at);
+  const [fresh, duplicate] = [perSecond("new"), perSecond("duplicate")];
   return {
-    speed: (1000 * sent) / (now.at - then.at),
-    duplicates: sent > 0 ? (now.duplicates - then.duplicates) / sent : now.duplicates / now.sent,
+    count: whole(counts.count),
+    new: whole(fresh),
+    duplicate: whole(duplicate),
+    duplicates: fresh + duplicate > 0 ? `${share(duplicate / (fresh + duplicate))} of keys sent` : "",
+    unfinished: whole(counts.unfinished),
+    aside: whole(counts.set_aside),
   };
+}
+
+function fill(element, counts, texts) {
+  const field = (name) => element.querySelector(`[data-field="${name}"]`);
+  for (const [name, text] of Object.entries(texts)) {
+    // Replacing the same text would clear the visitor's selection.
+    if (field(name).textContent !== text) field(name).textContent = text;
+  }
+  field("aside").className = counts.set_aside > 0 ? "warn" : "";
+  return field;
 }
 
 function filterState(params) {
@@ -109,34 +154,26 @@ function describeDamage(blocks) {
     "Stop the server and run firstseen repair.";
 }
 
-function show({ element, samples }, set, params) {
-  const field = (name) => element.querySelector(`[data-field="${name}"]`);
-  const live = traffic(samples, params);
+function showSet({ element, samples }, params) {
   const exact = params.filter === "bitmap";
-  const texts = {
-    kind: `${params.keys} keys, ${params.filter} filter${set.ttl ? `, ttl ${set.ttl}` : ""}`,
-    count: whole(params.count),
-    capacity: `of a capacity of ${whole(params.capacity)} (${share(params.count / params.capacity)})`,
-    speed: whole(live.speed),
-    duplicates: share(live.duplicates),
-    estimated: rate(params.estimated_fpr),
-    observed: rate(params.observed_fpr),
+  const field = fill(element, params, {
+    ...activity(samples, params),
+    kind: `${params.keys} keys, ${params.filter} filter${params.ttl ? `, ttl ${params.ttl}` : ""}`,
+    leases: whole(params.leases),
+    reclaimable: params.unfinished > 0 ? `${whole(params.reclaimable)} reclaimable` : "",
+    capacity: `${share(params.count / params.capacity)} of its capacity of ${whole(params.capacity)} keys`,
     m: whole(params.m),
     k: whole(params.k),
-    memory: size(params.memory_bytes),
-    layers: whole(params.layers),
-    leases: whole(params.leases),
-    unfinished: whole(params.unfinished),
-    reclaimable: whole(params.reclaimable),
-    aside: whole(params.set_aside),
+    memory: size(params.memory_bytes) + (params.layers > 1 ? ` in ${params.layers} layers` : ""),
+    target: rate(params.target_fpr),
+    estimated: rate(params.estimated_fpr),
+    observed: rate(params.observed_fpr),
     caption: exact ? "A bitmap has no false positives" : "False-positive rate against keys stored",
-  };
-  for (const [name, text] of Object.entries(texts)) field(name).textContent = text;
-  field("aside").className = params.set_aside > 0 ? "warn" : "";
+  });
+  element.querySelector('[data-action="hosts"]').hidden = params.keys === "integer";
   field("damage").hidden = !params.damage;
   field("damage").textContent = params.damage ? describeDamage(params.damage) : "";
   badge(field("state"), ...filterState(params));
-  element.querySelector(".used").value = params.count / params.capacity || 0;
   const rebuild = element.querySelector(".rebuild");
   rebuild.hidden = !params.rebuilding;
   rebuild.value = params.rebuild_progress ?? 0;
@@ -145,15 +182,68 @@ function show({ element, samples }, set, params) {
   if (!exact) drawCurve(svg, params);
 }
 
+async function showHosts(name, panel) {
+  const { hosts } = await api(`sets/${name}/hosts`, { patient: true });
+  const rows = hosts.map(({ host, count }) => [host, whole(count)]);
+  panel.replaceChildren(rows.length ? table(["Host", "Keys"], rows) : "None of this set's keys is a URL.");
+}
+
+async function showSetAside(name, panel, cursor = "", message = "") {
+  const page = await api(`sets/${name}/set-aside?limit=${PAGE_KEYS}&cursor=${cursor}`);
+  const requeue = (text, body) =>
+    button(text, () =>
+      inPanel(panel, async () => {
+        const { requeued } = await api(`sets/${name}/requeue`, { body, patient: true });
+        await showSetAside(name, panel, "", `Requeued ${counted(requeued, "key")}.`);
+      }),
+    );
+  const rows = page.keys.map((key, at) => [
+    key.hex ? `hex ${key.hex}` : String(key),
+    page.reasons[at] ?? NONE,
+    whole(page.attempts[at]),
+    requeue("Requeue", { keys: [key] }),
+  ]);
+  const reasons = [...new Set(page.reasons)].filter((reason) => reason !== null).slice(0, 5);
+  const actions = [
+    requeue("Requeue all", { all: true }),
+    ...reasons.map((reason) => requeue(`Requeue all with ${reason}`, { reasons: [reason] })),
+  ];
+  if (page.cursor) {
+    actions.push(button("Next page", () => inPanel(panel, () => showSetAside(name, panel, page.cursor))));
+  }
+  const list = [table(["Key", "Reason", "Attempts", ""], rows), make("p", "row", ...actions)];
+  panel.replaceChildren(
+    ...(message ? [make("p", "good", message)] : []),
+    ...(rows.length ? list : [make("p", "", "No key is set aside.")]),
+  );
+}
+
+const inPanel = (panel, work) => work().catch((error) => panel.replaceChildren(make("p", "bad", error.message)));
+
+function newCard(name) {
+  const element = byId("set").content.firstElementChild.cloneNode(true);
+  element.querySelector("h2").textContent = element.dataset.set = name;
+  for (const [kind, show] of Object.entries({ hosts: showHosts, aside: showSetAside })) {
+    const toggle = element.querySelector(`[data-action="${kind}"]`);
+    const panel = element.querySelector(`[data-panel="${kind}"]`);
+    toggle.addEventListener("click", async () => {
+      panel.hidden = !panel.hidden;
+      toggle.ariaExpanded = !panel.hidden;
+      if (panel.hidden) return;
+      panel.replaceChildren("Reading the set\u2026");
+      toggle.disabled = true;
+      await inPanel(panel, () => show(name, panel));
+      toggle.disabled = false;
+    });
+  }
+  return { element, samples: [] };
+}
+
 function listSets(names) {
   if (names.join() === [...cards.keys()].join()) return;
   const before = new Map(cards);
   cards.clear();
-  for (const name of names) {
-    const element = byId("set").content.firstElementChild.cloneNode(true);
-    element.querySelector("h2").textContent = element.dataset.set = name;
-    cards.set(name, before.get(name) ?? { element, samples: [] });
-  }
+  for (const name of names) cards.set(name, before.get(name) ?? newCard(name));
   byId("sets").replaceChildren(...[...cards.values()].map((card) => card.element));
   const select = byId("lookup-set");
   const chosen = select.value || "default";
@@ -161,24 +251,32 @@ function listSets(names) {
 }
 
 async function refreshSets() {
-  const { sets } = await api("sets");
-  listSets(sets.map((set) => set.name));
-  byId("lookup").hidden = sets.length === 0;
-  for (const set of sets) {
-    try {
-      show(cards.get(set.name), set, await api(`sets/${set.name}/params`));
-    } catch (error) {
-      // A set that was deleted just now leaves the list at the next refresh.
-      if (error.status !== 404) throw error;
-    }
-  }
+  const find = byId("find").value;
+  const overview = await api(`status.json?find=${encodeURIComponent(find)}`);
+  const { shown, disk_used_bytes: disk } = overview;
+  fill(byId("totals"), overview, {
+    ...activity(totalSamples, overview),
+    sets: `in ${counted(overview.sets, "set")}`,
+    disk: disk ? size(disk) : NONE,
+    free: disk ? `${size(overview.disk_free_bytes)} free` : "in the shared store",
+  });
+  listSets(shown.map((set) => set.name));
+  for (const set of shown) showSet(cards.get(set.name), set);
+  const isPart = overview.found > shown.length;
+  byId("search").hidden = !(isPart || find || document.activeElement === byId("find"));
+  byId("shown").textContent = isPart
+    ? `Showing ${shown.length} of ${whole(overview.found)}: those that need attention, then the largest`
+    : `Found ${counted(overview.found, "set")}`;
+  byId("lookup").hidden = shown.length === 0;
+  byId("report").hidden = !byId("login").hidden;
+  byId("change-token").hidden = !token;
 }
 
 function askForToken(problem) {
   token = null;
   sessionStorage.removeItem("token");
   listSets([]);
-  byId("lookup").hidden = true;
+  byId("report").hidden = byId("change-token").hidden = true;
   byId("login").hidden = false;
   byId("login-error").textContent = problem;
   byId("token").focus();
@@ -199,7 +297,7 @@ async function refresh() {
   byId("trouble").hidden = !trouble;
   byId("trouble").textContent =
     trouble instanceof Refusal ? trouble.message : "The server does not answer.";
-  byId("sets").classList.toggle("stale", Boolean(unread));
+  byId("report").classList.toggle("stale", Boolean(unread));
 }
 
 function describe(entry) {
@@ -207,6 +305,8 @@ function describe(entry) {
   const facts = [`first seen ${entry.first_seen}`];
   if (entry.expires_at) facts.push(`expires ${entry.expires_at}`);
   if (entry.state) facts.push(entry.state.replace("_", " "), `attempt ${entry.attempts}`);
+  if (entry.reason) facts.push(`reason ${entry.reason}`);
+  if (entry.version) facts.push(`version ${entry.version}`);
   if (entry.lease) facts.push(`lease ${entry.lease}`);
   if ("payload" in entry) facts.push(`payload ${JSON.stringify(entry.payload)}`);
   return `${facts.join(", ")}.`;
@@ -215,13 +315,11 @@ function describe(entry) {
 byId("lookup").addEventListener("submit", async (event) => {
   event.preventDefault();
   const key = byId("key").value;
-  const verdict = await api(`sets/${byId("lookup-set").value}/lookup`, { key }).then(
+  const verdict = await api(`sets/${byId("lookup-set").value}/lookup`, { body: { key } }).then(
     (answer) => describe(answer.entries),
     (error) => error.message,
   );
-  const quoted = document.createElement("code");
-  quoted.textContent = key;
-  byId("found").replaceChildren(quoted, `: ${verdict}`);
+  byId("found").replaceChildren(make("code", "", key), `: ${verdict}`);
 });
 
 byId("login").addEventListener("submit", (event) => {
@@ -234,10 +332,16 @@ byId("login").addEventListener("submit", (event) => {
   byId("login").hidden = true;
 });
 
+byId("change-token").addEventListener("click", () => askForToken(""));
+
+let wake = () => {};
+byId("find").addEventListener("input", () => wake());
+
 for (;;) {
+  const typed = new Promise((resolve) => (wake = resolve));
   const started = performance.now();
   if (!document.hidden) await refresh();
   // With many sets a refresh is slow, and the page must not become a load of its own.
-  const pause = Math.min(Math.max(REFRESH_MS, 2 * (performance.now() - started)), 5 * REFRESH_MS);
-  await new Promise((resolve) => setTimeout(resolve, pause));
+  const pause = Math.min(Math.max(REFRESH_MS, 4 * (performance.now() - started)), LONGEST_PAUSE_MS);
+  await Promise.race([typed, new Promise((resolve) => setTimeout(resolve, pause))]);
 }

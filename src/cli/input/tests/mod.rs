@@ -1,14 +1,14 @@
+mod misread;
 mod tables;
 
 use std::io::{self, Read, Write};
 
-use flate2::Compression;
-use flate2::write::GzEncoder;
+use niffler::Format;
 
 use super::*;
 use crate::model::MAX_KEY_BYTES;
 use crate::wire::json;
-use crate::wire::key::{JsonKey, MAX_LINE_BYTES};
+use crate::wire::key::JsonKey;
 
 /// Gives one byte a read.
 struct Trickle<'a>(&'a [u8]);
@@ -19,21 +19,27 @@ impl Read for Trickle<'_> {
     }
 }
 
+fn batches(name: &str, file: impl Read, options: &InputOptions) -> (Vec<Lines>, Result<()>) {
+    let mut batches = Vec::new();
+    let ended = super::read(name, file, options, |batch| {
+        batches.push(batch);
+        true
+    });
+    (batches, ended)
+}
+
 /// Each key, `!N` for a bad line N, and `error: ...` for the end of a file that cannot be read.
 fn events(file: impl Read, options: &InputOptions) -> Vec<String> {
     let (mut keys, mut bad) = (Vec::new(), Vec::new());
-    for batch in InputReader::new("f", file, options).unwrap() {
-        match batch {
-            Ok(batch) => {
-                keys.extend(batch.keys().map(|key| match str::from_utf8(key) {
-                    Ok(text) => text.to_owned(),
-                    Err(_) => key.escape_ascii().to_string(),
-                }));
-                bad.extend(batch.bad.iter().map(|bad| format!("!{}", bad.line)));
-            }
-            Err(error) => bad.push(format!("error: {error}")),
-        }
+    let (batches, ended) = batches("f", file, options);
+    for batch in batches {
+        keys.extend(batch.keys().map(|key| match str::from_utf8(key) {
+            Ok(text) => text.to_owned(),
+            Err(_) => key.escape_ascii().to_string(),
+        }));
+        bad.extend(batch.bad.iter().map(|bad| format!("!{}", bad.line)));
     }
+    bad.extend(ended.err().map(|error| format!("error: {error}")));
     [keys, bad].concat()
 }
 
@@ -56,10 +62,8 @@ fn assert_refused(file: impl AsRef<[u8]>, options: &InputOptions, why: &str) {
 
 /// The reason for the first bad line.
 fn reason(file: impl AsRef<[u8]>, options: &InputOptions) -> String {
-    let batches = InputReader::new("f", file.as_ref(), options)
-        .unwrap()
-        .flatten();
-    let first = batches.flat_map(|batch| batch.bad).next();
+    let (batches, _) = batches("f", file.as_ref(), options);
+    let first = batches.into_iter().flat_map(|batch| batch.bad).next();
     first.unwrap().why.into()
 }
 
@@ -70,9 +74,16 @@ fn with(change: impl FnOnce(&mut InputOptions)) -> InputOptions {
 }
 
 fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    compressed(Format::Gzip, bytes)
+}
+
+fn compressed(format: Format, bytes: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut file = Vec::new();
+    let mut encoder =
+        niffler::get_writer(Box::new(&mut file), format, niffler::Level::One).unwrap();
     encoder.write_all(bytes.as_ref()).unwrap();
-    encoder.finish().unwrap()
+    drop(encoder);
+    file
 }
 
 fn utf16(text: &str, order: fn(u16) -> [u8; 2]) -> Vec<u8> {
@@ -105,6 +116,48 @@ fn every_way_of_saving_gives_the_same_keys() {
     for empty in [&b""[..], b"\xef\xbb\xbf", b"\xff\xfe", &gzip("")] {
         assert!(read(empty, &InputOptions::default()).is_empty());
     }
+}
+
+#[test]
+fn each_compression_is_read_to_its_last_stream_or_fails() {
+    let options = InputOptions::default();
+    for format in [Format::Gzip, Format::Zstd, Format::Lzma, Format::Bzip] {
+        let streams = ["", "a\nb", "", "c\nd\n"].map(|text| compressed(format, text));
+        let file = streams.concat();
+        assert_eq!(read(&file, &options), ["a", "bc", "d"], "{format:?}");
+        assert_refused(&file[..file.len() - 3], &options, "cut short");
+        assert_refused([&file, &b"more keys\n"[..]].concat(), &options, "damaged");
+        assert_refused(gzip(&file), &options, "compressed twice");
+    }
+    assert_eq!(read("BZh9\nBZ1\n", &options), ["BZh9", "BZ1"]);
+}
+
+#[test]
+fn a_field_gives_its_string_or_number() {
+    let options = with(|o| o.syntax = Syntax::Field("url".into()));
+    let page = "x".repeat(2 * MAX_LINE_BYTES);
+    let good = format!(
+        "{{\"url\": \"a\\/\", \"in\": {{\"url\": 1}}}}\r\n\n{{\"\\u0075rl\": 18446744073709551615}}\n\
+         {{\"page\": \"{page}\", \"url\": \"b\"}}"
+    );
+    assert_eq!(
+        events(good.as_bytes(), &options),
+        ["a/", "18446744073709551615", "b"]
+    );
+    let bad = [
+        r#"{"link": "a"}"#,
+        r#"{"url": null}"#,
+        r#"{"url": ["a"]}"#,
+        r#"{"url": " "}"#,
+        r#"{"url": "a\nb"}"#,
+        r#"{"url": "a", "url": "b"}"#,
+        r#"{"url": "a"}{"url": "b"}"#,
+        r#""a""#,
+    ];
+    for line in bad {
+        assert_eq!(read(line, &options), ["!1"], "{line}");
+    }
+    assert_refused("[\n{\"url\": \"a\"}\n]", &options, "jq");
 }
 
 #[test]
@@ -156,26 +209,18 @@ fn files_that_would_be_misread_are_refused() {
         assert_refused(file, &text, "CR alone");
         assert_refused(file, &InputOptions::default(), "CR alone");
     }
-    for file in [&b"PK\x03\x04\na\n"[..], b"\xfd7zXZ\0", b"BZh91AY&SY"] {
-        assert_refused(file, &text, "archive");
-        assert!(
-            !read(file, &InputOptions::default())
-                .concat()
-                .contains("error")
-        );
-    }
 }
 
 #[test]
 fn text_holds_no_cr_or_nul() {
-    let file = "a\rb\nurls.txt\0\0ustar\0c\nd\n";
+    let file = "/a\rb\n/c\0d\n/e\n";
     for options in [
         with(|o| o.utf8_only = true),
         with(|o| o.kind = KeyKind::Url),
     ] {
-        assert_eq!(read(file, &options), ["d", "!1", "!2"]);
+        assert_eq!(read(file, &options), ["/e", "!1", "!2"]);
         assert!(reason(file, &options).contains("CR alone"));
-        assert!(reason(&file[4..], &options).contains("archive"));
+        assert!(reason(file.replace('\r', ""), &options).contains("NUL"));
     }
     assert_eq!(read(file, &InputOptions::default()).join("\n") + "\n", file);
 }
@@ -258,10 +303,15 @@ fn what_is_written_reads_back_as_the_same_keys() {
                 file.push(b'\n');
             }
             let options = with(|o| (o.syntax, o.kind, o.utf8_only) = (syntax, kind, true));
-            let batches: Vec<_> = InputReader::new("f", &file[..], &options)
-                .unwrap()
-                .flatten()
-                .collect();
+            let is_vouched_for = true;
+            let (batches, _) = batches(
+                "f",
+                &file[..],
+                &InputOptions {
+                    is_vouched_for,
+                    ..options
+                },
+            );
             assert_eq!(
                 batches.iter().flat_map(Lines::keys).collect::<Vec<_>>(),
                 keys

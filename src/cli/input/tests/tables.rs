@@ -21,6 +21,49 @@ fn a_column_is_found_by_name_or_number() {
 }
 
 #[test]
+fn a_name_finds_its_delimiter() {
+    let by_name = csv("url", None, false);
+    for file in [
+        "id;url\n1,5;a,b\n",
+        "Report, May\n\n;;\n\"title, long\";\"URL\"\nx;a,b\n",
+        "\turl\n0\ta,b\n",
+        "url|n;m\na,b|1;2\n",
+        "sep=;\nurl\na,b\n",
+    ] {
+        assert_eq!(read(file, &by_name), ["a,b"], "{file}");
+    }
+    assert_eq!(read("url\na;b|c\n", &by_name), ["a;b|c"]);
+    let (titled, _) = batches("f", &b"Report\nMay\nurl\na\n"[..], &by_name);
+    assert_eq!(titled[0].title_rows, 2);
+}
+
+#[test]
+fn a_list_of_urls_is_one_column() {
+    let urls = [
+        "https://a.example/p;jsessionid=1",
+        "https://a.example/a|b;c",
+    ];
+    assert_eq!(read(urls.join("\n"), &csv("1", None, false)), urls);
+    let table = "https://a.example/p;jsessionid=1;41\n";
+    assert_refused(table, &csv("1", None, false), "--delimiter");
+}
+
+#[test]
+fn a_row_is_long_up_to_its_limit() {
+    let file = |length: usize| {
+        let page = io::repeat(b'x').take(length as u64);
+        b"url,page\na,\"".chain(page).chain(&b"\"\nb,\n"[..])
+    };
+    let by_name = csv("url", None, false);
+    assert_eq!(events(file(2 << 20), &by_name), ["a", "b"]);
+    let refused = events(file(MAX_RECORD_BYTES + (1 << 20)), &by_name).concat();
+    assert!(
+        refused.contains("line 2 is longer than 32 MiB"),
+        "{refused}"
+    );
+}
+
+#[test]
 fn a_bad_row_is_named_by_its_first_line() {
     for end in ["\n", "\r\n"] {
         let file = "id,url\n1\n\n\"2\n2\",a,b\n3,\n4,\"a\nb\"\n5,ok\n".replace('\n', end);
@@ -32,7 +75,7 @@ fn a_bad_row_is_named_by_its_first_line() {
 #[test]
 fn tables_that_would_be_misread_are_refused() {
     let by_name = csv("url", None, false);
-    assert_refused("id;url\n1;a\n", &by_name, "--delimiter");
+    assert_refused("id;link\n1;a\n", &by_name, "named \"url\"");
     assert_refused("1;a\n", &csv("1", None, false), "--delimiter");
     assert_refused("url,URL\na,b\n", &by_name, "two columns");
     assert_refused("url,note\na,x\nb,\"y\nc,z\n", &by_name, "line 3 opens");
@@ -88,6 +131,8 @@ fn spaces_after_the_delimiter_are_not_part_of_the_key() {
         assert_eq!(read(file, &options), ["a", "a", " b"]);
     }
     assert_eq!(read("id,url\n1, a\n", &csv("url", None, false)), [" a"]);
+    let spanning = "note, url\n \"x,\", a\n \"1\n2\", b\n";
+    assert_eq!(read(spanning, &csv("url", None, false)), ["a", "b"]);
 }
 
 #[test]
@@ -107,8 +152,8 @@ fn joined_files_and_sep_lines_give_only_their_keys() {
         assert_eq!(read("url\na\nurl\n", &options), ["a", "!3"]);
         let kind = KeyKind::Url;
         assert_eq!(
-            read("url\na\nurl\n", &InputOptions { kind, ..options }),
-            ["a"]
+            read("url\n/a\nurl\n", &InputOptions { kind, ..options }),
+            ["/a"]
         );
     }
 }

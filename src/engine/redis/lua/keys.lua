@@ -115,27 +115,34 @@ function ops.status()
   return {call('HLEN', ROWS), #expired(1), due, call('HGETALL', HOLDERS)}
 end
 
--- The next cursor, the number of rows, and some keys: `all` that have a row, the `live` ones, or
--- the live ones `described`. `range` is a glob pattern for HSCAN, or the upper bound where the store
--- keeps fields in order.
+local function is_in_state(key, entry, state)
+  if sub(entry, 1, 16) ~= SET_ASIDE then return state == 'unfinished' end
+  return state == 'set_aside' and is_live(key, call('HGET', ROWS, key), entry)
+end
+
+-- The next cursor, the size of the scanned hash, and some keys: `all` that have a row, the `live`
+-- ones, the live ones `described`, or those that are `unfinished` or `set_aside`. `range` is a glob
+-- pattern for HSCAN, or the upper bound where the store keeps fields in order.
 function ops.page(form, ordered, cursor, range, count)
-  local found
+  local hash, found = (form == 'unfinished' or form == 'set_aside') and UNFINISHED or ROWS, nil
   if ordered == '1' then
-    found = call('HRANGEBYLEX', ROWS, cursor, range, 'LIMIT', 0, count)
+    found = call('HRANGEBYLEX', hash, cursor, range, 'LIMIT', 0, count)
     cursor = #found > 0 and '(' .. found[#found - 1] or '0'
   else
-    cursor, found = unpack(call('HSCAN', ROWS, cursor, 'MATCH', range, 'COUNT', count))
+    cursor, found = unpack(call('HSCAN', hash, cursor, 'MATCH', range, 'COUNT', count))
   end
   local list = {}
   for i = 1, #found, 2 do
-    local key, row = found[i], found[i + 1]
-    if form == 'described' and is_live(key, row) then
-      push(list, {key, row, call('HGET', UNFINISHED, key) or ''})
-    elseif form == 'all' or (form == 'live' and is_live(key, row)) then
+    local key, value = found[i], found[i + 1]
+    if hash == UNFINISHED then
+      if is_in_state(key, value, form) then push(list, key) end
+    elseif form == 'described' and is_live(key, value) then
+      push(list, {key, value, call('HGET', UNFINISHED, key) or ''})
+    elseif form == 'all' or (form == 'live' and is_live(key, value)) then
       push(list, key)
     end
   end
-  return {cursor, call('HLEN', ROWS), list}
+  return {cursor, call('HLEN', hash), list}
 end
 
 -- (key, row, entry) triples from a backup follow.

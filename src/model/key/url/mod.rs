@@ -12,7 +12,8 @@ use crate::{Error, Result};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UrlRules {
-    /// Stored with the set, so that later rules never change which of its keys are equal.
+    /// Stored with the set, so that later rules never change which of its keys are equal. Version 1
+    /// keeps an empty `#!`, and to it `;` does not part parameters.
     pub version: u32,
     pub keep_fragment: bool,
     pub sort_query: bool,
@@ -23,7 +24,7 @@ pub struct UrlRules {
 impl Default for UrlRules {
     fn default() -> Self {
         Self {
-            version: 1,
+            version: 2,
             keep_fragment: false,
             sort_query: false,
             drop_params: Vec::new(),
@@ -38,14 +39,20 @@ impl UrlRules {
         let Some(url) = plain::without_fragment(text, self.keep_fragment) else {
             return self.canonical_by_parsing(text).map(Cow::Owned);
         };
-        match self.changes_queries().then(|| url.split_once('?')) {
-            Some(Some((page, query))) => {
+        if !self.changes_queries() {
+            return Some(Cow::Borrowed(url));
+        }
+        if self.drops_at_semicolons() && url.contains(';') {
+            return self.canonical_by_parsing(text).map(Cow::Owned);
+        }
+        match url.split_once('?') {
+            Some((page, query)) => {
                 let mut out = String::with_capacity(url.len());
                 out.push_str(page);
                 self.push_query(&mut out, query);
                 Some(Cow::Owned(out))
             }
-            _ => Some(Cow::Borrowed(url)),
+            None => Some(Cow::Borrowed(url)),
         }
     }
 
@@ -70,7 +77,7 @@ impl UrlRules {
     pub fn canonical_prefix(&self, prefix: &str) -> Result<String> {
         // A prefix stops in mid-URL. With one more character after it, its last `.` is not taken
         // for a dot segment, nor its last space trimmed, nor its last `#` dropped.
-        let more = if prefix.ends_with('#') { '!' } else { '~' };
+        let more = if prefix.ends_with('#') { '/' } else { '~' };
         let longer = format!("{prefix}{more}");
         let lossless = Self {
             version: self.version,
@@ -105,7 +112,14 @@ impl UrlRules {
 
     fn serialise(&self, url: &Url) -> String {
         let mut out = String::with_capacity(url.as_str().len());
-        push_normalised(&mut out, &url[..Position::AfterPath]);
+        push_normalised(&mut out, &url[..Position::BeforePath]);
+        let path_start = out.len();
+        push_normalised(&mut out, url.path());
+        if self.drops_at_semicolons() && url.has_host() && url.path().contains(';') {
+            let path = out.split_off(path_start);
+            let segments = path.split('/').map(|segment| self.path_segment(segment));
+            out.push_str(&Vec::from_iter(segments).join("/"));
+        }
         match url.query() {
             Some(query) if self.changes_queries() => {
                 let mut normalised = String::with_capacity(query.len());
@@ -115,8 +129,10 @@ impl UrlRules {
             _ => push_normalised(&mut out, &url[Position::AfterPath..Position::AfterQuery]),
         }
         // A fragment that starts with `/` or `!` is a route of a single-page application.
-        let kept = |fragment: &&str| self.keep_fragment || fragment.starts_with(['/', '!']);
-        if let Some(fragment) = url.fragment().filter(kept) {
+        let is_route =
+            |text: &str| text.starts_with(['/', '!']) && (text != "!" || self.version < 2);
+        if let Some(fragment) = (url.fragment()).filter(|text| self.keep_fragment || is_route(text))
+        {
             out.push('#');
             push_normalised(&mut out, fragment);
         }
@@ -127,29 +143,89 @@ impl UrlRules {
         self.sort_query || !self.drop_params.is_empty()
     }
 
+    fn drops_at_semicolons(&self) -> bool {
+        self.version >= 2 && !self.drop_params.is_empty()
+    }
+
+    /// A segment of a path without the `;name=value` parameters that are to be dropped.
+    fn path_segment(&self, segment: &str) -> String {
+        // A `*` alone is how users drop the query, and `/cars;colour=red` is a page of its own.
+        let patterns = (self.drop_params.iter()).filter(|pattern| pattern.contains(|c| c != '*'));
+        let is_dropped = |part: &str| part.contains('=') && matches_any(patterns.clone(), part);
+        let parts = segment.split(';').enumerate();
+        let kept = parts.filter(|&(index, part)| index == 0 || !is_dropped(part));
+        let kept = Vec::from_iter(kept.map(|(_, part)| part)).join(";");
+        // What is left of `..;sid=1` would step up to another folder.
+        if matches!(&*kept, "." | "..") {
+            return segment.into();
+        }
+        kept
+    }
+
+    /// What is left of the text between two `&`. Some sites part their parameters with `;` too, so
+    /// what follows a dropped parameter's `;` may name the page.
+    fn query_pair<'a>(&self, pair: &'a str) -> Option<Cow<'a, str>> {
+        let is_kept = |part: &&str| !matches_any(self.drop_params.iter(), part);
+        if !(self.drops_at_semicolons() && pair.contains(';')) {
+            return Some(pair).filter(is_kept).map(Cow::from);
+        }
+        let kept = Vec::from_iter(pair.split(';').filter(is_kept)).join(";");
+        (!kept.is_empty()).then_some(kept.into())
+    }
+
     /// Drops and sorts the parameters of a query whose escapes are normalised.
     fn push_query(&self, out: &mut String, query: &str) {
-        fn name(pair: &str) -> &str {
-            pair.split_once('=').map_or(pair, |(name, _)| name)
-        }
-        let mut pairs: Vec<&str> = query.split('&').collect();
-        pairs.retain(|pair| !self.drops(name(pair)));
+        let mut pairs = Vec::from_iter(query.split('&').filter_map(|pair| self.query_pair(pair)));
         if self.sort_query {
             // Stable, because the order of a repeated parameter's values can matter.
-            pairs.sort_by_key(|pair| name(pair));
+            pairs.sort_by(|a, b| name_of(a).cmp(name_of(b)));
         }
         for (index, pair) in pairs.iter().enumerate() {
             out.push(if index == 0 { '?' } else { '&' });
             out.push_str(pair);
         }
     }
+}
 
-    /// A pattern may spell a name with its escapes or without.
-    fn drops(&self, name: &str) -> bool {
-        let matches = |name: &str| self.drop_params.iter().any(|pattern| glob(pattern, name));
-        matches(name)
-            || name.contains('%')
-                && form_urlencoded::parse(name.as_bytes()).any(|(decoded, _)| matches(&decoded))
+fn name_of(parameter: &str) -> &str {
+    parameter
+        .split_once('=')
+        .map_or(parameter, |(name, _)| name)
+}
+
+/// A pattern may spell a parameter's name with its escapes or without.
+fn matches_any<'a>(patterns: impl Iterator<Item = &'a String> + Clone, parameter: &str) -> bool {
+    let name = name_of(parameter);
+    let matches = |name: &str| patterns.clone().any(|pattern| glob(pattern, name));
+    matches(name)
+        || name.contains('%')
+            && form_urlencoded::parse(name.as_bytes()).any(|(decoded, _)| matches(&decoded))
+}
+
+/// The start of a key, through the `/`, `?` or `#` that follows its host. It decides the host.
+pub fn origin(key: &[u8]) -> Option<&[u8]> {
+    let host_start = memchr::memchr(b'/', key)? + 2;
+    let rest = key
+        .get(host_start..)
+        .filter(|_| key[..host_start].ends_with(b"://"))?;
+    let end = memchr::memchr3(b'/', b'?', b'#', rest);
+    Some(end.map_or(key, |end| &key[..=host_start + end]))
+}
+
+/// The host of an [`origin`], as a browser would spell it.
+pub fn host(origin: &[u8]) -> Option<Cow<'_, [u8]>> {
+    if let Some((host, _)) = plain::host_and_rest(origin) {
+        return Some(host.into());
+    }
+    let url = Url::parse(str::from_utf8(origin).ok()?).ok()?;
+    Some(url.host_str()?.as_bytes().to_vec().into())
+}
+
+/// Whether a prefix starts like `shop.example` or `localhost:8080`, which no canonical URL does.
+pub fn lacks_scheme(prefix: &str) -> bool {
+    match prefix.split_once(':') {
+        Some((_, rest)) => rest.starts_with(|c: char| c.is_ascii_digit()),
+        None => true,
     }
 }
 

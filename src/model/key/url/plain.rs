@@ -27,16 +27,23 @@ const CLASSES: [u8; 256] = {
     classes
 };
 
-/// The URL up to its fragment, if that much is canonical and the fragment is one to drop.
+/// The host, and all from the path on, if the URL is canonical up to there.
 #[inline]
-pub(super) fn without_fragment(text: &str, keep_fragment: bool) -> Option<&str> {
-    let (rest, default_port) = match text.as_bytes() {
+pub(super) fn host_and_rest(url: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (rest, default_port) = match url {
         [b'h', b't', b't', b'p', b's', b':', b'/', b'/', rest @ ..] => (rest, 443),
         [b'h', b't', b't', b'p', b':', b'/', b'/', rest @ ..] => (rest, 80),
         _ => return None,
     };
     let (host, rest) = rest.split_at(rest.iter().position(|&b| class(b) != 0)?);
     let (port, rest) = rest.split_at(rest.iter().position(|&b| b == b'/')?);
+    (is_plain_host(host) && is_plain_port(port, default_port)).then_some((host, rest))
+}
+
+/// The URL up to its fragment, if that much is canonical and the fragment is one to drop.
+#[inline]
+pub(super) fn without_fragment(text: &str, keep_fragment: bool) -> Option<&str> {
+    let (_, rest) = host_and_rest(text.as_bytes())?;
     let (rest, fragment) = rest.split_at(memchr::memchr(b'#', rest).unwrap_or(rest.len()));
     let (path, query) = rest.split_at(memchr::memchr(b'?', rest).unwrap_or(rest.len()));
     let is_dropped = match *fragment {
@@ -45,8 +52,6 @@ pub(super) fn without_fragment(text: &str, keep_fragment: bool) -> Option<&str> 
         [_, first, ..] => !keep_fragment && is_unreserved(first),
     };
     let is_plain = is_dropped
-        && is_plain_host(host)
-        && is_plain_port(port, default_port)
         && is_plain_part(path, NOT_PATH)
         && is_plain_part(query, NOT_QUERY)
         && !has_pair(path, *b"/.");

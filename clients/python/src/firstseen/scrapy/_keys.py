@@ -28,6 +28,10 @@ _PLAIN_URL = re.compile(
     re.ASCII | re.VERBOSE,
 )
 
+# Scrapy reads `?sid=9f;topic=1` as one value and escapes it, so `drop_params` would drop the topic
+# too. It leaves no `;` in a query, so restoring these merges no two of its URLs.
+_ESCAPED_PARAMETER = re.compile(r"%3B([\w.-]+)%3D", re.ASCII)
+
 # All that Scrapy's own fingerprint may depend on beside the method, the URL and the body.
 _FINGERPRINTED_META = ("download_handler", "verbatim_url")
 
@@ -69,6 +73,9 @@ class Keys:
         url, content = canonicalize_url(request.url), _content(request)
         if not _PLAIN_URL.fullmatch(url) or self._depends_on_meta(request):
             content = self._fingerprint(request).hex()
+        elif "%3B" in url:
+            page, mark, query = url.partition("?")
+            url = page + mark + _ESCAPED_PARAMETER.sub(r";\1=", query)
         return url + _MARK + content if content else url
 
     def _depends_on_meta(self, request: Request) -> bool:

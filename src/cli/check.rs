@@ -1,0 +1,44 @@
+//! `firstseen check`
+
+use std::io::{self, IsTerminal};
+
+use super::Outcome;
+use super::connect::{SetArgs, WORKER_TOKEN};
+use super::files::FileArgs;
+use super::output::Output;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  firstseen check --set pages links.txt > unseen.txt
+  firstseen check --set pages --seen --column url report.csv
+
+It changes nothing, so a key that is repeated in the input is printed each time.
+Exit codes: 0 done; 1 failed; 3 done, but for the bad lines that it named.")]
+pub struct CheckArgs {
+    /// Print the keys that are stored, in place of those that are not
+    #[arg(long)]
+    seen: bool,
+
+    #[command(flatten)]
+    files: FileArgs,
+
+    #[command(flatten)]
+    target: SetArgs,
+}
+
+pub fn run(args: CheckArgs) -> Outcome {
+    let mut output = Output::new()?;
+    let input = args
+        .files
+        .find(&args.target.console, io::stdout().is_terminal())?;
+    let mut input = input.utf8_only();
+    let (remote, set) = args.target.connect(WORKER_TOKEN, &input.console)?;
+    let totals = input.for_each(set.key_kind(), |lines, _| {
+        let present = remote.call(set.check(lines.keys()))?;
+        let present = lines.answers(present);
+        output.gather(lines, present.iter().map(|&is| is == Some(args.seen)));
+        output.print()?;
+        Ok(present.iter().filter(|&&is| is == Some(true)).count() as u64)
+    })?;
+    Ok(totals.report(&input.console, ["stored", "not stored"]))
+}

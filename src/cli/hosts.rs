@@ -1,0 +1,38 @@
+//! `firstseen hosts`
+
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
+
+use super::Outcome;
+use super::connect::{ADMIN_TOKEN, SetArgs};
+use super::output::print_table;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  firstseen hosts --set pages --limit 5
+
+Each line has a host and its number of keys, over all schemes and ports. In a pipe they are parted by
+a tab, with no heading. It reads the whole set, and needs the admin token if the server has tokens.")]
+pub struct HostsArgs {
+    /// How many hosts to print
+    #[arg(long, value_name = "N", default_value = "20")]
+    limit: NonZeroUsize,
+
+    #[command(flatten)]
+    target: SetArgs,
+}
+
+pub fn run(args: HostsArgs) -> Outcome {
+    let console = args.target.console.start_waiting();
+    let (remote, set) = args.target.connect(ADMIN_TOKEN, &console)?;
+    let hosts = remote.call(set.hosts(args.limit.get()))?;
+    if hosts.is_empty() {
+        console.summary("found no URL in the set");
+    }
+    drop(console);
+    let rows = hosts
+        .into_iter()
+        .map(|one| [one.host, one.count.to_string()]);
+    print_table(["HOST", "KEYS"], rows.collect())?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,137 @@
+//! Recognises input that would be misread as keys, and names the flag that would read it.
+
+use super::lines::trim;
+use super::open::{COMPRESSED, Magic, format_of};
+use super::{InputOptions, Syntax};
+use crate::model::KeyKind;
+
+const WHAT_IS_READ: &str = "Keys are read from lines of text, from CSV with --column, or from JSON \
+    lines with --field, each plain or compressed with gzip, zstd, xz or bzip2";
+
+const OVERRIDE: &str = "--format lines takes each line as it is";
+
+#[rustfmt::skip]
+const BINARY: [Magic; 13] = [
+    ("a zip archive or a spreadsheet, such as xlsx", b"PK\x03\x04"),
+    ("an empty zip archive", b"PK\x05\x06"),
+    ("an xls spreadsheet or another Office file", b"\xd0\xcf\x11\xe0"),
+    ("a 7z archive", b"7z\xbc\xaf\x27\x1c"),
+    ("a rar archive", b"Rar!\x1a\x07"),
+    ("compressed with lz4", b"\x04\x22\x4d\x18"),
+    ("compressed with lz4", b"\x02\x21\x4c\x18"),
+    ("compressed with pzstd", b"?\x2a\x4d\x18"),
+    ("compressed with `compress`", b"\x1f\x9d"),
+    ("a Parquet file", b"PAR1\x15"),
+    ("an Arrow file", b"ARROW1\0"),
+    ("a SQLite database", b"SQLite format 3\0"),
+    ("a firstseen backup, which `firstseen restore` reads", b"firstseen backup?\0"),
+];
+
+/// In lower case.
+const MARKUP: [Magic; 7] = [
+    ("XML, such as a sitemap", b"<?xml"),
+    ("a sitemap", b"<urlset"),
+    ("a sitemap", b"<sitemapindex"),
+    ("HTML", b"<!doctype"),
+    ("HTML", b"<html"),
+    ("a WARC file", b"warc/?."),
+    ("a PDF file", b"%pdf-"),
+];
+
+/// Refuses a file by its name and the start of its text.
+pub fn check(name: &str, start: &[u8], options: &InputOptions) -> Result<(), String> {
+    if options.expects_text() && looks_wide(start) {
+        return Err(
+            "every other byte is zero, as in UTF-16 with no byte-order mark: give \
+                    --encoding utf-16le or utf-16be, or save it as UTF-8"
+                .into(),
+        );
+    }
+    if options.is_vouched_for {
+        return Ok(());
+    }
+    let mut lines = start.split(|&byte| byte == b'\n').map(trim);
+    let line = lines.find(|line| !line.is_empty()).unwrap_or_default();
+    let line = &line[..line.len().min(1024)];
+    // `dedup` on bytes is a tool for the lines of any text.
+    let markup = format_of(&line.to_ascii_lowercase(), &MARKUP).filter(|_| options.expects_text());
+    if let Some(what) = binary_format(start).or(markup) {
+        return Err(format!("it is {what}. {WHAT_IS_READ}; {OVERRIDE}"));
+    }
+    match options.syntax {
+        Syntax::Lines if options.expects_text() => match misread_as_lines(name, line, options.kind)
+        {
+            Some(why) => Err(format!("{why}; {OVERRIDE}")),
+            None => Ok(()),
+        },
+        Syntax::Field(_) if line.starts_with(b"[") => {
+            Err("it is a JSON array, not one object per line: pass it through jq -c '.[]'".into())
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn binary_format(start: &[u8]) -> Option<&'static str> {
+    let is_tar = start.get(256..262) == Some(b"\0ustar");
+    (format_of(start, &BINARY))
+        .or(format_of(start, &COMPRESSED).map(|_| "compressed twice"))
+        .or(is_tar.then_some("a tar archive"))
+}
+
+/// Undecoded UTF-16 is valid UTF-8, and would pass for keys.
+fn looks_wide(start: &[u8]) -> bool {
+    match *start {
+        [a, 0, b, 0, ..] | [0, a, 0, b, ..] => a >= b' ' && b >= b' ',
+        _ => false,
+    }
+}
+
+fn misread_as_lines(name: &str, first_line: &[u8], kind: KeyKind) -> Option<String> {
+    let name = name.to_lowercase();
+    let mut extensions = name.rsplit('.').take(name.matches('.').count());
+    let extension = extensions.find(|text| !["gz", "zst", "zstd", "xz", "bz2"].contains(text));
+    let is_no_url = kind == KeyKind::Url && !first_line.is_empty() && !may_be_url(first_line);
+    let column = "give --column the name or the number of the keys' column";
+    let json = "give --field the name of the keys' field, or --format jsonl if each line is one \
+                JSON string";
+    Some(match (extension, first_line.first()) {
+        (Some("csv" | "tsv" | "psv"), _) => format!("its name says that it is a table: {column}"),
+        (Some("json" | "jsonl" | "ndjson" | "jl"), _) => {
+            format!("its name says that it is JSON: {json}")
+        }
+        _ if first_line.contains(&0) => format!("it is not text. {WHAT_IS_READ}"),
+        (_, Some(b'{' | b'[')) if is_no_url => format!("it starts with JSON, not a URL: {json}"),
+        (_, Some(b'"')) if is_no_url => format!(
+            "it starts with a quote, not a URL: {column}, or --format jsonl for JSON strings"
+        ),
+        _ if is_no_url => format!("its first line is not a URL. If it is a table, {column}"),
+        _ => return None,
+    })
+}
+
+/// False for text that is plainly not a URL. One with no scheme, such as `shop.example/a` or `/a`,
+/// passes, as a `url` set can hold it.
+#[inline]
+pub fn may_be_url(text: &[u8]) -> bool {
+    let after_scheme = (text.strip_prefix(b"https://")).or_else(|| text.strip_prefix(b"http://"));
+    let text = after_scheme.unwrap_or(text);
+    let (start, rest) =
+        text.split_at(memchr::memchr3(b'/', b'?', b'#', text).unwrap_or(text.len()));
+    let fits_a_host = |byte: &u8| !b" ,;|\"<>{}".contains(byte);
+    if after_scheme.is_some() {
+        return start
+            .rsplit(|&byte| byte == b'@')
+            .take(1)
+            .flatten()
+            .all(fits_a_host);
+    }
+    match start.iter().position(|&byte| byte == b':') {
+        Some(colon) => {
+            let fits_a_scheme = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-._".contains(byte);
+            start[..colon].iter().all(fits_a_scheme)
+                && text.get(colon + 1).is_some_and(|&next| next != b' ')
+        }
+        None if rest.starts_with(b"# ") => false,
+        None => start.iter().all(fits_a_host) && (start.contains(&b'.') || !rest.is_empty()),
+    }
+}

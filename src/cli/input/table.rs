@@ -1,0 +1,366 @@
+//! One column of a CSV file.
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::guard::may_be_url;
+use super::lines::{Collector, too_long, trim, without_marks};
+use super::rows::{Cell, Extent, Quoting, Rows};
+use super::source::Source;
+use crate::model::{KeyKind, MAX_KEY_BYTES};
+
+const DELIMITERS: &[u8] = b",;\t|";
+
+/// How many rows may hold a title or notes above the header.
+const MAX_TITLE_ROWS: u64 = 100;
+
+/// In how many rows a column that is given by number is checked for another delimiter.
+const DOUBTED_ROWS: u64 = 10;
+
+#[derive(Debug, Clone)]
+pub struct CsvOptions {
+    /// A name from the header, or a number from 1.
+    pub column: String,
+    /// If none is given: what a `sep=` line says, or what finds the column's name, or a comma.
+    pub delimiter: Option<u8>,
+    /// Whether there is a header although the column is given by number.
+    pub header: bool,
+}
+
+pub(super) fn read(source: &mut Source, options: &CsvOptions, kind: KeyKind) -> Result<(), String> {
+    let mut table = Table::new(options, kind);
+    table.skip_to_header(source)?;
+    let rows = &mut Rows::new(source, table.delimiter.unwrap_or(b','));
+    while let Some(row) = table.read_row(rows)? {
+        rows.consume();
+        if !row.is_blank() {
+            table.take(row, rows.keys())?;
+        }
+    }
+    Ok(())
+}
+
+struct Table<'a> {
+    options: &'a CsvOptions,
+    kind: KeyKind,
+    delimiter: Option<u8>,
+    /// In lower case, unless the column is given by number.
+    name: Option<String>,
+    /// Known from the start if given by number, and otherwise once the header is found.
+    column: Option<usize>,
+    /// The header, or else the first row with a key's cell. Later rows must have its shape.
+    model: Option<Row>,
+    rows: u64,
+}
+
+/// What is kept of a row.
+#[derive(Default)]
+struct Row {
+    extent: Extent,
+    cells: usize,
+    /// The number of cells up to the last one that is not blank.
+    filled: usize,
+    /// Of the cells' texts, in any order.
+    digest: u64,
+    key: Option<KeyCell>,
+    /// Whether more than one cell holds the column's name.
+    named_twice: bool,
+    /// The delimiter that its first cell names, if that reads like Excel's `sep=;`.
+    declares: Option<u8>,
+    /// Whether a cell up to the key's seems to hold another delimiter.
+    other_delimiter: bool,
+    /// Whether a stray quote has run on to a quote on a later line.
+    runaway: bool,
+}
+
+struct KeyCell {
+    column: usize,
+    /// Up to one byte past the longest key.
+    text: Vec<u8>,
+    quoting: Quoting,
+    after_space: bool,
+}
+
+const RUNAWAY: &str =
+    "a quoted cell spans lines and has text after its closing quote: look for a stray quote";
+
+impl Row {
+    fn add(&mut self, cell: &Cell, is_key: bool) {
+        let text = trim(cell.text);
+        if !text.is_empty() {
+            self.filled = self.cells + 1;
+            self.digest = self.digest.wrapping_add(xxh3_64(text));
+        }
+        if is_key {
+            self.named_twice |= self.key.is_some();
+            self.key = Some(KeyCell {
+                column: self.cells,
+                text: cell.text[..cell.text.len().min(MAX_KEY_BYTES + 1)].to_vec(),
+                quoting: cell.quoting,
+                after_space: cell.after_space,
+            });
+        }
+        self.runaway |= cell.quoting == Quoting::Stray && cell.spans_lines();
+        self.cells += 1;
+    }
+
+    fn is_blank(&self) -> bool {
+        let says_nothing = self.filled == 0 || self.filled == 1 && self.declares.is_some();
+        says_nothing && self.extent.endless.is_none()
+    }
+
+    fn key_text(&self) -> Option<&[u8]> {
+        self.key.as_ref().map(|key| trim(&key.text))
+    }
+
+    fn with_range(&self, why: &str) -> String {
+        let Extent {
+            line, line_feeds, ..
+        } = self.extent;
+        match line_feeds {
+            0 => why.to_owned(),
+            _ => format!(
+                "{why} (the row takes up lines {line} to {})",
+                line + line_feeds
+            ),
+        }
+    }
+
+    /// Fails if it is not known where the next row starts. That matters more `before_keys`, where
+    /// the header may have been swallowed.
+    fn check_whole(&self, before_keys: bool) -> Result<(), String> {
+        let line = self.extent.line;
+        match self.extent.endless {
+            Some(why) => Err(format!(
+                "the row at line {line} {why}, so no key from there on was read"
+            )),
+            None if self.runaway && before_keys => {
+                Err(format!("at line {line}, {}", self.with_range(RUNAWAY)))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// A `;` or `|` is no delimiter where it starts a URL's `name=value`. Beside commas, one with a
+/// space after it is taken for prose.
+fn holds_other_delimiter(cell: &Cell, is_whole_row: bool) -> bool {
+    let starts_a_parameter = |rest: &[u8]| {
+        let in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-.".contains(byte);
+        rest.get(rest.iter().take_while(in_name).count()) == Some(&b'=')
+    };
+    let parts = |(at, byte): (usize, &u8)| match byte {
+        b';' | b'|' if starts_a_parameter(&cell.text[at + 1..]) => false,
+        b';' | b'|' => is_whole_row || cell.text.get(at + 1) != Some(&b' '),
+        byte => *byte == b'\t',
+    };
+    cell.quoting != Quoting::Quoted && cell.text.iter().enumerate().any(parts)
+}
+
+fn declared_delimiter(cell: &Cell, present: u8) -> Option<u8> {
+    match without_marks(cell.text).strip_prefix(b"sep=")? {
+        [] if !cell.is_last => Some(present),
+        &[byte] if DELIMITERS.contains(&byte) => Some(byte),
+        _ => None,
+    }
+}
+
+impl<'a> Table<'a> {
+    fn new(options: &'a CsvOptions, kind: KeyKind) -> Self {
+        let number = options.column.parse::<usize>().ok();
+        let column = number.and_then(|number| number.checked_sub(1));
+        Self {
+            options,
+            kind,
+            delimiter: options.delimiter,
+            name: (column.is_none()).then(|| options.column.trim().to_lowercase()),
+            column,
+            model: None,
+            rows: 0,
+        }
+    }
+
+    fn has_header(&self) -> bool {
+        self.options.header || self.name.is_some()
+    }
+
+    /// A name that is found proves the delimiter, and so does a first row that is one URL. A number
+    /// proves nothing.
+    fn doubts_delimiter(&self) -> bool {
+        let is_a_list = |row: &Row| {
+            let is_url = |key: &[u8]| key.starts_with(b"http") && may_be_url(key);
+            row.cells == 1 && !self.has_header() && row.key_text().is_some_and(is_url)
+        };
+        self.rows <= DOUBTED_ROWS
+            && self.name.is_none()
+            && self.delimiter.is_none()
+            && !self.model.as_ref().is_some_and(is_a_list)
+    }
+
+    fn read_row(&self, rows: &mut Rows) -> Result<Option<Row>, String> {
+        let (mut row, doubts_delimiter) = (Row::default(), self.doubts_delimiter());
+        let extent = rows.read(|cell| {
+            if row.cells == 0 {
+                row.declares = declared_delimiter(&cell, self.delimiter.unwrap_or(b','));
+            }
+            if doubts_delimiter && row.key.is_none() {
+                row.other_delimiter |= holds_other_delimiter(&cell, row.cells == 0 && cell.is_last);
+            }
+            let is_key = match self.column {
+                Some(column) => column == row.cells,
+                None => Some(String::from_utf8_lossy(trim(cell.text)).to_lowercase()) == self.name,
+            };
+            row.add(&cell, is_key);
+        })?;
+        Ok(extent.map(|extent| {
+            // Lines are counted by LF, so rows that end with CR alone are counted here.
+            let line = extent.line.max(self.rows + 1);
+            let extent = Extent { line, ..extent };
+            Row { extent, ..row }
+        }))
+    }
+
+    /// Settles the delimiter, and leaves the source at the first row that `take` must see. A named
+    /// column's header is the first row that has the name under any delimiter.
+    fn skip_to_header(&mut self, source: &mut Source) -> Result<(), String> {
+        loop {
+            if let Some(delimiter) = self.delimiter_that_finds_name(source)? {
+                self.delimiter = Some(delimiter);
+                return Ok(());
+            }
+            let rows = &mut Rows::new(source, self.delimiter.unwrap_or(b','));
+            match self.read_row(rows)? {
+                None if self.rows == 0 => return Ok(()),
+                Some(row) if row.is_blank() => self.delimiter = self.delimiter.or(row.declares),
+                Some(_) if self.name.is_none() => return Ok(()),
+                Some(row) if self.rows < MAX_TITLE_ROWS => {
+                    row.check_whole(true)?;
+                    self.rows += 1;
+                    rows.keys().skip_title_row();
+                }
+                _ => return Err(self.no_header()),
+            }
+            rows.consume();
+        }
+    }
+
+    /// Of several, the one that gives the most cells, or else the first.
+    fn delimiter_that_finds_name(&self, source: &mut Source) -> Result<Option<u8>, String> {
+        let candidates = match &self.delimiter {
+            _ if self.name.is_none() => &[],
+            Some(delimiter) => std::slice::from_ref(delimiter),
+            None => DELIMITERS,
+        };
+        let (mut best, mut most_cells) = (None, 0);
+        for &delimiter in candidates {
+            let row = self.read_row(&mut Rows::new(source, delimiter))?;
+            if let Some(row) = row.filter(|row| row.key.is_some() && row.cells > most_cells) {
+                (best, most_cells) = (Some(delimiter), row.cells);
+            }
+        }
+        Ok(best)
+    }
+
+    fn take(&mut self, row: Row, keys: &mut Collector) -> Result<(), String> {
+        self.rows += 1;
+        let (line, is_header) = (row.extent.line, self.model.is_none() && self.has_header());
+        let fits_commas =
+            (self.model.as_ref()).is_some_and(|model| model.cells == row.cells && row.cells > 1);
+        if row.other_delimiter && !fits_commas {
+            return Err(format!(
+                "line {line} may be parted by `;`, `|` or tabs, and not by commas: say which with \
+                 --delimiter"
+            ));
+        }
+        row.check_whole(is_header)?;
+        if is_header && row.named_twice {
+            return Err(format!(
+                "it has two columns named {:?}: give --column a number, with --header",
+                self.options.column
+            ));
+        }
+        if is_header {
+            self.column = self.column.or(row.key.as_ref().map(|key| key.column));
+            self.model = Some(row);
+        } else if row.runaway {
+            keys.bad(line, row.with_range(RUNAWAY));
+        } else if self.repeats_header(&row)? {
+            // A list of words under the heading `word` may well hold that word.
+            if row.filled == 1 && self.kind == KeyKind::Bytes {
+                keys.bad(line, "the row repeats the header, and may not be a key");
+            }
+        } else {
+            match self.key_of(&row) {
+                Ok(key) => keys.text(line, key),
+                Err(why) => keys.bad(line, row.with_range(&why)),
+            }
+            if self.model.is_none() && row.key.is_some() {
+                self.model = Some(row);
+            }
+        }
+        Ok(())
+    }
+
+    fn key_of<'r>(&self, row: &'r Row) -> Result<&'r [u8], String> {
+        let model = self.model.as_ref().unwrap_or(row);
+        // An unquoted delimiter would cut the key short, or shift another cell into its place.
+        if self.has_header() && row.filled > model.cells {
+            return Err(
+                "the row has more cells than the header: quote those that hold the delimiter"
+                    .into(),
+            );
+        }
+        let key = (row.key.as_ref()).ok_or("the row ends before the key's column")?;
+        // With no header, either of the two rows may be the one at fault.
+        if !self.has_header() && (row.filled > model.cells || row.cells < model.filled) {
+            return Err(format!(
+                "the row's width is {} and the first row's is {}: check --delimiter, and quote \
+                 the cells that hold it",
+                row.cells, model.cells
+            ));
+        }
+        let why = if key.text.len() > MAX_KEY_BYTES {
+            return Err(too_long());
+        } else if trim(&key.text).is_empty() {
+            "the key's cell is empty"
+        } else if memchr::memchr2(b'\n', b'\r', &key.text).is_some() {
+            "the key's cell holds a line break: look for a stray quote"
+        } else if key.quoting == Quoting::Stray {
+            "the key's cell has text after its closing quote: quote all of it, and double the \
+             quotes inside"
+        } else {
+            // Under a header such as `id, url`, the space belongs to the delimiter.
+            let spaced = self.has_header() && model.key.as_ref().is_some_and(|k| k.after_space);
+            return Ok(match key.quoting {
+                Quoting::None if spaced => key.text.trim_ascii_start(),
+                _ => &key.text,
+            });
+        };
+        Err(why.into())
+    }
+
+    /// Whether a row is the header again, as in files that were joined.
+    fn repeats_header(&self, row: &Row) -> Result<bool, String> {
+        match &self.model {
+            Some(header) if self.has_header() && header.digest == row.digest => {
+                if header.key_text() == row.key_text() {
+                    Ok(true)
+                } else {
+                    Err(format!(
+                        "line {} repeats the header with its columns in another order: give the \
+                         files one by one, not joined",
+                        row.extent.line
+                    ))
+                }
+            }
+            _ => Ok(false),
+        }
+    }
+
+    fn no_header(&self) -> String {
+        format!(
+            "none of its first rows has a column named {:?}: check the name, --delimiter and \
+             --encoding, or give --column a number from 1",
+            self.options.column
+        )
+    }
+}
