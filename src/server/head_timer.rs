@@ -2,7 +2,7 @@
 //!
 //! hyper has one timer for the wait between two requests and for the headers of the second. That
 //! one is set to the long wait. This one runs from a request's first byte, or on a new connection
-//! from the start.
+//! from the start. Headers that begin in one read with the request before them get the long wait.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -63,10 +63,13 @@ impl<S: AsyncRead + Unpin> AsyncRead for HeadTimer<'_, S> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
+        let before = buffer.filled().len();
         let read = Pin::new(&mut this.stream).poll_read(cx, buffer);
         if !this.progress.in_head.load(Relaxed) {
             this.timer = None;
-            let has_begun = read.is_ready() && !this.progress.in_handler.load(Relaxed);
+            // Some clients send a spare line break after a body.
+            let has_begun = !this.progress.in_handler.load(Relaxed)
+                && !buffer.filled()[before..].trim_ascii_start().is_empty();
             this.progress.in_head.store(has_begun, Relaxed);
         } else if read.is_pending() {
             let timer = (this.timer).get_or_insert_with(|| Box::pin(sleep(this.timeout)));

@@ -21,7 +21,11 @@ pub fn a_prefix_is_counted_and_exported(set: &Set) {
     assert_eq!((count("?prefix=/rel"), count("")), (json!(1), json!(6003)));
     assert!(set.export_where("?prefix=https://shop.example") == sorted(&shop));
 
-    for prefix in ["shop.example", "shop.example:443/a"] {
+    for prefix in [
+        "shop.example",
+        "shop.example:443/a",
+        "shop.example/to/http://",
+    ] {
         let counted = set.get(&format!("/count?prefix={prefix}"));
         for reply in [counted, set.post("/remove", json!({"prefix": prefix}))] {
             assert_eq!(reply.status, 422);

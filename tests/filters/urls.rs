@@ -131,6 +131,7 @@ fn semicolons_and_an_empty_route_follow_the_sets_version() {
             "/?topic=1&a=b;c",
         ),
         ("/?sid=1;", "/", "/"),
+        ("/?cols=id;sid", "/?cols=id;sid", "/?cols=id;sid"),
         (
             "/rates;jsessionid=A1?y=1",
             "/rates;jsessionid=A1?y=1",

@@ -18,7 +18,9 @@ pub fn find<'a>(object: &'a [u8], name: &str) -> Result<&'a [u8], &'static str> 
         Ok([value]) => Ok(value.get().as_bytes()),
         Ok([]) => Err("the object has no field of the name that --field gives"),
         Ok(_) => Err("the object has that field more than once"),
-        Err(_) => Err("the line is not one JSON object"),
+        Err(_) => {
+            Err("the line is not one object in strict JSON, which has no NaN and no comments")
+        }
     }
 }
 

@@ -28,10 +28,13 @@ const BINARY: [Magic; 13] = [
 ];
 
 /// In lower case.
-const MARKUP: [Magic; 7] = [
+const MARKUP: [Magic; 10] = [
     ("XML, such as a sitemap", b"<?xml"),
     ("a sitemap", b"<urlset"),
     ("a sitemap", b"<sitemapindex"),
+    ("XML or HTML", b"<!--"),
+    ("a feed", b"<rss"),
+    ("a feed", b"<feed"),
     ("HTML", b"<!doctype"),
     ("HTML", b"<html"),
     ("a WARC file", b"warc/?."),
@@ -59,11 +62,12 @@ pub fn check(name: &str, start: &[u8], options: &InputOptions) -> Result<(), Str
         return Err(format!("it is {what}. {WHAT_IS_READ}; {OVERRIDE}"));
     }
     match options.syntax {
-        Syntax::Lines if options.expects_text() => match misread_as_lines(name, line, options.kind)
-        {
-            Some(why) => Err(format!("{why}; {OVERRIDE}")),
-            None => Ok(()),
-        },
+        Syntax::Lines if options.expects_text() => {
+            match misread_as_lines(name, start, line, options.kind) {
+                Some(why) => Err(format!("{why}; {OVERRIDE}")),
+                None => Ok(()),
+            }
+        }
         Syntax::Field(_) if line.starts_with(b"[") => {
             Err("it is a JSON array, not one object per line: pass it through jq -c '.[]'".into())
         }
@@ -86,7 +90,7 @@ fn looks_wide(start: &[u8]) -> bool {
     }
 }
 
-fn misread_as_lines(name: &str, first_line: &[u8], kind: KeyKind) -> Option<String> {
+fn misread_as_lines(name: &str, start: &[u8], first_line: &[u8], kind: KeyKind) -> Option<String> {
     let name = name.to_lowercase();
     let mut extensions = name.rsplit('.').take(name.matches('.').count());
     let extension = extensions.find(|text| !["gz", "zst", "zstd", "xz", "bz2"].contains(text));
@@ -105,33 +109,65 @@ fn misread_as_lines(name: &str, first_line: &[u8], kind: KeyKind) -> Option<Stri
             "it starts with a quote, not a URL: {column}, or --format jsonl for JSON strings"
         ),
         _ if is_no_url => format!("its first line is not a URL. If it is a table, {column}"),
+        _ if kind == KeyKind::Url && has_a_last_column(start) => {
+            format!("its lines seem to have a column after the URL: {column}, and --delimiter")
+        }
         _ => return None,
     })
+}
+
+/// Whether the first lines all end like `,41` or ` [200]`. One URL may, but hardly all of a list.
+fn has_a_last_column(start: &[u8]) -> bool {
+    let ends_in_a_column = |line: &&[u8]| {
+        let digits = line
+            .iter()
+            .rev()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
+        match line[..line.len() - digits] {
+            [.., b',' | b';' | b'|' | b' '] => digits > 0,
+            _ => line.ends_with(b"]") && line.windows(2).any(|pair| pair == b" ["),
+        }
+    };
+    let whole = start
+        .split_inclusive(|&byte| byte == b'\n')
+        .filter(|line| line.ends_with(b"\n"));
+    let lines = Vec::from_iter(whole.map(trim).filter(|line| !line.is_empty()).take(10));
+    lines.len() > 1 && lines.iter().all(ends_in_a_column)
 }
 
 /// False for text that is plainly not a URL. One with no scheme, such as `shop.example/a` or `/a`,
 /// passes, as a `url` set can hold it.
 #[inline]
 pub fn may_be_url(text: &[u8]) -> bool {
-    let after_scheme = (text.strip_prefix(b"https://")).or_else(|| text.strip_prefix(b"http://"));
-    let text = after_scheme.unwrap_or(text);
-    let (start, rest) =
-        text.split_at(memchr::memchr3(b'/', b'?', b'#', text).unwrap_or(text.len()));
-    let fits_a_host = |byte: &u8| !b" ,;|\"<>{}".contains(byte);
-    if after_scheme.is_some() {
-        return start
-            .rsplit(|&byte| byte == b'@')
-            .take(1)
-            .flatten()
-            .all(fits_a_host);
+    let is_web = (text.strip_prefix(b"https://")).or_else(|| text.strip_prefix(b"http://"));
+    if let Some(rest) = is_web {
+        let host = authority(rest).rsplit(|&byte| byte == b'@').next();
+        return !host
+            .unwrap_or_default()
+            .iter()
+            .any(|byte| b" ,;|".contains(byte));
     }
-    match start.iter().position(|&byte| byte == b':') {
-        Some(colon) => {
-            let fits_a_scheme = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-._".contains(byte);
-            start[..colon].iter().all(fits_a_scheme)
-                && text.get(colon + 1).is_some_and(|&next| next != b' ')
-        }
-        None if rest.starts_with(b"# ") => false,
-        None => start.iter().all(fits_a_host) && (start.contains(&b'.') || !rest.is_empty()),
+    let fits_a_scheme = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
+    let (scheme, rest) = text.split_at(text.iter().take_while(fits_a_scheme).count());
+    let is_free_text = |name: &&str| scheme.eq_ignore_ascii_case(name.as_bytes());
+    let has_scheme = scheme.first().is_some_and(u8::is_ascii_alphabetic) && rest.starts_with(b":");
+    if has_scheme && (rest.starts_with(b"://") || FREE_TEXT_SCHEMES.iter().any(is_free_text)) {
+        return true;
     }
+    let (start, page) = (authority(text), text.split(|&byte| byte == b'?').next());
+    !page
+        .unwrap_or_default()
+        .iter()
+        .any(|byte| b" ,".contains(byte))
+        && !start.iter().any(|byte| b";|\"<>{}".contains(byte))
+        && (has_scheme || start.contains(&b'.') || start.len() < text.len())
+}
+
+/// Links in these schemes may hold spaces and commas anywhere.
+const FREE_TEXT_SCHEMES: [&str; 4] = ["data", "javascript", "mailto", "tel"];
+
+#[inline]
+fn authority(text: &[u8]) -> &[u8] {
+    &text[..memchr::memchr3(b'/', b'?', b'#', text).unwrap_or(text.len())]
 }

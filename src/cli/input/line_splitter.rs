@@ -80,6 +80,8 @@ pub fn unfit_for_a_line(key: &[u8], kind: KeyKind, first_line: bool) -> Option<&
         Some("is not UTF-8")
     } else if kind != KeyKind::Bytes && trim(key) != key {
         Some("has spaces around it")
+    } else if kind == KeyKind::Url && key.contains(&b'\t') {
+        Some("holds a tab")
     } else if key.starts_with("\u{feff}".as_bytes()) {
         Some("starts with a byte-order mark")
     } else if first_line && binary_format(key).is_some() {

@@ -12,7 +12,11 @@ use super::MAX_RECORD_BYTES;
 use super::lines::{Collector, trim};
 use super::source::Source;
 
-const TOO_LONG: &str = "is longer than 32 MiB, perhaps because of a stray quote";
+/// The crate keeps eight bytes for each cell of a row.
+const MAX_DELIMITERS: usize = 1_000_000;
+
+const TOO_LONG: &str =
+    "is longer than 32 MiB or a million delimiters, perhaps because of a stray quote";
 const _: () = assert!(MAX_RECORD_BYTES == 32 << 20);
 
 /// Each quote that has spaces before it costs a second reading of the rest of its row.
@@ -54,7 +58,7 @@ pub struct Extent {
 pub struct Rows<'s, 'a> {
     reader: Reader<Window<'s, 'a>>,
     record: ByteRecord,
-    /// The length of the row that was read last, with the empty lines before it.
+    /// How much of the source's unread text the rows that were read take up.
     length: usize,
 }
 
@@ -63,16 +67,18 @@ impl<'s, 'a> Rows<'s, 'a> {
         let window = Window {
             source,
             given: 0,
+            delimiter,
+            delimiters: 0,
             is_fresh: true,
             is_past_limit: false,
         };
         let mut builder = ReaderBuilder::new();
-        builder
-            .delimiter(delimiter)
-            .has_headers(false)
-            .flexible(true);
+        builder.delimiter(delimiter).flexible(true);
+        let mut reader = builder.from_reader(window);
+        // Given a header, it neither skips the first row nor keeps copies of it.
+        reader.set_byte_headers(ByteRecord::new());
         Self {
-            reader: builder.from_reader(window),
+            reader,
             record: ByteRecord::new(),
             length: 0,
         }
@@ -85,7 +91,7 @@ impl<'s, 'a> Rows<'s, 'a> {
     /// Gives the cells of the next row. It stays in the source until `consume`, so that another
     /// delimiter can be tried on it.
     pub fn read(&mut self, mut each: impl FnMut(Cell)) -> Result<Option<Extent>, String> {
-        let (mut at, mut start, mut after_space, mut endless) = (0, None, false, None);
+        let (mut at, mut start, mut after_space, mut endless) = (self.length, None, false, None);
         'parse: for _ in 0..MAX_INDENTED_QUOTES {
             let before = self.reader.position().byte();
             let found = (self.reader.read_byte_record(&mut self.record)).map_err(cause)?;
@@ -140,10 +146,10 @@ impl<'s, 'a> Rows<'s, 'a> {
     }
 
     pub fn consume(&mut self) {
-        let Window { source, given, .. } = self.reader.get_mut();
-        source.line += line_feeds(&source.unread()[..self.length]);
-        source.consume(self.length);
-        *given -= self.length;
+        let (window, length) = (self.reader.get_mut(), std::mem::take(&mut self.length));
+        window.source.line += line_feeds(&window.source.unread()[..length]);
+        window.source.consume(length);
+        (window.given, window.delimiters) = (window.given.saturating_sub(length), 0);
     }
 }
 
@@ -185,6 +191,9 @@ fn unquote(row: &[u8], cell: &mut Cell) -> Option<usize> {
 struct Window<'s, 'a> {
     source: &'s mut Source<'a>,
     given: usize,
+    delimiter: u8,
+    /// About how many the present row has.
+    delimiters: usize,
     is_fresh: bool,
     /// Whether it has ended the text early.
     is_past_limit: bool,
@@ -193,7 +202,7 @@ struct Window<'s, 'a> {
 impl Read for Window<'_, '_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.given == self.source.unread().len() {
-            self.is_past_limit = self.given > MAX_RECORD_BYTES;
+            self.is_past_limit = self.given > MAX_RECORD_BYTES || self.delimiters > MAX_DELIMITERS;
             if self.is_past_limit || !self.source.fill().map_err(io::Error::other)? {
                 return Ok(0);
             }
@@ -206,6 +215,7 @@ impl Read for Window<'_, '_> {
         }
         let length = text.read(buffer)?;
         self.given += length;
+        self.delimiters += memchr_iter(self.delimiter, &buffer[..length]).count();
         Ok(length)
     }
 }
@@ -215,7 +225,7 @@ impl Seek for Window<'_, '_> {
         let SeekFrom::Start(offset) = to else {
             return Err(io::ErrorKind::Unsupported.into());
         };
-        (self.given, self.is_past_limit) = (offset as usize, false);
+        (self.given, self.delimiters, self.is_past_limit) = (offset as usize, 0, false);
         Ok(offset)
     }
 }

@@ -2,7 +2,6 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::guard::may_be_url;
 use super::lines::{Collector, too_long, trim, without_marks};
 use super::rows::{Cell, Extent, Quoting, Rows};
 use super::source::Source;
@@ -49,6 +48,8 @@ struct Table<'a> {
     column: Option<usize>,
     /// The header, or else the first row with a key's cell. Later rows must have its shape.
     model: Option<Row>,
+    /// The rows above the header, as each delimiter splits them.
+    title_rows: Vec<(u8, Row)>,
     rows: u64,
 }
 
@@ -62,6 +63,8 @@ struct Row {
     /// Of the cells' texts, in any order.
     digest: u64,
     key: Option<KeyCell>,
+    /// The first cell that starts like a URL.
+    first_url: Option<usize>,
     /// Whether more than one cell holds the column's name.
     named_twice: bool,
     /// The delimiter that its first cell names, if that reads like Excel's `sep=;`.
@@ -89,6 +92,9 @@ impl Row {
         if !text.is_empty() {
             self.filled = self.cells + 1;
             self.digest = self.digest.wrapping_add(xxh3_64(text));
+        }
+        if text.starts_with(b"http://") || text.starts_with(b"https://") {
+            self.first_url.get_or_insert(self.cells);
         }
         if is_key {
             self.named_twice |= self.key.is_some();
@@ -141,7 +147,7 @@ impl Row {
     }
 }
 
-/// A `;` or `|` is no delimiter where it starts a URL's `name=value`. Beside commas, one with a
+/// A `;` is no delimiter where it starts a URL's `name=value`. Beside commas, a `;` or `|` with a
 /// space after it is taken for prose.
 fn holds_other_delimiter(cell: &Cell, is_whole_row: bool) -> bool {
     let starts_a_parameter = |rest: &[u8]| {
@@ -149,7 +155,7 @@ fn holds_other_delimiter(cell: &Cell, is_whole_row: bool) -> bool {
         rest.get(rest.iter().take_while(in_name).count()) == Some(&b'=')
     };
     let parts = |(at, byte): (usize, &u8)| match byte {
-        b';' | b'|' if starts_a_parameter(&cell.text[at + 1..]) => false,
+        b';' if starts_a_parameter(&cell.text[at + 1..]) => false,
         b';' | b'|' => is_whole_row || cell.text.get(at + 1) != Some(&b' '),
         byte => *byte == b'\t',
     };
@@ -175,6 +181,7 @@ impl<'a> Table<'a> {
             name: (column.is_none()).then(|| options.column.trim().to_lowercase()),
             column,
             model: None,
+            title_rows: Vec::new(),
             rows: 0,
         }
     }
@@ -183,17 +190,13 @@ impl<'a> Table<'a> {
         self.options.header || self.name.is_some()
     }
 
-    /// A name that is found proves the delimiter, and so does a first row that is one URL. A number
-    /// proves nothing.
+    /// A name that is found proves the delimiter. A number proves nothing.
     fn doubts_delimiter(&self) -> bool {
-        let is_a_list = |row: &Row| {
-            let is_url = |key: &[u8]| key.starts_with(b"http") && may_be_url(key);
-            row.cells == 1 && !self.has_header() && row.key_text().is_some_and(is_url)
-        };
-        self.rows <= DOUBTED_ROWS
-            && self.name.is_none()
-            && self.delimiter.is_none()
-            && !self.model.as_ref().is_some_and(is_a_list)
+        self.rows <= DOUBTED_ROWS && self.name.is_none() && self.delimiter.is_none()
+    }
+
+    fn is_name(&self, text: &[u8]) -> bool {
+        Some(String::from_utf8_lossy(trim(text)).to_lowercase()) == self.name
     }
 
     fn read_row(&self, rows: &mut Rows) -> Result<Option<Row>, String> {
@@ -207,7 +210,7 @@ impl<'a> Table<'a> {
             }
             let is_key = match self.column {
                 Some(column) => column == row.cells,
-                None => Some(String::from_utf8_lossy(trim(cell.text)).to_lowercase()) == self.name,
+                None => self.is_name(cell.text),
             };
             row.add(&cell, is_key);
         })?;
@@ -244,20 +247,59 @@ impl<'a> Table<'a> {
     }
 
     /// Of several, the one that gives the most cells, or else the first.
-    fn delimiter_that_finds_name(&self, source: &mut Source) -> Result<Option<u8>, String> {
-        let candidates = match &self.delimiter {
-            _ if self.name.is_none() => &[],
-            Some(delimiter) => std::slice::from_ref(delimiter),
-            None => DELIMITERS,
+    fn delimiter_that_finds_name(&mut self, source: &mut Source) -> Result<Option<u8>, String> {
+        let candidates = match self.delimiter {
+            _ if self.name.is_none() => Vec::new(),
+            Some(delimiter) => vec![delimiter],
+            None => DELIMITERS.to_vec(),
         };
         let (mut best, mut most_cells) = (None, 0);
-        for &delimiter in candidates {
-            let row = self.read_row(&mut Rows::new(source, delimiter))?;
-            if let Some(row) = row.filter(|row| row.key.is_some() && row.cells > most_cells) {
+        for delimiter in candidates {
+            let rows = &mut Rows::new(source, delimiter);
+            let Some(row) = self.read_row(rows)?.filter(|row| !row.is_blank()) else {
+                continue;
+            };
+            if row.key.is_none() {
+                self.title_rows.push((delimiter, row));
+                continue;
+            }
+            // `URL | weekly report` is a title if the next row has no bar.
+            let is_guess = self.delimiter.is_none() && delimiter != b',' && row.cells > 1;
+            let is_title = is_guess && self.read_row(rows)?.is_some_and(|next| next.cells == 1);
+            if !is_title && row.cells > most_cells {
                 (best, most_cells) = (Some(delimiter), row.cells);
             }
         }
         Ok(best)
+    }
+
+    /// Reports the rows above the header that look like data, as in files joined in the wrong order.
+    fn doubt_title_rows(&mut self, header: &Row, keys: &mut Collector) {
+        let mut alike = std::mem::take(&mut self.title_rows);
+        alike.retain(|(by, row)| Some(*by) == self.delimiter && row.cells == header.cells);
+        for (_, row) in &alike {
+            if row.first_url == self.column || header.cells > 1 && alike.len() as u64 > DOUBTED_ROWS
+            {
+                keys.bad(
+                    row.extent.line,
+                    "the row stands above the header, but looks like data",
+                );
+            }
+        }
+    }
+
+    /// Whether a row is one cell that has the column's name between other delimiters.
+    fn is_another_header(&self, row: &Row) -> bool {
+        let parts = || {
+            row.key_text()
+                .unwrap_or_default()
+                .split(|byte| b",;\t|\"".contains(byte))
+        };
+        row.cells == 1
+            && self.name.is_some()
+            && self.model.as_ref().is_some_and(|header| header.cells > 1)
+            && parts().count() > 1
+            && parts().any(|part| self.is_name(part))
     }
 
     fn take(&mut self, row: Row, keys: &mut Collector) -> Result<(), String> {
@@ -280,7 +322,12 @@ impl<'a> Table<'a> {
         }
         if is_header {
             self.column = self.column.or(row.key.as_ref().map(|key| key.column));
+            self.doubt_title_rows(&row, keys);
             self.model = Some(row);
+        } else if self.is_another_header(&row) {
+            return Err(format!(
+                "line {line} is a header with another delimiter: give the files one by one, not joined"
+            ));
         } else if row.runaway {
             keys.bad(line, row.with_range(RUNAWAY));
         } else if self.repeats_header(&row)? {

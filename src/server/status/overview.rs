@@ -23,6 +23,8 @@ pub struct Search {
 #[derive(Serialize)]
 pub struct Overview {
     sets: u64,
+    /// Fewer than `sets` while a slow store has not yet been asked about all.
+    sets_read: usize,
     count: u64,
     claimed_new: u64,
     claimed_duplicate: u64,
@@ -49,6 +51,7 @@ pub async fn overview(service: &Service, role: Role, search: Search) -> Result<O
     let sum = |of: fn(&Params) -> u64| sets.iter().map(|(_, params)| of(params)).sum();
     let mut overview = Overview {
         sets: stats.sets,
+        sets_read: sets.len(),
         count: sum(|set| set.count),
         claimed_new: sum(|set| set.traffic.claimed_new),
         claimed_duplicate: sum(|set| set.traffic.claimed_duplicate),

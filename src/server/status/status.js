@@ -11,6 +11,7 @@ const NONE = "\u2013";
 const byId = (id) => document.getElementById(id);
 const cards = new Map();
 const totalSamples = [];
+let setsRead = 0;
 let token = sessionStorage.getItem("token");
 
 class Refusal extends Error {
@@ -254,9 +255,12 @@ async function refreshSets() {
   const find = byId("find").value;
   const overview = await api(`status.json?find=${encodeURIComponent(find)}`);
   const { shown, disk_used_bytes: disk } = overview;
+  // Rates over other sets cannot be compared.
+  if (overview.sets_read !== setsRead) totalSamples.length = 0;
+  setsRead = overview.sets_read;
   fill(byId("totals"), overview, {
     ...activity(totalSamples, overview),
-    sets: `in ${counted(overview.sets, "set")}`,
+    sets: `in ${setsRead < overview.sets ? `${whole(setsRead)} of ` : ""}${counted(overview.sets, "set")}`,
     disk: disk ? size(disk) : NONE,
     free: disk ? `${size(overview.disk_free_bytes)} free` : "in the shared store",
   });

@@ -29,6 +29,12 @@ fn a_file_that_does_not_start_with_a_url_names_the_flag_that_reads_it() {
             "--field",
         ),
         ("# exported today", "not a URL"),
+        ("12/01/2026,https://a.example/,41", "--column"),
+        ("2026-01-01T10:00:00,https://a.example/", "--column"),
+        ("Page/URL,Clicks", "--column"),
+        ("dc:url,dc:title", "--column"),
+        ("https://shop.example/milk [200]", "--delimiter"),
+        ("https://shop.example/milk,7", "--column"),
     ] {
         assert_stops(
             "f",
@@ -78,6 +84,7 @@ fn other_formats_are_refused_with_what_is_read() {
     for file in [
         "<?xml version=\"1.0\"?>\n",
         " <urlset>",
+        "<!-- generator -->\n",
         "WARC/1.0\r\n",
         "\0\x01\x02\n",
     ] {
@@ -96,7 +103,7 @@ fn a_later_line_that_is_no_url_is_bad() {
     let good = [
         "https://a,b@s/x, y",
         "shop.example",
-        "/a b",
+        "/a?b c",
         "a/b",
         "localhost:80",
         "mailto:a@b",

@@ -29,6 +29,7 @@ fn a_name_finds_its_delimiter() {
         "\turl\n0\ta,b\n",
         "url|n;m\na,b|1;2\n",
         "sep=;\nurl\na,b\n",
+        "URL | weekly report\nMay\nurl,n\n\"a,b\",1\n",
     ] {
         assert_eq!(read(file, &by_name), ["a,b"], "{file}");
     }
@@ -38,10 +39,28 @@ fn a_name_finds_its_delimiter() {
 }
 
 #[test]
+fn rows_of_joined_files_are_not_lost_in_silence() {
+    let by_name = csv("url", None, false);
+    let late_header = "Site,https://a/\nhttps://a/1,1\nurl,n\nhttps://a/2,1\n";
+    assert_eq!(read(late_header, &by_name), ["https://a/2", "!2"]);
+    assert_eq!(read("a,1\n".repeat(11) + "url,n\n", &by_name).len(), 11);
+    assert_refused("url;n\na;1\nurl,n\nb,2\n", &by_name, "another delimiter");
+}
+
+#[test]
+fn a_row_with_too_many_cells_is_refused() {
+    for (cell, times) in [(", \"x\"", 1100), (",", 2_000_000)] {
+        let file = format!("url,n\na{}\n", cell.repeat(times));
+        let refused = events(file.as_bytes(), &csv("url", None, false)).concat();
+        assert!(refused.contains("the row at line 2"), "{refused}");
+    }
+}
+
+#[test]
 fn a_list_of_urls_is_one_column() {
     let urls = [
         "https://a.example/p;jsessionid=1",
-        "https://a.example/a|b;c",
+        "https://a.example/?a=1;b=2",
     ];
     assert_eq!(read(urls.join("\n"), &csv("1", None, false)), urls);
     let table = "https://a.example/p;jsessionid=1;41\n";

@@ -169,7 +169,10 @@ impl UrlRules {
         if !(self.drops_at_semicolons() && pair.contains(';')) {
             return Some(pair).filter(is_kept).map(Cow::from);
         }
-        let kept = Vec::from_iter(pair.split(';').filter(is_kept)).join(";");
+        // After a part that stays, one with no `=` may be an item of its list, as in `cols=id;ref`.
+        let parts = pair.split(';').skip_while(|part| !is_kept(part));
+        let kept = parts.filter(|part| !part.contains('=') || is_kept(part));
+        let kept = Vec::from_iter(kept).join(";");
         (!kept.is_empty()).then_some(kept.into())
     }
 
@@ -223,7 +226,8 @@ pub fn host(origin: &[u8]) -> Option<Cow<'_, [u8]>> {
 
 /// Whether a prefix starts like `shop.example` or `localhost:8080`, which no canonical URL does.
 pub fn lacks_scheme(prefix: &str) -> bool {
-    match prefix.split_once(':') {
+    let start = prefix.split(['/', '?', '#']).next().unwrap_or_default();
+    match start.split_once(':') {
         Some((_, rest)) => rest.starts_with(|c: char| c.is_ascii_digit()),
         None => true,
     }
