@@ -22,7 +22,7 @@ fn each_key_is_new_exactly_once() {
     assert!(report.retried > 0 && report.contested > 0, "{report}");
 }
 
-/// Short by default; docs/operations.md has the command for a long run.
+/// Short by default; docs/development.md has the command for a long run.
 #[test]
 fn soak() {
     let data = TempDir::new().unwrap();
