@@ -131,8 +131,8 @@ impl Remote {
                 "{why}. Give a private CA's certificate with --ca-file, or use http:// if the \
                  server has no TLS"
             )),
-            Error::UnknownSet(ref name) => {
-                Failure::new(format!("{error} with `firstseen sets create {name}`"))
+            Error::UnknownSet(name) => {
+                Failure::new(format!("there is no set named {name:?}: see `firstseen sets list`, or run `firstseen sets create {name}`"))
             }
             _ => error.into(),
         })

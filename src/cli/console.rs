@@ -1,7 +1,9 @@
 //! What the data commands show on standard error: progress on a terminal, and a closing summary.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
@@ -79,20 +81,28 @@ impl Console {
 
     /// Says what is about to be lost. On a terminal it asks first, unless `is_agreed`.
     pub fn confirm(&self, loss: impl Display, is_agreed: bool) -> Outcome<()> {
-        if is_agreed || !io::stdin().is_terminal() {
+        // Under `xargs` only standard error is the terminal, and with a log only standard input.
+        let (input, errors) = (io::stdin(), io::stderr());
+        let terminal = [input.as_fd(), errors.as_fd()]
+            .into_iter()
+            .find(IsTerminal::is_terminal);
+        let Some(terminal) = terminal.filter(|_| !is_agreed) else {
             if !self.quiet {
                 self.warn(loss);
             }
             return Ok(());
-        }
+        };
         let mut answer = String::new();
         let asked = self.bar.suspend(|| {
-            write!(io::stderr(), "firstseen: {loss}. Go on? [y/N] ")?;
-            io::stdin().read_line(&mut answer)
+            let mut terminal = File::from(terminal.try_clone_to_owned()?);
+            let question = format!("firstseen: {loss}. Go on? [y/N] ");
+            (terminal.write_all(question.as_bytes()))
+                .or_else(|_| io::stderr().write_all(question.as_bytes()))?;
+            BufReader::new(terminal).read_line(&mut answer)
         });
         match (asked, &*answer.trim().to_lowercase()) {
             (Ok(_), "y" | "yes") => Ok(()),
-            _ => Err(Failure::new("nothing was changed")),
+            _ => Err(Failure::new("nothing was changed: answer y, or pass --yes")),
         }
     }
 

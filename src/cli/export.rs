@@ -25,7 +25,7 @@ const WRITE_BYTES: usize = 64 << 10;
 
 The list is whole only if the exit code is 0. Needs the admin token, if the server has tokens.")]
 pub struct ExportArgs {
-    /// Print only the keys that start with this
+    /// Print only the keys that start with this. In a url set, name a whole host: https://shop.example/
     #[arg(long, value_name = "PREFIX")]
     prefix: Option<String>,
 

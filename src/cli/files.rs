@@ -50,7 +50,7 @@ pub struct FileArgs {
     #[arg(long, value_name = "NAME|N", value_parser = column)]
     column: Option<String>,
 
-    /// What parts the columns: one character, or `tab` [default: as in the header, or a comma]
+    /// What separates the columns: one character, or `tab` [default: as in the header, or a comma]
     #[arg(long, value_name = "CHAR", requires = "column", value_parser = delimiter)]
     delimiter: Option<u8>,
 

@@ -1,6 +1,5 @@
 //! `firstseen hosts`
 
-use std::num::NonZeroUsize;
 use std::process::ExitCode;
 
 use super::Outcome;
@@ -11,12 +10,13 @@ use super::output::print_table;
 #[command(after_help = "Examples:
   firstseen hosts --set pages --limit 5
 
-Each line has a host and its number of keys, over all schemes and ports. In a pipe they are parted by
-a tab, with no heading. It reads the whole set, and needs the admin token if the server has tokens.")]
+Each line has a host and its number of keys, over all schemes and ports. In a pipe, a tab
+separates them. It reads the whole set, and needs the admin token if the server has tokens.")]
 pub struct HostsArgs {
     /// How many hosts to print
     #[arg(long, value_name = "N", default_value = "20")]
-    limit: NonZeroUsize,
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    limit: u32,
 
     #[command(flatten)]
     target: SetArgs,
@@ -25,7 +25,7 @@ pub struct HostsArgs {
 pub fn run(args: HostsArgs) -> Outcome {
     let console = args.target.console.start_waiting();
     let (remote, set) = args.target.connect(ADMIN_TOKEN, &console)?;
-    let hosts = remote.call(set.hosts(args.limit.get()))?;
+    let hosts = remote.call(set.hosts(args.limit as usize))?;
     if hosts.is_empty() {
         console.summary("found no URL in the set");
     }

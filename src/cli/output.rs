@@ -102,7 +102,7 @@ impl Output {
     }
 }
 
-/// On a terminal, columns that line up under their headings. Elsewhere, cells parted by tabs.
+/// On a terminal, columns that line up under their headings. Elsewhere, cells separated by tabs.
 pub fn print_table<const N: usize>(headings: [&str; N], mut rows: Vec<[String; N]>) -> Outcome<()> {
     let mut output = Output::new()?;
     if output.is_terminal && !rows.is_empty() {

@@ -15,7 +15,7 @@ use super::files::FileArgs;
 A removed key is new again. --prefix needs the admin token, if the server has tokens.
 Exit codes: 0 done; 1 failed, and safe to run again; 3 done, but for the bad lines that it named.")]
 pub struct RemoveArgs {
-    /// Remove every key that starts with this, in place of those in files
+    /// Remove every key that starts with this. In a url set, name a whole host: https://shop.example/
     #[arg(long, value_name = "PREFIX", conflicts_with = "input")]
     prefix: Option<String>,
 

@@ -108,15 +108,16 @@ impl From<Settings> for SetChange {
     fn from(flags: Settings) -> Self {
         let trimmed = |names: Vec<String>| names.iter().map(|name| name.trim().into()).collect();
         Self {
-            keys: flags.keys,
+            // These are spelled out, so that a set which has others does not pass for this one.
+            keys: Some(flags.keys.unwrap_or_default()),
+            ttl: Some(flags.ttl),
+            keep_fragment: Some(flags.keep_fragment),
+            sort_query: Some(flags.sort_query),
+            drop_params: Some(flags.drop_params.map_or_else(Vec::new, trimmed)),
             filter: flags.filter,
             capacity: flags.capacity,
             fpr: flags.fpr,
             memory: flags.memory,
-            ttl: flags.ttl.map(Some),
-            keep_fragment: flags.keep_fragment.then_some(true),
-            sort_query: flags.sort_query.then_some(true),
-            drop_params: flags.drop_params.map(trimmed),
         }
     }
 }
@@ -217,7 +218,8 @@ pub fn create(remote: &Remote, name: &str, change: SetChange) -> Outcome<bool> {
             .map(|_| true),
         Some(set) if change.beyond(&set) == SetChange::default() => Ok(false),
         Some(_) => Err(Failure::new(format!(
-            "the set {name:?} exists with other settings, which `firstseen sets show {name}` prints"
+            "the set {name:?} exists with other settings, which `firstseen sets show {name}` prints. \
+             To change its ttl or its filter, send PUT /sets/{name}"
         ))),
     }
 }

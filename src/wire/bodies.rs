@@ -92,7 +92,8 @@ pub struct CheckQuery {
 #[into_params(parameter_in = Query)]
 pub struct SetAsideQuery {
     /// The most keys to list; 100 if absent.
-    #[param(value_type = Option<u64>, format = "uint64", minimum = 1, nullable = false)]
+    #[param(value_type = Option<u64>, format = "uint64", nullable = false)]
+    #[param(minimum = 1, maximum = 18446744073709551615u64)]
     pub limit: Option<NonZeroU64>,
     /// The last page's `cursor`.
     #[param(value_type = Option<String>, nullable = false)]
@@ -125,7 +126,8 @@ pub struct ExportQuery {
 #[into_params(parameter_in = Query)]
 pub struct HostsQuery {
     /// The most hosts to list; 20 if absent.
-    #[param(value_type = Option<u64>, format = "uint64", minimum = 1, nullable = false)]
+    #[param(value_type = Option<u64>, format = "uint64", nullable = false)]
+    #[param(minimum = 1, maximum = 18446744073709551615u64)]
     pub limit: Option<NonZeroU64>,
 }
 

@@ -15,9 +15,7 @@ fn a_set_is_created_shown_listed_and_deleted() {
     let create = "sets create pages --keys url --ttl 1h --drop-params utm_*,sid";
     run(create).exits(0).says("created");
     run(create).exits(0).says("found");
-    run("sets create pages --ttl 2h")
-        .exits(1)
-        .says("other settings");
+    run("sets create pages").exits(1).says("other settings");
     run("import --set pages").exits(0);
     assert_eq!(run("export --set pages").ok(), "https://a.example/\n");
     assert_eq!(
@@ -76,6 +74,7 @@ fn on_a_terminal_a_loss_is_asked_about_and_keys_stay_text() {
             "{shown}"
         );
     }
+    assert_eq!(run("import -q", "\u{4}"), (0, String::new()));
     assert_eq!(run("remove --prefix https:", "y\n").0, 0);
     assert_eq!(run("export -q", ""), (0, "\\u{1b}[2J\\u{9b}é\r\n".into()));
     assert_eq!(run("sets delete default --yes", "").0, 0);

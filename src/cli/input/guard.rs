@@ -50,6 +50,11 @@ pub fn check(name: &str, start: &[u8], options: &InputOptions) -> Result<(), Str
                 .into(),
         );
     }
+    // Only `dedup` on bytes can make keys of a binary file.
+    let may_be_binary = options.is_vouched_for && !options.expects_text();
+    if let Some(what) = binary_format(start).filter(|_| !may_be_binary) {
+        return Err(format!("it is {what}. {WHAT_IS_READ}"));
+    }
     if options.is_vouched_for {
         return Ok(());
     }
@@ -58,8 +63,10 @@ pub fn check(name: &str, start: &[u8], options: &InputOptions) -> Result<(), Str
     let line = &line[..line.len().min(1024)];
     // `dedup` on bytes is a tool for the lines of any text.
     let markup = format_of(&line.to_ascii_lowercase(), &MARKUP).filter(|_| options.expects_text());
-    if let Some(what) = binary_format(start).or(markup) {
-        return Err(format!("it is {what}. {WHAT_IS_READ}; {OVERRIDE}"));
+    if let Some(what) = markup {
+        return Err(format!(
+            "it is {what}: extract its URLs first. {WHAT_IS_READ}"
+        ));
     }
     match options.syntax {
         Syntax::Lines if options.expects_text() => {
@@ -104,6 +111,7 @@ fn misread_as_lines(name: &str, start: &[u8], first_line: &[u8], kind: KeyKind) 
             format!("its name says that it is JSON: {json}")
         }
         _ if first_line.contains(&0) => format!("it is not text. {WHAT_IS_READ}"),
+        _ if first_line.starts_with(b"{\"") => format!("it starts with a JSON object: {json}"),
         (_, Some(b'{' | b'[')) if is_no_url => format!("it starts with JSON, not a URL: {json}"),
         (_, Some(b'"')) if is_no_url => format!(
             "it starts with a quote, not a URL: {column}, or --format jsonl for JSON strings"

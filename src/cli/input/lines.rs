@@ -125,8 +125,8 @@ impl Collector {
             ),
             KeyKind::Url if !self.is_vouched_for && !may_be_url(key) => self.bad(
                 line,
-                "the key is not a URL: if it is a header, name it with --column, and to take it \
-                 anyway, give --format lines",
+                "the key is not a URL: skip a table's header with --header, or take any text \
+                 with --format lines",
             ),
             _ => self.push(line, key),
         }

@@ -1,7 +1,7 @@
 //! From a file's bytes to its text. Only a magic number, a byte-order mark or a flag changes a
 //! byte: a guess could make two different keys one.
 
-use std::io::{self, Cursor, Read};
+use std::io::{self, Cursor, Read, Take};
 
 use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -30,10 +30,10 @@ const BYTE_ORDER_MARKS: [Magic; 3] = [
 
 /// The text, and the encoding that it is being decoded from, if any.
 pub fn text<'a>(
-    mut file: impl Read + 'a,
+    file: impl Read + 'a,
     encoding: Option<&'static Encoding>,
 ) -> io::Result<(Box<dyn Read + 'a>, Option<&'static Encoding>)> {
-    let head = read_magic(&mut file, &COMPRESSED)?;
+    let (head, file) = read_magic(file, &COMPRESSED)?;
     let format = format_of(&head, &COMPRESSED);
     let mut bytes: Box<dyn Read> = Box::new(Cursor::new(head).chain(file));
     if let Some(format) = format {
@@ -45,7 +45,7 @@ pub fn text<'a>(
         bytes = Box::new(Unpacked(format, unpacked));
     }
 
-    let mut head = read_magic(&mut bytes, &BYTE_ORDER_MARKS)?;
+    let (mut head, bytes) = read_magic(bytes, &BYTE_ORDER_MARKS)?;
     let marked = Encoding::for_bom(&head).map(|(encoding, _)| encoding);
     if marked.is_some() {
         head.clear();
@@ -62,14 +62,19 @@ pub fn text<'a>(
     }
 }
 
-/// Reads only while the bytes could still become a magic number.
-fn read_magic(file: &mut impl Read, magics: &[Magic]) -> io::Result<Vec<u8>> {
-    let mut head = Vec::new();
+/// Reads only while the bytes could still become a magic number, and returns them with the rest.
+fn read_magic<R: Read>(file: R, magics: &[Magic]) -> io::Result<(Vec<u8>, Take<R>)> {
+    let (mut head, mut rest) = (Vec::new(), file.take(u64::MAX));
     let could_match = |head: &[u8]| {
         (magics.iter()).any(|(_, magic)| magic.len() > head.len() && agrees(magic, head))
     };
-    while could_match(&head) && file.take(1).read_to_end(&mut head)? > 0 {}
-    Ok(head)
+    while could_match(&head) && rest.limit() > 0 {
+        if rest.by_ref().take(1).read_to_end(&mut head)? == 0 {
+            // A terminal would wait for another Ctrl-D.
+            rest.set_limit(0);
+        }
+    }
+    Ok((head, rest))
 }
 
 pub fn format_of(start: &[u8], magics: &[Magic]) -> Option<&'static str> {

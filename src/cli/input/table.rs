@@ -309,8 +309,8 @@ impl<'a> Table<'a> {
             (self.model.as_ref()).is_some_and(|model| model.cells == row.cells && row.cells > 1);
         if row.other_delimiter && !fits_commas {
             return Err(format!(
-                "line {line} may be parted by `;`, `|` or tabs, and not by commas: say which with \
-                 --delimiter"
+                "line {line} may be separated by `;`, `|` or tabs, and not by commas: say which, as in \
+                 --delimiter tab"
             ));
         }
         row.check_whole(is_header)?;

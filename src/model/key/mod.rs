@@ -74,7 +74,9 @@ impl KeyRules {
             KeyKind::Integer => return invalid("does not apply to an integer set"),
         };
         match stored.len() {
-            0 => invalid("is empty, and would match every key: to forget them all, delete the set"),
+            0 => invalid(
+                "is empty: leave it out to read every key, or delete the set to forget them",
+            ),
             1..=MAX_KEY_BYTES => Ok(stored.into_bytes()),
             _ => invalid("is longer than any key can be"),
         }

@@ -74,7 +74,7 @@ pub fn bodies(max_keys: usize) -> [(&'static str, Value); 8] {
     let size = |example: &str| json!({"type": ["number", "string", "null"], "examples": [example]});
     let or_null = |schema: &str| json!({"oneOf": [named(schema), {"type": "null"}]});
     let change = json!({"type": "object", "additionalProperties": false, "properties": {
-        "name": {"type": "string", "description": "Optional, and the same as in the path."},
+        "name": {"type": "string", "readOnly": true, "description": "It may be sent back, unchanged."},
         "keys": or_null("KeyKind"),
         "filter": or_null("FilterKind"),
         "capacity": size("1M"),

@@ -10,7 +10,10 @@ fn assert_stops(name: &str, file: impl AsRef<[u8]>, mut options: InputOptions, w
     let (sent, ended) = batches(name, file.as_ref(), &options);
     let why = ended.unwrap_err().to_string();
     assert!(sent.is_empty() && why.contains(words), "{why}");
-    assert!(why.contains("--format lines"), "{why}");
+    assert!(
+        why.contains("--format lines") || why.contains("lines of text"),
+        "{why}"
+    );
     options.is_vouched_for = true;
     assert_eq!(batches(name, file.as_ref(), &options).1, Ok(()));
 }
@@ -59,6 +62,7 @@ fn a_name_that_says_table_or_json_stops_all_but_plain_dedup() {
             Ok(())
         );
     }
+    assert_stops("f", r#"{"url": "a"}"#, sent.clone(), "--field");
     for name in ["csv", "a.csv/urls", "a.csv.txt"] {
         assert_eq!(batches(name, &b"a\n"[..], &sent).1, Ok(()));
     }
