@@ -1,7 +1,5 @@
 //! A named set's settings, and the rules for creating and changing them.
 
-use std::collections::BTreeSet;
-
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::model::sizing::{FilterKind, FilterSpec, SMALL_CAPACITY, Sizing};
@@ -149,7 +147,9 @@ impl SetChange {
     }
 
     /// Leaves out each setting that a set already shows.
+    #[cfg(feature = "cli")]
     pub(crate) fn beyond(self, shown: &SetInfo) -> Self {
+        use std::collections::BTreeSet;
         Self {
             keys: self.keys.filter(|&keys| keys != shown.keys),
             filter: self.filter.filter(|&filter| filter != shown.filter),
