@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use super::Outcome;
-use super::connect::{SetArgs, WORKER_TOKEN};
+use super::connect::SetArgs;
 use super::files::FileArgs;
 use super::output::Output;
 
@@ -28,11 +28,9 @@ pub struct CheckArgs {
 
 pub fn run(args: CheckArgs) -> Outcome {
     let mut output = Output::new()?;
-    let input = args
-        .files
-        .find(&args.target.console, io::stdout().is_terminal())?;
-    let mut input = input.utf8_only();
-    let (remote, set) = args.target.connect(WORKER_TOKEN, &input.console)?;
+    let (remote, set, mut input) = args
+        .target
+        .connect_with(args.files, io::stdout().is_terminal())?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         let present = remote.call(set.check(lines.keys()))?;
         let present = lines.answers(present);

@@ -9,6 +9,7 @@ use tokio::runtime::Runtime;
 use super::config::{DEFAULT_ADDRESS, read_text};
 use super::console::{Console, ConsoleArgs};
 use super::failure::{Failure, Outcome, runtime};
+use super::files::{FileArgs, Input};
 use super::input::unreadable;
 use crate::client::{self, Client, DEFAULT_RETRY_FOR};
 use crate::model::DEFAULT_SET;
@@ -69,6 +70,17 @@ impl SetArgs {
         let remote = self.server.connect(token_variable, console)?;
         let set = remote.call(remote.client.set(&self.set))?;
         Ok((remote, set))
+    }
+
+    /// For a command that sends the keys in files to the set. Those must be text.
+    pub fn connect_with(
+        self,
+        files: FileArgs,
+        prints_to_terminal: bool,
+    ) -> Outcome<(Remote, Set, Input)> {
+        let input = files.find(&self.console, prints_to_terminal)?.utf8_only();
+        let (remote, set) = self.connect(WORKER_TOKEN, &input.console)?;
+        Ok((remote, set, input))
     }
 }
 

@@ -1,7 +1,7 @@
 //! `firstseen import`
 
 use super::Outcome;
-use super::connect::{SetArgs, WORKER_TOKEN};
+use super::connect::SetArgs;
 use super::files::FileArgs;
 
 #[derive(clap::Args)]
@@ -20,8 +20,7 @@ pub struct ImportArgs {
 }
 
 pub fn run(args: ImportArgs) -> Outcome {
-    let mut input = args.files.find(&args.target.console, false)?.utf8_only();
-    let (remote, set) = args.target.connect(WORKER_TOKEN, &input.console)?;
+    let (remote, set, mut input) = args.target.connect_with(args.files, false)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         let added = remote.call(set.add(lines.keys()))?;
         Ok(lines.count(added))

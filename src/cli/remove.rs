@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::Outcome;
-use super::connect::{ADMIN_TOKEN, SetArgs, WORKER_TOKEN};
+use super::connect::{ADMIN_TOKEN, SetArgs};
 use super::console::counted;
 use super::files::FileArgs;
 
@@ -60,8 +60,7 @@ fn by_prefix(prefix: &str, args: RemoveArgs) -> Outcome {
 }
 
 fn listed(args: RemoveArgs) -> Outcome {
-    let mut input = args.files.find(&args.target.console, false)?.utf8_only();
-    let (remote, set) = args.target.connect(WORKER_TOKEN, &input.console)?;
+    let (remote, set, mut input) = args.target.connect_with(args.files, false)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         if !args.dry_run {
             let removed = remote.call(set.remove(lines.keys()))?;

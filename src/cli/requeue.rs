@@ -46,8 +46,7 @@ pub fn run(args: RequeueArgs) -> Outcome {
 }
 
 fn listed(args: RequeueArgs) -> Outcome {
-    let mut input = args.files.find(&args.target.console, false)?.utf8_only();
-    let (remote, set) = args.target.connect(WORKER_TOKEN, &input.console)?;
+    let (remote, set, mut input) = args.target.connect_with(args.files, false)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         let requeued = remote.call(set.requeue(lines.keys()))?;
         Ok(lines.count(requeued))

@@ -9,6 +9,7 @@ mod guard;
 mod line_splitter;
 mod lines;
 mod open;
+mod row_summary;
 mod rows;
 mod source;
 mod table;

@@ -1,16 +1,16 @@
 //! One column of a CSV file.
 
-use xxhash_rust::xxh3::xxh3_64;
-
-use super::lines::{Collector, too_long, trim, without_marks};
-use super::rows::{Cell, Extent, Quoting, Rows};
+use super::lines::{Collector, too_long, trim};
+use super::row_summary::{DELIMITERS, RUNAWAY, Row, declared_delimiter, holds_other_delimiter};
+use super::rows::{Extent, Quoting, Rows};
 use super::source::Source;
 use crate::model::{KeyKind, MAX_KEY_BYTES};
 
-const DELIMITERS: &[u8] = b",;\t|";
-
 /// How many rows may hold a title or notes above the header.
 const MAX_TITLE_ROWS: u64 = 100;
+
+/// How many of them may be as wide as the header before they are taken for data.
+const MAX_FULL_TITLE_ROWS: usize = 10;
 
 /// In how many rows a column that is given by number is checked for another delimiter.
 const DOUBTED_ROWS: u64 = 10;
@@ -51,123 +51,6 @@ struct Table<'a> {
     /// The rows above the header, as each delimiter splits them.
     title_rows: Vec<(u8, Row)>,
     rows: u64,
-}
-
-/// What is kept of a row.
-#[derive(Default)]
-struct Row {
-    extent: Extent,
-    cells: usize,
-    /// The number of cells up to the last one that is not blank.
-    filled: usize,
-    /// Of the cells' texts, in any order.
-    digest: u64,
-    key: Option<KeyCell>,
-    /// The first cell that starts like a URL.
-    first_url: Option<usize>,
-    /// Whether more than one cell holds the column's name.
-    named_twice: bool,
-    /// The delimiter that its first cell names, if that reads like Excel's `sep=;`.
-    declares: Option<u8>,
-    /// Whether a cell up to the key's seems to hold another delimiter.
-    other_delimiter: bool,
-    /// Whether a stray quote has run on to a quote on a later line.
-    runaway: bool,
-}
-
-struct KeyCell {
-    column: usize,
-    /// Up to one byte past the longest key.
-    text: Vec<u8>,
-    quoting: Quoting,
-    after_space: bool,
-}
-
-const RUNAWAY: &str =
-    "a quoted cell spans lines and has text after its closing quote: look for a stray quote";
-
-impl Row {
-    fn add(&mut self, cell: &Cell, is_key: bool) {
-        let text = trim(cell.text);
-        if !text.is_empty() {
-            self.filled = self.cells + 1;
-            self.digest = self.digest.wrapping_add(xxh3_64(text));
-        }
-        if text.starts_with(b"http://") || text.starts_with(b"https://") {
-            self.first_url.get_or_insert(self.cells);
-        }
-        if is_key {
-            self.named_twice |= self.key.is_some();
-            self.key = Some(KeyCell {
-                column: self.cells,
-                text: cell.text[..cell.text.len().min(MAX_KEY_BYTES + 1)].to_vec(),
-                quoting: cell.quoting,
-                after_space: cell.after_space,
-            });
-        }
-        self.runaway |= cell.quoting == Quoting::Stray && cell.spans_lines();
-        self.cells += 1;
-    }
-
-    fn is_blank(&self) -> bool {
-        let says_nothing = self.filled == 0 || self.filled == 1 && self.declares.is_some();
-        says_nothing && self.extent.endless.is_none()
-    }
-
-    fn key_text(&self) -> Option<&[u8]> {
-        self.key.as_ref().map(|key| trim(&key.text))
-    }
-
-    fn with_range(&self, why: &str) -> String {
-        let Extent {
-            line, line_feeds, ..
-        } = self.extent;
-        match line_feeds {
-            0 => why.to_owned(),
-            _ => format!(
-                "{why} (the row takes up lines {line} to {})",
-                line + line_feeds
-            ),
-        }
-    }
-
-    /// Fails if it is not known where the next row starts. That matters more `before_keys`, where
-    /// the header may have been swallowed.
-    fn check_whole(&self, before_keys: bool) -> Result<(), String> {
-        let line = self.extent.line;
-        match self.extent.endless {
-            Some(why) => Err(format!(
-                "the row at line {line} {why}, so no key from there on was read"
-            )),
-            None if self.runaway && before_keys => {
-                Err(format!("at line {line}, {}", self.with_range(RUNAWAY)))
-            }
-            None => Ok(()),
-        }
-    }
-}
-
-/// A `;` is no delimiter where it starts a URL's `name=value`. Beside commas, a `;` or `|` with a
-/// space after it is taken for prose.
-fn holds_other_delimiter(cell: &Cell, is_whole_row: bool) -> bool {
-    let starts_a_parameter = |rest: &[u8]| {
-        let in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-.".contains(byte);
-        rest.get(rest.iter().take_while(in_name).count()) == Some(&b'=')
-    };
-    let parts = |(at, byte): (usize, &u8)| match byte {
-        b';' if starts_a_parameter(&cell.text[at + 1..]) => false,
-        b';' | b'|' => is_whole_row || cell.text.get(at + 1) != Some(&b' '),
-        byte => *byte == b'\t',
-    };
-    cell.quoting != Quoting::Quoted && cell.text.iter().enumerate().any(parts)
-}
-
-fn declared_delimiter(cell: &Cell, present: u8) -> Option<u8> {
-    match without_marks(cell.text).strip_prefix(b"sep=")? {
-        [] if !cell.is_last => Some(present),
-        &[byte] if DELIMITERS.contains(&byte) => Some(byte),
-        _ => None,
-    }
 }
 
 impl<'a> Table<'a> {
@@ -278,7 +161,7 @@ impl<'a> Table<'a> {
         let mut alike = std::mem::take(&mut self.title_rows);
         alike.retain(|(by, row)| Some(*by) == self.delimiter && row.cells == header.cells);
         for (_, row) in &alike {
-            if row.first_url == self.column || header.cells > 1 && alike.len() as u64 > DOUBTED_ROWS
+            if row.first_url == self.column || header.cells > 1 && alike.len() > MAX_FULL_TITLE_ROWS
             {
                 keys.bad(
                     row.extent.line,

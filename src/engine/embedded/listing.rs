@@ -8,7 +8,7 @@ use super::reads::{SetReader, in_chunks, take_chunk};
 use super::schema::{self, Place, Space, StoredRow};
 use crate::Result;
 use crate::engine::Chunks;
-use crate::lsm::keys::past_prefix;
+use crate::lsm::keys::{past_prefix, successor};
 use crate::model::{Holder, KeyState};
 
 pub fn export(
@@ -57,7 +57,7 @@ pub fn scan(handle: EmbeddedSet, prefix: &[u8]) -> Chunks<Vec<u8>> {
         let read = move |handle: &EmbeddedSet| {
             let rows = handle.reader()?.live_rows(&prefix, &from);
             let keys = take_chunk(rows.map(|row| Ok(row?.0)), Vec::len)?;
-            let next = keys.last().map(|last| [last, &[0][..]].concat());
+            let next = keys.last().map(|last| successor(last));
             Ok(next.map(|next| (keys, next)))
         };
         async move { handle.blocking(read).await }

@@ -14,6 +14,7 @@ use super::store::{
 use super::{leases, status};
 use crate::engine::set_aside::{self, Cause};
 use crate::engine::{MAX_WORK_BYTES, SetAsidePage};
+use crate::lsm::keys::successor;
 use crate::model::{Failure, Holder, KeyBatch, LeaseId};
 use crate::util::millis;
 use crate::{Error, Result};
@@ -104,7 +105,7 @@ pub async fn set_aside(partitions: &Partitions, from: &[u8], limit: usize) -> Re
             let Some((last, ..)) = found.last() else {
                 break;
             };
-            next = [last, &[0][..]].concat();
+            next = successor(last);
             for described in &found {
                 if let Some(key) = codec::read_work(&described.0, described)?
                     && !page.push(&[&start, &described.0[..]].concat(), key, limit)

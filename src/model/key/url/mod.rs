@@ -1,6 +1,7 @@
 //! The rules that make two spellings of a URL one key. Merging two different pages loses one, so
 //! only what cannot change the page is normalised by default.
 
+mod origin;
 mod plain;
 
 use std::borrow::Cow;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use url::{Host, Position, Url, form_urlencoded};
 
 use crate::{Error, Result};
+pub use origin::{host, lacks_scheme, origin};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UrlRules {
@@ -203,34 +205,6 @@ fn matches_any<'a>(patterns: impl Iterator<Item = &'a String> + Clone, parameter
     matches(name)
         || name.contains('%')
             && form_urlencoded::parse(name.as_bytes()).any(|(decoded, _)| matches(&decoded))
-}
-
-/// The start of a key, through the `/`, `?` or `#` that follows its host. It decides the host.
-pub fn origin(key: &[u8]) -> Option<&[u8]> {
-    let host_start = memchr::memchr(b'/', key)? + 2;
-    let rest = key
-        .get(host_start..)
-        .filter(|_| key[..host_start].ends_with(b"://"))?;
-    let end = memchr::memchr3(b'/', b'?', b'#', rest);
-    Some(end.map_or(key, |end| &key[..=host_start + end]))
-}
-
-/// The host of an [`origin`], as a browser would spell it.
-pub fn host(origin: &[u8]) -> Option<Cow<'_, [u8]>> {
-    if let Some((host, _)) = plain::host_and_rest(origin) {
-        return Some(host.into());
-    }
-    let url = Url::parse(str::from_utf8(origin).ok()?).ok()?;
-    Some(url.host_str()?.as_bytes().to_vec().into())
-}
-
-/// Whether a prefix starts like `shop.example` or `localhost:8080`, which no canonical URL does.
-pub fn lacks_scheme(prefix: &str) -> bool {
-    let start = prefix.split(['/', '?', '#']).next().unwrap_or_default();
-    match start.split_once(':') {
-        Some((_, rest)) => rest.starts_with(|c: char| c.is_ascii_digit()),
-        None => true,
-    }
 }
 
 /// Upper-cases escapes and decodes those of unreserved characters, except for a hex digit that
