@@ -212,8 +212,12 @@ impl Transport {
     }
 
     async fn scan(&self, request: Request<'_>) -> Result<Bytes> {
-        let scans = true;
-        self.send(Request { scans, ..request }).await
+        self.send(Request {
+            scans: true,
+            retries_damage: false,
+            ..request
+        })
+        .await
     }
 
     async fn post_keys<T: DeserializeOwned>(

@@ -129,7 +129,7 @@ impl ClientBuilder {
     }
 
     /// How long the server may be silent before a try counts as failed; 30 seconds by default.
-    /// Calls that scan a set, such as a count or an export, wait for as long as it takes.
+    /// Calls that scan a set, such as a count or a filtered export, wait for as long as it takes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         // A longer one would overflow the clock.
         self.timeout = timeout.min(*Span::RANGE.end());

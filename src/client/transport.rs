@@ -51,6 +51,8 @@ pub struct Request<'a> {
     pub may_have_landed: Option<&'a AtomicBool>,
     /// Whether the server may have to read a whole set before it can answer.
     pub scans: bool,
+    /// False where each try would read a set up to the same damaged block.
+    pub retries_damage: bool,
 }
 
 impl<'a> Request<'a> {
@@ -63,6 +65,7 @@ impl<'a> Request<'a> {
             idempotency_key: None,
             may_have_landed: None,
             scans: false,
+            retries_damage: true,
         }
     }
 }
@@ -96,7 +99,9 @@ impl Transport {
         path: &str,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
         let request = Request {
-            scans: true,
+            // Only a stream that leaves keys out can be silent for long.
+            scans: path.contains('?'),
+            retries_damage: false,
             ..Request::new(Method::GET, set, path)
         };
         let response = self
@@ -156,8 +161,9 @@ impl Transport {
                 Ok(response) => {
                     asked_pause = retry_after(&response).unwrap_or_default();
                     match self.refusal(request, response).await {
-                        // Each try would read up to the damage again.
-                        (error, Some(Code::Damaged)) if request.scans => return Err(error),
+                        (error, Some(Code::Damaged)) if !request.retries_damage => {
+                            return Err(error);
+                        }
                         (error, _) => error,
                     }
                 }

@@ -195,3 +195,14 @@ async fn a_wrong_scheme_fails_at_once() {
         Err(Error::Invalid(_))
     ));
 }
+
+#[tokio::test]
+async fn a_backup_from_a_silent_server_times_out() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let client = firstseen::Client::builder(&format!("http://{}", silent.local_addr().unwrap()))
+        .timeout(std::time::Duration::from_millis(100))
+        .retry_for(std::time::Duration::ZERO);
+    let client = client.build().unwrap();
+    let backup = tokio::time::timeout(crate::support::PATIENCE, client.backup()).await;
+    assert!(matches!(backup, Ok(Err(firstseen::Error::Unavailable(_)))));
+}
