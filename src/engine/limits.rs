@@ -14,7 +14,7 @@ const RULE_BYTES: u64 = 256 << 10;
 
 /// Fails if a new set does not fit beside those with these rules. `default` always fits, because a
 /// server makes it as it starts.
-pub fn check_room_for_set<'a>(
+pub fn check_set_fits<'a>(
     new: &'a SetSettings,
     present: impl ExactSizeIterator<Item = &'a KeyRules>,
     max_sets: u64,

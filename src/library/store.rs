@@ -20,8 +20,8 @@ use crate::model::{
     Ending, HostCount, KeyKind, KeyState, LeaseId, SetChange, SetInfo, UnfinishedKey, integer,
 };
 use crate::service::{
-    Answer, ByPosition, Extras, KeySource, KeysRequest, Limits, Reading, Role, Selection, Service,
-    SetService,
+    Answer, BatchSpec, ByPosition, Extras, KeySource, KeysRequest, Limits, Role, Selection,
+    Service, SetService,
 };
 use crate::util::blocking;
 use crate::{Error, Result};
@@ -247,10 +247,10 @@ impl KeySource for Part {
         }
     }
 
-    fn read(&self, reading: Reading<'_>) -> Result<KeysRequest> {
-        let mut builder = reading.builder();
+    fn read(&self, spec: BatchSpec<'_>) -> Result<KeysRequest> {
+        let mut builder = spec.builder();
         for key in self.keys() {
-            if !reading.refuses_next(&mut builder) {
+            if !spec.refuses_next(&mut builder) {
                 builder.push(key);
             }
         }

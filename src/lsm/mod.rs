@@ -5,40 +5,26 @@
 //! memtable. A full memtable is flushed to a sorted *run*, and runs are merged in the background.
 //! A run is cut into tables of bounded size, so a merge frees its inputs as it goes.
 
-pub mod block;
 mod compaction;
-mod contents;
-mod damage;
-mod fences;
-mod flush;
-mod folder;
-mod foreign_files;
-mod format_1;
-pub mod index;
-pub mod keys;
-mod lookup;
-mod manifest;
-mod mark;
+mod encoding;
+mod files;
+mod log;
 mod memtable;
-mod merge;
 mod recovery;
-mod repair;
-mod replay;
 mod reserve;
 mod run;
-mod run_writer;
 mod state;
 pub mod table;
 mod tree;
 mod version;
-pub mod wal;
-mod write_batch;
 
-pub use damage::{Damage, Loss};
-pub use folder::Folder;
-pub use repair::{Progress, Repair, repair, verify};
+pub use encoding::write_batch::{Op, OpKind, WriteBatch};
+pub use encoding::{block, index, keys};
+pub use files::damage::{Damage, Loss};
+pub use files::folder::Folder;
+pub use log::wal;
+pub use recovery::repair::{Progress, Repair, repair, verify};
 pub use tree::{LsmTree, WRITE_BUFFER};
-pub use write_batch::{Op, OpKind, WriteBatch};
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -72,7 +58,7 @@ pub trait OrderedMap: Send + Sync {
 
     /// Fails if the disk is too full to take `bytes` of new data. A commit that only frees data
     /// does not ask, and may use the reserve. Cheap.
-    fn check_room(&self, bytes: usize) -> Result<()>;
+    fn check_free_disk(&self, bytes: usize) -> Result<()>;
 
     /// Replaces the rule for what merges may drop, and has the store look for such data. Until it
     /// is dropped, reads still find it.

@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::folder::Folder;
-use super::manifest;
-use super::run::{self, Run};
+use super::files::folder::Folder;
+use super::run::extents::{self, Run};
+use super::run::manifest;
 
 /// What a store's runs take on the disk, and what a merge of them needs on top.
 #[derive(Clone, Copy, Default)]
@@ -35,7 +35,7 @@ impl Footprint {
         };
         let largest = Vec::from_iter(runs.iter().filter_map(largest));
         Self {
-            table_bytes: run::extents(runs).map(run::Extent::bytes).sum(),
+            table_bytes: extents::extents(runs).map(extents::Extent::bytes).sum(),
             merge_bytes: largest.iter().chain(largest.iter().max()).sum(),
             last_resort: (32 << 10) + 3 * manifest::length(runs),
         }

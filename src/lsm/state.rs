@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
-use super::manifest;
 use super::memtable::Memtable;
 use super::reserve::{Footprint, Reserve};
-use super::run::{self, Run, Runs};
-use super::run_writer::TableLimit;
+use super::run::extents::{self, Run, Runs};
+use super::run::manifest;
+use super::run::writer::TableLimit;
 use super::table::{SsTable, TableContext};
 use super::version::Version;
 use super::{Garbage, LsmOptions};
@@ -147,7 +147,7 @@ impl State {
             }
         });
         drop(last_flushed);
-        let unlisted = run::extents(&old).filter(|extent| !extent.table.is_listed());
+        let unlisted = extents::extents(&old).filter(|extent| !extent.table.is_listed());
         let mut retired = self.retired.lock();
         retired.retain(|table| table.strong_count() > 0);
         retired.extend(unlisted.map(|extent| Arc::downgrade(&extent.table)));
@@ -208,7 +208,7 @@ impl State {
     }
 
     /// Runs work that writes up to `bytes`, on the reserve if the disk has no room without it.
-    pub fn with_room<T>(&self, bytes: u64, work: impl FnOnce() -> T) -> T {
+    pub fn borrow_reserve<T>(&self, bytes: u64, work: impl FnOnce() -> T) -> T {
         let outcome = self.reserve.lend(bytes, self.footprint(), || {
             self.balance_reserve();
             work()

@@ -10,15 +10,17 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::folder::{Folder, cannot};
-use super::mark::Mark;
+use super::compaction;
+use super::compaction::flush;
+use super::files::folder::{Folder, cannot};
+use super::log::mark::Mark;
+use super::log::wal::{MAX_PADDING, Wal};
 use super::memtable::Memtable;
-use super::recovery::recover;
+use super::recovery::open::recover;
+use super::run::extents;
 use super::state::{State, closed};
 use super::version::TreeSnapshot;
-use super::wal::{MAX_PADDING, Wal};
 use super::{Damage, DiskUse, Garbage, LsmOptions, OrderedMap, Snapshot, WriteBatch};
-use super::{compaction, flush, run};
 use crate::util::{Size, spawn_background};
 use crate::{Error, Result};
 
@@ -112,7 +114,7 @@ impl LsmTree {
             next.reuse(old);
         }
         tail.ended = true;
-        tail.wal = state.with_room(0, || Wal::open(&state.context.folder, first, 0, salt))?;
+        tail.wal = state.borrow_reserve(0, || Wal::open(&state.context.folder, first, 0, salt))?;
         tail.ended = false;
         self.has_new_garbage.store(false, Ordering::Relaxed);
         tail.spare = (full.capacity() == capacity).then(|| full.clone());
@@ -168,11 +170,11 @@ impl LsmTree {
             )
         };
         let appended = match wal.append(commit, batch, padding) {
-            Err(error) if is_full(&error) => {
-                self.state.with_room(batch.as_bytes().len() as u64, || {
+            Err(error) if is_full(&error) => self
+                .state
+                .borrow_reserve(batch.as_bytes().len() as u64, || {
                     wal.append(commit, batch, 0)
-                })
-            }
+                }),
             outcome => outcome,
         };
         appended.map_err(cannot("commit to", &wal.path))
@@ -227,11 +229,11 @@ impl OrderedMap for LsmTree {
 
     fn bytes_after(&self, commit: u64) -> u64 {
         let runs = self.state.runs();
-        let later = run::extents(&runs).filter(|extent| extent.last_commit > commit);
-        later.map(run::Extent::bytes).sum()
+        let later = extents::extents(&runs).filter(|extent| extent.last_commit > commit);
+        later.map(extents::Extent::bytes).sum()
     }
 
-    fn check_room(&self, bytes: usize) -> Result<()> {
+    fn check_free_disk(&self, bytes: usize) -> Result<()> {
         if self.state.room() <= bytes as u64 {
             return Err(self.disk_full());
         }
@@ -248,7 +250,7 @@ impl OrderedMap for LsmTree {
     fn damage(&self) -> Vec<Damage> {
         let runs = self.state.runs();
         let mut all = Vec::from_iter(
-            run::extents(&runs)
+            extents::extents(&runs)
                 .flat_map(|it| it.damage())
                 .map(|it| it.1),
         );
@@ -278,7 +280,7 @@ impl OrderedMap for LsmTree {
 
     fn health(&self) -> Result<()> {
         self.state.check_open()?;
-        self.check_room(0)?;
+        self.check_free_disk(0)?;
         let failure = self.state.background.lock().flush_failure.clone();
         failure.map_or(Ok(()), Err)
     }

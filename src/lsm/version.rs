@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::keys::{KeyRange, divide, past_prefix};
-use super::lookup::{Wanted, find_each};
+use super::encoding::keys::{KeyRange, divide, past_prefix};
+use super::encoding::merge::{Cursor, MergingCursor};
 use super::memtable::Memtable;
-use super::merge::{Cursor, MergingCursor};
-use super::run::{self, Run, Runs};
+use super::run::extents::{self, Run, Runs};
+use super::run::lookup::{Wanted, find_each};
 use super::{Found, Reach, Scan, Slice, Snapshot};
 use crate::Result;
 
@@ -96,7 +96,7 @@ impl Snapshot for TreeSnapshot {
     fn scan_in_parts(&self, prefix: &[u8], after_commit: u64, parts: usize) -> Vec<Scan> {
         let mut runs = self.version.runs.to_vec();
         (runs.iter_mut()).for_each(|run| run.extents.retain(|it| it.last_commit > after_commit));
-        let starts = run::extents(&runs).map(|extent| &extent.keys.start[..]);
+        let starts = extents::extents(&runs).map(|extent| &extent.keys.start[..]);
         let parts = divide(
             &(prefix.into()..past_prefix(prefix)),
             starts.collect(),
@@ -112,7 +112,7 @@ impl Snapshot for TreeSnapshot {
         let snapshot = self.clone();
         // A point read fails if a damaged block may hide the entry.
         let is_certain = move |key: &[u8]| {
-            let table = run::extents(&snapshot.version.runs)
+            let table = extents::extents(&snapshot.version.runs)
                 .next()
                 .map(|extent| &extent.table);
             !table.is_some_and(|table| table.has_store_met_damage()) || snapshot.get(key).is_ok()

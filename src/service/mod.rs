@@ -21,7 +21,9 @@ use futures_util::stream::BoxStream;
 use tokio::time::timeout;
 
 pub use cost::COPIES;
-pub use request::{Answer, ByPosition, Extras, KeySource, KeysRequest, Limits, Reading, Selection};
+pub use request::{
+    Answer, BatchSpec, ByPosition, Extras, KeySource, KeysRequest, Limits, Selection,
+};
 pub use roles::{Operation, Role};
 pub use set::SetService;
 

@@ -45,7 +45,7 @@ pub trait KeySource: Send + Sync + 'static {
     /// What it seems to ask for. A wrong guess costs only time.
     fn extras(&self) -> Extras;
 
-    fn read(&self, reading: Reading<'_>) -> Result<KeysRequest, Self::Error>;
+    fn read(&self, spec: BatchSpec<'_>) -> Result<KeysRequest, Self::Error>;
 }
 
 /// What makes a claim write more than a row for each key.
@@ -60,7 +60,7 @@ pub type Refusal = (usize, String);
 
 /// What a source needs in order to fill a batch.
 #[derive(Clone, Copy)]
-pub struct Reading<'a> {
+pub struct BatchSpec<'a> {
     pub rules: &'a KeyRules,
     pub limits: &'a Limits,
     pub(super) size: (usize, usize),
@@ -68,7 +68,7 @@ pub struct Reading<'a> {
     pub refusals: &'a [Refusal],
 }
 
-impl<'a> Reading<'a> {
+impl<'a> BatchSpec<'a> {
     pub fn builder(self) -> BatchBuilder<'a> {
         let (bytes, keys) = self.size;
         let is_integer = self.rules.kind == KeyKind::Integer;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use super::admission::{Budget, LARGE_BODY, Permit};
-use super::request::{Answer, ByPosition, KeySource, KeysRequest, Limits, Reading};
+use super::request::{Answer, BatchSpec, ByPosition, KeySource, KeysRequest, Limits};
 use super::roles::{Operation, Role};
 use super::{columns, cost};
 use crate::engine::{Claim, Entry, KeySet, MAX_WORK_BYTES, Params, Verdict};
@@ -37,7 +37,7 @@ impl SetService<'_> {
         idempotency_key: Option<&[u8]>,
     ) -> Result<Answer<ByPosition<Verdict>>, S::Error> {
         let (answer, verdicts) = self
-            .claim_as(CHECK_AND_ADD, source, idempotency_key)
+            .admit_and_claim(CHECK_AND_ADD, source, idempotency_key)
             .await?;
         Ok(answer.new_at_first_position(&verdicts))
     }
@@ -87,12 +87,14 @@ impl SetService<'_> {
         source: S,
         idempotency_key: Option<&[u8]>,
     ) -> Result<Answer<u64>, S::Error> {
-        let (answer, new) = self.claim_as(b"add", source, idempotency_key).await?;
+        let (answer, new) = self
+            .admit_and_claim(b"add", source, idempotency_key)
+            .await?;
         Ok(answer.with(count(&new) as u64))
     }
 
     /// Returns the admitted keys, and whether each distinct one is new.
-    async fn claim_as<S: KeySource>(
+    async fn admit_and_claim<S: KeySource>(
         &self,
         name: &[u8],
         source: S,
@@ -339,20 +341,20 @@ fn read<S: KeySource>(
     limits: &Limits,
     size: (usize, usize),
 ) -> Result<KeysRequest, S::Error> {
-    let mut reading = Reading {
+    let mut spec = BatchSpec {
         rules,
         limits,
         size,
         refusals: &[],
     };
-    let mut request = source.read(reading)?;
+    let mut request = source.read(spec)?;
     // A bad payload or version rejects its key. It may follow the keys, so that takes a second
     // reading.
     let refusals = columns::refusals(&request, limits.max_payload_bytes)?;
     if !refusals.is_empty() {
         drop(request);
-        reading.refusals = &refusals;
-        request = source.read(reading)?;
+        spec.refusals = &refusals;
+        request = source.read(spec)?;
     }
     if let Some(versions) = request.versions.take() {
         request.keys.set_versions(versions);

@@ -22,7 +22,7 @@ use super::key::from_hex;
 use super::problem::{Code, Problem};
 use super::values::{MAX_WORD_BYTES, PlainVersions, Text, delay, string_or_null, text, word};
 use crate::model::{BatchBuilder, KeyKind, MAX_REASON_BYTES, MAX_VERSION_BYTES, Versions};
-use crate::service::{Extras, KeySource, KeysRequest, Reading, Selection};
+use crate::service::{BatchSpec, Extras, KeySource, KeysRequest, Selection};
 use crate::util::Span;
 
 /// Which fields a body may have beside its keys.
@@ -103,12 +103,12 @@ impl KeySource for KeysBody {
         extras
     }
 
-    fn read(&self, reading: Reading<'_>) -> Result<KeysRequest, Problem> {
+    fn read(&self, spec: BatchSpec<'_>) -> Result<KeysRequest, Problem> {
         let text = object_text(&self.1)?;
         let pass = |careful| Pass {
-            builder: reading.builder(),
-            reading,
-            integers: reading.rules.kind == KeyKind::Integer,
+            builder: spec.builder(),
+            spec,
+            integers: spec.rules.kind == KeyKind::Integer,
             shape: self.0,
             careful,
             field: None,
@@ -116,7 +116,7 @@ impl KeySource for KeysBody {
             version: None,
             request: KeysRequest::default(),
         };
-        let careful = !reading.refusals.is_empty();
+        let careful = !spec.refusals.is_empty();
         match pass(careful).run(text) {
             Err(problem) if problem.code != Code::TooLarge => pass(true).run(text),
             outcome => outcome,
@@ -126,7 +126,7 @@ impl KeySource for KeysBody {
 
 struct Pass<'a> {
     builder: BatchBuilder<'a>,
-    reading: Reading<'a>,
+    spec: BatchSpec<'a>,
     integers: bool,
     shape: Shape,
     careful: bool,
@@ -156,14 +156,14 @@ impl Pass<'_> {
             Err(_) if self.too_many => Err(Code::TooLarge.because(format!(
                 "the request has more than the limit of {} keys: send smaller batches, or raise \
                  `max_keys`",
-                self.reading.limits.max_keys
+                self.spec.limits.max_keys
             ))),
             Err(error) => Err(bad_json(self.field, &error)),
         }
     }
 
     fn check_count<E: de::Error>(&mut self, count: usize) -> Result<(), E> {
-        self.too_many = count > self.reading.limits.max_keys;
+        self.too_many = count > self.spec.limits.max_keys;
         if self.too_many {
             return Err(E::custom("too many"));
         }
@@ -207,7 +207,7 @@ impl Pass<'_> {
                 self.request.selection = Some(Selection::Reasons(reasons));
             }
             "versions" if !self.careful => {
-                let plain = PlainVersions(self.reading.limits.max_keys);
+                let plain = PlainVersions(self.spec.limits.max_keys);
                 request.versions = Some(map.next_value_seed(plain)?);
             }
             "versions" => {
@@ -243,7 +243,7 @@ impl Pass<'_> {
     }
 
     fn push_carefully(&mut self, json: &str) {
-        if self.reading.refuses_next(&mut self.builder) {
+        if self.spec.refuses_next(&mut self.builder) {
             return;
         }
         match json.as_bytes().first() {

@@ -139,7 +139,7 @@ impl OrderedMap for FakeDisk {
         Ok(())
     }
 
-    fn check_room(&self, _: usize) -> Result<()> {
+    fn check_free_disk(&self, _: usize) -> Result<()> {
         Ok(())
     }
 

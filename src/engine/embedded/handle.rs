@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::reads::SetReader;
-use super::screen::{Need, Screen};
-use super::state::{Core, Reclaims, SetState};
-use super::txn::Txn;
-use super::writer::{Grouping, Writer};
+use super::read::reader::SetReader;
+use super::read::screen::{Need, Screen};
+use super::state::{EngineState, QueueState, SetState};
+use super::write::txn::Txn;
+use super::write::writer::{Grouping, Writer};
 use crate::Result;
 use crate::lsm::Reach;
 use crate::model::KeyBatch;
@@ -18,15 +18,19 @@ const INLINE_READS: usize = 32;
 
 #[derive(Clone)]
 pub struct EmbeddedSet {
-    pub core: Arc<Core>,
+    pub engine: Arc<EngineState>,
     pub writer: Arc<Writer>,
     pub set: Arc<SetState>,
 }
 
 impl EmbeddedSet {
-    pub fn new(core: &Arc<Core>, writer: &Arc<Writer>, set: Arc<SetState>) -> Self {
-        let (core, writer) = (core.clone(), writer.clone());
-        Self { core, writer, set }
+    pub fn new(engine: &Arc<EngineState>, writer: &Arc<Writer>, set: Arc<SetState>) -> Self {
+        let (engine, writer) = (engine.clone(), writer.clone());
+        Self {
+            engine,
+            writer,
+            set,
+        }
     }
 
     pub async fn screen(&self, keys: &Arc<KeyBatch>, need: Need) -> Result<Screen> {
@@ -35,9 +39,9 @@ impl EmbeddedSet {
             let screen = move |handle: &Self| handle.screen_blocking(&keys, need);
             return self.blocking(screen).await;
         }
-        let mut screen = Screen::begin(&self.core, &self.set, keys, need);
+        let mut screen = Screen::begin(&self.engine, &self.set, keys, need);
         if screen.reads_left() <= INLINE_READS {
-            screen.read(&self.core, &self.set, keys, Reach::Memory)?;
+            screen.read(&self.engine, &self.set, keys, Reach::Memory)?;
             if screen.reads_left() == 0 {
                 return Ok(screen);
             }
@@ -47,18 +51,18 @@ impl EmbeddedSet {
     }
 
     pub fn screen_blocking(&self, keys: &KeyBatch, need: Need) -> Result<Screen> {
-        self.complete(Screen::begin(&self.core, &self.set, keys, need), keys)
+        self.complete(Screen::begin(&self.engine, &self.set, keys, need), keys)
     }
 
     fn complete(&self, mut screen: Screen, keys: &KeyBatch) -> Result<Screen> {
-        screen.read(&self.core, &self.set, keys, Reach::Disk)?;
+        screen.read(&self.engine, &self.set, keys, Reach::Disk)?;
         Ok(screen)
     }
 
     /// A snapshot in which the set is whole: its rows are cleared only after it is marked deleted.
     pub fn reader(&self) -> Result<SetReader> {
-        let snapshot = self.core.store.snapshot().into();
-        let (set, now) = (self.set.id, self.core.now());
+        let snapshot = self.engine.store.snapshot().into();
+        let (set, now) = (self.set.id, self.engine.now());
         self.set.check_exists()?;
         Ok(SetReader { snapshot, set, now })
     }
@@ -75,7 +79,7 @@ impl EmbeddedSet {
     /// Like `blocking`, once no other reclaim or refill is under way.
     pub async fn with_queue<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Self, &mut Reclaims) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Self, &mut QueueState) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let mut state = self.set.reclaims.clone().lock_owned().await;
         self.blocking(move |handle| work(handle, &mut state)).await
@@ -90,7 +94,7 @@ impl EmbeddedSet {
     ) -> Result<T> {
         let set = self.set.clone();
         let job = move |txn: &mut Txn<'_>| set.check_exists().and_then(|()| job(txn, &set));
-        self.writer.run(grouping, bytes, job).await
+        self.writer.submit_and_wait(grouping, bytes, job).await
     }
 
     pub fn write_blocking<T: Send + 'static>(
@@ -99,7 +103,7 @@ impl EmbeddedSet {
         job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let set = self.set.clone();
-        self.writer.run_blocking(grouping, move |txn| {
+        self.writer.submit_and_block(grouping, move |txn| {
             set.check_exists().and_then(|()| job(txn, &set))
         })
     }

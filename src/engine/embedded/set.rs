@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
+use super::background::expiry;
 use super::handle::EmbeddedSet;
-use super::reclaim::reclaim;
-use super::screen::{Need, Owner};
-use super::writer::Grouping;
-use super::{claim, damage, expiry, leases, listing, refill, removal, work};
+use super::keys::{claim, listing, removal};
+use super::read::screen::{Claimant, Need};
+use super::state::damage;
+use super::work::reclaim::reclaim;
+use super::work::{leases, outcomes, refill};
+use super::write::writer::Grouping;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
 use crate::model::{
     Ending, Failure, Holder, KeyBatch, KeyRules, KeyState, LeaseId, Reclaim, SetSettings,
@@ -42,8 +45,11 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn check(&self, keys: Arc<KeyBatch>) -> Result<Vec<bool>> {
-        let owners = self.screen(&keys, Need::Owner).await?.owners;
-        Ok(owners.iter().map(|&owner| owner != Owner::Nobody).collect())
+        let owners = self.screen(&keys, Need::Claimant).await?.owners;
+        Ok(owners
+            .iter()
+            .map(|&owner| owner != Claimant::Nobody)
+            .collect())
     }
 
     async fn maybe(&self, keys: Arc<KeyBatch>) -> Result<Vec<bool>> {
@@ -71,10 +77,10 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
-        leases::take_room(&self.core)?;
+        leases::take_room(&self.engine)?;
         let id = LeaseId::random()?;
         self.write(Grouping::Grouped, 0, move |txn, set| {
-            txn.check_room(0)?;
+            txn.check_free_disk(0)?;
             leases::open(txn, set, id, ttl);
             Ok(id)
         })
@@ -94,11 +100,11 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn ack(&self, keys: Arc<KeyBatch>) -> Result<u64> {
-        work::ack(self, keys).await
+        outcomes::ack(self, keys).await
     }
 
     async fn fail(&self, keys: Arc<KeyBatch>, lease: LeaseId, failure: Failure) -> Result<u64> {
-        let failed = self.blocking(move |handle| work::fail(handle, &keys, lease, failure));
+        let failed = self.blocking(move |handle| outcomes::fail(handle, &keys, lease, failure));
         match leases::record_lapse(self, lease, failed.await).await {
             Err(Error::LeaseLapsed) => Ok(0),
             failed => failed,
@@ -106,7 +112,7 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn requeue(&self, keys: Arc<KeyBatch>) -> Result<u64> {
-        self.blocking(move |handle| work::requeue(handle, &keys))
+        self.blocking(move |handle| outcomes::requeue(handle, &keys))
             .await
     }
 
@@ -122,7 +128,7 @@ impl KeySet for EmbeddedSet {
 
     async fn params(&self) -> Result<Params> {
         self.set.check_exists()?;
-        let (counts, now) = (self.set.counts(), self.core.now());
+        let (counts, now) = (self.set.counts(), self.engine.now());
         let live_count = |handle: &Self| expiry::live_count(&handle.reader()?);
         let count = if expiry::may_have_due(&counts, now) {
             self.blocking(live_count).await?
@@ -141,12 +147,12 @@ impl KeySet for EmbeddedSet {
             leases.reclaimable = leases.unfinished.min(leases.reclaimable + due.await?);
         }
         let mut filter = self.set.filter.stats(counts.rows);
-        filter.rebuilding &= damage::check_rows(&self.core, self.set.id).is_ok();
+        filter.rebuilding &= damage::check_rows(&self.engine, self.set.id).is_ok();
         Ok(Params {
             keys: self.set.rules.kind,
             count,
             filter,
-            damage: damage::of_set(&self.core, self.set.id),
+            damage: damage::of_set(&self.engine, self.set.id),
             traffic: self.set.counters.traffic(),
             leases,
             sole_writer: None,
@@ -168,6 +174,6 @@ impl KeySet for EmbeddedSet {
     }
 
     fn scratch_dir(&self) -> PathBuf {
-        self.core.store.dir()
+        self.engine.store.dir()
     }
 }

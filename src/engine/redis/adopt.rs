@@ -7,12 +7,12 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::RedisOptions;
-use super::catalog::{self, Catalog, Edit, Reading};
-use super::layout::{ALL_KEYS, FORMAT, MAX_PARTITIONS, Tag};
+use super::catalog::record::{self, Catalog, CatalogSnapshot, Edit};
+use super::catalog::store_replicas::check_met;
 use super::net::RequiredReplicas;
 use super::registry::VIEW_LIFE;
-use super::store::RedisStore;
-use super::store_replicas::check_met;
+use super::store::layout::{ALL_KEYS, FORMAT, MAX_PARTITIONS, Tag};
+use super::store::scripts::RedisStore;
 use crate::util::millis;
 use crate::{Error, Result};
 
@@ -24,11 +24,11 @@ const TIME_TO_OBJECT: Duration = VIEW_LIFE.saturating_mul(3);
 pub async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Arc<Catalog>> {
     let mut has_waited = false;
     loop {
-        let found = Reading::of(store).await?;
+        let found = CatalogSnapshot::of(store).await?;
         check_id(store, &found, options).await?;
         let is_afresh = match &found.lost {
             Some(lost) if options.start_afresh.as_ref() != Some(lost) => {
-                return Err(catalog::lost_data(lost));
+                return Err(record::lost_data(lost));
             }
             lost => lost.is_some(),
         };
@@ -41,7 +41,7 @@ pub async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Ar
             edits.extend(Edit::vouch());
         }
         let Some(catalog) = found.catalog.as_ref().filter(|_| edits.is_empty()) else {
-            if catalog::commit(store, found.catalog.as_deref(), &edits).await? && is_afresh {
+            if record::commit(store, found.catalog.as_deref(), &edits).await? && is_afresh {
                 tracing::warn!("starting afresh: the keys that the store has lost are new again");
             }
             continue;
@@ -54,7 +54,7 @@ pub async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Ar
             // Older replicas refuse the store from now on, so a start that will fail must fail first.
             check_met(store, catalog, options.replicas.unwrap_or(0)).await?;
             tracing::info!("upgrading the store to format {FORMAT}");
-            catalog::commit(store, Some(catalog), &[Edit::meta("format", FORMAT)]).await?;
+            record::commit(store, Some(catalog), &[Edit::meta("format", FORMAT)]).await?;
             sleep(2 * VIEW_LIFE).await;
         } else if catalog.begun.is_some_and(is_new) && !has_waited {
             sleep(TIME_TO_OBJECT).await;
@@ -66,7 +66,11 @@ pub async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Ar
     }
 }
 
-async fn check_id(store: &RedisStore, found: &Reading, options: &RedisOptions) -> Result<()> {
+async fn check_id(
+    store: &RedisStore,
+    found: &CatalogSnapshot,
+    options: &RedisOptions,
+) -> Result<()> {
     let Some(wanted) = &options.id else {
         return Ok(());
     };
@@ -78,7 +82,7 @@ async fn check_id(store: &RedisStore, found: &Reading, options: &RedisOptions) -
             catalog.id
         ),
         None => {
-            catalog::mark_lost(store, wanted).await;
+            record::mark_lost(store, wanted).await;
             format!(
                 "`store_id` is {wanted}, but the store is empty: check its URL, bring the data back \
                  or restore a backup. To begin with no keys, remove `store_id` from the \
@@ -94,9 +98,9 @@ pub async fn first_edits(store: &RedisStore, options: &RedisOptions) -> Result<V
     // The catalog is written before any other key, so a racing first start is not taken for a loss.
     let mark = Tag::catalog().key("lost");
     if store.router.has_key_like(ALL_KEYS, &mark).await?
-        && Reading::of(store).await?.catalog.is_none()
+        && CatalogSnapshot::of(store).await?.catalog.is_none()
     {
-        return Err(catalog::lost_list());
+        return Err(record::lost_list());
     }
     let usual = if store.router.is_cluster() { 64 } else { 1 };
     let partitions = options.partitions.unwrap_or(usual);

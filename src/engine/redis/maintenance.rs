@@ -5,11 +5,14 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use super::context::Context;
-use super::partitions::Partitions;
+use super::catalog::keyspace;
+use super::catalog::store_replicas::COUNT_EVERY;
+use super::filter::rebuild;
+use super::partitions::context::Context;
+use super::partitions::handle::Partitions;
+use super::partitions::status;
 use super::registry::{Registry, VIEW_LIFE};
-use super::store_replicas::COUNT_EVERY;
-use super::{keyspace, rebuild, refill, status};
+use super::work::refill;
 use crate::Result;
 
 const SHORTEST_CYCLE: Duration = Duration::from_millis(500);

@@ -9,31 +9,17 @@
 //! that it depends on.
 
 mod adopt;
+mod backup;
 mod catalog;
-mod codec;
-mod context;
-mod dump;
-mod filter_task;
+mod filter;
 mod keys;
-mod keyspace;
-mod layout;
-mod leases;
 mod maintenance;
-mod mirror;
 mod net;
 mod options;
 mod partitions;
-mod rebuild;
-mod reclaim;
-mod refill;
 mod registry;
-mod restore;
-mod saved_filter;
-mod scan;
 mod set;
-mod status;
 mod store;
-mod store_replicas;
 mod work;
 
 use std::sync::Arc;
@@ -45,17 +31,19 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
+pub use backup::restore::restore_into;
 pub use options::{DEFAULT_STORE_TIMEOUT, RedisOptions};
-pub use restore::restore_into;
 
-use self::catalog::{Edit, Listed};
-use self::context::Context;
-use self::keyspace::Keyspace;
-use self::layout::Tag;
+use self::backup::dump;
+use self::catalog::keyspace::Keyspace;
+use self::catalog::record::{Edit, Listed};
+use self::catalog::store_replicas::ReplicaCounter;
+use self::partitions::context::Context;
+use self::partitions::status;
 use self::registry::{CatalogView, Registry, VIEW_LIFE};
-use self::store::RedisStore;
-use self::store_replicas::ReplicaCounter;
-use super::limits::{check_room_for_set, first_filter};
+use self::store::layout::Tag;
+use self::store::scripts::RedisStore;
+use super::limits::{check_set_fits, first_filter};
 use super::{Chunks, Engine, EngineOptions, EngineStats, KeySet, Put};
 use crate::filter::MemoryBudget;
 use crate::model::{Record, SetChange, SetSettings};
@@ -102,7 +90,7 @@ impl RedisEngine {
 
     /// Whether the edits were applied; false if another replica changed the catalog first.
     async fn commit(&self, view: &CatalogView, edits: &[Edit]) -> Result<bool> {
-        let done = catalog::commit(&self.context.store, Some(&view.catalog), edits).await?;
+        let done = catalog::record::commit(&self.context.store, Some(&view.catalog), edits).await?;
         self.registry.current().await?;
         Ok(done)
     }
@@ -110,7 +98,7 @@ impl RedisEngine {
     async fn create(&self, view: &CatalogView, settings: SetSettings) -> Result<bool> {
         let Context { store, budget, .. } = &*self.context;
         let present = view.catalog.sets.values().map(|set| &set.settings.rules);
-        check_room_for_set(&settings, present, self.context.options.max_sets)?;
+        check_set_fits(&settings, present, self.context.options.max_sets)?;
         // Only to refuse a filter that does not fit.
         first_filter(&settings, budget)?;
         let id = store.unique();
@@ -238,7 +226,7 @@ impl Engine for RedisEngine {
             .for_each(|set| set.partitions.filter_task.stop());
         // This reads the store, and so also marks one that has just been emptied.
         for set in view.sets.values() {
-            match saved_filter::save_filter(set.partitions.clone()).await {
+            match filter::saved::save_filter(set.partitions.clone()).await {
                 Ok(()) | Err(Error::UnknownSet(_)) => {}
                 Err(why) => {
                     tracing::warn!("not every filter was saved: {why}");

@@ -8,8 +8,8 @@ use parking_lot::RwLock;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::catalog::Catalog;
-use super::context::Context;
+use super::catalog::record::Catalog;
+use super::partitions::context::Context;
 use super::set::RedisSet;
 use crate::{Error, Result};
 

@@ -8,12 +8,15 @@ use async_trait::async_trait;
 use futures_util::StreamExt;
 use parking_lot::RwLock;
 
-use super::catalog::Listed;
-use super::context::Context;
-use super::partitions::Partitions;
-use super::scan::{Form, KeyScan};
-use super::store::Consistency::{Primary, Replicated};
-use super::{keys, leases, rebuild, reclaim, refill, saved_filter, status, work};
+use super::catalog::record::Listed;
+use super::filter::{rebuild, saved};
+use super::keys;
+use super::partitions::context::Context;
+use super::partitions::handle::Partitions;
+use super::partitions::scan::{Form, KeyScan};
+use super::partitions::{leases, status};
+use super::store::scripts::Consistency::{Primary, Replicated};
+use super::work::{outcomes, reclaim, refill};
 use crate::Result;
 use crate::engine::limits::too_many_leases;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
@@ -34,7 +37,7 @@ impl RedisSet {
         if let Ok(status) = status::read(&partitions).await {
             if status.rows() == 0 {
                 rebuild::complete_empty(&partitions);
-            } else if let Err(why) = saved_filter::start_loading_filter(partitions.clone()).await {
+            } else if let Err(why) = saved::start_loading_filter(partitions.clone()).await {
                 tracing::debug!(set = partitions.name, "{why}");
             }
             // Maintenance does this too, but a worker's first reclaim may come before it.
@@ -140,17 +143,17 @@ impl KeySet for RedisSet {
     }
 
     async fn ack(&self, keys: Arc<KeyBatch>) -> Result<u64> {
-        let commit = work::change(&self.partitions, "ack", None::<u8>, &keys);
+        let commit = outcomes::change(&self.partitions, "ack", None::<u8>, &keys);
         self.partitions.context.timed(commit).await
     }
 
     async fn fail(&self, keys: Arc<KeyBatch>, lease: LeaseId, failure: Failure) -> Result<u64> {
-        let commit = work::fail(&self.partitions, &keys, lease, failure);
+        let commit = outcomes::fail(&self.partitions, &keys, lease, failure);
         self.partitions.context.timed(commit).await
     }
 
     async fn requeue(&self, keys: Arc<KeyBatch>) -> Result<u64> {
-        let commit = work::change(&self.partitions, "requeue", None::<u8>, &keys);
+        let commit = outcomes::change(&self.partitions, "requeue", None::<u8>, &keys);
         self.partitions.context.timed(commit).await
     }
 
@@ -159,7 +162,7 @@ impl KeySet for RedisSet {
     }
 
     async fn set_aside(&self, from: Vec<u8>, limit: usize) -> Result<SetAsidePage> {
-        work::set_aside(&self.partitions, &from, limit).await
+        outcomes::set_aside(&self.partitions, &from, limit).await
     }
 
     async fn params(&self) -> Result<Params> {

@@ -7,6 +7,7 @@
 //! | Purge | All | Where a survey or the scrub found dead data | Gives disk back |
 //! | Rewrite | One | What is left of a table that was cut or is damaged | Lets its file go |
 
+pub mod flush;
 mod scrub;
 mod step;
 mod survey;
@@ -17,9 +18,9 @@ use std::time::{Duration, Instant};
 
 use self::scrub::Scrub;
 use self::step::Merge;
-use super::keys;
-use super::run::{self, Extent, Run};
 use super::state::State;
+use crate::lsm::encoding::keys;
+use crate::lsm::run::extents::{self, Extent, Run};
 use crate::util::in_parallel;
 use crate::{Error, Result};
 
@@ -43,11 +44,12 @@ pub fn compact_until_closed(state: &State) {
         next_recheck: Instant::now(),
     };
     while state.check_open().is_ok() {
-        let (began, known_damage) = (Instant::now(), run::lost(&state.runs()));
+        let (began, known_damage) = (Instant::now(), extents::unreadable_ranges(&state.runs()));
         let outcome = compactor.round();
         // The next round goes around a damaged block that this one has found.
         let is_new_damage = |error: &Error| {
-            matches!(error, Error::Damaged { .. }) && run::lost(&state.runs()) != known_damage
+            matches!(error, Error::Damaged { .. })
+                && extents::unreadable_ranges(&state.runs()) != known_damage
         };
         let outcome = outcome.or_else(|error| is_new_damage(&error).then_some(true).ok_or(error));
 
@@ -111,7 +113,7 @@ impl Compactor<'_> {
         }
         self.survey_if_due();
         // Where the disk has no room for the one, the other may still make some.
-        let others = self.merge_for_order();
+        let others = self.step_tier_or_rewrite();
         if others == Ok(Step::Finished) {
             return Ok(true);
         }
@@ -125,7 +127,7 @@ impl Compactor<'_> {
             self.purges.extend(self.scrub.step(state).map(Merge::purge));
         }
         if Instant::now() >= self.next_recheck {
-            run::extents(&state.runs()).for_each(|extent| extent.table.recheck_blocks());
+            extents::extents(&state.runs()).for_each(|extent| extent.table.recheck_blocks());
             self.next_recheck = Instant::now() + RECHECK;
         }
         state.load_summaries();
@@ -133,7 +135,7 @@ impl Compactor<'_> {
     }
 
     /// Takes a step of a rewrite or a tier. Small ones are finished at once.
-    fn merge_for_order(&mut self) -> Result<Step> {
+    fn step_tier_or_rewrite(&mut self) -> Result<Step> {
         let state = self.state;
         if let Some(rewrite) = self.next_rewrite() {
             return rewrite.finish(state).map(|()| Step::Finished);
@@ -166,13 +168,13 @@ impl Compactor<'_> {
     fn drop_garbage_tables(&self) -> Result<bool> {
         let (state, garbage) = (self.state, self.state.garbage());
         let is_garbage = |extent: &Extent| garbage.covers(&extent.keys.start, &extent.keys.end);
-        if !run::extents(&state.runs()).any(is_garbage) {
+        if !extents::extents(&state.runs()).any(is_garbage) {
             return Ok(false);
         }
         let drop_them = |runs: &mut Vec<Run>| {
             (runs.iter_mut()).for_each(|run| run.extents.retain(|extent| !is_garbage(extent)));
         };
-        state.with_room(0, || state.install(None, drop_them))?;
+        state.borrow_reserve(0, || state.install(None, drop_them))?;
         Ok(true)
     }
 
@@ -202,7 +204,7 @@ impl Compactor<'_> {
         let has_room = self.state.room() > self.state.footprint().table_bytes / 8;
         let is_due = |extent: &&Extent| {
             if extent.table.has_lost_blocks() {
-                return has_room && !extent.lost().contains(&extent.keys);
+                return has_room && !extent.unreadable_ranges().contains(&extent.keys);
             }
             extent.table.has_flaws() || extent.is_cut && !frontiers.contains(&&extent.keys.start)
         };
@@ -216,7 +218,7 @@ impl Compactor<'_> {
     /// Also returns the size of its runs.
     fn next_tier(&self) -> Option<(Merge, u64)> {
         let runs = self.state.runs();
-        let lost = run::lost(&runs);
+        let lost = extents::unreadable_ranges(&runs);
         let is_stuck = |extent: &&Extent| lost.iter().any(|it| keys::is_within(&extent.keys, it));
         let size = |run: &Run| {
             let movable = run.extents.iter().filter(|extent| !is_stuck(extent));

@@ -4,9 +4,9 @@
 use std::time::{Duration, Instant};
 
 use super::survey::{is_dead, zones};
-use crate::lsm::keys::{END, KeyRange, overlap};
-use crate::lsm::merge::Cursor;
-use crate::lsm::run;
+use crate::lsm::encoding::keys::{END, KeyRange, overlap};
+use crate::lsm::encoding::merge::Cursor;
+use crate::lsm::run::extents;
 use crate::lsm::state::State;
 
 const FIRST_PASS: Duration = Duration::from_secs(10);
@@ -57,7 +57,7 @@ impl Scrub {
             .into_iter()
             .find(|zone| zone.end > self.position)?;
         let mut keys = self.position.clone()..zone.end.clone();
-        let lost = run::lost(&runs)
+        let lost = extents::unreadable_ranges(&runs)
             .into_iter()
             .find(|lost| lost.end > keys.start);
         let has_dead = match lost {
@@ -102,7 +102,7 @@ impl Scrub {
 
 /// Reads the start of `keys`, and shortens them to what it has read. Stops at a dead entry.
 fn read(state: &State, keys: &mut KeyRange) -> crate::Result<bool> {
-    let (garbage, mut entries) = (state.garbage(), run::merged(&state.runs(), keys));
+    let (garbage, mut entries) = (state.garbage(), extents::merged(&state.runs(), keys));
     let mut bytes = 0;
     while entries.advance()? {
         if entries.hidden_bytes() > 0 || is_dead(&*garbage, entries.key(), entries.value()) {

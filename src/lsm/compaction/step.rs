@@ -6,10 +6,10 @@
 use std::ops::RangeInclusive;
 
 use crate::Result;
-use crate::lsm::keys::{KeyRange, separator};
-use crate::lsm::merge::Cursor;
-use crate::lsm::run::{self, Run};
-use crate::lsm::run_writer::RunWriter;
+use crate::lsm::encoding::keys::{KeyRange, separator};
+use crate::lsm::encoding::merge::Cursor;
+use crate::lsm::run::extents::{self, Run};
+use crate::lsm::run::writer::RunWriter;
 use crate::lsm::state::State;
 
 pub struct Merge {
@@ -52,7 +52,7 @@ impl Merge {
         }
         let ids = inputs[inputs.len() - 1].id..=inputs[0].id;
         let is_oldest = first + inputs.len() == runs.len();
-        let mut entries = run::merged(inputs, &keys);
+        let mut entries = extents::merged(inputs, &keys);
         drop(runs);
 
         // Each step costs several syncs, so steps are larger while the disk has room.
@@ -60,7 +60,7 @@ impl Merge {
         let budget = (state.room() / 8).min(state.options.write_buffer);
         let most_read = 16 * budget.max(limit.bytes);
         let mut writer = RunWriter::new(&state.context, limit, is_oldest);
-        self.keys.start = state.with_room(budget + 2 * limit.bytes, || {
+        self.keys.start = state.borrow_reserve(budget + 2 * limit.bytes, || {
             let (mut keys, mut read, mut last_read) = (keys, 0, None::<Vec<u8>>);
             while entries.advance()? {
                 state.check_open()?;
@@ -104,7 +104,11 @@ impl Merge {
 fn readable<'a>(runs: &'a [Run], keys: &KeyRange) -> (&'a [Run], KeyRange) {
     let mut keys = keys.clone();
     for (place, run) in runs.iter().enumerate() {
-        for lost in run.overlapping(&keys).iter().flat_map(run::Extent::lost) {
+        for lost in run
+            .overlapping(&keys)
+            .iter()
+            .flat_map(extents::Extent::unreadable_ranges)
+        {
             if lost.contains(&keys.start) {
                 keys.end = keys.end.min(lost.end);
                 return (&runs[..place], keys);

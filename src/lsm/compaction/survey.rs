@@ -3,9 +3,9 @@
 //! An entry is dead if it is a deletion, is garbage, or is hidden by a newer run. Sampling weighs
 //! all of these alike, at a cost that does not grow with the store, and needs nothing stored.
 
-use crate::lsm::keys::{self, END, KeyRange};
-use crate::lsm::lookup::{Wanted, find_each};
-use crate::lsm::run::{self, Extent, Run, Runs};
+use crate::lsm::encoding::keys::{self, END, KeyRange};
+use crate::lsm::run::extents::{self, Extent, Run, Runs};
+use crate::lsm::run::lookup::{Wanted, find_each};
 use crate::lsm::state::State;
 use crate::lsm::{Garbage, Reach};
 
@@ -36,7 +36,7 @@ pub fn survey(state: &State) -> Vec<KeyRange> {
         room if room < used / 2 => 8,
         _ => 3,
     };
-    let (zones, lost) = (zones(state, &runs), run::lost(&runs));
+    let (zones, lost) = (zones(state, &runs), extents::unreadable_ranges(&runs));
     let mut tallies = vec![(0, 0); zones.len()];
     let gap = (used / SAMPLES).max(MIN_SAMPLE_GAP);
     for (place, run) in runs.iter().enumerate() {

@@ -10,9 +10,9 @@ use std::sync::Arc;
 use super::{ArenaRecord, Memtable, SPACES};
 use crate::Result;
 use crate::lsm::OpKind;
-use crate::lsm::block::shared_len;
-use crate::lsm::keys::{self, DIGIT_BYTES, KeyRange, digit};
-use crate::lsm::merge::Cursor;
+use crate::lsm::encoding::block::shared_len;
+use crate::lsm::encoding::keys::{self, DIGIT_BYTES, KeyRange, digit};
+use crate::lsm::encoding::merge::Cursor;
 use crate::util::prefetch;
 
 const SAMPLES_PER_PART: usize = 64;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::{IndexPage, SsTable};
 use crate::Result;
-use crate::lsm::block::BlockReader;
-use crate::lsm::index::Blocks;
-use crate::lsm::keys::KeyRange;
-use crate::lsm::merge::Cursor;
+use crate::lsm::encoding::block::BlockReader;
+use crate::lsm::encoding::index::Blocks;
+use crate::lsm::encoding::keys::KeyRange;
+use crate::lsm::encoding::merge::Cursor;
 
 /// A scan's reads double up to this size.
 const MAX_READ_AHEAD: u64 = 64 << 10;

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::lsm::block::Malformed;
+use crate::lsm::encoding::block::Malformed;
 
 /// A page of the index ends once it has this many bytes, and `BOUND_SHARE` times its last bound.
 /// So the directory stays a small part of the index, however long the keys are.

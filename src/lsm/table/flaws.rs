@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 
 use super::{IndexPage, MAX_BLOCK_BYTES, SsTable};
 use crate::Error;
-use crate::lsm::block::BlockReader;
-use crate::lsm::damage::{Damage, Loss, mend_one_bit};
-use crate::lsm::index::{Groups, IndexWriter};
-use crate::lsm::keys::{self, END, KeyRange};
+use crate::lsm::encoding::block::BlockReader;
+use crate::lsm::encoding::index::{Groups, IndexWriter};
+use crate::lsm::encoding::keys::{self, END, KeyRange};
+use crate::lsm::files::damage::{Damage, Loss, mend_one_bit};
 
 /// Long enough for whoever watches the damage to notice one that passes.
 const SHORTEST_FLAW: Duration = Duration::from_secs(5);

@@ -1,14 +1,14 @@
 //! One sorted, immutable file: blocks, an index and a filter in pages, and a directory of those.
 //!
-//! Every part is checked against its checksum whenever it is read. With the table's `Summary` in
+//! Every part is checked against its checksum whenever it is read. With the table's `CachedIndex` in
 //! memory, finding a key takes one small read; without, up to three.
 
 mod cached;
+mod cached_index;
 mod cursor;
 pub mod directory;
 mod filter;
 mod flaws;
-mod summary;
 mod writer;
 
 use std::collections::HashMap;
@@ -24,20 +24,20 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+pub(super) use self::cached_index::CachedIndex;
 pub(super) use self::cursor::TableCursor;
 pub(super) use self::filter::PAGE_BYTES as FILTER_PAGE_BYTES;
-pub(super) use self::summary::Summary;
 pub(super) use self::writer::SsTableWriter;
 
 use self::cached::Mapping;
 use self::directory::Directory;
 use self::flaws::Flaw;
 use super::Slice;
-use super::block::{BlockReader, Malformed};
-use super::folder::{Folder, TABLE, cannot_read, damaged};
-use super::index::{self, Groups};
-use super::keys::END;
 use crate::Result;
+use crate::lsm::encoding::block::{BlockReader, Malformed};
+use crate::lsm::encoding::index::{self, Groups};
+use crate::lsm::encoding::keys::END;
+use crate::lsm::files::folder::{Folder, TABLE, cannot_read, damaged};
 
 /// No sound block is this long, as the largest values have a few megabytes.
 const MAX_BLOCK_BYTES: u64 = 32 << 20;

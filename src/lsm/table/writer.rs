@@ -9,10 +9,10 @@ use super::directory::{Directory, is_page_full};
 use super::{FILTER_PAGE_BYTES, SsTable, TableContext, TableFile, TableMeta, filter};
 use crate::Result;
 use crate::lsm::SYNC_BYTES;
-use crate::lsm::block::BlockWriter;
-use crate::lsm::folder::{TABLE, cannot};
-use crate::lsm::index::IndexWriter;
-use crate::lsm::keys::separator;
+use crate::lsm::encoding::block::BlockWriter;
+use crate::lsm::encoding::index::IndexWriter;
+use crate::lsm::encoding::keys::separator;
+use crate::lsm::files::folder::{TABLE, cannot};
 
 /// A block goes on until it is this many times as long as its bound, so that the index stays small
 /// where long keys differ only at their end.

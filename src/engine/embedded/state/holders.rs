@@ -1,0 +1,207 @@
+//! A set's leases and queues, as kept in memory. Only `stats` takes longer as leases multiply.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use crate::Result;
+use crate::engine::LeaseStats;
+use crate::engine::embedded::schema::{self, SetId, Space, StoredLease};
+use crate::lsm::Snapshot;
+use crate::model::{Ending, Holder, LeaseId};
+use crate::util::{Millis, millis};
+
+/// A lease *lapses* at its deadline, and *ends* with the commit that records its lapse or its
+/// release. No key joins an ended lease, so only those give their keys to the queue.
+#[derive(Default)]
+pub struct Holders {
+    open: HashMap<LeaseId, OpenLease>,
+    deadlines: BTreeSet<(Millis, LeaseId)>,
+    /// Ended leases that may still have keys or receipts.
+    ended: BTreeMap<LeaseId, Ending>,
+    /// How many unfinished keys each holder has; never zero.
+    held: HashMap<Holder, u64>,
+    heads: HashMap<Holder, Head>,
+}
+
+struct OpenLease {
+    ttl: Duration,
+    /// Kept in memory only, so a renewal writes nothing and a restart gives the full `ttl` again.
+    deadline: Millis,
+}
+
+/// Where a holder's entries start, so that a scan need not pass all that were deleted before them.
+/// A position is the part of an entry's store key that follows the holder.
+#[derive(Default)]
+struct Head {
+    /// Up to here, every entry that the last scan could see is gone.
+    position: Vec<u8>,
+    /// The earliest turn that was given since that scan began.
+    first_turn: Option<Millis>,
+}
+
+impl Holders {
+    pub fn read(snapshot: &dyn Snapshot, set: SetId, now: Millis) -> Result<Self> {
+        let mut holders = Self::default();
+        for pair in snapshot.scan(&Space::Lease.prefix(set)) {
+            let (key, value) = pair?;
+            let id = NonZeroU64::new(schema::number_in(&key, 0)?);
+            let id = LeaseId(id.ok_or_else(schema::malformed)?);
+            match StoredLease::decode(&value)? {
+                StoredLease::Open { ttl } => holders.start(id, Duration::from_millis(ttl), now),
+                StoredLease::Ended(ending) => holders.end(id, ending),
+            }
+        }
+        for pair in snapshot.scan(&Space::HolderCount.prefix(set)) {
+            let (key, value) = pair?;
+            let holder = Holder::from_stored(schema::number_in(&key, 0)?);
+            holders.held.insert(holder, schema::decode_number(&value)?);
+        }
+        holders.start_over();
+        Ok(holders)
+    }
+
+    /// Forgets how far scans have come. A lease that has keys and is not open counts as released.
+    pub fn start_over(&mut self) {
+        self.heads.clear();
+        let leases = self.held.keys().filter_map(|holder| holder.lease());
+        for id in leases.filter(|id| !self.open.contains_key(id)) {
+            self.ended.entry(id).or_insert(Ending::Released);
+        }
+    }
+
+    /// Opens a lease, or gives it its whole time again.
+    pub fn start(&mut self, id: LeaseId, ttl: Duration, now: Millis) {
+        let deadline = now.saturating_add(millis(ttl));
+        if let Some(old) = self.open.insert(id, OpenLease { ttl, deadline }) {
+            self.deadlines.remove(&(old.deadline, id));
+        }
+        self.deadlines.insert((deadline, id));
+    }
+
+    pub fn end(&mut self, id: LeaseId, ending: Ending) {
+        if let Some(old) = self.open.remove(&id) {
+            self.deadlines.remove(&(old.deadline, id));
+        }
+        self.ended.insert(id, ending);
+    }
+
+    /// Forgets an ended lease that has nothing left.
+    pub fn forget(&mut self, id: LeaseId) {
+        self.ended.remove(&id);
+        self.heads.remove(&Holder::Lease(id));
+    }
+
+    /// Gives every open lease its whole time again.
+    pub fn restart_all(&mut self, now: Millis) {
+        for (id, ttl) in Vec::from_iter(self.open_leases()) {
+            self.start(id, ttl, now);
+        }
+    }
+
+    pub fn lapse_all(&mut self) {
+        self.open.values_mut().for_each(|lease| lease.deadline = 0);
+        self.deadlines = self.open.keys().map(|&id| (0, id)).collect();
+    }
+
+    /// Open leases, and ended ones that are not yet forgotten.
+    pub fn lease_count(&self) -> u64 {
+        (self.open.len() + self.ended.len()) as u64
+    }
+
+    pub fn is_open(&self, id: LeaseId) -> bool {
+        self.open.contains_key(&id)
+    }
+
+    /// The `ttl` of a lease that has not lapsed.
+    pub fn live_ttl(&self, id: LeaseId, now: Millis) -> Option<Duration> {
+        let live = self.open.get(&id).filter(|lease| now < lease.deadline);
+        live.map(|lease| lease.ttl)
+    }
+
+    pub fn is_live(&self, id: LeaseId, now: Millis) -> bool {
+        self.live_ttl(id, now).is_some()
+    }
+
+    pub fn open_leases(&self) -> impl Iterator<Item = (LeaseId, Duration)> {
+        self.open.iter().map(|(&id, lease)| (id, lease.ttl))
+    }
+
+    /// The leases that have lapsed but not yet ended.
+    pub fn lapsed(&self, now: Millis) -> impl Iterator<Item = LeaseId> {
+        let lapsed = self.deadlines.iter().take_while(move |due| due.0 <= now);
+        lapsed.map(|due| due.1)
+    }
+
+    pub fn ended(&self) -> impl Iterator<Item = (LeaseId, Ending)> {
+        self.ended.iter().map(|(&id, &ending)| (id, ending))
+    }
+
+    pub fn held(&self, holder: Holder) -> u64 {
+        self.held.get(&holder).copied().unwrap_or(0)
+    }
+
+    /// The keys of a queue that a scan could still reach; only damage makes that fewer than all.
+    pub fn waiting(&self, queue: Holder) -> u64 {
+        let is_scanned_out = self.head(queue) == Millis::MAX.to_be_bytes();
+        if is_scanned_out { 0 } else { self.held(queue) }
+    }
+
+    /// Takes in a commit: the change in each holder's keys, and the earliest turns that it gave.
+    pub fn apply(&mut self, held: HashMap<Holder, i64>, first_turns: HashMap<Holder, Millis>) {
+        for (holder, delta) in held {
+            match self.held(holder).saturating_add_signed(delta) {
+                0 => self.held.remove(&holder),
+                keys => self.held.insert(holder, keys),
+            };
+        }
+        for (holder, turn) in first_turns {
+            let first = &mut self.heads.entry(holder).or_default().first_turn;
+            *first = Some(first.map_or(turn, |first| first.min(turn)));
+        }
+    }
+
+    /// A position that none of the holder's entries comes before.
+    pub fn head(&self, holder: Holder) -> Vec<u8> {
+        let Some(head) = self.heads.get(&holder) else {
+            return Vec::new();
+        };
+        let added = head.first_turn.map(|turn| turn.to_be_bytes().to_vec());
+        let earlier = added.filter(|added| *added < head.position);
+        earlier.unwrap_or_else(|| head.position.clone())
+    }
+
+    /// The head, for a scan whose snapshot is taken after this call. One scan runs at a time.
+    pub fn begin_scan(&mut self, holder: Holder) -> Vec<u8> {
+        let position = self.head(holder);
+        let head = Head {
+            position: position.clone(),
+            first_turn: None,
+        };
+        self.heads.insert(holder, head);
+        position
+    }
+
+    /// Records that all the entries that the scan found before `position` are gone.
+    pub fn end_scan(&mut self, holder: Holder, position: Vec<u8>) {
+        self.heads.entry(holder).or_default().position = position;
+    }
+
+    /// Whether the turn of a delayed key may have come.
+    pub fn may_have_due(&self, now: Millis) -> bool {
+        self.held(Holder::Delayed) > 0
+            && self.head(Holder::Delayed)[..] < (now + 1).to_be_bytes()[..]
+    }
+
+    /// Delayed keys are not counted as reclaimable, even if they are due.
+    pub fn stats(&self, now: Millis) -> LeaseStats {
+        let mut stats = LeaseStats {
+            leases: (self.open.len() - self.lapsed(now).count()) as u64,
+            ..LeaseStats::default()
+        };
+        for (&holder, &keys) in &self.held {
+            stats.count(holder, keys, |id| self.is_live(id, now));
+        }
+        stats
+    }
+}

@@ -1,0 +1,98 @@
+//! Opening, renewing and ending leases.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::engine::embedded::handle::EmbeddedSet;
+use crate::engine::embedded::schema::{Space, StoredLease};
+use crate::engine::embedded::state::{EngineState, SetState};
+use crate::engine::embedded::write::txn::Txn;
+use crate::engine::embedded::write::writer::Grouping;
+use crate::engine::limits::too_many_leases;
+use crate::model::{Ending, Holder, LeaseId};
+use crate::util::millis;
+use crate::{Error, Result};
+
+/// The most leases that one commit ends.
+const END_STEP: usize = 1000;
+
+/// Takes the room for one more lease. The sets' leases are counted only when the room that the last
+/// count found is used up.
+pub fn take_room(engine: &EngineState) -> Result<()> {
+    let mut room = engine.lease_quota.lock();
+    let most = engine.options.max_leases;
+    if *room == 0 {
+        let sets = engine.all_sets();
+        let leases = sets.iter().map(|set| set.holders.lock().lease_count());
+        *room = most.saturating_sub(leases.sum());
+    }
+    *room = room.checked_sub(1).ok_or_else(|| too_many_leases(most))?;
+    Ok(())
+}
+
+pub fn open(txn: &mut Txn<'_>, set: &Arc<SetState>, id: LeaseId, ttl: Duration) {
+    let (key, set) = (Space::Lease.key(set.id, &[id.0.get()]), set.clone());
+    txn.batch
+        .put(&key, &StoredLease::Open { ttl: millis(ttl) }.encode());
+    txn.on_commit(move |engine| set.holders.lock().start(id, ttl, engine.now()));
+}
+
+pub fn renew(handle: &EmbeddedSet, id: LeaseId) -> Result<Duration> {
+    handle.set.check_exists()?;
+    let mut holders = handle.set.holders.lock();
+    // Read under the lock, so that a lease that anybody has seen lapse can never be renewed.
+    let now = handle.engine.now();
+    let ttl = holders.live_ttl(id, now).ok_or(Error::LeaseLapsed)?;
+    holders.start(id, ttl, now);
+    Ok(ttl)
+}
+
+/// Returns whether the lease was open.
+pub async fn end(handle: &EmbeddedSet, id: LeaseId, ending: Ending) -> Result<bool> {
+    handle.set.check_exists()?;
+    if !handle.set.holders.lock().is_open(id) {
+        return Ok(false);
+    }
+    let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
+        write_end(txn, set, id, ending);
+        Ok(true)
+    };
+    handle.write(Grouping::Alone, 0, job).await
+}
+
+/// Ends a lease before its lapse is reported, so that a restart cannot bring it back.
+pub async fn record_lapse<T>(handle: &EmbeddedSet, id: LeaseId, outcome: Result<T>) -> Result<T> {
+    if matches!(outcome, Err(Error::LeaseLapsed)) {
+        Box::pin(end(handle, id, Ending::Lapsed)).await?;
+    }
+    outcome
+}
+
+/// Ends some of the leases that have lapsed.
+pub fn end_lapsed(handle: &EmbeddedSet) -> Result<()> {
+    let now = handle.engine.now();
+    let lapsed = Vec::from_iter(handle.set.holders.lock().lapsed(now).take(END_STEP));
+    if lapsed.is_empty() {
+        return Ok(());
+    }
+    handle.write_blocking(Grouping::Alone, move |txn, set| {
+        for id in lapsed {
+            write_end(txn, set, id, Ending::Lapsed);
+        }
+        Ok(())
+    })
+}
+
+/// Must have its transaction to itself, so that the lease's count of keys is exact.
+fn write_end(txn: &mut Txn<'_>, set: &Arc<SetState>, id: LeaseId, ending: Ending) {
+    let holders = set.holders.lock();
+    let ending = match ending {
+        _ if !holders.is_open(id) => return,
+        Ending::Released if holders.is_live(id, txn.now) => Ending::Released,
+        _ if holders.held(Holder::Lease(id)) == 1 => Ending::LapsedAlone,
+        _ => Ending::Lapsed,
+    };
+    let (key, set) = (Space::Lease.key(set.id, &[id.0.get()]), set.clone());
+    txn.batch.put(&key, &StoredLease::Ended(ending).encode());
+    txn.on_commit(move |_| set.holders.lock().end(id, ending));
+}

@@ -1,0 +1,7 @@
+//! The operations on leases and unfinished keys.
+
+pub mod batch;
+pub mod leases;
+pub mod outcomes;
+pub mod reclaim;
+pub mod refill;

@@ -1,0 +1,280 @@
+//! The one thread that writes. It takes whatever is queued, with no timer, so that small requests
+//! share a sync, and replies after the commit. A queued job runs whether or not anybody still
+//! waits.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use super::txn::Txn;
+use crate::engine::embedded::schema::NOTHING;
+use crate::engine::embedded::state::EngineState;
+use crate::lsm::WriteBatch;
+use crate::{Error, Result};
+
+/// The most that the queue holds, where requests have the memory for it.
+const QUEUE_BYTES: usize = 32 << 20;
+/// How long a request waits for room in the queue before it is refused.
+const QUEUE_WAIT: Duration = Duration::from_secs(10);
+/// A commit takes no more jobs once it is this large.
+const GROUP_BYTES: usize = 2 << 20;
+/// A commit that has taken this long fails the readiness check.
+const STALL: Duration = Duration::from_secs(5);
+const TICK: Duration = Duration::from_millis(200);
+
+/// Runs once the job's commit has succeeded or failed.
+type Respond = Box<dyn FnOnce(&Result<()>) + Send>;
+
+/// Stages a job's writes. If the job fails after it has written, this also returns its error, and
+/// the whole transaction is aborted.
+type Stage = Box<dyn FnOnce(&mut Txn<'_>) -> (Respond, Option<Error>) + Send>;
+
+/// Whether a job may share its transaction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Grouping {
+    /// With others: it reads rows only through [`Txn::row`].
+    Grouped,
+    /// In a transaction of its own, so the snapshot and the state in memory are all there is.
+    Alone,
+}
+
+enum Message {
+    Job(Grouping, Stage),
+    Stop,
+}
+
+#[derive(Default)]
+struct WriterStatus {
+    queued: AtomicU64,
+    failed_commits: AtomicU64,
+    committing_since: Mutex<Option<Instant>>,
+    /// The last commit's error, until one succeeds.
+    failure: Mutex<Option<Error>>,
+}
+
+pub struct Writer {
+    queue: mpsc::Sender<Message>,
+    room: Arc<Semaphore>,
+    capacity: usize,
+    status: Arc<WriterStatus>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Writer {
+    pub fn start(engine: Arc<EngineState>) -> Result<Self> {
+        let (queue, jobs) = mpsc::channel();
+        let status = Arc::<WriterStatus>::default();
+        let capacity = engine.options.requests.in_flight.min(QUEUE_BYTES);
+        let thread = WriterThread {
+            engine,
+            jobs,
+            status: status.clone(),
+        };
+        Ok(Self {
+            queue,
+            room: Arc::new(Semaphore::new(capacity)),
+            capacity,
+            status,
+            thread: Mutex::new(Some(crate::util::spawn("writer", || thread.run())?)),
+        })
+    }
+
+    /// Queues a request's job, which holds about `bytes` of memory, and waits for its commit.
+    pub async fn submit_and_wait<T: Send + 'static>(
+        &self,
+        grouping: Grouping,
+        bytes: usize,
+        job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let bytes = (bytes + 512).min(self.capacity) as u32;
+        let room = self.room.clone().acquire_many_owned(bytes);
+        let Ok(Ok(room)) = tokio::time::timeout(QUEUE_WAIT, room).await else {
+            return Err(Error::Unavailable(
+                "writes are arriving faster than the disk takes them: retry shortly".into(),
+            ));
+        };
+        self.submit(grouping, Some(room), job)
+            .await
+            .unwrap_or_else(|_| Err(stopped()))
+    }
+
+    /// The same for a thread outside the runtime, which has one small job at a time.
+    pub fn submit_and_block<T: Send + 'static>(
+        &self,
+        grouping: Grouping,
+        job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.submit(grouping, None, job)
+            .blocking_recv()
+            .unwrap_or_else(|_| Err(stopped()))
+    }
+
+    /// A job may refuse its request only before it writes; any other error fails the commit.
+    fn submit<T: Send + 'static>(
+        &self,
+        grouping: Grouping,
+        room: Option<OwnedSemaphorePermit>,
+        job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
+    ) -> oneshot::Receiver<Result<T>> {
+        let (reply, receiver) = oneshot::channel();
+        let stage: Stage = Box::new(move |txn| {
+            let ops_before = txn.batch.op_count();
+            let answer = job(txn);
+            let has_written = txn.batch.op_count() > ops_before;
+            let abort = answer.as_ref().err().filter(|_| has_written).cloned();
+            let reply: Respond = Box::new(move |committed| {
+                drop(room);
+                // The client may be gone; its retry finds the outcome in the store.
+                let _ = reply.send(committed.clone().and(answer));
+            });
+            (reply, abort)
+        });
+        self.status.queued.fetch_add(1, Relaxed);
+        // After a stop the job is dropped, which the receiver sees.
+        let _ = self.queue.send(Message::Job(grouping, stage));
+        receiver
+    }
+
+    pub fn ready(&self) -> Result<()> {
+        if self.thread.lock().is_none() {
+            return Err(stopped());
+        }
+        let since = *self.status.committing_since.lock();
+        let waited = since.map(|since| since.elapsed());
+        if let Some(waited) = waited.filter(|&waited| waited > STALL) {
+            let seconds = waited.as_secs();
+            return Err(Error::Unavailable(format!(
+                "a commit has been stalled for {seconds} s: check the data folder's disk"
+            )));
+        }
+        self.status.failure.lock().clone().map_or(Ok(()), Err)
+    }
+
+    pub fn queued_jobs(&self) -> u64 {
+        self.status.queued.load(Relaxed)
+    }
+
+    pub fn queued_bytes(&self) -> u64 {
+        (self.capacity - self.room.available_permits()) as u64
+    }
+
+    pub fn failed_commits(&self) -> u64 {
+        self.status.failed_commits.load(Relaxed)
+    }
+
+    /// Finishes what is queued. Returns whether it was this call that stopped it.
+    pub fn stop(&self) -> bool {
+        let _ = self.queue.send(Message::Stop);
+        let thread = self.thread.lock().take();
+        thread.is_some_and(|thread| thread.join().is_ok())
+    }
+}
+
+pub fn stopped() -> Error {
+    Error::Unavailable("the server is stopping: retry once it is back".into())
+}
+
+struct WriterThread {
+    engine: Arc<EngineState>,
+    jobs: mpsc::Receiver<Message>,
+    status: Arc<WriterStatus>,
+}
+
+impl WriterThread {
+    fn run(mut self) {
+        let (mut held_back, mut last_tick) = (None, Instant::now());
+        loop {
+            let next = || self.jobs.recv_timeout(TICK);
+            match held_back.take().map_or_else(next, Ok) {
+                Ok(Message::Job(grouping, stage)) => held_back = self.run_group(grouping, stage),
+                Err(RecvTimeoutError::Timeout) => {}
+                Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+            }
+            if last_tick.elapsed() >= TICK {
+                self.tick();
+                last_tick = Instant::now();
+            }
+        }
+    }
+
+    /// Returns a message that could not join the group.
+    fn run_group(&mut self, grouping: Grouping, first: Stage) -> Option<Message> {
+        let engine = self.engine.clone();
+        let mut txn = Txn::begin(&engine);
+        let (mut replies, mut stage, mut held_back) = (Vec::new(), first, None);
+        let abort = loop {
+            self.status.queued.fetch_sub(1, Relaxed);
+            // A job never acts at an earlier time than its request has already seen.
+            txn.now = engine.now();
+            let (reply, abort) = stage(&mut txn);
+            replies.push(reply);
+            let is_full = grouping == Grouping::Alone || txn.batch.as_bytes().len() > GROUP_BYTES;
+            if is_full || abort.is_some() {
+                break abort;
+            }
+            match self.jobs.try_recv().ok() {
+                Some(Message::Job(Grouping::Grouped, next)) => stage = next,
+                other => {
+                    held_back = other;
+                    break None;
+                }
+            }
+        };
+        let outcome = abort.map_or_else(|| self.commit(txn), Err);
+        replies.into_iter().for_each(|reply| reply(&outcome));
+        held_back
+    }
+
+    fn commit(&mut self, txn: Txn<'_>) -> Result<()> {
+        if txn.is_empty() {
+            return txn.commit();
+        }
+        let started = Instant::now();
+        *self.status.committing_since.lock() = Some(started);
+        let outcome = self.probe().and_then(|()| txn.commit());
+        *self.status.committing_since.lock() = None;
+        let (seconds, failed) = (started.elapsed().as_secs_f64(), outcome.is_err());
+        self.engine.options.commit_seconds.observe(seconds);
+        self.status.failed_commits.fetch_add(failed.into(), Relaxed);
+        // A damaged block fails only the commits that read it.
+        if !matches!(outcome, Err(Error::Damaged { .. })) {
+            self.note(&outcome);
+        }
+        outcome
+    }
+
+    fn note(&self, outcome: &Result<()>) {
+        let before = std::mem::replace(&mut *self.status.failure.lock(), outcome.clone().err());
+        match (outcome, before) {
+            (Err(error), None) => tracing::error!("{error}"),
+            (Ok(()), Some(_)) => tracing::info!("commits succeed again"),
+            _ => {}
+        }
+    }
+
+    /// After a failure, tries the disk with a write that changes nothing. Retried claims would
+    /// otherwise fill the filters with keys that are never stored.
+    fn probe(&self) -> Result<()> {
+        if self.status.failure.lock().is_none() {
+            return Ok(());
+        }
+        let mut batch = WriteBatch::default();
+        batch.delete(NOTHING);
+        self.engine.store.commit(&batch)
+    }
+
+    fn tick(&mut self) {
+        // The store's maintenance syncs too, and commits wait behind it.
+        *self.status.committing_since.lock() = Some(Instant::now());
+        self.engine.store.maintain();
+        // With no traffic, only a write of our own can show that the disk is back.
+        let probed = self.probe();
+        *self.status.committing_since.lock() = None;
+        self.note(&probed);
+    }
+}

@@ -1,0 +1,119 @@
+//! One set's partitions, and how a script is sent to them. Every operation is built on this.
+
+use std::sync::Arc;
+
+use redis::{FromRedisValue, ToRedisArgs, Value};
+
+use super::context::Context;
+use super::filter_task::FilterTask;
+use super::mirror::{Effect, Mirror};
+use crate::engine::redis::catalog::keyspace::Keyspace;
+use crate::engine::redis::catalog::record::{Catalog, Listed};
+use crate::engine::redis::net::{ScriptCall, ScriptReply};
+use crate::engine::redis::store::scripts::Consistency::{self, Replicated};
+use crate::engine::redis::store::scripts::parse;
+use crate::filter::LiveFilter;
+use crate::{Error, Result};
+
+pub struct Partitions {
+    /// The set's name.
+    pub name: String,
+    pub context: Arc<Context>,
+    pub keyspace: Keyspace,
+    pub mirror: Arc<Mirror>,
+    pub filter_task: FilterTask,
+}
+
+impl Partitions {
+    pub fn new(context: &Arc<Context>, Listed { id, settings }: &Listed) -> Self {
+        let filter =
+            LiveFilter::incomplete(settings.filter_spec(), settings.rules.seed, &context.budget);
+        Self {
+            name: settings.name.clone(),
+            context: context.clone(),
+            keyspace: Keyspace::new(&context.store, &context.tags, *id),
+            mirror: Arc::new(Mirror::new(
+                filter,
+                settings.rules.clone(),
+                context.tags.len(),
+            )),
+            filter_task: FilterTask::default(),
+        }
+    }
+
+    /// A call of keys.lua whose reply a client may act on.
+    pub fn call(&self, partition: usize, op: &str) -> ScriptCall {
+        self.keyspace.keys_call(partition, op, Replicated)
+    }
+
+    /// Runs an operation of work.lua.
+    pub async fn ask_work<T: FromRedisValue>(
+        &self,
+        partition: usize,
+        op: &str,
+        arguments: impl ToRedisArgs,
+        consistency: Consistency,
+    ) -> Result<T> {
+        let call = self.keyspace.work_call(partition, op, consistency);
+        self.ask(partition, call.with(arguments)).await
+    }
+
+    /// Sends a call of keys.lua or work.lua, shows its reply to the mirror, and returns the
+    /// operation's result.
+    pub async fn send(
+        &self,
+        partition: usize,
+        mut call: ScriptCall,
+        effect: Effect,
+    ) -> Result<ScriptReply> {
+        let mirror = self.mirror.clone();
+        call.observer = Some(Box::new(move |reply, confirmed| {
+            mirror.observe(partition, &effect, reply, confirmed);
+        }));
+        let ScriptReply { value, connection } = self.keyspace.store.send(call).await?;
+        let (_, _, value): (u64, u64, Value) = self.unless_gone(value).await?;
+        Ok(ScriptReply { value, connection })
+    }
+
+    /// Like `send`, for a call that neither adds nor removes rows.
+    pub async fn ask<T: FromRedisValue>(&self, partition: usize, call: ScriptCall) -> Result<T> {
+        parse(self.send(partition, call, Effect::None).await?.value)
+    }
+
+    /// Like `send`, for a call that removes rows. Returns how many live keys were removed.
+    pub async fn send_removal(&self, partition: usize, call: ScriptCall) -> Result<u64> {
+        let effect = Effect::Removal(self.mirror.swaps());
+        let reply = self.send(partition, call, effect).await?;
+        let (live, _): (u64, Value) = parse(reply.value)?;
+        Ok(live)
+    }
+
+    /// Runs an operation of leases.lua.
+    pub async fn ask_leases<T: FromRedisValue>(
+        &self,
+        op: &str,
+        arguments: impl ToRedisArgs,
+        consistency: Consistency,
+    ) -> Result<T> {
+        let call = self.keyspace.leases_call(op, consistency).with(arguments);
+        let reply = self.keyspace.store.send(call).await?;
+        self.unless_gone(reply.value).await
+    }
+
+    /// Parses a reply, unless state.lua gave it in place of the operation's.
+    async fn unless_gone<T: FromRedisValue>(&self, value: Value) -> Result<T> {
+        let Value::BulkString(loss) = value else {
+            return parse(value);
+        };
+        let name = &self.name;
+        let catalog = Catalog::read(&self.keyspace.store, None).await?;
+        if (catalog.sets.get(name)).is_none_or(|listed| listed.id != self.keyspace.id) {
+            return Err(Error::UnknownSet(name.clone()));
+        }
+        Err(Error::Unavailable(format!(
+            "the store has lost part of the set {name:?} ({}): bring back the node that held \
+             it, restore a backup into an empty store, or delete the set",
+            loss.escape_ascii()
+        )))
+    }
+}

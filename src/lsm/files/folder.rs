@@ -1,0 +1,229 @@
+//! The data folder: its lock, the names of its files, and errors that name them.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+
+use crate::{Error, Result};
+
+pub const LOG: &str = "log";
+pub const TABLE: &str = "table";
+
+/// A data folder that this process alone may use.
+///
+/// Both the folder and its `mark` are locked: a new folder has no `mark` yet, and on NFS only the
+/// lock of a regular file is seen by other hosts.
+pub struct Folder {
+    path: PathBuf,
+    handle: File,
+    locked_mark: Mutex<Option<File>>,
+}
+
+impl Folder {
+    /// Makes the folder if it is missing, readable by its owner only, since keys may hold secrets.
+    pub fn lock(path: &Path) -> Result<Self> {
+        check_meant(path)?;
+        create(path).map_err(cannot("create", path))?;
+        let folder = Self {
+            path: path.into(),
+            handle: File::open(path).map_err(cannot("open", path))?,
+            locked_mark: Mutex::default(),
+        };
+        folder.try_lock(&folder.handle)?;
+        // Whoever needs a `mark` that cannot be opened will say so.
+        if let Ok(mark) = File::options().write(true).open(folder.mark()) {
+            folder.try_lock(&mark)?;
+            *folder.locked_mark.lock() = Some(mark);
+        }
+        Ok(folder)
+    }
+
+    /// Creates and locks `mark`, unless it is locked already.
+    pub(in crate::lsm) fn lock_new_mark(&self) -> Result<()> {
+        let (mut locked, path) = (self.locked_mark.lock(), self.mark());
+        if locked.is_none() {
+            let mark = File::create_new(&path).map_err(cannot("create", &path))?;
+            self.try_lock(&mark)?;
+            *locked = Some(mark);
+        }
+        Ok(())
+    }
+
+    fn try_lock(&self, file: &File) -> Result<()> {
+        file.try_lock().map_err(|error| match error {
+            TryLockError::Error(error) => cannot("lock", &self.path)(error),
+            TryLockError::WouldBlock => Error::Conflict(format!(
+                "the data folder {} is in use by another firstseen process: stop that one, or \
+                 choose another folder",
+                self.path.display()
+            )),
+        })
+    }
+
+    pub fn unlock(&self) {
+        // Closing the handles would do the same, but a child process may have copies of them.
+        let _ = self.locked_mark.lock().take().map(|mark| mark.unlock());
+        let _ = self.handle.unlock();
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn manifest(&self) -> PathBuf {
+        self.path.join("manifest")
+    }
+
+    /// The manifest once more, for a repair.
+    pub fn manifest_copy(&self) -> PathBuf {
+        self.path.join("manifest.copy")
+    }
+
+    pub fn reserve(&self) -> PathBuf {
+        self.path.join("reserve")
+    }
+
+    pub fn mark(&self) -> PathBuf {
+        self.path.join("mark")
+    }
+
+    pub fn numbered(&self, number: u64, extension: &str) -> PathBuf {
+        self.path.join(format!("{number:016}.{extension}"))
+    }
+
+    /// The numbers of the logs or of the tables, ascending.
+    pub fn list(&self, extension: &str) -> Result<Vec<u64>> {
+        let mut numbers = Vec::new();
+        for entry in fs::read_dir(&self.path).map_err(cannot("list", &self.path))? {
+            let path = entry.map_err(cannot("list", &self.path))?.path();
+            let number = path
+                .file_stem()
+                .and_then(|stem| stem.to_str()?.parse().ok());
+            numbers.extend(number.filter(|&number| self.numbered(number, extension) == path));
+        }
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    /// False for a new folder, and for what a crash while making one leaves.
+    pub fn has_store(&self) -> Result<bool> {
+        let written = |&number: &u64| {
+            number > 1 || !fs::metadata(self.numbered(number, LOG)).is_ok_and(|wal| wal.len() == 0)
+        };
+        let manifest = self.manifest();
+        Ok(manifest.try_exists().map_err(cannot("read", &manifest))?
+            || !self.list(TABLE)?.is_empty()
+            || self.list(LOG)?.iter().any(written))
+    }
+
+    /// Some may be missing.
+    pub fn store_files(&self) -> Result<Vec<PathBuf>> {
+        let staged = self.manifest().with_extension("new");
+        let mut files = vec![self.manifest(), staged, self.mark()];
+        files.extend([self.manifest_copy(), self.reserve()]);
+        for extension in [LOG, TABLE] {
+            let numbers = self.list(extension)?.into_iter();
+            files.extend(numbers.map(|number| self.numbered(number, extension)));
+        }
+        Ok(files)
+    }
+
+    /// Leaves `mark`, which holds the lock, empty.
+    pub fn delete_store(&self) -> Result<()> {
+        if let Some(mark) = &*self.locked_mark.lock() {
+            mark.set_len(0).map_err(cannot("write", &self.mark()))?;
+        }
+        let mut files = self.store_files()?;
+        files.retain(|file| *file != self.mark());
+        files.iter().try_for_each(|file| remove(file))
+    }
+
+    /// Makes the creation, renaming and removal of files durable.
+    pub fn sync(&self) -> Result<()> {
+        self.handle.sync_all().map_err(cannot("sync", &self.path))
+    }
+
+    pub fn free_bytes(&self) -> Option<u64> {
+        let disk = rustix::fs::fstatvfs(&self.handle).ok()?;
+        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    /// The size of its files, but for the reserve.
+    pub fn used_bytes(&self) -> u64 {
+        let folders = [&self.path, &self.filters()].map(fs::read_dir);
+        let files = folders.into_iter().flatten().flatten().flatten();
+        let data = files.filter(|file| file.path() != self.reserve());
+        data.filter_map(|file| Some(file.metadata().ok()?.len()))
+            .sum()
+    }
+}
+
+/// Refuses to make a folder whose name is surely a mistake.
+fn check_meant(path: &Path) -> Result<()> {
+    let why = if path.exists() {
+        return Ok(());
+    } else if path.starts_with("~") {
+        "starts with a `~` that no shell has expanded: write the whole path"
+    } else if path.to_string_lossy().contains("://") {
+        "is a URL: a shared store goes in --store"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Invalid(format!(
+        "the data folder (`data_dir`) {why}"
+    )))
+}
+
+/// Each new folder's entry is synced, or a power cut could take the whole store with it.
+fn create(path: &Path) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let missing: Vec<_> = path
+        .ancestors()
+        .take_while(|folder| !folder.exists())
+        .collect();
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&path)?;
+    let mut parents = missing.iter().filter_map(|folder| folder.parent());
+    parents.try_for_each(|parent| File::open(parent)?.sync_all())
+}
+
+pub fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(cannot("delete", path)(error)),
+        _ => Ok(()),
+    }
+}
+
+pub fn cannot(verb: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |error| {
+        let remedy = match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some space on its disk",
+            _ => "check its disk and permissions",
+        };
+        Error::Unavailable(format!(
+            "cannot {verb} {}: {error}; {remedy}",
+            path.display()
+        ))
+    }
+}
+
+/// For a file that must be there, whole.
+pub fn cannot_read(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |error| match error.kind() {
+        ErrorKind::NotFound => damaged(path, "it is not there"),
+        ErrorKind::UnexpectedEof | ErrorKind::InvalidData => damaged(path, error),
+        _ => cannot("read", path)(error),
+    }
+}
+
+pub fn damaged(path: &Path, detail: impl ToString) -> Error {
+    Error::Damaged {
+        file: path.into(),
+        detail: detail.to_string(),
+    }
+}

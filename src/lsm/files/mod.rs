@@ -1,0 +1,4 @@
+//! The data folder as a place for files, and the record of a file's unreadable parts.
+
+pub mod damage;
+pub mod folder;

@@ -1,0 +1,103 @@
+//! Tells our files from other people's, so that a new store never overwrites or deletes theirs.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use crate::lsm::files::folder::{Folder, LOG, TABLE, cannot};
+use crate::lsm::run::manifest::HEADER;
+use crate::{Error, Result};
+
+const RESTORING: &str = "restoring";
+const FILTERS: &str = "filters";
+
+impl Folder {
+    /// An empty file that is there while a restore is unfinished.
+    pub fn restore_marker(&self) -> PathBuf {
+        self.path().join(RESTORING)
+    }
+
+    pub fn is_restoring(&self) -> bool {
+        start_of(&self.restore_marker()).is_some_and(|bytes| bytes.is_empty())
+    }
+
+    /// A file that is there while a repair is unfinished.
+    pub fn repair_marker(&self) -> PathBuf {
+        self.path().join("repairing")
+    }
+
+    /// Where a repair keeps the files that it could not read whole.
+    pub fn damaged(&self) -> PathBuf {
+        self.path().join("damaged")
+    }
+
+    pub fn filters(&self) -> PathBuf {
+        self.path().join(FILTERS)
+    }
+
+    /// Refuses a folder with no store in which something else has one of a store's names.
+    pub fn check_no_clash(&self) -> Result<()> {
+        let names: &[&str] = match self.has_store()? {
+            false => &[
+                "manifest.new",
+                "manifest.copy",
+                "mark",
+                "reserve",
+                FILTERS,
+                RESTORING,
+            ],
+            true if self.list(LOG)?.is_empty() && self.list(TABLE)?.is_empty() => &["manifest"],
+            true => &[],
+        };
+        let clashes = |name: &&&str| {
+            let path = self.path().join(name);
+            path.symlink_metadata().is_ok()
+                && !start_of(&path).is_some_and(|start| is_of_a_new_store(name, &start))
+        };
+        match names.iter().find(clashes) {
+            None => Ok(()),
+            Some(name) => Err(Error::Conflict(format!(
+                "{} is not a data folder, and a store would need the name of its `{name}`: choose \
+                 a new or empty folder",
+                self.path().display()
+            ))),
+        }
+    }
+
+    /// Refuses a folder with anything but a store's own files, hidden files and `lost+found`.
+    pub fn check_no_strangers(&self) -> Result<()> {
+        let mut ours = self.store_files()?;
+        ours.push(self.restore_marker());
+        for entry in fs::read_dir(self.path()).map_err(cannot("list", self.path()))? {
+            let entry = entry.map_err(cannot("list", self.path()))?;
+            let name = entry.file_name();
+            let ignored = name == "lost+found" || name.as_encoded_bytes().starts_with(b".");
+            if !ignored && !ours.contains(&entry.path()) {
+                return Err(Error::Conflict(format!(
+                    "{} is not empty, as it holds {name:?}: restore into a new or empty folder",
+                    self.path().display()
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether a file could be what a first start wrote before it crashed, or a torn part of that.
+fn is_of_a_new_store(name: &str, start: &[u8]) -> bool {
+    let is_blank = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
+    match name {
+        "mark" => start.len() <= 16 && is_blank(&start[..start.len().min(8)]),
+        "manifest" | "manifest.new" => HEADER.as_bytes().starts_with(start) || is_blank(start),
+        RESTORING => start.is_empty(),
+        _ => false,
+    }
+}
+
+/// The first bytes of a regular file.
+fn start_of(path: &Path) -> Option<Vec<u8>> {
+    let file = path.is_file().then(|| File::open(path).ok())??;
+    let mut start = Vec::new();
+    let read = file.take(HEADER.len() as u64).read_to_end(&mut start);
+    read.ok().map(|_| start)
+}

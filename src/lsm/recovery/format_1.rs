@@ -1,0 +1,197 @@
+//! Reads the files of format 1, and rewrites them.
+//!
+//! Today's readers know its blocks, index and filter. But each table is a whole run, with one checksum for
+//! its index and one for its filter. A frame of its logs lacks the commit's number.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
+
+use super::scanned_folder::{Listed, ScannedFolder};
+use crate::lsm::encoding::{index, keys};
+use crate::lsm::files::folder::{Folder, TABLE};
+use crate::lsm::run::extents;
+use crate::lsm::run::manifest::ManifestText;
+use crate::lsm::run::writer::TableLimit;
+use crate::lsm::table::directory::{Directory, is_page_full};
+use crate::lsm::table::{FILTER_PAGE_BYTES, SsTable, TableContext, TableMeta};
+use crate::lsm::{LsmOptions, WriteBatch};
+use crate::util::Size;
+use crate::{Error, Result};
+
+#[derive(Deserialize)]
+struct Manifest {
+    salt: u64,
+    flushed: u64,
+    tables: Vec<Table>,
+}
+
+#[derive(Deserialize)]
+struct Table {
+    id: u64,
+    entries: u64,
+    deletions: u64,
+    block_bytes: u64,
+    index_bytes: u64,
+    filter_bytes: u64,
+    /// Of the index and of the filter.
+    checksums: [u64; 2],
+}
+
+pub fn listed_runs(folder: &Folder, text: &ManifestText) -> Result<(u64, u64, Vec<Vec<Listed>>)> {
+    let manifest: Manifest = text.parse(folder)?;
+    let run = |table: &Table| {
+        let meta = TableMeta {
+            id: table.id,
+            block_bytes: table.block_bytes,
+            index_bytes: table.index_bytes,
+            filter_bytes: table.filter_bytes,
+            ..TableMeta::default()
+        };
+        vec![Listed {
+            table: meta,
+            keys: keys::everything(),
+            is_cut: false,
+            last_commit: manifest.flushed,
+        }]
+    };
+    let runs = manifest.tables.iter().map(run).collect();
+    Ok((manifest.salt, manifest.flushed, runs))
+}
+
+pub fn open_table(
+    context: &Arc<TableContext>,
+    text: &ManifestText,
+    meta: TableMeta,
+) -> Result<SsTable> {
+    let manifest: Manifest = text.parse(&context.folder)?;
+    let table = manifest.tables.iter().find(|table| table.id == meta.id);
+    let directory = table.and_then(|table| read_directory(context, table).ok());
+    SsTable::with_directory(context, meta, directory)
+}
+
+/// Cuts the index and the filter into pages. It fails unless both are sound.
+fn read_directory(context: &TableContext, table: &Table) -> io::Result<Directory> {
+    let mut file = BufReader::new(File::open(context.folder.numbered(table.id, TABLE))?);
+    let mut offset = file.seek(SeekFrom::Start(table.block_bytes))?;
+    let mut sums = [0; 2].map(|_| Xxh3::with_seed(context.seed(table.id, 0)));
+    let (mut directory, mut page, mut block_bytes) = (Directory::default(), Vec::new(), 0);
+    let malformed = || io::Error::from(io::ErrorKind::InvalidData);
+
+    let mut index = file.by_ref().take(table.index_bytes);
+    while index.limit() > 0 {
+        let (start, mut len) = (page.len(), [0; 4]);
+        index.read_exact(&mut len)?;
+        page.extend(len);
+        // No group of 16 bounds is longer.
+        let len = u32::from_le_bytes(len).min(2 << 20);
+        index.by_ref().take(len.into()).read_to_end(&mut page)?;
+        let bounds = index::bounds(&page[start..]).map_err(|_| malformed())?;
+        block_bytes += bounds.iter().map(|block| block.1).sum::<u64>();
+        let (bound, _) = bounds.last().ok_or_else(malformed)?;
+        if index.limit() == 0 || is_page_full(page.len(), bound) {
+            sums[0].update(&page);
+            let checksum = context.checksum(table.id, offset, &page);
+            directory.push(bound, block_bytes, page.len(), checksum);
+            (offset, block_bytes) = (offset + page.len() as u64, 0);
+            page.clear();
+        }
+    }
+    for start in (0..table.filter_bytes).step_by(FILTER_PAGE_BYTES) {
+        page.resize(
+            FILTER_PAGE_BYTES.min((table.filter_bytes - start) as usize),
+            0,
+        );
+        file.read_exact(&mut page)?;
+        sums[1].update(&page);
+        let checksum = context.checksum(table.id, offset + start, &page);
+        directory.filter_checksums.push(checksum);
+    }
+    let is_sound = sums.map(|sum| sum.digest()) == table.checksums;
+    is_sound.then_some(directory).ok_or_else(malformed)
+}
+
+/// Numbers the frames. Damage before a sound frame stays one bad frame.
+pub fn transcode_log(old: Vec<u8>, salt: u64, mut commit: u64) -> Vec<u8> {
+    let (mut new, mut rest) = (Vec::new(), &old[..]);
+    let mut push = |frame: &[u8], commit: u64| {
+        let (len, rest) = frame.split_at(frame.len().min(4));
+        new.extend([len, &(commit as u32).to_le_bytes(), rest].concat());
+    };
+    while let Some((at, len, found)) = (0..rest.len()).find_map(|at| {
+        let (len, found) = sound_frame(&rest[at..], salt, commit..=commit + at as u64 / 12)?;
+        Some((at, len, found))
+    }) {
+        if at > 0 {
+            push(&rest[..at], commit);
+        }
+        push(&rest[at..at + len], found);
+        (rest, commit) = (&rest[at + len..], found + 1);
+    }
+    // A repair may yet mend it.
+    push(rest, commit);
+    new
+}
+
+/// The length and the commit of the frame that `bytes` start with, if it is one of `commits`.
+fn sound_frame(bytes: &[u8], salt: u64, mut commits: RangeInclusive<u64>) -> Option<(usize, u64)> {
+    let (len, rest) = bytes.split_first_chunk()?;
+    let (checksum, rest) = rest.split_first_chunk()?;
+    let batch = rest.get(..u32::from_le_bytes(*len) as usize);
+    let batch = batch.filter(|batch| !batch.is_empty() && WriteBatch::decode(batch).is_some())?;
+    let is_its = |commit: &u64| xxh3_64_with_seed(batch, salt ^ commit).to_le_bytes() == *checksum;
+    Some((12 + batch.len(), commits.find(is_its)?))
+}
+
+/// Writes all that the folder holds as one run of today's format. Until the manifest is replaced,
+/// the folder is still of format 1, with some tables that it does not list.
+pub fn upgrade(
+    mut contents: ScannedFolder,
+    text: &ManifestText,
+    options: LsmOptions,
+) -> Result<()> {
+    let folder = contents.context.folder.clone();
+    let tables = text.parse::<Manifest>(&folder)?.tables;
+    let sum = |of: fn(&Table) -> u64| tables.iter().map(of).sum::<u64>();
+    // Each deletion takes an older entry with it.
+    let dead_share = 2.0 * sum(|table| table.deletions) as f64 / sum(|t| t.entries).max(1) as f64;
+    let stored = extents::extents(&contents.runs).map(|extent| extent.table.meta.file_bytes());
+    let live_bytes = (stored.sum::<u64>() as f64 * (1.0 - dead_share)) as u64;
+    let batches = contents.logs.iter().flat_map(|log| &log.batches);
+    let needed = live_bytes
+        + batches
+            .map(|it| it.as_bytes().len() as u64 / 2)
+            .sum::<u64>();
+
+    let free = folder.free_bytes().unwrap_or(u64::MAX);
+    let not_upgraded = |why: String| {
+        Error::Unavailable(format!(
+            "{} has format 1 and was left as it was, because its upgrade {why}",
+            folder.path().display()
+        ))
+    };
+    if needed > free {
+        return Err(not_upgraded(format!(
+            "needs about {} of free disk and there is {}: free some space, or move the folder to \
+             a larger disk",
+            Size(needed),
+            Size(free)
+        )));
+    }
+    tracing::info!(
+        "upgrading the data folder from format 1: rewriting {}",
+        Size(needed)
+    );
+    let limit = TableLimit::new(needed, free, options);
+    let old = contents
+        .flush_logs(limit, true)
+        .map_err(|error| match error {
+            Error::Unavailable(why) => not_upgraded(format!("failed: {why}")),
+            other => other,
+        })?;
+    contents.commit(&old)
+}

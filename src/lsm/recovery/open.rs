@@ -1,0 +1,62 @@
+//! Opens a data folder. Nothing that it holds changes until all that is read has been found sound.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use super::format_1;
+use super::scanned_folder::ScannedFolder;
+use crate::Result;
+use crate::lsm::LsmOptions;
+use crate::lsm::files::folder::{Folder, LOG, cannot};
+use crate::lsm::log::mark::Mark;
+use crate::lsm::log::wal::Wal;
+use crate::lsm::run::extents::Runs;
+use crate::lsm::run::manifest::{self, FORMAT, ManifestText};
+use crate::lsm::state::State;
+use crate::lsm::table::TableContext;
+use crate::lsm::version::Version;
+
+pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, Mark)> {
+    if !folder.has_store()? {
+        create(&folder)?;
+    }
+    let text = ManifestText::read(&folder.manifest())?;
+    let mut contents = ScannedFolder::read(&folder, &text, false)?;
+    if let Some(damage) = contents.damage.first() {
+        return Err(damage.to_error());
+    }
+    // The manifest that was read must outlast the files that are deleted on its word.
+    folder.sync()?;
+    contents.delete_leftovers()?;
+    if contents.format < FORMAT {
+        format_1::upgrade(contents, &text, options)?;
+        return recover(folder, options);
+    }
+    manifest::refresh_copy(&folder);
+
+    let salt = contents.context.salt;
+    let last = contents.logs.pop().expect("there is a log");
+    let wal = Wal::open(&folder, last.first_commit, last.end, salt)?;
+    let mut mark = Mark::open(&folder, salt)?;
+    mark.advance(contents.last_commit);
+    let mut sealed = Vec::new();
+    while let Some(log) = contents.logs.pop() {
+        sealed.push(Arc::new(contents.memtable(log, 0)?));
+    }
+    let version = Version {
+        active: Arc::new(contents.memtable(last, options.write_buffer as usize)?),
+        sealed,
+        runs: Runs::new(contents.runs),
+    };
+    let state = State::new(contents.context, version, contents.flushed, options);
+    Ok((state, wal, mark))
+}
+
+/// The manifest comes last: until it is there, the folder counts as new.
+fn create(folder: &Arc<Folder>) -> Result<()> {
+    let context = TableContext::new(folder, crate::util::random()?, 1);
+    Mark::create(folder, context.salt, 0)?;
+    let wal = folder.numbered(1, LOG);
+    File::create(&wal).map_err(cannot("create", &wal))?;
+    manifest::write(&context, 0, &[], &[])
+}

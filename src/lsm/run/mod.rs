@@ -1,0 +1,6 @@
+//! Sorted runs of tables: how they are written and searched, and the manifest that lists them.
+
+pub mod extents;
+pub mod lookup;
+pub mod manifest;
+pub mod writer;

@@ -1,0 +1,158 @@
+//! Writes entries in ascending order of key as tables of bounded size.
+
+use std::sync::Arc;
+
+use super::extents::Extent;
+use crate::Result;
+use crate::lsm::encoding::keys::{KeyRange, overlap, past_prefix, separator, successor};
+use crate::lsm::encoding::merge::Cursor;
+use crate::lsm::table::{SsTableWriter, TableContext};
+use crate::lsm::{Garbage, LsmOptions};
+
+/// Tables are about this small a part of the store, which bounds both their number and the room
+/// that a merge needs.
+const TABLES_PER_STORE: u64 = 128;
+const MIN_TABLE_BYTES: u64 = 8 << 10;
+const MIN_WRITER_MEMORY: u64 = 2 << 20;
+
+/// The largest stores have more tables, up to this many, so that their reserve stays small.
+const MOST_TABLES: u64 = 1024;
+const LARGE_TABLE_BYTES: u64 = 64 << 20;
+
+/// A lookup reads, checks and walks one block. While the tables are mapped, that is most of its
+/// cost. Past that a read costs far more, and longer blocks save disk and memory.
+const MAPPED_BLOCK_BYTES: usize = 640;
+const BLOCK_BYTES: usize = 1536;
+
+/// The outer ends of a run's range need not be tight, and a manifest has them many times.
+const EDGE_BYTES: usize = 64;
+
+/// Where a table ends: at this size, or once writing it takes this much memory.
+#[derive(Clone, Copy)]
+pub struct TableLimit {
+    pub bytes: u64,
+    memory: u64,
+    block_bytes: usize,
+}
+
+impl TableLimit {
+    /// For a store of `used` bytes.
+    pub fn new(used: u64, free: u64, options: LsmOptions) -> Self {
+        let most = used.saturating_add(free) / TABLES_PER_STORE;
+        let for_few_syncs = most.min(options.write_buffer / 16);
+        Self {
+            bytes: (used / TABLES_PER_STORE)
+                .min(LARGE_TABLE_BYTES.max(used / MOST_TABLES))
+                .max(for_few_syncs)
+                .max(MIN_TABLE_BYTES),
+            block_bytes: if used <= options.mapped_bytes {
+                MAPPED_BLOCK_BYTES
+            } else {
+                BLOCK_BYTES
+            },
+            memory: MIN_WRITER_MEMORY.max(options.write_buffer / 4 / options.threads as u64),
+        }
+    }
+}
+
+pub struct RunWriter {
+    context: Arc<TableContext>,
+    limit: TableLimit,
+    is_oldest: bool,
+    /// The table that is being written, and the start of its range.
+    table: Option<(SsTableWriter, Vec<u8>)>,
+    extents: Vec<Extent>,
+}
+
+impl RunWriter {
+    /// The oldest run has nothing under it for a deletion to hide. Nor does it need filters: the
+    /// reads that get that far have passed the set's own, and nearly all find their key.
+    pub fn new(context: &Arc<TableContext>, limit: TableLimit, is_oldest: bool) -> Self {
+        Self {
+            context: context.clone(),
+            limit,
+            is_oldest,
+            table: None,
+            extents: Vec::new(),
+        }
+    }
+
+    /// If `key` would start the next table: where that one's range would start.
+    #[inline]
+    pub fn next_table_at<'a>(&self, key: &'a [u8]) -> Option<&'a [u8]> {
+        let (table, _) = self.table.as_ref()?;
+        let is_full =
+            table.block_bytes() >= self.limit.bytes || table.memory_bytes() >= self.limit.memory;
+        (is_full && table.ends_block_before(key)).then(|| separator(table.last_key(), key))
+    }
+
+    pub fn written_bytes(&self) -> u64 {
+        let open = self.table.iter().map(|(table, _)| table.block_bytes());
+        self.extents.iter().map(Extent::bytes).chain(open).sum()
+    }
+
+    #[inline]
+    pub fn add(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
+        if value.is_none() && self.is_oldest {
+            return Ok(());
+        }
+        if self.table.is_none() {
+            self.begin_table(&key[..key.len().min(EDGE_BYTES)])?;
+        } else if let Some(start) = self.next_table_at(key) {
+            self.end_table(|_| start.into())?;
+            self.begin_table(start)?;
+        }
+        let (table, _) = self.table.as_mut().expect("a table has been begun");
+        table.add(key, value)
+    }
+
+    /// Adds what must be kept of a cursor's present entry.
+    #[inline]
+    pub fn add_live(
+        &mut self,
+        entry: &(impl Cursor + ?Sized),
+        garbage: &dyn Garbage,
+    ) -> Result<()> {
+        let key = entry.key();
+        match entry.value() {
+            Some(_) if garbage.covers(key, key) => Ok(()),
+            value => self.add(key, value.filter(|value| !garbage.has_expired(key, value))),
+        }
+    }
+
+    /// Adds all that a cursor has left.
+    pub fn add_all(&mut self, entries: &mut dyn Cursor) -> Result<()> {
+        while entries.advance()? {
+            self.add(entries.key(), entries.value())?;
+        }
+        Ok(())
+    }
+
+    /// All that was added lies `within` this range, and so will the extents.
+    pub fn finish(mut self, within: &KeyRange) -> Result<Vec<Extent>> {
+        self.end_table(|last| match last.get(..EDGE_BYTES) {
+            Some(start) => past_prefix(start),
+            None => successor(last),
+        })?;
+        for extent in &mut self.extents {
+            extent.keys = overlap(&extent.keys, within).expect("it has a key in both");
+        }
+        Ok(self.extents)
+    }
+
+    fn begin_table(&mut self, start: &[u8]) -> Result<()> {
+        let table = SsTableWriter::create(&self.context, self.limit.block_bytes, !self.is_oldest)?;
+        self.table = Some((table, start.into()));
+        Ok(())
+    }
+
+    /// `end_after` gives the end of its range from its last key.
+    fn end_table(&mut self, end_after: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
+        if let Some((table, start)) = self.table.take() {
+            let keys = start..end_after(table.last_key());
+            self.extents
+                .push(Extent::new(Arc::new(table.finish()?), keys, false));
+        }
+        Ok(())
+    }
+}
