@@ -22,6 +22,7 @@ pub use encoding::write_batch::{Op, OpKind, WriteBatch};
 pub use encoding::{block, index, keys};
 pub use files::damage::{Damage, Loss};
 pub use files::folder::Folder;
+pub use files::sync_pacer::SyncPacer;
 pub use log::wal;
 pub use recovery::repair::{Progress, Repair, repair, verify};
 pub use tree::{LsmTree, WRITE_BUFFER};
@@ -30,9 +31,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::Result;
-
-/// A large file is synced in steps of this size, so that a commit's sync never queues behind much.
-pub const SYNC_BYTES: u64 = 8 << 20;
 
 pub type Slice = Box<[u8]>;
 

@@ -2,3 +2,4 @@
 
 pub mod damage;
 pub mod folder;
+pub mod sync_pacer;

@@ -8,11 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::directory::{Directory, is_page_full};
 use super::{FILTER_PAGE_BYTES, SsTable, TableContext, TableFile, TableMeta, filter};
 use crate::Result;
-use crate::lsm::SYNC_BYTES;
 use crate::lsm::encoding::block::BlockWriter;
 use crate::lsm::encoding::index::IndexWriter;
 use crate::lsm::encoding::keys::separator;
 use crate::lsm::files::folder::{TABLE, cannot};
+use crate::lsm::files::sync_pacer::SyncPacer;
 
 /// A block goes on until it is this many times as long as its bound, so that the index stays small
 /// where long keys differ only at their end.
@@ -28,7 +28,7 @@ pub struct SsTableWriter {
     file: TableFile,
     meta: TableMeta,
     unwritten: Vec<u8>,
-    synced_bytes: u64,
+    pacer: SyncPacer,
     block: BlockWriter,
     block_entries: usize,
     /// A block may end once it is this long.
@@ -61,7 +61,7 @@ impl SsTableWriter {
                 ..TableMeta::default()
             },
             unwritten: Vec::new(),
-            synced_bytes: 0,
+            pacer: SyncPacer::default(),
             block: BlockWriter::default(),
             block_entries: 0,
             full_block_bytes: block_bytes,
@@ -142,12 +142,8 @@ impl SsTableWriter {
         self.block_entries = 0;
 
         if self.unwritten.len() >= WRITE_BYTES {
-            self.file.file.write_all(&self.unwritten)?;
+            self.pacer.write(&self.file.file, &self.unwritten)?;
             self.unwritten.clear();
-            if self.meta.block_bytes - self.synced_bytes >= SYNC_BYTES {
-                self.synced_bytes = self.meta.block_bytes;
-                self.file.file.sync_data()?;
-            }
         }
         Ok(())
     }

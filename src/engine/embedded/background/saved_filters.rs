@@ -17,7 +17,7 @@ use crate::engine::embedded::schema::{SAVED_FILTERS, SetId};
 use crate::engine::embedded::state::{EngineState, SetState};
 use crate::engine::embedded::write::writer::{Grouping, Writer};
 use crate::filter::Rebuild;
-use crate::lsm::{SYNC_BYTES, WriteBatch};
+use crate::lsm::{SyncPacer, WriteBatch};
 use crate::model::sizing::FilterKind;
 use crate::{Error, Result};
 
@@ -246,9 +246,9 @@ fn save(
     let nonce = crate::util::random()?;
     let stage = |set: &Arc<SetState>| {
         let file = File::create(staged_path(dir, set))?;
-        let mut file = BufWriter::new(SyncedInSteps {
+        let mut file = BufWriter::new(StagedFile {
             file,
-            len: 0,
+            pacer: SyncPacer::default(),
             check_running,
         });
         set.filter.save(nonce, &mut file)?;
@@ -267,27 +267,23 @@ fn cannot_save(dir: &Path) -> impl Fn(io::Error) -> Error {
     move |error| Error::Unavailable(format!("cannot save filters in {}: {error}", dir.display()))
 }
 
-/// A commit's sync never queues behind much of this file. A short one is not synced at all: its
-/// checksum catches whatever a power cut leaves of it.
-struct SyncedInSteps<'a> {
+/// A filter's file while it is written. A short one is not synced at all: its checksum catches
+/// whatever a power cut leaves of it.
+struct StagedFile<'a> {
     file: File,
-    len: u64,
+    pacer: SyncPacer,
     check_running: &'a dyn Fn() -> Result<()>,
 }
 
-impl Write for SyncedInSteps<'_> {
+impl Write for StagedFile<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         (self.check_running)().map_err(io::Error::other)?;
-        let (written, steps) = (self.file.write(bytes)?, self.len / SYNC_BYTES);
-        self.len += written as u64;
-        if self.len / SYNC_BYTES > steps {
-            self.file.sync_data()?;
-        }
-        Ok(written)
+        self.pacer.write(&self.file, bytes)?;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        if self.len >= SYNC_BYTES {
+        if self.pacer.has_synced() {
             self.file.sync_data()?;
         }
         Ok(())
