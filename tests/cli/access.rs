@@ -2,7 +2,7 @@
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
-use crate::run::{Folder, finish};
+use super::run::{Folder, finish};
 use crate::support::Server;
 
 const WORKER: (&str, &str) = ("FIRSTSEEN_WORKER_TOKEN", "worker-0123456789abcdef");

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::run::{Folder, finish, server_with_urls, urls};
+use super::run::{Folder, finish, server_with_urls, urls};
 use crate::support::{Server, proxy, wait_for};
 
 const FORMAT_1: &[u8] = include_bytes!("../fixtures/format-1.backup");

@@ -8,7 +8,7 @@ use std::process::Command;
 use flate2::write::GzEncoder;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::run::{Folder, expect_output, finish, send, urls};
+use super::run::{Folder, expect_output, finish, send, urls};
 use crate::support::wait_for;
 
 /// Lines with repeats near and far, and their first occurrences.

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::run::{Folder, expect_output, finish, send, urls};
+use super::run::{Folder, expect_output, finish, send, urls};
 use crate::support::set::race;
 use crate::support::{Server, wait_for};
 

@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 
 use serde_json::json;
 
-use crate::run::{Folder, server_with_urls, urls};
+use super::run::{Folder, server_with_urls, urls};
 use crate::support::set::Set;
 use crate::support::{Server, wait_for};
 

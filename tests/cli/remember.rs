@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::run::{Folder, expect_output, finish, urls};
+use super::run::{Folder, expect_output, finish, urls};
 use crate::support::wait_for;
 
 const DEDUP: &str = "dedup --data-dir data";

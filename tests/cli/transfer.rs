@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use serde_json::{Value, json};
 
-use crate::run::{Folder, finish, send, server_with_urls, urls};
+use super::run::{Folder, finish, send, server_with_urls, urls};
 use crate::support::{Server, proxy, wait_for};
 
 fn count(server: &Server) -> Value {

@@ -1,6 +1,6 @@
 //! Mistakes in the arguments.
 
-use crate::run::{Folder, finish};
+use super::run::{Folder, finish};
 
 #[test]
 fn wrong_usage_exits_with_2() {

@@ -6,8 +6,7 @@ use parking_lot::Mutex;
 
 use crate::support::sample::Sample;
 use crate::support::set::Set;
-#[cfg(feature = "system-tests")]
-pub use crate::support::stores::{self, Kind, Store};
+use crate::support::stores;
 use crate::support::{Builder, Server};
 
 pub const MAX_ATTEMPTS: u32 = 3;
@@ -27,12 +26,11 @@ impl Deployment {
         }
     }
 
-    #[cfg(feature = "system-tests")]
     pub fn on(store: stores::Builder, partitions: u16, servers: usize) -> Self {
         let (store, partitions) = (store.start(), partitions.to_string());
-        let replica = stores::replica_of(&store).args(["--store-partitions", &partitions]);
+        let builder = stores::server_on_store(&store).args(["--store-partitions", &partitions]);
         Self {
-            servers: (0..servers).map(|_| start(replica.clone())).collect(),
+            servers: (0..servers).map(|_| start(builder.clone())).collect(),
             _store: Box::new(store),
         }
     }

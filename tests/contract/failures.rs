@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::deployment::MAX_ATTEMPTS;
+use super::deployment::MAX_ATTEMPTS;
 use crate::support::set::{Set, keys, keys_of, sorted};
 use crate::support::wait_for;
 

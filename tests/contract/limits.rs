@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::support::{Builder, Server};
+use crate::support::Builder;
 
-fn sets_and_leases_are_limited(builder: Builder) {
+pub fn sets_and_leases_are_limited(builder: Builder) {
     let flags = ["--memory", "48MiB", "--max-sets", "2"];
     let server = builder.args(flags).start();
     server.put("/sets/a", json!({})).ok();
@@ -26,20 +26,4 @@ fn sets_and_leases_are_limited(builder: Builder) {
     server.post(&format!("{lease}/renew"), json!({})).ok();
     server.delete(&lease).ok();
     open().ok();
-}
-
-#[test]
-fn embedded() {
-    sets_and_leases_are_limited(Server::builder());
-}
-
-#[cfg(feature = "system-tests")]
-mod shared {
-    use crate::support::stores::{Kind, Store, replica_of};
-
-    #[test]
-    fn redis() {
-        let store = Store::builder(Kind::Redis).start();
-        super::sets_and_leases_are_limited(replica_of(&store));
-    }
 }

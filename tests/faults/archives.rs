@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::folder::{Folder, Stop, run};
+use super::folder::{Folder, Stop, run};
 use crate::support::script::{ABANDONED, History, keys, server_on};
 use crate::support::{format_1, format_2};
 

@@ -4,7 +4,7 @@
 use std::panic::catch_unwind;
 use std::path::Path;
 
-use crate::folder::{Folder, Stop, run, used};
+use super::folder::{Folder, Stop, run, used};
 use crate::support::script::{History, NO_ANSWER, server_on};
 use crate::support::set::Set;
 use crate::support::{setting, wait_for};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::load::{self, Plan};
+use super::load::{self, Plan};
 use crate::support::script::server_on;
 use crate::support::setting;
 

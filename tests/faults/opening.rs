@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use firstseen::internals::lsm::wal::{FRAME_HEADER, frame_header};
 use serde_json::json;
 
-use crate::folder::{Folder, Stop, used};
+use super::folder::{Folder, Stop, used};
 use crate::support::script::{History, server_on};
 
 #[test]

@@ -8,7 +8,7 @@ use firstseen::internals::lsm::wal::FRAME_HEADER;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::folder::{Folder, Stop, run};
+use super::folder::{Folder, Stop, run};
 use crate::support::script::{keys, server_on};
 use crate::support::set::Set;
 use crate::support::{Server, wait_for};

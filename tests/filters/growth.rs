@@ -3,7 +3,7 @@
 use firstseen::internals::filter::{LiveFilter, MemoryBudget};
 use firstseen::internals::model::sizing::{FilterKind::*, FilterSpec};
 
-use crate::kit::*;
+use super::kit::*;
 
 #[test]
 fn layers_stay_under_twice_the_target_and_merge_back_to_it() {

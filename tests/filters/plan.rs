@@ -5,7 +5,7 @@ use std::process::Output;
 use firstseen::internals::model::sizing::FilterKind::Bloom;
 use serde_json::Value;
 
-use crate::kit::{filled, load, spec};
+use super::kit::{filled, load, spec};
 use crate::support::firstseen;
 
 fn run(args: &str) -> Output {

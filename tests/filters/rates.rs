@@ -3,7 +3,7 @@
 use firstseen::internals::filter::LiveFilter;
 use firstseen::internals::model::sizing::{FilterKind::*, FilterSpec};
 
-use crate::kit::*;
+use super::kit::*;
 
 #[test]
 fn at_capacity_each_filter_meets_its_target_and_its_estimate() {

@@ -1,7 +1,7 @@
 use firstseen::internals::filter::{LiveFilter, MemoryBudget};
 use firstseen::internals::model::sizing::FilterKind::*;
 
-use crate::kit::*;
+use super::kit::*;
 
 #[test]
 fn an_incomplete_filter_is_not_consulted_until_its_rebuild_has_finished() {

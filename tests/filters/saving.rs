@@ -3,7 +3,7 @@ use firstseen::internals::filter::{LiveFilter, MemoryBudget};
 use firstseen::internals::model::sizing::{FilterKind::*, FilterSpec};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::kit::*;
+use super::kit::*;
 
 const NONCE: u64 = 77;
 

@@ -3,7 +3,7 @@ use firstseen::internals::filter::{LiveFilter, MemoryBudget};
 use firstseen::internals::model::sizing::{FilterKind::*, FilterSpec};
 use firstseen::internals::model::sizing::{Sizing, bloom};
 
-use crate::kit::*;
+use super::kit::*;
 
 fn sizes(capacity: Option<u64>, fpr: Option<f64>, memory: Option<u64>) -> FilterSpec {
     FilterSpec {

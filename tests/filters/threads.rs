@@ -7,7 +7,7 @@ use firstseen::internals::filter::LiveFilter;
 use firstseen::internals::model::sizing::FilterKind;
 use parking_lot::RwLock;
 
-use crate::kit::*;
+use super::kit::*;
 
 const WRITERS: u64 = 3;
 const KEYS_EACH: u64 = 20_000;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use firstseen::{Client, Error, KeyKind, Set};
 
+use super::{bytes, letters, of_kind};
 use crate::support::set::keys;
 use crate::support::{Server, proxy};
-use crate::{bytes, letters, of_kind};
 
 /// A proxy that drops answers which contain `text`, for as long as the counter is above zero.
 fn losing(server: &Server, text: &'static str) -> (String, Arc<AtomicUsize>) {
@@ -79,7 +79,7 @@ async fn a_claim_that_gave_up_is_safe_to_repeat_even_after_a_crash() {
 async fn a_claim_that_may_have_landed_is_not_halved() {
     let server = Server::start();
     let mut answers = 0;
-    // The first answer is lost, and the next two come as from a replica with less memory.
+    // The first answer is lost, and the next two come as from a server with less memory.
     let url = proxy::start(server.addr(), move |piece| {
         if proxy::find(piece, "[true,true]").is_none() {
             return false;

@@ -10,10 +10,10 @@ use futures_util::future::join_all;
 use futures_util::{FutureExt, TryStreamExt};
 use serde_json::{Value, json};
 
+use super::{letters, of_kind};
 use crate::support::Server;
 use crate::support::rig::eventually;
 use crate::support::set::keys;
-use crate::{letters, of_kind};
 
 const HOUR: Duration = Duration::from_secs(3600);
 

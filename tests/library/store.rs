@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use firstseen::{Client, Error, KeyKind, Store};
 
+use super::{bytes, letters, of_kind};
 use crate::support::Server;
-use crate::{bytes, letters, of_kind};
 
 #[tokio::test]
 async fn a_folder_has_one_user_at_a_time_and_a_server_can_be_the_next() {

@@ -1,8 +1,8 @@
 use serde_json::json;
 
+use super::wire::Wire;
+use super::{ADMIN, WORKER, assert_problem, with_tokens};
 use crate::support::{Server, wait_for};
-use crate::wire::Wire;
-use crate::{ADMIN, WORKER, assert_problem, with_tokens};
 
 #[test]
 fn with_tokens_only_probes_and_static_pages_are_open() {

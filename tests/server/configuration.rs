@@ -144,7 +144,7 @@ fn a_bad_flag_or_variable_stops_start_up_with_its_name() {
         assert_refused(Server::builder().env(name, value), name);
     }
     assert_refused(
-        crate::with_tokens().env("FIRSTSEEN_ADMIN_TOKEN", crate::WORKER),
+        super::with_tokens().env("FIRSTSEEN_ADMIN_TOKEN", super::WORKER),
         "the same",
     );
 }

@@ -2,9 +2,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use super::wire::Wire;
+use super::{assert_problem, urls};
 use crate::support::{Server, wait_for};
-use crate::wire::Wire;
-use crate::{assert_problem, urls};
 
 fn rejected(answer: &Value) -> Vec<u64> {
     let list = answer["rejected"].as_array().unwrap().iter();

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::assert_problem;
+use super::assert_problem;
 use crate::support::{Server, wait_for};
 
 fn open(server: &Server, set: &str) -> String {

@@ -3,9 +3,9 @@ use std::net::TcpStream;
 use rustix::process::Signal;
 use serde_json::json;
 
+use super::wire::Wire;
+use super::{metric, urls};
 use crate::support::{Server, firstseen, wait_for};
-use crate::wire::Wire;
-use crate::{metric, urls};
 
 /// Starts a claim, and returns once the server is waiting for its body.
 fn begin_claim(server: &Server, length: usize) -> Wire {
@@ -99,7 +99,7 @@ fn a_vanished_client_s_retry_owns_its_keys_and_nothing_stays_held() {
 
 #[test]
 fn the_health_command_follows_the_server() {
-    let mut server = crate::with_tokens().start();
+    let mut server = super::with_tokens().start();
     let mut health = firstseen();
     health.arg("health").env(
         "FIRSTSEEN_LISTEN",

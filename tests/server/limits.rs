@@ -2,9 +2,9 @@ use std::thread;
 
 use serde_json::json;
 
+use super::wire::Wire;
+use super::{assert_problem, metric, urls};
 use crate::support::{Reply, Server, wait_for};
-use crate::wire::Wire;
-use crate::{assert_problem, metric, urls};
 
 const MIB: usize = 1 << 20;
 

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
+use super::{assert_problem, metric, urls};
 use crate::support::{Server, wait_for};
-use crate::{assert_problem, metric, urls};
 
 #[test]
 fn settings_that_cannot_fit_are_refused_by_name_and_others_make_room() {

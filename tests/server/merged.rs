@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::{assert_problem, urls};
 use crate::support::Server;
-use crate::{assert_problem, urls};
 
 const PATH: &str = "/check-and-add/merged";
 

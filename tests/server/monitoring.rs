@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
+use super::{ADMIN, WORKER, metric, with_tokens};
 use crate::support::{Server, wait_for};
-use crate::{ADMIN, WORKER, metric, with_tokens};
 
 #[test]
 fn metrics_count_keys_requests_and_errors() {

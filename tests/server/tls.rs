@@ -2,9 +2,9 @@ use std::path::Path;
 
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
+use super::wire::Wire;
+use super::{WORKER, with_tokens};
 use crate::support::{Builder, Server, firstseen, wait_for};
-use crate::wire::Wire;
-use crate::{WORKER, with_tokens};
 
 /// Writes NAME.crt and NAME.key, and returns the certificate.
 fn certify(dir: &Path, name: &str) -> Certificate<'static> {

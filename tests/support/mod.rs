@@ -1,10 +1,11 @@
-//! What the test programs share. Each includes this one module.
+//! What the two test programs share.
 
 pub mod client;
 pub mod fake_store;
 pub mod format_1;
 pub mod format_2;
 pub mod model;
+pub mod model_run;
 pub mod proxy;
 pub mod rig;
 pub mod sample;
@@ -13,7 +14,7 @@ pub mod server;
 pub mod set;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 pub mod shim;
-#[cfg(feature = "system-tests")]
+pub mod site;
 pub mod stores;
 
 use std::thread;
