@@ -183,8 +183,8 @@ async fn keys_that_expired_in_a_long_downtime_leave_the_disk_once_the_clock_has_
             .claim(batch(&*other, [time]), Claim::default())
             .await
             .unwrap();
-        rig.clock.advance(Duration::from_secs(2));
-        tokio::time::sleep(Duration::from_millis(800)).await;
+        rig.clock.advance(Duration::from_secs(1));
+        rig.wait_for_maintenance().await;
         rig.set("set").await.params().await.unwrap().count
     };
     const DAYS: u64 = 10 * 86_400_000;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use firstseen::internals::engine::embedded::EmbeddedEngine;
 use firstseen::internals::engine::{Chunks, Claim, Engine, EngineOptions, KeySet, Params};
-use firstseen::internals::model::{KeyBatch, LeaseId, Reclaim, RetryId};
+use firstseen::internals::model::{Holder, KeyBatch, LeaseId, Reclaim, RetryId};
 use firstseen::internals::util::{Clock, Millis, millis};
 use futures_util::TryStreamExt;
 use tempfile::TempDir;
@@ -96,6 +96,34 @@ impl Rig {
     pub async fn restart(&mut self) {
         self.engine().close().await.unwrap();
         self.crash();
+    }
+
+    /// Waits until each maintenance thread has made a whole round, first the one for deadlines and
+    /// then the one for scans. It moves the clock on by two seconds.
+    pub async fn wait_for_maintenance(&self) {
+        let probe = self.put("maintenance-probe", "{}").await;
+        // Once a thread has done a second job, the round of its first is over.
+        for _ in 0..2 {
+            let keys = batch(&*probe, [self.clock.now()]);
+            let lease = probe.open_lease(Duration::from_secs(1)).await.unwrap();
+            let holder = Holder::Lease(lease);
+            let claim = Claim {
+                holder: Some(holder),
+                ..Claim::default()
+            };
+            probe.claim(keys.clone(), claim).await.unwrap();
+            self.clock.advance(Duration::from_secs(1));
+            eventually("a lapsed lease's key is queued", async || {
+                let entry = probe.lookup(keys.clone()).await.unwrap().remove(0);
+                entry.unwrap().unfinished.unwrap().holder != holder
+            })
+            .await;
+        }
+        for _ in 0..2 {
+            probe.rebuild().await.unwrap();
+            settled(&*probe).await;
+        }
+        self.engine().delete_set("maintenance-probe").await.unwrap();
     }
 
     pub async fn put(&self, name: &str, json: &str) -> Arc<dyn KeySet> {

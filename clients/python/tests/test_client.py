@@ -6,7 +6,6 @@ import os
 import socket
 import socketserver
 import threading
-import time
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
@@ -493,7 +492,8 @@ def test_a_key_that_is_not_utf8_can_be_acknowledged(client):
 def test_a_lease_is_renewed_until_it_cannot_be(connect, client, proxy):
     lease = connect(proxy.url).lease(ttl="2s")
     lease.check_and_add(["a"])
-    time.sleep(2.5)
+    # They are a third of the ttl apart, so the fourth comes after the first ttl has ended.
+    wait_for(lambda: proxy.count(b"/renew") >= 4, "four renewals")
     assert client.params()["reclaimable"] == 0
     proxy.cut_off = True
     wait_for(lambda: client.params()["reclaimable"], "the lease to lapse")
