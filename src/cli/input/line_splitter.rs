@@ -2,9 +2,10 @@
 
 use memchr::{memchr, memchr_iter, memchr2};
 
+use super::collector::Collector;
 use super::guard::binary_format;
-use super::lines::{Collector, trim};
 use super::source::Source;
+use super::trim::trim;
 use crate::model::KeyKind;
 use crate::util::Size;
 

@@ -4,6 +4,7 @@
 //! lines (`line_splitter`) or rows (`rows`, `table`). Each key is checked and added to a [`Lines`]
 //! batch. One read makes one batch (`source`), so input that trickles in is passed on at once.
 
+mod collector;
 mod field;
 mod guard;
 mod line_splitter;
@@ -15,6 +16,9 @@ mod source;
 mod table;
 #[cfg(test)]
 mod tests;
+mod trim;
+mod url_shape;
+mod window;
 
 use std::io::Read;
 
@@ -27,8 +31,8 @@ pub use table::CsvOptions;
 use crate::model::KeyKind;
 use crate::wire::key::MAX_LINE_BYTES;
 use crate::{Error, Result};
+use collector::Collector;
 use line_splitter::split;
-use lines::Collector;
 use source::Source;
 
 const READ_BYTES: usize = 256 << 10;

@@ -2,8 +2,8 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::lines::{trim, without_marks};
 use super::rows::{Cell, Extent, Quoting};
+use super::trim::{trim, without_marks};
 use crate::model::MAX_KEY_BYTES;
 
 pub const DELIMITERS: &[u8] = b",;\t|";

@@ -3,21 +3,15 @@
 //! The crate takes any quoting without complaint, so a stray quote would swallow rows in silence.
 //! Each row is therefore laid beside its own text, which shows how its cells were quoted.
 
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::SeekFrom;
 
 use csv::{ByteRecord, Position, Reader, ReaderBuilder};
 use memchr::{memchr, memchr_iter, memchr2};
 
-use super::MAX_RECORD_BYTES;
-use super::lines::{Collector, trim};
+use super::collector::Collector;
 use super::source::Source;
-
-/// The crate keeps eight bytes for each cell of a row.
-const MAX_DELIMITERS: usize = 1_000_000;
-
-const TOO_LONG: &str =
-    "is longer than 32 MiB or a million delimiters, perhaps because of a stray quote";
-const _: () = assert!(MAX_RECORD_BYTES == 32 << 20);
+use super::trim::trim;
+use super::window::{TOO_LONG, Window};
 
 /// Each quote that has spaces before it costs a second reading of the rest of its row.
 const MAX_INDENTED_QUOTES: usize = 1000;
@@ -185,47 +179,4 @@ fn unquote(row: &[u8], cell: &mut Cell) -> Option<usize> {
         _ => (cell.text, Quoting::Stray),
     };
     Some(closing + 1 + after.len())
-}
-
-/// Lets the crate read the source's unread text without consuming it.
-struct Window<'s, 'a> {
-    source: &'s mut Source<'a>,
-    given: usize,
-    delimiter: u8,
-    /// About how many the present row has.
-    delimiters: usize,
-    is_fresh: bool,
-    /// Whether it has ended the text early.
-    is_past_limit: bool,
-}
-
-impl Read for Window<'_, '_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.given == self.source.unread().len() {
-            self.is_past_limit = self.given > MAX_RECORD_BYTES || self.delimiters > MAX_DELIMITERS;
-            if self.is_past_limit || !self.source.fill().map_err(io::Error::other)? {
-                return Ok(0);
-            }
-        }
-        let mut text = &self.source.unread()[self.given..];
-        // The crate drops a byte-order mark that comes whole in its first read, and the row would
-        // then not match its text.
-        if std::mem::take(&mut self.is_fresh) {
-            text = &text[..1];
-        }
-        let length = text.read(buffer)?;
-        self.given += length;
-        self.delimiters += memchr_iter(self.delimiter, &buffer[..length]).count();
-        Ok(length)
-    }
-}
-
-impl Seek for Window<'_, '_> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let SeekFrom::Start(offset) = to else {
-            return Err(io::ErrorKind::Unsupported.into());
-        };
-        (self.given, self.delimiters, self.is_past_limit) = (offset as usize, 0, false);
-        Ok(offset)
-    }
 }

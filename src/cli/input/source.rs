@@ -4,7 +4,9 @@
 use std::io::{ErrorKind, Read};
 
 use super::READ_BYTES;
-use super::lines::{Collector, Lines, trim};
+use super::collector::Collector;
+use super::lines::Lines;
+use super::trim::trim;
 
 /// Enough of a line to tell what kind of file it starts.
 const START_BYTES: usize = 1024;

@@ -1,9 +1,10 @@
 //! One column of a CSV file.
 
-use super::lines::{Collector, too_long, trim};
+use super::collector::{Collector, too_long};
 use super::row_summary::{DELIMITERS, RUNAWAY, Row, declared_delimiter, holds_other_delimiter};
 use super::rows::{Extent, Quoting, Rows};
 use super::source::Source;
+use super::trim::trim;
 use crate::model::{KeyKind, MAX_KEY_BYTES};
 
 /// How many rows may hold a title or notes above the header.
