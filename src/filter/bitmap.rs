@@ -64,13 +64,13 @@ impl Bitmap {
         })
     }
 
-    fn slot(&self, id: u64) -> u64 {
+    fn chunk_hash(&self, id: u64) -> u64 {
         mix(id, self.seed)
     }
 
     /// Rehashed, because a shard's table tells its entries apart by the slot's high bits.
     fn shard(&self, id: u64) -> usize {
-        scale(rehash(self.slot(id)), self.layout.shards.into()) as usize
+        scale(rehash(self.chunk_hash(id)), self.layout.shards.into()) as usize
     }
 
     /// Calls `visit` with each key's locked shard, its index, its chunk's id and its low bits.
@@ -97,7 +97,11 @@ impl Bitmap {
         if self.has_overflowed() {
             return 0;
         }
-        let entry = chunks.entry(self.slot(id), |c| c.id == id, |c| self.slot(c.id));
+        let entry = chunks.entry(
+            self.chunk_hash(id),
+            |c| c.id == id,
+            |c| self.chunk_hash(c.id),
+        );
         let empty = || Chunk {
             id,
             numbers: RoaringBitmap::new(),
@@ -123,9 +127,9 @@ impl Filter for Bitmap {
     fn contains(&self, hashes: &[u64], present: &mut [bool]) {
         self.visit(
             hashes,
-            |stripe| stripe.0.read(),
+            |stripe| stripe.lock.read(),
             |chunks, index, id, low| {
-                let chunk = chunks.find(self.slot(id), |chunk| chunk.id == id);
+                let chunk = chunks.find(self.chunk_hash(id), |chunk| chunk.id == id);
                 present[index] |= chunk.is_some_and(|chunk| chunk.numbers.contains(low));
             },
         );
@@ -135,7 +139,7 @@ impl Filter for Bitmap {
         let mut added = 0;
         self.visit(
             hashes,
-            |stripe| stripe.0.write(),
+            |stripe| stripe.lock.write(),
             |chunks, _, id, low| added += self.add(chunks, id, |numbers| _ = numbers.insert(low)),
         );
         self.keys.fetch_add(added, Relaxed);
@@ -145,9 +149,10 @@ impl Filter for Bitmap {
         let mut removed = 0;
         self.visit(
             hashes,
-            |stripe| stripe.0.write(),
+            |stripe| stripe.lock.write(),
             |chunks, _, id, low| {
-                let Ok(mut entry) = chunks.find_entry(self.slot(id), |chunk| chunk.id == id) else {
+                let Ok(mut entry) = chunks.find_entry(self.chunk_hash(id), |chunk| chunk.id == id)
+                else {
                     return;
                 };
                 removed += u64::from(entry.get_mut().numbers.remove(low));
@@ -156,7 +161,7 @@ impl Filter for Bitmap {
                     self.bytes.fetch_sub(bytes, Relaxed);
                     self.reservation.shrink(bytes);
                     if chunks.len() < chunks.capacity() / 4 {
-                        chunks.shrink_to_fit(|chunk| self.slot(chunk.id));
+                        chunks.shrink_to_fit(|chunk| self.chunk_hash(chunk.id));
                     }
                 }
             },
@@ -188,7 +193,7 @@ impl Filter for Bitmap {
     fn save(&self, _: &[Layer], to: &mut dyn Write) -> io::Result<()> {
         for stripe in &self.stripes {
             let mut copy = Vec::new();
-            for chunk in stripe.0.read().iter() {
+            for chunk in stripe.lock.read().iter() {
                 copy.extend(chunk.id.to_le_bytes());
                 chunk.numbers.serialize_into(&mut copy)?;
             }
@@ -207,7 +212,7 @@ impl Filter for Bitmap {
             if id >> (64 - CHUNK_BITS) != 0 || saved.max().is_none_or(|n| n >> CHUNK_BITS != 0) {
                 return Err(io::Error::other("a chunk is out of range"));
             }
-            let mut chunks = self.stripes[self.shard(id)].0.write();
+            let mut chunks = self.stripes[self.shard(id)].lock.write();
             let added = self.add(&mut chunks, id, |numbers| *numbers |= saved);
             self.keys.fetch_add(added, Relaxed);
         }

@@ -107,7 +107,7 @@ impl<const BITS: u64> BloomFilter<BITS> {
 
     /// How many more keys it is sized for. Past the capacity the fill decides, because a key that
     /// was inserted twice took no room the second time.
-    pub fn room(&self) -> u64 {
+    pub fn spare_capacity(&self) -> u64 {
         let Layout { capacity, k, .. } = self.layout;
         match self.keys.load(Relaxed) {
             keys if keys < capacity => capacity - keys,
@@ -164,7 +164,7 @@ impl<const BITS: u64> BloomFilter<BITS> {
         visit_by_shard(
             hashes,
             |hash| grid.shard(hash),
-            |shard| self.stripes[shard].0.write(),
+            |shard| self.stripes[shard].lock.write(),
             |hash| grid.places(hash).for_each(|at| prefetch(bytes, at.0)),
             |_, _, hash| {
                 let mut gained_here = 0;
@@ -253,7 +253,7 @@ impl<const BITS: u64> Filter for BloomFilter<BITS> {
         for (shard, stripe) in shards.zip(&self.stripes) {
             for piece in shard.chunks(COPY_BYTES) {
                 from.read_exact(&mut buffer[..piece.len()])?;
-                let _guard = stripe.0.write();
+                let _guard = stripe.lock.write();
                 let mut gained = 0;
                 // Skipping zeros leaves a sparse filter's pages untouched.
                 let lines = piece.chunks(64).zip(buffer.chunks(64));

@@ -49,15 +49,15 @@ impl Shard<'_> {
     #[inline]
     fn locate(self, hash: u64) -> (u64, u64) {
         let first = rehash(hash);
-        let print = 1 + scale(rehash(first), self.mask());
-        (scale(first, self.buckets), print)
+        let fingerprint = 1 + scale(rehash(first), self.mask());
+        (scale(first, self.buckets), fingerprint)
     }
 
     /// The other bucket of a fingerprint. The two add up to the fingerprint's hash, so that each
     /// gives the other with any number of buckets.
     #[inline]
-    fn partner(self, bucket: u64, print: u64) -> u64 {
-        let sum = scale(mix(print, 0), self.buckets);
+    fn partner(self, bucket: u64, fingerprint: u64) -> u64 {
+        let sum = scale(mix(fingerprint, 0), self.buckets);
         sum + if sum < bucket { self.buckets } else { 0 } - bucket
     }
 
@@ -78,10 +78,10 @@ impl Shard<'_> {
 
     /// Returns what the slot held.
     #[inline]
-    fn swap(self, slot: u64, print: u64) -> u64 {
+    fn swap(self, slot: u64, fingerprint: u64) -> u64 {
         let (window, index, shift) = self.window(slot);
         let old = (window >> shift) as u64 & self.mask();
-        let window = window ^ (u128::from(old ^ print) << shift);
+        let window = window ^ (u128::from(old ^ fingerprint) << shift);
         self.words[index].store(window as u64, Relaxed);
         if shift + self.bits > 64 {
             self.words[index + 1].store((window >> 64) as u64, Relaxed);
@@ -94,34 +94,38 @@ impl Shard<'_> {
         (bucket * BUCKET_SLOTS..(bucket + 1) * BUCKET_SLOTS).find(|&slot| self.get(slot) == wanted)
     }
 
-    /// A slot that holds `wanted`, in either bucket of `print`.
+    /// A slot that holds `wanted`, in either bucket of `fingerprint`.
     #[inline]
-    fn find(self, (bucket, print): (u64, u64), wanted: u64) -> Option<u64> {
-        (self.find_in(bucket, wanted)).or_else(|| self.find_in(self.partner(bucket, print), wanted))
+    fn find(self, (bucket, fingerprint): (u64, u64), wanted: u64) -> Option<u64> {
+        (self.find_in(bucket, wanted))
+            .or_else(|| self.find_in(self.partner(bucket, fingerprint), wanted))
     }
 
     /// Places a fingerprint, moving others to their partner buckets to make room. If it returns
     /// false, some fingerprint has been lost.
-    fn place(self, (mut bucket, mut print): (u64, u64)) -> bool {
-        let mut free = self.find((bucket, print), FREE);
-        let mut random = bucket ^ print;
+    fn place(self, (mut bucket, mut fingerprint): (u64, u64)) -> bool {
+        let mut free = self.find((bucket, fingerprint), FREE);
+        let mut random = bucket ^ fingerprint;
         for _ in 0..MAX_MOVES {
             if free.is_some() {
                 break;
             }
             random = rehash(random);
-            print = self.swap(bucket * BUCKET_SLOTS + scale(random, BUCKET_SLOTS), print);
-            bucket = self.partner(bucket, print);
+            fingerprint = self.swap(
+                bucket * BUCKET_SLOTS + scale(random, BUCKET_SLOTS),
+                fingerprint,
+            );
+            bucket = self.partner(bucket, fingerprint);
             free = self.find_in(bucket, FREE);
         }
-        free.map(|slot| self.swap(slot, print)).is_some()
+        free.map(|slot| self.swap(slot, fingerprint)).is_some()
     }
 
     /// Each fingerprint with its bucket.
     fn entries(self) -> impl Iterator<Item = (u64, u64)> {
         (0..self.buckets * BUCKET_SLOTS)
             .map(move |slot| (slot / BUCKET_SLOTS, self.get(slot)))
-            .filter(|&(_, print)| print != FREE)
+            .filter(|&(_, fingerprint)| fingerprint != FREE)
     }
 }
 
@@ -162,8 +166,8 @@ impl Cuckoo {
             |index| (self.shard(index), lock(&self.stripes[index])),
             |hash| {
                 let shard = self.shard(shard_of(hash));
-                let (bucket, print) = shard.locate(hash);
-                for bucket in [bucket, shard.partner(bucket, print)] {
+                let (bucket, fingerprint) = shard.locate(hash);
+                for bucket in [bucket, shard.partner(bucket, fingerprint)] {
                     let word = bucket * BUCKET_SLOTS * shard.bits / 64;
                     prefetch(shard.words, word as usize);
                 }
@@ -184,7 +188,7 @@ impl Filter for Cuckoo {
     fn contains(&self, hashes: &[u64], present: &mut [bool]) {
         self.visit(
             hashes,
-            |stripe| stripe.0.read(),
+            |stripe| stripe.lock.read(),
             |shard, index, entry| present[index] |= shard.find(entry, entry.1).is_some(),
         );
     }
@@ -194,7 +198,7 @@ impl Filter for Cuckoo {
         (self.words).expect_writes(self.keys.fetch_add(more, Relaxed) + more);
         self.visit(
             hashes,
-            |stripe| stripe.0.write(),
+            |stripe| stripe.lock.write(),
             |shard, _, entry| self.place(shard, entry),
         );
     }
@@ -203,7 +207,7 @@ impl Filter for Cuckoo {
         let mut removed = 0;
         self.visit(
             hashes,
-            |stripe| stripe.0.write(),
+            |stripe| stripe.lock.write(),
             |shard, _, entry| {
                 if let Some(slot) = shard.find(entry, entry.1) {
                     shard.swap(slot, FREE);
@@ -230,7 +234,7 @@ impl Filter for Cuckoo {
 
     fn save(&self, _: &[Layer], to: &mut dyn Write) -> io::Result<()> {
         for (index, stripe) in self.stripes.iter().enumerate() {
-            let guard = stripe.0.read();
+            let guard = stripe.lock.read();
             let words = self.shard(index).words.iter();
             let copy: Vec<_> = words.map(|w| w.load(Relaxed).to_le_bytes()).collect();
             drop(guard);
@@ -244,7 +248,7 @@ impl Filter for Cuckoo {
         let mut saved = vec![[0; 8]; self.shard_words];
         for (index, stripe) in self.stripes.iter().enumerate() {
             from.read_exact(saved.as_flattened_mut())?;
-            let (shard, _guard) = (self.shard(index), stripe.0.write());
+            let (shard, _guard) = (self.shard(index), stripe.lock.write());
             let newer: Vec<_> = shard.entries().collect();
             for (word, bytes) in shard.words.iter().zip(&saved) {
                 // Writing only what differs leaves a sparse filter's pages untouched.

@@ -36,7 +36,9 @@ impl Layered {
         let layers = self.layers.read();
         let newest = &layers[layers.len() - 1];
         // Threads that race see the same room, so each takes a small part of the layer at a time.
-        let step = newest.room().min(newest.layout().capacity / 32 + 1);
+        let step = newest
+            .spare_capacity()
+            .min(newest.layout().capacity / 32 + 1);
         let taken = step.min(hashes.len() as u64) as usize;
         if taken > 0 {
             newest.insert(&hashes[..taken]);

@@ -14,7 +14,7 @@ use super::generation::Generation;
 use super::kind::{Gauge, Layer};
 use super::pages::SMALL_PAGE;
 use super::rebuild::Rebuild;
-use super::saved::{self, Header, Identity, NO_ROOM, unusable};
+use super::saved::{self, Header, OVER_BUDGET, SavedIdentity, unusable};
 use super::state::{FilterState, Overflow};
 use super::stats::FilterStats;
 use crate::model::sizing::{FilterKind, FilterSpec, Layout, Sizing};
@@ -109,7 +109,7 @@ impl LiveFilter {
     /// Whether `spec` makes sense and fits in place of the present filter. Changes nothing.
     pub fn check_spec(&self, spec: FilterSpec) -> Result<()> {
         let (sizing, state) = (Sizing::of(spec)?, self.state.read());
-        if sizing != state.sizing && sizing.layout.bytes > state.room() {
+        if sizing != state.sizing && sizing.layout.bytes > state.available_bytes() {
             return Err(too_large(&sizing, &state));
         }
         Ok(())
@@ -222,7 +222,7 @@ impl LiveFilter {
         }
         let (layers, work) = (&header.layers, header.table_bytes());
         let filter = Generation::new(sizing, layers, work, self.seed, &state.budget)
-            .ok_or_else(|| unusable(NO_ROOM))?;
+            .ok_or_else(|| unusable(OVER_BUDGET))?;
         Ok(self.begin(&mut state, filter, Some(header), false))
     }
 
@@ -236,7 +236,7 @@ impl LiveFilter {
         state.next = Some(filter.clone());
         Rebuild {
             state: self.state.clone(),
-            filter,
+            generation: filter,
             header,
             requested,
         }
@@ -247,9 +247,9 @@ impl LiveFilter {
         Generation::new(state.sizing, &layers, rows, self.seed, &state.budget)
     }
 
-    fn identity(&self, nonce: u64, sizing: &Sizing) -> Identity {
+    fn identity(&self, nonce: u64, sizing: &Sizing) -> SavedIdentity {
         let (seed, spec) = (self.seed, sizing.spec);
-        Identity { nonce, seed, spec }
+        SavedIdentity { nonce, seed, spec }
     }
 
     #[cold]
@@ -278,7 +278,7 @@ fn too_large(sizing: &Sizing, state: &FilterState) -> Error {
         "{cause} for a filter of {}, but {} of the {} for all filters is free: {remedy}, or raise \
          the server's `total_filter_memory`",
         Size(sizing.layout.bytes),
-        Size(state.room()),
+        Size(state.available_bytes()),
         Size(state.budget.limit()),
     ))
 }

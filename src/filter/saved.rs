@@ -17,13 +17,13 @@ const VERSION: u64 = 1;
 
 /// What ties a saved filter to one set at one moment.
 #[derive(Clone, Copy)]
-pub(super) struct Identity {
+pub(super) struct SavedIdentity {
     pub nonce: u64,
     pub seed: u64,
     pub spec: FilterSpec,
 }
 
-impl Identity {
+impl SavedIdentity {
     /// The header's first words, each with what it means if it differs.
     fn words(self) -> [(u64, &'static str); 8] {
         const RESIZED: &str = "the set's filter settings have changed";
@@ -54,13 +54,13 @@ pub(super) struct Header {
 }
 
 /// Hashes the bytes that pass through it.
-struct Summed<'a, S> {
+struct Checksummed<'a, S> {
     stream: S,
     hasher: &'a mut Xxh3,
     bytes_read: &'a AtomicU64,
 }
 
-impl<S: Write> Write for Summed<'_, S> {
+impl<S: Write> Write for Checksummed<'_, S> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.stream.write(bytes)?;
         self.hasher.update(&bytes[..written]);
@@ -72,7 +72,7 @@ impl<S: Write> Write for Summed<'_, S> {
     }
 }
 
-impl<S: Read> Read for Summed<'_, S> {
+impl<S: Read> Read for Checksummed<'_, S> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let read = self.stream.read(bytes)?;
         self.hasher.update(&bytes[..read]);
@@ -81,44 +81,48 @@ impl<S: Read> Read for Summed<'_, S> {
     }
 }
 
-impl<S: Write> Summed<'_, S> {
+impl<S: Write> Checksummed<'_, S> {
     fn write_checksum(&mut self) -> io::Result<()> {
         self.write_all(&self.hasher.digest().to_le_bytes())
     }
 }
 
-impl<S: Read> Summed<'_, S> {
+impl<S: Read> Checksummed<'_, S> {
     fn verify_checksum(&mut self) -> io::Result<()> {
         let expected = self.hasher.digest();
         require(read_word(self)? == expected, "its checksum does not match")
     }
 }
 
-pub(super) fn save(identity: Identity, filter: &Generation, to: &mut dyn Write) -> io::Result<()> {
-    let layers = filter.filter.layers();
+pub(super) fn save(
+    identity: SavedIdentity,
+    generation: &Generation,
+    to: &mut dyn Write,
+) -> io::Result<()> {
+    let layers = generation.filter.layers();
     let mut words = Vec::from(identity.words().map(|(word, _)| word));
     words.push(layers.len() as u64);
     for Layer { layout, keys } in &layers {
         let (shards, k) = (layout.shards.into(), layout.k.into());
         words.extend([layout.capacity, layout.bytes, shards, k, *keys]);
     }
-    let mut to = Summed {
+    let mut to = Checksummed {
         stream: to,
         hasher: &mut Xxh3::new(),
         bytes_read: &AtomicU64::new(0),
     };
     to.write_all(&Vec::from_iter(words.iter().flat_map(|w| w.to_le_bytes())))?;
     to.write_checksum()?;
-    filter.filter.save(&layers, &mut to)?;
-    let intact = !filter.filter.has_overflowed();
+    generation.filter.save(&layers, &mut to)?;
+    let intact = !generation.filter.has_overflowed();
     require(intact, "the filter overflowed while it was being saved")?;
     to.write_checksum()
 }
 
 impl Header {
-    pub fn read(identity: Identity, sizing: &Sizing, from: &mut dyn Read) -> io::Result<Self> {
+    pub fn read(identity: SavedIdentity, sizing: &Sizing, from: &mut dyn Read) -> io::Result<Self> {
         let mut hasher = Box::new(Xxh3::new());
-        let from = &mut Summed {
+        let from = &mut Checksummed {
             stream: from,
             hasher: &mut hasher,
             bytes_read: &AtomicU64::new(0),
@@ -159,19 +163,19 @@ impl Header {
     }
 
     /// Merges the body into a filter that was built with this header's layers.
-    pub fn read_body(mut self, filter: &Generation, from: &mut dyn Read) -> io::Result<()> {
-        let from = &mut Summed {
+    pub fn read_body(mut self, generation: &Generation, from: &mut dyn Read) -> io::Result<()> {
+        let from = &mut Checksummed {
             stream: from,
             hasher: &mut self.hasher,
-            bytes_read: &filter.work_done,
+            bytes_read: &generation.work_done,
         };
-        filter.filter.merge(&self.layers, from)?;
+        generation.filter.merge(&self.layers, from)?;
         from.verify_checksum()?;
-        require(!filter.filter.has_overflowed(), NO_ROOM)
+        require(!generation.filter.has_overflowed(), OVER_BUDGET)
     }
 }
 
-pub(super) const NO_ROOM: &str = "it does not fit in the memory for filters";
+pub(super) const OVER_BUDGET: &str = "it does not fit in the memory for filters";
 
 pub(super) fn unusable(why: impl std::fmt::Display) -> Error {
     Error::Invalid(format!("the saved filter cannot be used: {why}"))

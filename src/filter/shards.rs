@@ -10,7 +10,9 @@ const LOOKAHEAD: usize = 12;
 /// A shard's lock, alone on its cache line.
 #[derive(Default)]
 #[repr(align(64))]
-pub(super) struct Stripe<T>(pub RwLock<T>);
+pub(super) struct Stripe<T> {
+    pub lock: RwLock<T>,
+}
 
 pub(super) fn stripes<T: Default>(shards: u32) -> Box<[Stripe<T>]> {
     (0..shards).map(|_| Stripe::default()).collect()

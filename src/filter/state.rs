@@ -55,7 +55,7 @@ impl FilterState {
     }
 
     /// The bytes that a filter could have in place of this set's present ones.
-    pub fn room(&self) -> u64 {
+    pub fn available_bytes(&self) -> u64 {
         let own = self.current.iter().chain(&self.next);
         (self.budget.free()).saturating_add(own.map(|filter| filter.reserved_bytes()).sum())
     }
@@ -67,18 +67,22 @@ impl FilterState {
             None => false,
         };
         // Beyond the size that was asked for, a filter leaves some room for the sets that come later.
-        let (room, asked) = (self.room(), self.sizing.layout.bytes);
-        let fair = room - room / 8;
-        let room = if asked <= room { fair.max(asked) } else { fair };
-        if self.sizing.layout.kind == FilterKind::Bitmap && room < EMPTY_BITMAP_BYTES {
+        let (available, asked) = (self.available_bytes(), self.sizing.layout.bytes);
+        let fair = available - available / 8;
+        let available = if asked <= available {
+            fair.max(asked)
+        } else {
+            fair
+        };
+        if self.sizing.layout.kind == FilterKind::Bitmap && available < EMPTY_BITMAP_BYTES {
             return None;
         }
-        let layout = (self.sizing).refit(rows, outgrown || self.overflow.is_some(), room)?;
+        let layout = (self.sizing).refit(rows, outgrown || self.overflow.is_some(), available)?;
         // One that cannot stand beside the current filter leaves the set with none while it is
         // built. It takes all the room, so that this happens only once.
         let evicts = outgrown && layout.bytes > self.budget.free();
         let largest = evicts
-            .then(|| self.sizing.largest_at_target(room))
+            .then(|| self.sizing.largest_at_target(available))
             .flatten();
         Some(
             largest
@@ -141,10 +145,10 @@ impl FilterState {
             return true;
         };
         if planned.kind == FilterKind::Bitmap {
-            let room = self.room().saturating_sub(EMPTY_BITMAP_BYTES);
-            let more_room = room.min(self.sizing.limit) / 5 * 4 > gauge.layout.bytes;
+            let available = self.available_bytes().saturating_sub(EMPTY_BITMAP_BYTES);
+            let has_more_memory = available.min(self.sizing.limit) / 5 * 4 > gauge.layout.bytes;
             let fewer_rows = rows < gauge.keys - gauge.keys / 4 && !self.is_as_last_scanned(rows);
-            return more_room || fewer_rows;
+            return has_more_memory || fewer_rows;
         }
         !in_rebuild
             || planned.capacity > gauge.layout.capacity

@@ -63,16 +63,16 @@ impl Integers {
         let mut answers = Vec::with_capacity(numbers.len());
         for (index, &number) in numbers.iter().enumerate() {
             if !self.full && self.len >= self.slots.len() / 4 * 3 {
-                self.make_room()?;
+                self.grow()?;
             }
-            self.fetch(numbers.get(index + LOOKAHEAD));
+            self.prefetch_number(numbers.get(index + LOOKAHEAD));
             answers.push(self.insert(number));
         }
         Ok(answers)
     }
 
     #[inline]
-    fn fetch(&self, number: Option<&u64>) {
+    fn prefetch_number(&self, number: Option<&u64>) {
         let Some(&number) = number else { return };
         let page = number >> PAGE_SHIFT;
         match self.pages.find(page_hash(page), |found| found.0 == page) {
@@ -117,11 +117,11 @@ impl Integers {
     /// Moves the table's numbers to new pages and a new table, all within the budget while the old
     /// table still stands, or else declares the set full.
     #[cold]
-    fn make_room(&mut self) -> Outcome<()> {
+    fn grow(&mut self) -> Outcome<()> {
         let used = self.pages.len() * PAGE_WORDS + self.slots.len();
-        let room = self.budget_words.saturating_sub(used);
+        let free_words = self.budget_words.saturating_sub(used);
         // A table must come out half empty, or it would be moved again at once.
-        let fits = |pages: usize, left: usize| pages * PAGE_WORDS + 2 * left + 64 <= room;
+        let fits = |pages: usize, left: usize| pages * PAGE_WORDS + 2 * left + 64 <= free_words;
         if !fits(0, self.len) {
             self.full = true;
             return Ok(());
@@ -149,10 +149,10 @@ impl Integers {
         stretches(least).try_for_each(|stretch| self.add_page(stretch[0] >> PAGE_SHIFT))?;
 
         let capacity = (8 * left).min(long_input).max(2 * left).max(FIRST_CAPACITY);
-        self.slots = Words::new(slots_for(capacity).min(room - pages * PAGE_WORDS))?;
+        self.slots = Words::new(slots_for(capacity).min(free_words - pages * PAGE_WORDS))?;
         self.len = 0;
         for (index, &number) in numbers.iter().enumerate() {
-            self.fetch(numbers.get(index + LOOKAHEAD));
+            self.prefetch_number(numbers.get(index + LOOKAHEAD));
             self.insert(number);
         }
         Ok(())
@@ -260,7 +260,7 @@ mod tests {
     }
 
     #[test]
-    fn sparse_numbers_fill_the_budget_and_then_have_no_room() {
+    fn sparse_numbers_fill_the_budget_and_then_are_turned_away() {
         let set = filled(4 << 20, |rng| rng.u64(..));
         assert_eq!((set.pages.len(), set.full), (1, true));
     }

@@ -10,7 +10,7 @@ use crate::wire::Text;
 
 pub fn find<'a>(object: &'a [u8], name: &str) -> Result<&'a [u8], &'static str> {
     let mut reader = serde_json::Deserializer::from_slice(object);
-    let values = reader.deserialize_map(Named(name));
+    let values = reader.deserialize_map(ValuesNamed(name));
     match values
         .and_then(|values| reader.end().map(|()| values))
         .as_deref()
@@ -24,9 +24,9 @@ pub fn find<'a>(object: &'a [u8], name: &str) -> Result<&'a [u8], &'static str> 
     }
 }
 
-struct Named<'n>(&'n str);
+struct ValuesNamed<'n>(&'n str);
 
-impl<'de> Visitor<'de> for Named<'_> {
+impl<'de> Visitor<'de> for ValuesNamed<'_> {
     type Value = Vec<&'de RawValue>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

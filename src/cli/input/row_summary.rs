@@ -2,15 +2,15 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::rows::{Cell, Extent, Quoting};
+use super::rows::{Cell, Quoting, RowSpan};
 use super::trim::{trim, without_marks};
 use crate::model::MAX_KEY_BYTES;
 
 pub const DELIMITERS: &[u8] = b",;\t|";
 
 #[derive(Default)]
-pub struct Row {
-    pub extent: Extent,
+pub struct RowSummary {
+    pub span: RowSpan,
     pub cells: usize,
     /// The number of cells up to the last one that is not blank.
     pub filled: usize,
@@ -40,7 +40,7 @@ pub struct KeyCell {
 pub const RUNAWAY: &str =
     "a quoted cell spans lines and has text after its closing quote: look for a stray quote";
 
-impl Row {
+impl RowSummary {
     pub fn add(&mut self, cell: &Cell, is_key: bool) {
         let text = trim(cell.text);
         if !text.is_empty() {
@@ -65,7 +65,7 @@ impl Row {
 
     pub fn is_blank(&self) -> bool {
         let says_nothing = self.filled == 0 || self.filled == 1 && self.declares.is_some();
-        says_nothing && self.extent.endless.is_none()
+        says_nothing && self.span.endless.is_none()
     }
 
     pub fn key_text(&self) -> Option<&[u8]> {
@@ -73,9 +73,9 @@ impl Row {
     }
 
     pub fn with_range(&self, why: &str) -> String {
-        let Extent {
+        let RowSpan {
             line, line_feeds, ..
-        } = self.extent;
+        } = self.span;
         match line_feeds {
             0 => why.to_owned(),
             _ => format!(
@@ -88,8 +88,8 @@ impl Row {
     /// Fails if it is not known where the next row starts. That matters more `before_keys`, where
     /// the header may have been swallowed.
     pub fn check_whole(&self, before_keys: bool) -> Result<(), String> {
-        let line = self.extent.line;
-        match self.extent.endless {
+        let line = self.span.line;
+        match self.span.endless {
             Some(why) => Err(format!(
                 "the row at line {line} {why}, so no key from there on was read"
             )),

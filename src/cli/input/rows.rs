@@ -41,7 +41,7 @@ impl Cell<'_> {
 
 /// Where a row lies in its file.
 #[derive(Default)]
-pub struct Extent {
+pub struct RowSpan {
     pub line: u64,
     /// How many more lines it takes up.
     pub line_feeds: u64,
@@ -49,14 +49,14 @@ pub struct Extent {
     pub endless: Option<&'static str>,
 }
 
-pub struct Rows<'s, 'a> {
+pub struct RowReader<'s, 'a> {
     reader: Reader<Window<'s, 'a>>,
     record: ByteRecord,
     /// How much of the source's unread text the rows that were read take up.
     length: usize,
 }
 
-impl<'s, 'a> Rows<'s, 'a> {
+impl<'s, 'a> RowReader<'s, 'a> {
     pub fn new(source: &'s mut Source<'a>, delimiter: u8) -> Self {
         let window = Window {
             source,
@@ -84,7 +84,7 @@ impl<'s, 'a> Rows<'s, 'a> {
 
     /// Gives the cells of the next row. It stays in the source until `consume`, so that another
     /// delimiter can be tried on it.
-    pub fn read(&mut self, mut each: impl FnMut(Cell)) -> Result<Option<Extent>, String> {
+    pub fn read(&mut self, mut each: impl FnMut(Cell)) -> Result<Option<RowSpan>, String> {
         let (mut at, mut start, mut after_space, mut endless) = (self.length, None, false, None);
         'parse: for _ in 0..MAX_INDENTED_QUOTES {
             let before = self.reader.position().byte();
@@ -132,7 +132,7 @@ impl<'s, 'a> Rows<'s, 'a> {
         }
         let source = &self.reader.get_ref().source;
         let (skipped, row) = source.unread()[..self.length].split_at(start.unwrap_or(0));
-        Ok(Some(Extent {
+        Ok(Some(RowSpan {
             line: source.line + line_feeds(skipped),
             line_feeds: line_feeds(row.trim_ascii_end()),
             endless,

@@ -1,8 +1,10 @@
 //! One column of a CSV file.
 
 use super::collector::{Collector, too_long};
-use super::row_summary::{DELIMITERS, RUNAWAY, Row, declared_delimiter, holds_other_delimiter};
-use super::rows::{Extent, Quoting, Rows};
+use super::row_summary::{
+    DELIMITERS, RUNAWAY, RowSummary, declared_delimiter, holds_other_delimiter,
+};
+use super::rows::{Quoting, RowReader, RowSpan};
 use super::source::Source;
 use super::trim::trim;
 use crate::model::{KeyKind, MAX_KEY_BYTES};
@@ -27,19 +29,19 @@ pub struct CsvOptions {
 }
 
 pub(super) fn read(source: &mut Source, options: &CsvOptions, kind: KeyKind) -> Result<(), String> {
-    let mut table = Table::new(options, kind);
-    table.skip_to_header(source)?;
-    let rows = &mut Rows::new(source, table.delimiter.unwrap_or(b','));
-    while let Some(row) = table.read_row(rows)? {
+    let mut reader = ColumnReader::new(options, kind);
+    reader.skip_to_header(source)?;
+    let rows = &mut RowReader::new(source, reader.delimiter.unwrap_or(b','));
+    while let Some(row) = reader.read_row(rows)? {
         rows.consume();
         if !row.is_blank() {
-            table.take(row, rows.keys())?;
+            reader.take(row, rows.keys())?;
         }
     }
     Ok(())
 }
 
-struct Table<'a> {
+struct ColumnReader<'a> {
     options: &'a CsvOptions,
     kind: KeyKind,
     delimiter: Option<u8>,
@@ -48,13 +50,13 @@ struct Table<'a> {
     /// Known from the start if given by number, and otherwise once the header is found.
     column: Option<usize>,
     /// The header, or else the first row with a key's cell. Later rows must have its shape.
-    model: Option<Row>,
+    template: Option<RowSummary>,
     /// The rows above the header, as each delimiter splits them.
-    title_rows: Vec<(u8, Row)>,
-    rows: u64,
+    title_rows: Vec<(u8, RowSummary)>,
+    rows_seen: u64,
 }
 
-impl<'a> Table<'a> {
+impl<'a> ColumnReader<'a> {
     fn new(options: &'a CsvOptions, kind: KeyKind) -> Self {
         let number = options.column.parse::<usize>().ok();
         let column = number.and_then(|number| number.checked_sub(1));
@@ -64,9 +66,9 @@ impl<'a> Table<'a> {
             delimiter: options.delimiter,
             name: (column.is_none()).then(|| options.column.trim().to_lowercase()),
             column,
-            model: None,
+            template: None,
             title_rows: Vec::new(),
-            rows: 0,
+            rows_seen: 0,
         }
     }
 
@@ -76,16 +78,16 @@ impl<'a> Table<'a> {
 
     /// A name that is found proves the delimiter. A number proves nothing.
     fn doubts_delimiter(&self) -> bool {
-        self.rows <= DOUBTED_ROWS && self.name.is_none() && self.delimiter.is_none()
+        self.rows_seen <= DOUBTED_ROWS && self.name.is_none() && self.delimiter.is_none()
     }
 
     fn is_name(&self, text: &[u8]) -> bool {
         Some(String::from_utf8_lossy(trim(text)).to_lowercase()) == self.name
     }
 
-    fn read_row(&self, rows: &mut Rows) -> Result<Option<Row>, String> {
-        let (mut row, doubts_delimiter) = (Row::default(), self.doubts_delimiter());
-        let extent = rows.read(|cell| {
+    fn read_row(&self, rows: &mut RowReader) -> Result<Option<RowSummary>, String> {
+        let (mut row, doubts_delimiter) = (RowSummary::default(), self.doubts_delimiter());
+        let span = rows.read(|cell| {
             if row.cells == 0 {
                 row.declares = declared_delimiter(&cell, self.delimiter.unwrap_or(b','));
             }
@@ -98,11 +100,11 @@ impl<'a> Table<'a> {
             };
             row.add(&cell, is_key);
         })?;
-        Ok(extent.map(|extent| {
+        Ok(span.map(|span| {
             // Lines are counted by LF, so rows that end with CR alone are counted here.
-            let line = extent.line.max(self.rows + 1);
-            let extent = Extent { line, ..extent };
-            Row { extent, ..row }
+            let line = span.line.max(self.rows_seen + 1);
+            let span = RowSpan { line, ..span };
+            RowSummary { span, ..row }
         }))
     }
 
@@ -114,14 +116,14 @@ impl<'a> Table<'a> {
                 self.delimiter = Some(delimiter);
                 return Ok(());
             }
-            let rows = &mut Rows::new(source, self.delimiter.unwrap_or(b','));
+            let rows = &mut RowReader::new(source, self.delimiter.unwrap_or(b','));
             match self.read_row(rows)? {
-                None if self.rows == 0 => return Ok(()),
+                None if self.rows_seen == 0 => return Ok(()),
                 Some(row) if row.is_blank() => self.delimiter = self.delimiter.or(row.declares),
                 Some(_) if self.name.is_none() => return Ok(()),
-                Some(row) if self.rows < MAX_TITLE_ROWS => {
+                Some(row) if self.rows_seen < MAX_TITLE_ROWS => {
                     row.check_whole(true)?;
-                    self.rows += 1;
+                    self.rows_seen += 1;
                     rows.keys().skip_title_row();
                 }
                 _ => return Err(self.no_header()),
@@ -139,7 +141,7 @@ impl<'a> Table<'a> {
         };
         let (mut best, mut most_cells) = (None, 0);
         for delimiter in candidates {
-            let rows = &mut Rows::new(source, delimiter);
+            let rows = &mut RowReader::new(source, delimiter);
             let Some(row) = self.read_row(rows)?.filter(|row| !row.is_blank()) else {
                 continue;
             };
@@ -158,14 +160,14 @@ impl<'a> Table<'a> {
     }
 
     /// Reports the rows above the header that look like data, as in files joined in the wrong order.
-    fn doubt_title_rows(&mut self, header: &Row, keys: &mut Collector) {
+    fn doubt_title_rows(&mut self, header: &RowSummary, keys: &mut Collector) {
         let mut alike = std::mem::take(&mut self.title_rows);
         alike.retain(|(by, row)| Some(*by) == self.delimiter && row.cells == header.cells);
         for (_, row) in &alike {
             if row.first_url == self.column || header.cells > 1 && alike.len() > MAX_FULL_TITLE_ROWS
             {
                 keys.bad(
-                    row.extent.line,
+                    row.span.line,
                     "the row stands above the header, but looks like data",
                 );
             }
@@ -173,7 +175,7 @@ impl<'a> Table<'a> {
     }
 
     /// Whether a row is one cell that has the column's name between other delimiters.
-    fn is_another_header(&self, row: &Row) -> bool {
+    fn is_another_header(&self, row: &RowSummary) -> bool {
         let parts = || {
             row.key_text()
                 .unwrap_or_default()
@@ -181,16 +183,19 @@ impl<'a> Table<'a> {
         };
         row.cells == 1
             && self.name.is_some()
-            && self.model.as_ref().is_some_and(|header| header.cells > 1)
+            && self
+                .template
+                .as_ref()
+                .is_some_and(|header| header.cells > 1)
             && parts().count() > 1
             && parts().any(|part| self.is_name(part))
     }
 
-    fn take(&mut self, row: Row, keys: &mut Collector) -> Result<(), String> {
-        self.rows += 1;
-        let (line, is_header) = (row.extent.line, self.model.is_none() && self.has_header());
-        let fits_commas =
-            (self.model.as_ref()).is_some_and(|model| model.cells == row.cells && row.cells > 1);
+    fn take(&mut self, row: RowSummary, keys: &mut Collector) -> Result<(), String> {
+        self.rows_seen += 1;
+        let (line, is_header) = (row.span.line, self.template.is_none() && self.has_header());
+        let fits_commas = (self.template.as_ref())
+            .is_some_and(|template| template.cells == row.cells && row.cells > 1);
         if row.other_delimiter && !fits_commas {
             return Err(format!(
                 "line {line} may be separated by `;`, `|` or tabs, and not by commas: say which, as in \
@@ -207,7 +212,7 @@ impl<'a> Table<'a> {
         if is_header {
             self.column = self.column.or(row.key.as_ref().map(|key| key.column));
             self.doubt_title_rows(&row, keys);
-            self.model = Some(row);
+            self.template = Some(row);
         } else if self.is_another_header(&row) {
             return Err(format!(
                 "line {line} is a header with another delimiter: give the files one by one, not joined"
@@ -224,17 +229,17 @@ impl<'a> Table<'a> {
                 Ok(key) => keys.text(line, key),
                 Err(why) => keys.bad(line, row.with_range(&why)),
             }
-            if self.model.is_none() && row.key.is_some() {
-                self.model = Some(row);
+            if self.template.is_none() && row.key.is_some() {
+                self.template = Some(row);
             }
         }
         Ok(())
     }
 
-    fn key_of<'r>(&self, row: &'r Row) -> Result<&'r [u8], String> {
-        let model = self.model.as_ref().unwrap_or(row);
+    fn key_of<'r>(&self, row: &'r RowSummary) -> Result<&'r [u8], String> {
+        let template = self.template.as_ref().unwrap_or(row);
         // An unquoted delimiter would cut the key short, or shift another cell into its place.
-        if self.has_header() && row.filled > model.cells {
+        if self.has_header() && row.filled > template.cells {
             return Err(
                 "the row has more cells than the header: quote those that hold the delimiter"
                     .into(),
@@ -242,11 +247,11 @@ impl<'a> Table<'a> {
         }
         let key = (row.key.as_ref()).ok_or("the row ends before the key's column")?;
         // With no header, either of the two rows may be the one at fault.
-        if !self.has_header() && (row.filled > model.cells || row.cells < model.filled) {
+        if !self.has_header() && (row.filled > template.cells || row.cells < template.filled) {
             return Err(format!(
                 "the row's width is {} and the first row's is {}: check --delimiter, and quote \
                  the cells that hold it",
-                row.cells, model.cells
+                row.cells, template.cells
             ));
         }
         let why = if key.text.len() > MAX_KEY_BYTES {
@@ -260,7 +265,7 @@ impl<'a> Table<'a> {
              quotes inside"
         } else {
             // Under a header such as `id, url`, the space belongs to the delimiter.
-            let spaced = self.has_header() && model.key.as_ref().is_some_and(|k| k.after_space);
+            let spaced = self.has_header() && template.key.as_ref().is_some_and(|k| k.after_space);
             return Ok(match key.quoting {
                 Quoting::None if spaced => key.text.trim_ascii_start(),
                 _ => &key.text,
@@ -270,8 +275,8 @@ impl<'a> Table<'a> {
     }
 
     /// Whether a row is the header again, as in files that were joined.
-    fn repeats_header(&self, row: &Row) -> Result<bool, String> {
-        match &self.model {
+    fn repeats_header(&self, row: &RowSummary) -> Result<bool, String> {
+        match &self.template {
             Some(header) if self.has_header() && header.digest == row.digest => {
                 if header.key_text() == row.key_text() {
                     Ok(true)
@@ -279,7 +284,7 @@ impl<'a> Table<'a> {
                     Err(format!(
                         "line {} repeats the header with its columns in another order: give the \
                          files one by one, not joined",
-                        row.extent.line
+                        row.span.line
                     ))
                 }
             }
