@@ -1,7 +1,7 @@
 //! The rows of a CSV file, as the `csv` crate parses them.
 //!
 //! The crate takes any quoting without complaint, so a stray quote would swallow rows in silence.
-//! Each row is therefore laid beside its own text, which shows how its cells were quoted.
+//! Each parsed cell is therefore compared with the file's text, which shows how it was quoted.
 
 use std::io::SeekFrom;
 
@@ -13,12 +13,16 @@ use super::source::Source;
 use super::trim::trim;
 use super::window::{TOO_LONG, Window};
 
-/// Each quote that has spaces before it costs a second reading of the rest of its row.
+/// Each indented quote has the rest of its row parsed again, so this bounds a quadratic cost. See
+/// [`RowReader::rewind_to_quote`].
 const MAX_INDENTED_QUOTES: usize = 1000;
+
+const TOO_MANY_INDENTED_QUOTES: &str = "has too many quoted cells with spaces before them";
+const UNCLOSED_QUOTE: &str = "opens a quote that is never closed";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Quoting {
-    /// Any quote in it is text, as in `27" monitor`.
+    /// Any quote in the cell is text, as in `27" monitor`.
     None,
     Quoted,
     /// Text follows the closing quote.
@@ -28,7 +32,7 @@ pub enum Quoting {
 pub struct Cell<'a> {
     pub text: &'a [u8],
     pub quoting: Quoting,
-    /// Whether a space stood before it, or before its opening quote.
+    /// Whether a space stood before the cell's text, or before its opening quote.
     pub after_space: bool,
     pub is_last: bool,
 }
@@ -43,140 +47,217 @@ impl Cell<'_> {
 #[derive(Default)]
 pub struct RowSpan {
     pub line: u64,
-    /// How many more lines it takes up.
+    /// How many more lines the row takes up.
     pub line_feeds: u64,
-    /// Why its end cannot be found, if it cannot.
+    /// Why the row's end cannot be found, if it cannot. The reason follows "the row at line N".
     pub endless: Option<&'static str>,
 }
 
+/// Where a cell starts in the source's unread text.
+#[derive(Clone, Copy)]
+struct CellStart {
+    offset: usize,
+    /// Whether the cell opens with a quote, and a space before that quote was skipped.
+    after_space: bool,
+}
+
+/// Why [`RowReader::give_cells`] stopped.
+enum Stop {
+    RowEnd,
+    UnclosedQuote,
+    /// The next cell has blanks before its opening quote, so it was not parsed as quoted.
+    IndentedQuote(CellStart),
+}
+
 pub struct RowReader<'s, 'a> {
-    reader: Reader<Window<'s, 'a>>,
+    parser: Reader<Window<'s, 'a>>,
     record: ByteRecord,
-    /// How much of the source's unread text the rows that were read take up.
-    length: usize,
+    /// The offset in the source's unread text at which the last parsed record ends.
+    end: usize,
 }
 
 impl<'s, 'a> RowReader<'s, 'a> {
     pub fn new(source: &'s mut Source<'a>, delimiter: u8) -> Self {
-        let window = Window {
-            source,
-            given: 0,
-            delimiter,
-            delimiters: 0,
-            is_fresh: true,
-            is_past_limit: false,
-        };
-        let mut builder = ReaderBuilder::new();
-        builder.delimiter(delimiter).flexible(true);
-        let mut reader = builder.from_reader(window);
-        // Given a header, it neither skips the first row nor keeps copies of it.
-        reader.set_byte_headers(ByteRecord::new());
+        let mut parser = ReaderBuilder::new()
+            .delimiter(delimiter)
+            .flexible(true)
+            .from_reader(Window::new(source, delimiter));
+        // Given a header, the crate neither skips the first row nor keeps copies of it.
+        parser.set_byte_headers(ByteRecord::new());
         Self {
-            reader,
+            parser,
             record: ByteRecord::new(),
-            length: 0,
+            end: 0,
         }
     }
 
     pub fn keys(&mut self) -> &mut Collector {
-        &mut self.reader.get_mut().source.keys
+        &mut self.parser.get_mut().source.keys
     }
 
-    /// Gives the cells of the next row. It stays in the source until `consume`, so that another
-    /// delimiter can be tried on it.
+    /// Gives `each` the cells of the next row, or returns `None` at the end of the file. The row
+    /// stays in the source until `consume`, so that another delimiter can be tried on it.
     pub fn read(&mut self, mut each: impl FnMut(Cell)) -> Result<Option<RowSpan>, String> {
-        let (mut at, mut start, mut after_space, mut endless) = (self.length, None, false, None);
-        'parse: for _ in 0..MAX_INDENTED_QUOTES {
-            let before = self.reader.position().byte();
-            let found = (self.reader.read_byte_record(&mut self.record)).map_err(cause)?;
-            self.length = at + (self.reader.position().byte() - before) as usize;
-            let window = self.reader.get_ref();
-            if !found && !window.is_past_limit {
-                return Ok(None);
-            }
-            let row = &window.source.unread()[..self.length];
-            at += row[at..]
-                .iter()
-                .take_while(|byte| b"\r\n".contains(byte))
-                .count();
-            start.get_or_insert(at);
-            endless = window.is_past_limit.then_some(TOO_LONG);
-            for (index, text) in self.record.iter().enumerate() {
-                let mut cell = Cell {
-                    text,
-                    quoting: Quoting::None,
-                    after_space: std::mem::take(&mut after_space),
-                    is_last: index + 1 == self.record.len(),
-                };
-                if row.get(at) == Some(&b'"') {
-                    let Some(length) = unquote(&row[at..], &mut cell) else {
-                        endless.get_or_insert("opens a quote that is never closed");
-                        break;
-                    };
-                    at += length + 1;
-                } else if let Some(indent) = indent_of_quote(text) {
-                    // The crate opens a quote only at a cell's first byte, so it starts again there.
-                    (at, after_space) = (at + indent, text.starts_with(b" "));
-                    let quote = SeekFrom::Start(at as u64);
-                    self.reader
-                        .seek_raw(quote, Position::new())
-                        .map_err(cause)?;
-                    endless = Some("has too many quoted cells with spaces before them");
-                    continue 'parse;
-                } else {
-                    (at, cell.after_space) = (at + text.len() + 1, text.starts_with(b" "));
-                }
-                each(cell);
-            }
-            break;
+        let previous_end = self.end;
+        let found = self.parse_record(previous_end)?;
+        if !found && !self.is_past_limit() {
+            return Ok(None);
         }
-        let source = &self.reader.get_ref().source;
-        let (skipped, row) = source.unread()[..self.length].split_at(start.unwrap_or(0));
+        let start = previous_end + leading_line_breaks(&self.parsed_text()[previous_end..]);
+
+        let mut from = CellStart {
+            offset: start,
+            after_space: false,
+        };
+        let mut indented_quotes = 0;
+        let endless = loop {
+            match self.give_cells(from, &mut each) {
+                Stop::IndentedQuote(quote) => {
+                    self.rewind_to_quote(quote)?;
+                    indented_quotes += 1;
+                    if indented_quotes == MAX_INDENTED_QUOTES {
+                        break Some(TOO_MANY_INDENTED_QUOTES);
+                    }
+                    self.parse_record(quote.offset)?;
+                    from = quote;
+                }
+                _ if self.is_past_limit() => break Some(TOO_LONG),
+                Stop::UnclosedQuote => break Some(UNCLOSED_QUOTE),
+                Stop::RowEnd => break None,
+            }
+        };
+
+        let (before, row) = self.parsed_text().split_at(start);
         Ok(Some(RowSpan {
-            line: source.line + line_feeds(skipped),
+            line: self.parser.get_ref().source.line + line_feeds(before),
             line_feeds: line_feeds(row.trim_ascii_end()),
             endless,
         }))
     }
 
+    /// Drops the rows that have been read from the source.
     pub fn consume(&mut self) {
-        let (window, length) = (self.reader.get_mut(), std::mem::take(&mut self.length));
-        window.source.line += line_feeds(&window.source.unread()[..length]);
-        window.source.consume(length);
-        (window.given, window.delimiters) = (window.given.saturating_sub(length), 0);
+        let lines = line_feeds(self.parsed_text());
+        let window = self.parser.get_mut();
+        window.source.line += lines;
+        window.consume(self.end);
+        self.end = 0;
     }
-}
 
-fn cause(error: csv::Error) -> String {
-    error.to_string()
+    /// Parses from `offset`, where the parser must stand, to the end of a row. Returns false if
+    /// only line breaks are left.
+    fn parse_record(&mut self, offset: usize) -> Result<bool, String> {
+        let before = self.parser.position().byte();
+        let found = self
+            .parser
+            .read_byte_record(&mut self.record)
+            .map_err(|error| error.to_string())?;
+        self.end = offset + (self.parser.position().byte() - before) as usize;
+        Ok(found)
+    }
+
+    /// Gives `each` the cells of the parsed record, whose first cell is at `from`.
+    fn give_cells(&self, from: CellStart, each: &mut impl FnMut(Cell)) -> Stop {
+        let file_text = self.parsed_text();
+        let mut offset = from.offset;
+        for (index, text) in self.record.iter().enumerate() {
+            let mut cell = Cell {
+                text,
+                quoting: Quoting::None,
+                after_space: text.starts_with(b" "),
+                is_last: index + 1 == self.record.len(),
+            };
+            let mut length_in_file = text.len();
+            if file_text.get(offset) == Some(&b'"') {
+                cell.after_space = index == 0 && from.after_space;
+                match unquote(&file_text[offset..], &mut cell) {
+                    Some(length) => length_in_file = length,
+                    None => return Stop::UnclosedQuote,
+                }
+            } else if let Some(indent) = indent_of_quote(text) {
+                return Stop::IndentedQuote(CellStart {
+                    offset: offset + indent,
+                    after_space: cell.after_space,
+                });
+            }
+            each(cell);
+            // The delimiter is one byte.
+            offset += length_in_file + 1;
+        }
+        Stop::RowEnd
+    }
+
+    /// Moves the parser back to an indented quote, so that the rest of the row is parsed again.
+    ///
+    /// People write `1, "Shoes, red"` and mean two cells. The crate opens a quote only at a cell's
+    /// first byte, and has no option to skip blanks, so it finds three. It would also end the row
+    /// at a line break inside the quotes. Its cells from there on are therefore of no use. Started
+    /// at the quote itself, it parses them correctly.
+    ///
+    /// The blanks cannot be removed before parsing, because only a parser can tell whether they
+    /// start a cell or lie inside a quoted one.
+    fn rewind_to_quote(&mut self, quote: CellStart) -> Result<(), String> {
+        self.parser
+            .seek_raw(SeekFrom::Start(quote.offset as u64), Position::new())
+            .map_err(|error| error.to_string())
+    }
+
+    /// The source's unread text, up to the end of the last parsed record.
+    fn parsed_text(&self) -> &[u8] {
+        &self.parser.get_ref().source.unread()[..self.end]
+    }
+
+    fn is_past_limit(&self) -> bool {
+        self.parser.get_ref().is_past_limit()
+    }
 }
 
 fn line_feeds(text: &[u8]) -> u64 {
     memchr_iter(b'\n', text).count() as u64
 }
 
-/// The number of blank bytes before a quote at the start of a cell that was not parsed as quoted.
-fn indent_of_quote(text: &[u8]) -> Option<usize> {
-    text.first().filter(|byte| !byte.is_ascii_graphic())?;
-    memchr(b'"', text).filter(|&quote| trim(&text[..quote]).is_empty())
+fn leading_line_breaks(text: &[u8]) -> usize {
+    text.iter()
+        .take_while(|byte| b"\r\n".contains(byte))
+        .count()
 }
 
-/// Notes what follows a quoted cell's closing quote, and returns the cell's length in `row`, which
-/// starts with it. `None` if the quote is not closed.
-fn unquote(row: &[u8], cell: &mut Cell) -> Option<usize> {
-    let (mut quotes, mut doubled) = (memchr_iter(b'"', row).skip(1), 0);
+/// The number of blank bytes before a quote at the start of a cell that was not parsed as quoted.
+fn indent_of_quote(text: &[u8]) -> Option<usize> {
+    if text.first()?.is_ascii_graphic() {
+        return None;
+    }
+    let quote = memchr(b'"', text)?;
+    if trim(&text[..quote]).is_empty() {
+        Some(quote)
+    } else {
+        None
+    }
+}
+
+/// Sets the `quoting` of a cell that opens with a quote, and drops any blanks after its closing
+/// quote. Returns the cell's length in `file_text`, which starts with the cell, or `None` if the
+/// quote is not closed.
+fn unquote(file_text: &[u8], cell: &mut Cell) -> Option<usize> {
+    let mut quotes = memchr_iter(b'"', file_text).skip(1);
+    let mut doubled_quotes = 0;
     let closing = loop {
         let quote = quotes.next()?;
-        if row.get(quote + 1) != Some(&b'"') {
+        if file_text.get(quote + 1) != Some(&b'"') {
             break quote;
         }
         quotes.next();
-        doubled += 1;
+        doubled_quotes += 1;
     };
-    let (inside, after) = cell.text.split_at_checked(closing - 1 - doubled)?;
-    (cell.text, cell.quoting) = match after.trim_ascii() {
-        [] => (inside, Quoting::Quoted),
-        _ => (cell.text, Quoting::Stray),
-    };
+
+    // The crate has dropped the opening quote and half of each doubled one, and has appended
+    // whatever follows the closing quote.
+    let (inside, after) = cell.text.split_at_checked(closing - 1 - doubled_quotes)?;
+    if after.trim_ascii().is_empty() {
+        cell.text = inside;
+        cell.quoting = Quoting::Quoted;
+    } else {
+        cell.quoting = Quoting::Stray;
+    }
     Some(closing + 1 + after.len())
 }
