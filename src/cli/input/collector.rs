@@ -12,7 +12,7 @@ use super::{InputOptions, Syntax, field};
 use crate::model::{KeyKind, MAX_KEY_BYTES};
 use crate::wire::key::read_key;
 
-/// Fills a batch.
+/// Checks the keys of one file, and gathers the good ones and the bad lines into batches.
 pub(super) struct Collector {
     file: Arc<str>,
     kind: KeyKind,
@@ -45,15 +45,14 @@ impl Collector {
     /// Takes a key as typed, and skips an empty one.
     #[inline]
     pub fn text(&mut self, line: u64, text: &[u8]) {
-        let key = if self.kind != KeyKind::Bytes {
-            trim(text)
-        } else {
-            without_marks(text)
+        let key = match self.kind {
+            KeyKind::Bytes => without_marks(text),
+            KeyKind::Url | KeyKind::Integer => trim(text),
         };
         if self.expects_text && memchr::memchr2(0, b'\r', key).is_some() {
             return self.not_text(line, key);
         }
-        if key.is_empty() || !self.is_well_encoded(line, key) {
+        if key.is_empty() || !self.check_encoding(line, key) {
             return;
         }
         match self.kind {
@@ -74,15 +73,16 @@ impl Collector {
     /// Takes a key as a JSON value, and skips a blank line. The value is the key exactly.
     pub fn json(&mut self, line: u64, text: &[u8]) {
         let value = trim(text);
-        if !value.is_empty() && self.is_well_encoded(line, value) {
-            match read_key(value) {
-                Ok(key) => self.push(line, &key),
-                Err(_) if value.starts_with(b"{") => self.bad(
-                    line,
-                    r#"the object is not {"hex": "..."}: name the key's field with --field"#,
-                ),
-                Err(why) => self.bad(line, why),
-            }
+        if value.is_empty() || !self.check_encoding(line, value) {
+            return;
+        }
+        match read_key(value) {
+            Ok(key) => self.push(line, &key),
+            Err(_) if value.starts_with(b"{") => self.bad(
+                line,
+                r#"the object is not {"hex": "..."}: name the key's field with --field"#,
+            ),
+            Err(why) => self.bad(line, why),
         }
     }
 
@@ -92,14 +92,20 @@ impl Collector {
         if object.is_empty() {
             return;
         }
-        let no_key = |_| "the field is empty, or is neither a string nor a whole number";
-        match field::find(object, name).and_then(|value| read_key(value).map_err(no_key)) {
+        let value = match field::find(object, name) {
+            Ok(value) => value,
+            Err(why) => return self.bad(line, why),
+        };
+        match read_key(value) {
             Ok(key) if trim(&key).is_empty() => self.bad(line, "the field is blank"),
             Ok(key) if memchr::memchr2(b'\n', b'\r', &key).is_some() => {
                 self.bad(line, "the field holds a line break")
             }
             Ok(key) => self.text(line, &key),
-            Err(why) => self.bad(line, why),
+            Err(_) => self.bad(
+                line,
+                "the field is empty, or is neither a string nor a whole number",
+            ),
         }
     }
 
@@ -123,20 +129,14 @@ impl Collector {
         self.bad(line, why);
     }
 
-    /// What has come since the last call, if anything has.
+    /// Takes the batch that has been gathered since the last call, unless it has nothing to report.
     pub fn take(&mut self) -> Option<Lines> {
         if self.batch.is_empty() && self.batch.bad.is_empty() && self.batch.title_rows == 0 {
             return None;
         }
-        // The next batch is likely to be much like this one.
-        let room = |used: usize| used + used / 8;
-        let next = Lines {
-            bytes: Vec::with_capacity(room(self.batch.bytes.len())),
-            ends: Vec::with_capacity(room(self.batch.len())),
-            lines: Vec::with_capacity(room(self.batch.len())),
-            ..Lines::default()
-        };
-        (self.batch.file, self.batch.is_json) = (self.file.clone(), self.is_json);
+        self.batch.file = self.file.clone();
+        self.batch.is_json = self.is_json;
+        let next = self.batch.sized_for_next();
         Some(std::mem::replace(&mut self.batch, next))
     }
 
@@ -145,13 +145,12 @@ impl Collector {
         if key.len() > MAX_KEY_BYTES {
             return self.bad(line, too_long());
         }
-        self.batch.bytes.extend_from_slice(key);
-        self.batch.ends.push(self.batch.bytes.len() as u32);
-        self.batch.lines.push(line);
+        self.batch.push(line, key);
     }
 
+    /// Whether `text` is well encoded. If it is not, its line is noted as bad.
     #[inline]
-    fn is_well_encoded(&mut self, line: u64, text: &[u8]) -> bool {
+    fn check_encoding(&mut self, line: u64, text: &[u8]) -> bool {
         let why = match self.decoded_from {
             // The decoder turns every fault into this one character, which would merge keys.
             Some(encoding) if memchr::memmem::find(text, "\u{fffd}".as_bytes()).is_some() => {

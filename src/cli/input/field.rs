@@ -8,23 +8,29 @@ use serde_json::value::RawValue;
 
 use crate::wire::Text;
 
+/// The JSON text of the value of the field `name`, or the reason why the line is bad.
 pub fn find<'a>(object: &'a [u8], name: &str) -> Result<&'a [u8], &'static str> {
-    let mut reader = serde_json::Deserializer::from_slice(object);
-    let values = reader.deserialize_map(ValuesNamed(name));
-    match values
-        .and_then(|values| reader.end().map(|()| values))
-        .as_deref()
-    {
-        Ok([value]) => Ok(value.get().as_bytes()),
-        Ok([]) => Err("the object has no field of the name that --field gives"),
-        Ok(_) => Err("the object has that field more than once"),
-        Err(_) => {
-            Err("the line is not one object in strict JSON, which has no NaN and no comments")
-        }
+    let Ok(values) = values_named(object, name) else {
+        return Err("the line is not one object in strict JSON, which has no NaN and no comments");
+    };
+    match values[..] {
+        [value] => Ok(value.get().as_bytes()),
+        [] => Err("the object has no field of the name that --field gives"),
+        _ => Err("the object has that field more than once"),
     }
 }
 
-struct ValuesNamed<'n>(&'n str);
+fn values_named<'a>(object: &'a [u8], name: &str) -> serde_json::Result<Vec<&'a RawValue>> {
+    let mut reader = serde_json::Deserializer::from_slice(object);
+    let values = reader.deserialize_map(ValuesNamed { name })?;
+    reader.end()?;
+    Ok(values)
+}
+
+/// Collects the values of an object's fields that have this name. Two are enough to show a repeat.
+struct ValuesNamed<'n> {
+    name: &'n str,
+}
 
 impl<'de> Visitor<'de> for ValuesNamed<'_> {
     type Value = Vec<&'de RawValue>;
@@ -36,7 +42,7 @@ impl<'de> Visitor<'de> for ValuesNamed<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self::Value, A::Error> {
         let mut values = Vec::new();
         while let Some((Text(name), value)) = fields.next_entry()? {
-            if name == self.0 && values.len() < 2 {
+            if name == self.name && values.len() < 2 {
                 values.push(value);
             }
         }

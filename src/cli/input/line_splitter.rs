@@ -9,41 +9,67 @@ use super::trim::trim;
 use crate::model::KeyKind;
 use crate::util::Size;
 
-/// Gives `take` each line of up to `limit` bytes, with its number.
+/// What the lines so far suggest about a file's line ends. A file whose lines end with CR alone
+/// arrives as a single line with CRs inside it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LineEnds {
+    /// Every line so far is empty.
+    Unknown,
+    /// Only one line is not empty, and it has a CR inside it.
+    CrAlone,
+    Lf,
+}
+
+impl LineEnds {
+    #[inline]
+    fn after(self, line: &[u8]) -> Self {
+        if self == Self::Lf || without_cr(line).is_empty() {
+            self
+        } else if self == Self::Unknown && has_inner_cr(line) {
+            Self::CrAlone
+        } else {
+            Self::Lf
+        }
+    }
+}
+
+/// Gives `take` each line of up to `limit` bytes, with its number. A longer line is a bad line.
 pub(super) fn split(
     source: &mut Source,
     limit: usize,
     take: impl Fn(&mut Collector, u64, &[u8]),
 ) -> Result<(), String> {
-    // Whether the only line so far that is not empty has a CR inside it. `None` before that line.
-    let mut all_cr = None;
+    let mut line_ends = LineEnds::Unknown;
     let mut line = 0;
-    let mut pass_on = |keys: &mut Collector, text: &[u8], is_cut: bool| {
+    let mut end_line = |keys: &mut Collector, text: &[u8], is_cut: bool| {
         line += 1;
-        if all_cr != Some(false) && !without_cr(text).is_empty() {
-            all_cr = Some(all_cr.is_none() && has_inner_cr(text));
-        }
+        line_ends = line_ends.after(text);
         if is_cut || text.len() > limit {
             let limit = Size(limit as u64);
-            return keys.bad(line, format!("the line is too long: the limit is {limit}"));
+            keys.bad(line, format!("the line is too long: the limit is {limit}"));
+        } else {
+            take(keys, line, without_cr(text));
         }
-        take(keys, line, without_cr(text));
     };
-    // `searched` bytes of the unread text are known to hold no LF.
-    let (mut searched, mut is_cut) = (0, false);
+
+    // This many bytes at the start of the unread text are known to hold no LF.
+    let mut searched = 0;
+    // Whether the start of the present line has been dropped.
+    let mut is_cut = false;
     loop {
         let (text, keys) = source.unread_and_keys();
         let mut start = 0;
-        for end in memchr_iter(b'\n', &text[searched..]) {
-            pass_on(
-                keys,
-                &text[start..searched + end],
-                std::mem::take(&mut is_cut),
-            );
-            start = searched + end + 1;
+        for found in memchr_iter(b'\n', &text[searched..]) {
+            let end = searched + found;
+            end_line(keys, &text[start..end], is_cut);
+            is_cut = false;
+            start = end + 1;
         }
+        // To bound memory, keep only the tail of a line that is too long. The tail still shows
+        // whether the line has CRs inside it.
         if text.len() - start > limit {
-            (start, is_cut) = (text.len() - limit / 2, true);
+            start = text.len() - limit / 2;
+            is_cut = true;
         }
         searched = text.len() - start;
         source.consume(start);
@@ -51,9 +77,10 @@ pub(super) fn split(
             break;
         }
     }
-    let (text, keys) = source.unread_and_keys();
-    pass_on(keys, text, is_cut);
-    if all_cr == Some(true) {
+
+    let (last_line, keys) = source.unread_and_keys();
+    end_line(keys, last_line, is_cut);
+    if line_ends == LineEnds::CrAlone {
         return Err(r"its lines end with CR alone: pass it through tr '\r' '\n'".into());
     }
     Ok(())
@@ -74,10 +101,10 @@ pub fn unfit_for_a_line(key: &[u8], kind: KeyKind, first_line: bool) -> Option<&
     if memchr2(b'\n', b'\r', key).is_some() {
         Some("holds a line break")
     } else if key.contains(&0) {
-        // That covers UTF-16 with no byte-order mark.
+        // This test also catches UTF-16 with no byte-order mark.
         Some("holds a NUL byte")
     } else if str::from_utf8(key).is_err() {
-        // That covers the magic numbers of gzip and UTF-16.
+        // This test also catches the magic numbers of gzip and UTF-16.
         Some("is not UTF-8")
     } else if kind != KeyKind::Bytes && trim(key) != key {
         Some("has spaces around it")

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::library::Counted;
-use crate::model::Rejected;
+use crate::model::{MAX_KEY_BYTES, Rejected};
 
-/// A line that gave no key. The reason never quotes it.
+/// A line that gave no key. The reason never quotes the line.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct BadLine {
     pub line: u64,
@@ -22,12 +22,38 @@ pub struct Lines {
     pub title_rows: u64,
     /// Whether the keys were JSON strings, and so may hold any bytes.
     pub is_json: bool,
-    pub(super) bytes: Vec<u8>,
-    pub(super) ends: Vec<u32>,
-    pub(super) lines: Vec<u64>,
+    /// Every key, end to end.
+    bytes: Vec<u8>,
+    /// Where each key ends in `bytes`.
+    ends: Vec<u32>,
+    /// The number of each key's line.
+    lines: Vec<u64>,
 }
 
 impl Lines {
+    /// An empty batch with capacity for a little more than `self` holds, as the next batch of a
+    /// file is likely to be much like the last.
+    pub(super) fn sized_for_next(&self) -> Self {
+        let with_margin = |used: usize| used + used / 8;
+        Self {
+            bytes: Vec::with_capacity(with_margin(self.bytes.len())),
+            ends: Vec::with_capacity(with_margin(self.len())),
+            lines: Vec::with_capacity(with_margin(self.len())),
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, line: u64, key: &[u8]) {
+        debug_assert!(
+            (1..=MAX_KEY_BYTES).contains(&key.len()),
+            "an empty or overlong key never enters a batch"
+        );
+        self.bytes.extend_from_slice(key);
+        self.ends.push(self.bytes.len() as u32);
+        self.lines.push(line);
+    }
+
     pub fn len(&self) -> usize {
         self.ends.len()
     }
@@ -38,7 +64,7 @@ impl Lines {
 
     #[inline]
     pub fn key(&self, index: usize) -> &[u8] {
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        let start = if index == 0 { 0 } else { self.ends[index - 1] };
         &self.bytes[start as usize..self.ends[index] as usize]
     }
 
@@ -46,24 +72,33 @@ impl Lines {
         (0..self.len()).map(|index| self.key(index))
     }
 
-    /// Notes that a key turned out to be bad. It keeps its index.
+    /// Notes that a key turned out to be bad. The key stays in the batch, so no index changes.
     pub fn reject(&mut self, index: usize, why: impl Into<Cow<'static, str>>) {
-        let (line, why) = (self.lines[index], why.into());
-        self.bad.push(BadLine { line, why });
+        self.bad.push(BadLine {
+            line: self.lines[index],
+            why: why.into(),
+        });
     }
 
     /// Notes the keys that a server rejected, and returns its count.
     pub fn count(&mut self, answer: Counted) -> u64 {
-        (answer.rejected.into_iter()).for_each(|key| self.reject(key.index, key.detail));
+        for key in answer.rejected {
+            self.reject(key.index, key.detail);
+        }
         answer.count
     }
 
     /// Notes the keys that a server rejected, and returns its answer for each of the others.
     pub fn answers<T>(&mut self, answers: Vec<Result<T, Rejected>>) -> Vec<Option<T>> {
-        let mut reject = |key: Rejected| self.reject(key.index, key.detail);
-        (answers
+        answers
             .into_iter()
-            .map(|answer| answer.map_err(&mut reject).ok()))
-        .collect()
+            .map(|answer| match answer {
+                Ok(answer) => Some(answer),
+                Err(key) => {
+                    self.reject(key.index, key.detail);
+                    None
+                }
+            })
+            .collect()
     }
 }

@@ -1,8 +1,9 @@
 //! Reads keys from files as people save them, in bounded memory.
 //!
 //! A file is unpacked and decoded (`open`), refused if it would be misread (`guard`), and cut into
-//! lines (`line_splitter`) or rows (`rows`, `table`). Each key is checked and added to a [`Lines`]
-//! batch. One read makes one batch (`source`), so input that trickles in is passed on at once.
+//! lines (`line_splitter`) or rows (`rows`, `table`). Each key is checked (`collector`) and added
+//! to a [`Lines`] batch. One read makes one batch (`source`), so input that trickles in is passed
+//! on at once.
 
 mod collector;
 mod field;
@@ -37,7 +38,8 @@ use source::Source;
 
 const READ_BYTES: usize = 256 << 10;
 
-/// The limit on a row of a table, and on a JSON object. Either may hold a whole page beside its key.
+/// The limit on a row of a table, and on a JSON object. Either may hold a whole page beside its
+/// key.
 const MAX_RECORD_BYTES: usize = 32 << 20;
 
 #[derive(Debug, Clone, Default)]
@@ -56,7 +58,7 @@ pub enum Syntax {
 pub struct InputOptions {
     pub syntax: Syntax,
     pub kind: KeyKind,
-    /// For a file with no byte-order mark. Without either, lines are bytes.
+    /// The encoding of a file with no byte-order mark. If there is neither, lines are not decoded.
     pub encoding: Option<&'static Encoding>,
     /// Whether a line that is not UTF-8 is a bad line.
     pub utf8_only: bool,
@@ -71,7 +73,7 @@ impl InputOptions {
     }
 }
 
-/// Gives a file's batches to `sink`, until that returns false. `name` is what messages call the
+/// Gives a file's batches to `sink`, until `sink` returns false. `name` is what messages call the
 /// file. The line that an error cuts short is never passed on as a key.
 pub fn read(
     name: &str,
@@ -79,13 +81,13 @@ pub fn read(
     options: &InputOptions,
     mut sink: impl FnMut(Lines) -> bool,
 ) -> Result<()> {
-    let (text, decoded_from) =
-        open::text(file, options.encoding).map_err(|why| unreadable(name, why))?;
-    let keys = Collector::new(name, options, decoded_from);
-    let source = &mut Source::new(text, keys, &mut sink);
+    let decoded = open::decode(file, options.encoding).map_err(|why| unreadable(name, why))?;
+    let keys = Collector::new(name, options, decoded.from);
+    let source = &mut Source::new(decoded.text, keys, &mut sink);
     match read_keys(name, source, options) {
+        Ok(()) => Ok(()),
         Err(_) if source.is_abandoned => Ok(()),
-        read => read.map_err(|why| unreadable(name, why)),
+        Err(why) => Err(unreadable(name, why)),
     }
 }
 

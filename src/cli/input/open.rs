@@ -9,90 +9,137 @@ use liblzma::read::XzDecoder;
 
 use super::READ_BYTES;
 
-/// A format's name, and how its files start. Each `?` stands for any byte.
-pub type Magic = (&'static str, &'static [u8]);
+/// How the files of one format start.
+pub struct Magic {
+    format: &'static str,
+    /// Each `?` stands for any byte.
+    pattern: &'static [u8],
+}
 
-/// niffler's own test would take a key that starts with `BZ` for bzip2, and would hold back a short
-/// first line on a pipe.
+impl Magic {
+    pub const fn new(format: &'static str, pattern: &'static [u8]) -> Self {
+        Self { format, pattern }
+    }
+
+    /// Whether `bytes` match the pattern as far as the shorter of the two goes.
+    fn agrees_with(&self, bytes: &[u8]) -> bool {
+        let mut pairs = self.pattern.iter().zip(bytes);
+        pairs.all(|(&expected, &byte)| expected == byte || expected == b'?')
+    }
+}
+
+/// These replace niffler's own test, which would take a key that starts with `BZ` for bzip2, and
+/// would hold back a short first line on a pipe.
 pub const COMPRESSED: [Magic; 5] = [
-    ("gzip", b"\x1f\x8b"),
-    ("zstd", b"\x28\xb5\x2f\xfd"),
-    ("xz", b"\xfd7zXZ\0"),
-    ("bzip2", b"BZh?1AY&SY"),
-    ("bzip2", b"BZh?\x17rE8P\x90"),
+    Magic::new("gzip", b"\x1f\x8b"),
+    Magic::new("zstd", b"\x28\xb5\x2f\xfd"),
+    Magic::new("xz", b"\xfd7zXZ\0"),
+    Magic::new("bzip2", b"BZh?1AY&SY"),
+    Magic::new("bzip2", b"BZh?\x17rE8P\x90"),
 ];
 
 const BYTE_ORDER_MARKS: [Magic; 3] = [
-    ("UTF-8", b"\xef\xbb\xbf"),
-    ("UTF-16LE", b"\xff\xfe"),
-    ("UTF-16BE", b"\xfe\xff"),
+    Magic::new("UTF-8", b"\xef\xbb\xbf"),
+    Magic::new("UTF-16LE", b"\xff\xfe"),
+    Magic::new("UTF-16BE", b"\xfe\xff"),
 ];
 
-/// The text, and the encoding that it is being decoded from, if any.
-pub fn text<'a>(
+/// A file's text, unpacked and without its byte-order mark.
+pub struct Decoded<'a> {
+    pub text: Box<dyn Read + 'a>,
+    /// The encoding that the text is being converted from, or `None` if its bytes pass unchanged.
+    pub from: Option<&'static Encoding>,
+}
+
+/// Opens a file's text. A byte-order mark overrides `encoding`.
+pub fn decode<'a>(
     file: impl Read + 'a,
     encoding: Option<&'static Encoding>,
-) -> io::Result<(Box<dyn Read + 'a>, Option<&'static Encoding>)> {
-    let (head, file) = read_magic(file, &COMPRESSED)?;
-    let format = format_of(&head, &COMPRESSED);
-    let mut bytes: Box<dyn Read> = Box::new(Cursor::new(head).chain(file));
-    if let Some(format) = format {
-        let unpacked = match format {
-            // niffler ends at an xz file's first stream, and would drop the others in silence.
-            "xz" => Box::new(XzDecoder::new_multi_decoder(bytes)),
-            _ => (niffler::get_reader(bytes).map_err(|why| damaged(format, why))?).0,
-        };
-        bytes = Box::new(Unpacked(format, unpacked));
-    }
-
-    let (mut head, bytes) = read_magic(bytes, &BYTE_ORDER_MARKS)?;
-    let marked = Encoding::for_bom(&head).map(|(encoding, _)| encoding);
-    if marked.is_some() {
-        head.clear();
-    }
-    let bytes = Cursor::new(head).chain(bytes);
-    match marked.or(encoding).filter(|&encoding| encoding != UTF_8) {
-        None => Ok((Box::new(bytes), None)),
-        Some(encoding) => {
-            let text = DecodeReaderBytesBuilder::new()
-                .encoding(Some(encoding))
-                .build_with_buffer(bytes, vec![0; READ_BYTES])?;
-            Ok((Box::new(text), Some(encoding)))
+) -> io::Result<Decoded<'a>> {
+    let mut head = Vec::new();
+    let rest = read_magic(unpack(file)?, &BYTE_ORDER_MARKS, &mut head)?;
+    let encoding = match Encoding::for_bom(&head) {
+        Some((marked, _)) => {
+            head.clear();
+            marked
         }
-    }
-}
-
-/// Reads only while the bytes could still become a magic number, and returns them with the rest.
-fn read_magic<R: Read>(file: R, magics: &[Magic]) -> io::Result<(Vec<u8>, Take<R>)> {
-    let (mut head, mut rest) = (Vec::new(), file.take(u64::MAX));
-    let could_match = |head: &[u8]| {
-        (magics.iter()).any(|(_, magic)| magic.len() > head.len() && agrees(magic, head))
+        None => encoding.unwrap_or(UTF_8),
     };
-    while could_match(&head) && rest.limit() > 0 {
-        if rest.by_ref().take(1).read_to_end(&mut head)? == 0 {
-            // A terminal would wait for another Ctrl-D.
+    let bytes = Cursor::new(head).chain(rest);
+
+    if encoding == UTF_8 {
+        return Ok(Decoded {
+            text: Box::new(bytes),
+            from: None,
+        });
+    }
+    let text = DecodeReaderBytesBuilder::new()
+        .encoding(Some(encoding))
+        .build_with_buffer(bytes, vec![0; READ_BYTES])?;
+    Ok(Decoded {
+        text: Box::new(text),
+        from: Some(encoding),
+    })
+}
+
+/// Decompresses a file if it starts with one of the [`COMPRESSED`] magic numbers.
+fn unpack<'a>(file: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let mut head = Vec::new();
+    let rest = read_magic(file, &COMPRESSED, &mut head)?;
+    let format = format_of(&head, &COMPRESSED);
+    let bytes: Box<dyn Read> = Box::new(Cursor::new(head).chain(rest));
+    let Some(format) = format else {
+        return Ok(bytes);
+    };
+
+    let decoder: Box<dyn Read> = if format == "xz" {
+        // niffler ends at an xz file's first stream, and would drop the others in silence.
+        Box::new(XzDecoder::new_multi_decoder(bytes))
+    } else {
+        let (decoder, _) = niffler::get_reader(bytes).map_err(|why| damaged(format, why))?;
+        decoder
+    };
+    Ok(Box::new(Unpacked { format, decoder }))
+}
+
+/// Reads into `head` only while it could still become one of `magics`, and returns the rest of the
+/// file.
+fn read_magic<R: Read>(file: R, magics: &[Magic], head: &mut Vec<u8>) -> io::Result<Take<R>> {
+    let could_match = |head: &[u8]| {
+        magics
+            .iter()
+            .any(|magic| magic.pattern.len() > head.len() && magic.agrees_with(head))
+    };
+    let mut rest = file.take(u64::MAX);
+    while could_match(head) {
+        if rest.by_ref().take(1).read_to_end(head)? == 0 {
+            // The file must not be read past its end: a terminal would wait for another Ctrl-D.
             rest.set_limit(0);
+            break;
         }
     }
-    Ok((head, rest))
+    Ok(rest)
 }
 
+/// The format of the first of `magics` that `start` begins with.
 pub fn format_of(start: &[u8], magics: &[Magic]) -> Option<&'static str> {
-    let found =
-        (magics.iter()).find(|(_, magic)| start.len() >= magic.len() && agrees(magic, start));
-    found.map(|(format, _)| *format)
+    magics
+        .iter()
+        .find(|magic| start.len() >= magic.pattern.len() && magic.agrees_with(start))
+        .map(|magic| magic.format)
 }
 
-fn agrees(magic: &[u8], bytes: &[u8]) -> bool {
-    (magic.iter().zip(bytes)).all(|(magic, byte)| magic == byte || *magic == b'?')
+/// A decoder whose errors say that the compressed data is at fault. The decoders' own do not.
+struct Unpacked<'a> {
+    format: &'static str,
+    decoder: Box<dyn Read + 'a>,
 }
-
-/// Says that an error is the compressed data's, which the decoders' own messages do not.
-struct Unpacked<'a>(&'static str, Box<dyn Read + 'a>);
 
 impl Read for Unpacked<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.1.read(buffer).map_err(|why| damaged(self.0, why))
+        self.decoder
+            .read(buffer)
+            .map_err(|why| damaged(self.format, why))
     }
 }
 

@@ -1,5 +1,5 @@
-//! A file's text, read as far as it is needed. The keys found so far are passed on before each read,
-//! since that may wait.
+//! A file's text, read as far as it is needed. The keys found so far are passed on before each
+//! read, since a read may wait.
 
 use std::io::{ErrorKind, Read};
 
@@ -14,10 +14,11 @@ const START_BYTES: usize = 1024;
 pub(super) struct Source<'a> {
     text: Box<dyn Read + 'a>,
     buffer: Vec<u8>,
+    /// The part of `buffer` that has been filled and not yet consumed.
     unread: std::ops::Range<usize>,
     has_ended: bool,
     pub keys: Collector,
-    /// The number of the line that the unread text starts in.
+    /// The number of the line that the unread text starts in. Only the CSV reader keeps it.
     pub line: u64,
     sink: &'a mut dyn FnMut(Lines) -> bool,
     /// Whether the sink wants no more, which every later read reports as an error.
@@ -51,29 +52,34 @@ impl<'a> Source<'a> {
     }
 
     pub fn consume(&mut self, bytes: usize) {
+        debug_assert!(
+            bytes <= self.unread.len(),
+            "only text that has been read is consumed"
+        );
         self.unread.start += bytes;
     }
 
     /// The text's start, with its first line that is not blank, or enough of that line.
     pub fn start(&mut self) -> Result<&[u8], String> {
-        let has_a_line = |text: &[u8]| {
-            let mut lines = text.split_inclusive(|&byte| byte == b'\n');
-            text.len() >= START_BYTES
-                || lines.any(|line| line.ends_with(b"\n") && !trim(line).is_empty())
-        };
-        while !has_a_line(self.unread()) && self.fill()? {}
+        while !shows_a_first_line(self.unread()) {
+            if !self.fill()? {
+                break;
+            }
+        }
         Ok(self.unread())
     }
 
-    /// Adds to the unread text. False at its end.
+    /// Adds to the unread text. Returns false at the end of the file.
     pub fn fill(&mut self) -> Result<bool, String> {
         self.pass_on()?;
+
         if self.unread.start > 0 {
             self.buffer.copy_within(self.unread.clone(), 0);
             self.unread = 0..self.unread.len();
         }
         let end = self.unread.end + READ_BYTES;
         self.buffer.resize(end.max(self.buffer.len()), 0);
+
         while !self.has_ended {
             match self.text.read(&mut self.buffer[self.unread.end..end]) {
                 Ok(0) => self.has_ended = true,
@@ -88,11 +94,22 @@ impl<'a> Source<'a> {
         Ok(false)
     }
 
+    /// Gives the sink the keys found so far. Fails once the sink wants no more.
     pub fn pass_on(&mut self) -> Result<(), String> {
-        self.is_abandoned = self.is_abandoned || !self.keys.take().is_none_or(&mut *self.sink);
+        if !self.is_abandoned
+            && let Some(batch) = self.keys.take()
+        {
+            let wants_more = (self.sink)(batch);
+            self.is_abandoned = !wants_more;
+        }
         if self.is_abandoned {
             return Err("nobody takes its keys".into());
         }
         Ok(())
     }
+}
+
+fn shows_a_first_line(text: &[u8]) -> bool {
+    let mut lines = text.split_inclusive(|&byte| byte == b'\n');
+    text.len() >= START_BYTES || lines.any(|line| line.ends_with(b"\n") && !trim(line).is_empty())
 }

@@ -1,5 +1,8 @@
 //! Removes the spaces and byte-order marks around a key.
 
+const BYTE_ORDER_MARK: char = '\u{feff}';
+const ZERO_WIDTH_SPACE: char = '\u{200b}';
+
 /// Drops the byte-order marks that joining files leaves at the start of a line.
 #[inline]
 pub(super) fn without_marks(mut text: &[u8]) -> &[u8] {
@@ -17,6 +20,9 @@ pub(super) fn trim(text: &[u8]) -> &[u8] {
     if text.first().is_none_or(u8::is_ascii) && text.last().is_none_or(u8::is_ascii) {
         return text;
     }
-    let blank = |c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{200b}';
-    str::from_utf8(text).map_or(text, |text| text.trim_matches(blank).as_bytes())
+    let is_blank = |c: char| c.is_whitespace() || c == BYTE_ORDER_MARK || c == ZERO_WIDTH_SPACE;
+    match str::from_utf8(text) {
+        Ok(utf8) => utf8.trim_matches(is_blank).as_bytes(),
+        Err(_) => text,
+    }
 }

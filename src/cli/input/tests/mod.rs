@@ -30,7 +30,8 @@ fn batches(name: &str, file: impl Read, options: &InputOptions) -> (Vec<Lines>, 
 
 /// Each key, `!N` for a bad line N, and `error: ...` for the end of a file that cannot be read.
 fn events(file: impl Read, options: &InputOptions) -> Vec<String> {
-    let (mut keys, mut bad) = (Vec::new(), Vec::new());
+    let mut keys = Vec::new();
+    let mut bad = Vec::new();
     let (batches, ended) = batches("f", file, options);
     for batch in batches {
         keys.extend(batch.keys().map(|key| match str::from_utf8(key) {
@@ -39,7 +40,9 @@ fn events(file: impl Read, options: &InputOptions) -> Vec<String> {
         }));
         bad.extend(batch.bad.iter().map(|bad| format!("!{}", bad.line)));
     }
-    bad.extend(ended.err().map(|error| format!("error: {error}")));
+    if let Err(error) = ended {
+        bad.push(format!("error: {error}"));
+    }
     [keys, bad].concat()
 }
 
@@ -236,7 +239,8 @@ fn a_cut_archive_is_an_error_and_its_last_line_is_no_key() {
 #[test]
 fn a_long_line_is_bad_and_the_next_is_read() {
     let line = |length: usize| io::repeat(b'x').take(length as u64).chain(&b"\n"[..]);
-    let file = (line(MAX_KEY_BYTES).chain(line(MAX_KEY_BYTES + 1)))
+    let file = line(MAX_KEY_BYTES)
+        .chain(line(MAX_KEY_BYTES + 1))
         .chain(line(3 * MAX_LINE_BYTES))
         .chain(line(1));
     let longest = "x".repeat(MAX_KEY_BYTES);
@@ -262,7 +266,11 @@ fn json_lines_hold_strings_numbers_and_hex() {
         r#""\ud800""#,
         r#"{"hex":"f"}"#,
     ];
-    let options = with(|o| (o.syntax, o.kind) = (Syntax::Jsonl, KeyKind::Url));
+    let options = InputOptions {
+        syntax: Syntax::Jsonl,
+        kind: KeyKind::Url,
+        ..InputOptions::default()
+    };
     assert_eq!(
         read(good, &options),
         [" a/\n", "18446744073709551615", r"\xff\x00"]
@@ -295,23 +303,22 @@ fn what_is_written_reads_back_as_the_same_keys() {
             let parts = (0..rng.usize(1..4)).map(|_| rng.choice(pieces).unwrap());
             parts.flatten().copied().collect()
         };
-        let (keys, kind) = ([key(), key()], [KeyKind::Bytes, KeyKind::Url][round % 2]);
+        let keys = [key(), key()];
+        let kind = [KeyKind::Bytes, KeyKind::Url][round % 2];
         let reads_back = |syntax: Syntax, write: fn(&mut Vec<u8>, &[u8])| {
             let mut file = Vec::new();
             for key in &keys {
                 write(&mut file, key);
                 file.push(b'\n');
             }
-            let options = with(|o| (o.syntax, o.kind, o.utf8_only) = (syntax, kind, true));
-            let is_vouched_for = true;
-            let (batches, _) = batches(
-                "f",
-                &file[..],
-                &InputOptions {
-                    is_vouched_for,
-                    ..options
-                },
-            );
+            let options = InputOptions {
+                syntax,
+                kind,
+                utf8_only: true,
+                is_vouched_for: true,
+                ..InputOptions::default()
+            };
+            let (batches, _) = batches("f", &file[..], &options);
             assert_eq!(
                 batches.iter().flat_map(Lines::keys).collect::<Vec<_>>(),
                 keys
