@@ -1,8 +1,8 @@
 //! An exact set of 64-bit numbers within a memory budget.
 //!
 //! A bitmap takes one bit for each number in its range, present or not, and its memory costs time
-//! to fault in. So numbers start in a hash table. Whenever that fills, each crowded stretch of the
-//! number line gets a page of bitmap, and its numbers leave the table for good.
+//! to fault in. So numbers start in a hash table. Whenever the table fills, each crowded stretch of
+//! the number line gets a page of bitmap, and its numbers leave the table for good.
 
 use std::ops::{Deref, DerefMut};
 
@@ -33,11 +33,40 @@ const FIRST_CAPACITY: usize = 12 << 10;
 /// How many numbers ahead memory is fetched, since nearly every probe misses the cache.
 const LOOKAHEAD: usize = 16;
 
+/// A new table has at least this many slots beyond twice its numbers, so it is never too small to
+/// probe.
+const SPARE_SLOTS: usize = 64;
+
+/// Marks a free slot. Page 0 always exists, so the number 0 is never in the table.
+const EMPTY: u64 = 0;
+
+/// The bitmap of one stretch of the number line.
+struct Page {
+    /// `number >> PAGE_SHIFT` of each of its numbers.
+    id: u64,
+    bits: Words,
+}
+
+impl Page {
+    #[inline]
+    fn insert(&mut self, number: u64) -> InMemory {
+        let word = &mut self.bits[word_of(number)];
+        let bit = 1 << (number % 64);
+        let was_clear = *word & bit == 0;
+        *word |= bit;
+        if was_clear {
+            InMemory::New
+        } else {
+            InMemory::Duplicate
+        }
+    }
+}
+
 pub struct Integers {
-    /// By `number >> PAGE_SHIFT`. Page 0 is always there, so 0 can mark an empty slot.
-    pages: HashTable<(u64, Words)>,
-    /// Open addressing with linear probing, at most three quarters full.
+    pages: HashTable<Page>,
+    /// The table: open addressing with linear probing, at most three quarters full.
     slots: Words,
+    /// How many numbers are in the table.
     len: usize,
     seed: u64,
     budget_words: usize,
@@ -74,32 +103,32 @@ impl Integers {
     #[inline]
     fn prefetch_number(&self, number: Option<&u64>) {
         let Some(&number) = number else { return };
-        let page = number >> PAGE_SHIFT;
-        match self.pages.find(page_hash(page), |found| found.0 == page) {
-            Some((_, words)) => prefetch(words, word_of(number)),
+        let id = number >> PAGE_SHIFT;
+        match self.pages.find(page_hash(id), |page| page.id == id) {
+            Some(page) => prefetch(&page.bits, word_of(number)),
             None => prefetch(&self.slots, self.first_slot(number)),
         }
     }
 
     #[inline]
     fn insert(&mut self, number: u64) -> InMemory {
-        let page = number >> PAGE_SHIFT;
-        if let Some((_, words)) = (self.pages).find_mut(page_hash(page), |found| found.0 == page) {
-            let (word, bit) = (&mut words[word_of(number)], 1 << (number % 64));
-            let was_clear = *word & bit == 0;
-            *word |= bit;
-            return if was_clear {
-                InMemory::New
-            } else {
-                InMemory::Duplicate
-            };
+        let id = number >> PAGE_SHIFT;
+        match self.pages.find_mut(page_hash(id), |page| page.id == id) {
+            Some(page) => page.insert(number),
+            None => self.insert_in_table(number),
         }
+    }
+
+    #[inline]
+    fn insert_in_table(&mut self, number: u64) -> InMemory {
+        debug_assert_ne!(number, EMPTY, "the number 0 belongs to page 0");
+        debug_assert!(self.len < self.slots.len(), "a probe ends at a free slot");
         let mut at = self.first_slot(number);
         let slots = &mut *self.slots;
         loop {
             match slots[at] {
-                0 if self.full => return InMemory::NoRoom,
-                0 => break,
+                EMPTY if self.full => return InMemory::NoRoom,
+                EMPTY => break,
                 found if found == number => return InMemory::Duplicate,
                 _ => at = if at + 1 == slots.len() { 0 } else { at + 1 },
             }
@@ -118,38 +147,46 @@ impl Integers {
     /// table still stands, or else declares the set full.
     #[cold]
     fn grow(&mut self) -> Outcome<()> {
-        let used = self.pages.len() * PAGE_WORDS + self.slots.len();
-        let free_words = self.budget_words.saturating_sub(used);
-        // A table must come out half empty, or it would be moved again at once.
-        let fits = |pages: usize, left: usize| pages * PAGE_WORDS + 2 * left + 64 <= free_words;
-        if !fits(0, self.len) {
+        let used_words = self.pages.len() * PAGE_WORDS + self.slots.len();
+        // A tiny `--memory` is less than the first page and table.
+        let free_words = self.budget_words.saturating_sub(used_words);
+        let without_pages = Split {
+            pages: 0,
+            in_table: self.len,
+        };
+        if without_pages.least_words() > free_words {
             self.full = true;
             return Ok(());
         }
-        let mut old = std::mem::replace(&mut self.slots, Words::new(1)?);
-        old.sort_unstable();
-        let numbers = &old[old.len() - self.len..];
 
-        let stretches = |least: usize| {
-            let stretches = numbers.chunk_by(|a, b| a >> PAGE_SHIFT == b >> PAGE_SHIFT);
-            stretches.filter(move |stretch| stretch.len() >= least)
-        };
-        let pages_and_left = |least: usize| {
-            let move_out = |(pages, left), stretch: &[u64]| (pages + 1, left - stretch.len());
-            stretches(least).fold((0, numbers.len()), move_out)
-        };
+        // Sorting puts the empty slots first, and the numbers of each stretch side by side.
+        let mut old_slots = std::mem::replace(&mut self.slots, Words::new(1)?);
+        old_slots.sort_unstable();
+        let numbers = &old_slots[old_slots.len() - self.len..];
+
         let long_input = LONG_INPUT.min(self.budget_words / 16);
-        let (pages, left) = pages_and_left(PROMISING);
-        // A crowded stretch always fits: its page replaces as much of the table.
-        let (least, (pages, left)) = if self.len >= long_input && fits(pages, left) {
-            (PROMISING, (pages, left))
-        } else {
-            (CROWDED, pages_and_left(CROWDED))
-        };
-        stretches(least).try_for_each(|stretch| self.add_page(stretch[0] >> PAGE_SHIFT))?;
+        let mut least_for_a_page = PROMISING;
+        let mut split = Split::of(numbers, least_for_a_page);
+        if self.len < long_input || split.least_words() > free_words {
+            // A crowded stretch always fits: its page replaces as much of the table.
+            least_for_a_page = CROWDED;
+            split = Split::of(numbers, least_for_a_page);
+        }
+        debug_assert!(
+            split.least_words() <= free_words,
+            "growth stays within the budget"
+        );
+        for stretch in stretches(numbers, least_for_a_page) {
+            self.add_page(stretch[0] >> PAGE_SHIFT)?;
+        }
 
-        let capacity = (8 * left).min(long_input).max(2 * left).max(FIRST_CAPACITY);
-        self.slots = Words::new(slots_for(capacity).min(free_words - pages * PAGE_WORDS))?;
+        // The table grows eightfold until the input is long, and doubles from then on.
+        let capacity = (8 * split.in_table)
+            .min(long_input)
+            .max(2 * split.in_table)
+            .max(FIRST_CAPACITY);
+        let most_slots = free_words - split.pages * PAGE_WORDS;
+        self.slots = Words::new(slots_for(capacity).min(most_slots))?;
         self.len = 0;
         for (index, &number) in numbers.iter().enumerate() {
             self.prefetch_number(numbers.get(index + LOOKAHEAD));
@@ -158,20 +195,57 @@ impl Integers {
         Ok(())
     }
 
-    fn add_page(&mut self, page: u64) -> Outcome<()> {
-        let entry = (page, Words::new(PAGE_WORDS)?);
-        (self.pages).insert_unique(page_hash(page), entry, |entry| page_hash(entry.0));
+    fn add_page(&mut self, id: u64) -> Outcome<()> {
+        let bits = Words::new(PAGE_WORDS)?;
+        self.pages
+            .insert_unique(page_hash(id), Page { id, bits }, |page| page_hash(page.id));
         Ok(())
     }
 }
 
+/// How the old table's numbers would be divided between new pages and a new table.
+struct Split {
+    pages: usize,
+    in_table: usize,
+}
+
+impl Split {
+    /// The split in which each stretch with at least `least` of the sorted `numbers` gets a page.
+    fn of(numbers: &[u64], least: usize) -> Self {
+        let mut split = Self {
+            pages: 0,
+            in_table: numbers.len(),
+        };
+        for stretch in stretches(numbers, least) {
+            split.pages += 1;
+            split.in_table -= stretch.len();
+        }
+        split
+    }
+
+    /// The memory that the split needs. Its table must start half empty, or the numbers would be
+    /// moved again at once.
+    fn least_words(&self) -> usize {
+        self.pages * PAGE_WORDS + 2 * self.in_table + SPARE_SLOTS
+    }
+}
+
+/// Groups sorted `numbers` by page, and gives the groups that have at least `least` numbers.
+fn stretches(numbers: &[u64], least: usize) -> impl Iterator<Item = &[u64]> {
+    numbers
+        .chunk_by(|a, b| a >> PAGE_SHIFT == b >> PAGE_SHIFT)
+        .filter(move |stretch| stretch.len() >= least)
+}
+
+/// The slots of a table that is three quarters full at `capacity`.
 fn slots_for(capacity: usize) -> usize {
     capacity.div_ceil(3) * 4
 }
 
+/// Fibonacci hashing: the factor is 2^64 divided by the golden ratio.
 #[inline]
-fn page_hash(page: u64) -> u64 {
-    page.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+fn page_hash(id: u64) -> u64 {
+    id.wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 #[inline]
@@ -179,7 +253,7 @@ fn word_of(number: u64) -> usize {
     (number / 64) as usize % PAGE_WORDS
 }
 
-/// Zeroed, and on huge pages: one fault in place of 512, and far fewer TLB misses.
+/// Zeroed memory on huge pages, which take one fault in place of 512, and far fewer TLB misses.
 struct Words(MmapMut);
 
 impl Words {
@@ -224,7 +298,8 @@ mod tests {
                 draw(&mut rng)
             });
         }
-        let (mut set, mut model) = (Integers::new(budget, 7).unwrap(), HashMap::new());
+        let mut set = Integers::new(budget, 7).unwrap();
+        let mut model = HashMap::new();
         for batch in numbers.chunks(5000) {
             for (number, held) in batch.iter().zip(set.insert_all(batch).unwrap()) {
                 match model.insert(number, held) {

@@ -1,17 +1,22 @@
 //! An exact set of byte strings within a memory budget.
 
+use std::ops::Range;
+
 use hashbrown::HashTable;
 
 use super::InMemory;
 use crate::model::MAX_KEY_BYTES;
 
-const _: () = assert!(MAX_KEY_BYTES <= u16::MAX as usize);
+/// A slot keeps its key's length in this many bits.
+const LENGTH_BITS: u32 = 16;
+const _: () = assert!(MAX_KEY_BYTES < 1 << LENGTH_BITS);
 
 pub struct Strings {
     /// Every key, end to end.
     bytes: Vec<u8>,
     table: HashTable<Slot>,
     budget: usize,
+    /// Once set, no key is added again, not even a short one that would fit.
     full: bool,
 }
 
@@ -19,8 +24,23 @@ pub struct Strings {
 struct Slot {
     /// Kept so that growing the table reads no key.
     hash: u64,
-    /// The key's start in `bytes`, above 16 bits of length.
+    /// The key's start in `bytes`, above `LENGTH_BITS` bits of length.
     place: u64,
+}
+
+impl Slot {
+    fn new(hash: u64, start: usize, length: usize) -> Self {
+        debug_assert!(length <= MAX_KEY_BYTES, "a key's length fits in its slot");
+        let place = (start as u64) << LENGTH_BITS | length as u64;
+        Self { hash, place }
+    }
+
+    /// Where the key is in `bytes`.
+    fn range(self) -> Range<usize> {
+        let start = (self.place >> LENGTH_BITS) as usize;
+        let length = (self.place % (1 << LENGTH_BITS)) as usize;
+        start..start + length
+    }
 }
 
 impl Strings {
@@ -34,23 +54,24 @@ impl Strings {
     }
 
     pub fn insert(&mut self, key: &[u8], hash: u64) -> InMemory {
-        let same = |entry: &Slot| {
-            let (start, length) = ((entry.place >> 16) as usize, entry.place as u16);
-            entry.hash == hash && self.bytes[start..][..length.into()] == *key
-        };
-        if self.table.find(hash, same).is_some() {
+        let holds_key = |slot: &Slot| slot.hash == hash && self.bytes[slot.range()] == *key;
+        if self.table.find(hash, holds_key).is_some() {
             return InMemory::Duplicate;
         }
-        // While the table grows, it stands beside one of twice its size.
-        let grows = self.table.len() == self.table.capacity();
-        let tables = self.table.allocation_size() * if grows { 3 } else { 1 };
-        self.full |= self.bytes.len() + key.len() + tables > self.budget;
+
+        let mut table_bytes = self.table.allocation_size();
+        if self.table.len() == self.table.capacity() {
+            // While the table grows, it stands beside one of twice its size.
+            table_bytes *= 3;
+        }
+        self.full |= self.bytes.len() + key.len() + table_bytes > self.budget;
         if self.full {
             return InMemory::NoRoom;
         }
-        let place = (self.bytes.len() as u64) << 16 | key.len() as u64;
+
+        let slot = Slot::new(hash, self.bytes.len(), key.len());
         self.bytes.extend_from_slice(key);
-        (self.table).insert_unique(hash, Slot { hash, place }, |entry| entry.hash);
+        self.table.insert_unique(hash, slot, |slot| slot.hash);
         InMemory::New
     }
 }
