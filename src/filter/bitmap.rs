@@ -18,13 +18,14 @@ use crate::model::integer::{mix, unmix};
 use crate::model::sizing::bitmap::{CHUNK_BITS, chunk_bytes};
 use crate::model::sizing::{Layout, MAX_SHARDS};
 
-/// In a saved filter, in place of a chunk's id.
+/// Ends a saved filter's chunks, where the next chunk's id would be.
 const END: u64 = u64::MAX;
 
 /// More than any one chunk takes in Roaring's portable format.
 const MAX_SAVED_CHUNK: u64 = 16 << 10;
 
-/// Its shards' locks and tables. They count against the budget, as there may be thousands of sets.
+/// The memory of an empty bitmap's locks and tables. It counts against the budget, as there may be
+/// thousands of sets.
 pub(super) const EMPTY_BITMAP_BYTES: u64 =
     MAX_SHARDS as u64 * size_of::<Stripe<ChunkTable>>() as u64;
 
@@ -32,7 +33,7 @@ struct Chunk {
     /// The numbers' high 48 bits.
     id: u64,
     numbers: RoaringBitmap,
-    /// For the most numbers that it has held, as removals do not shrink it.
+    /// The chunk's memory at its fullest, as removals do not shrink it.
     bytes: u64,
 }
 
@@ -45,7 +46,7 @@ pub(super) struct Bitmap {
     stripes: Box<[Stripe<ChunkTable>]>,
     reservation: Reservation,
     keys: AtomicU64,
-    /// What the chunks take. It passes the reservation only on overflow.
+    /// The sum of the chunks' `bytes`. It passes the reservation only on overflow.
     bytes: AtomicU64,
     overflowed: AtomicBool,
 }
@@ -68,7 +69,8 @@ impl Bitmap {
         mix(id, self.seed)
     }
 
-    /// Rehashed, because a shard's table tells its entries apart by the slot's high bits.
+    /// A chunk's shard. Its hash is rehashed for this, because a shard's table tells its entries
+    /// apart by the hash's high bits.
     fn shard(&self, id: u64) -> usize {
         scale(rehash(self.chunk_hash(id)), self.layout.shards.into()) as usize
     }
@@ -111,6 +113,8 @@ impl Bitmap {
         let before = chunk.numbers.len();
         add(&mut chunk.numbers);
         let after = chunk.numbers.len();
+
+        // A chunk that has lost numbers may need less than it has been charged.
         let growth = chunk_bytes(after).saturating_sub(chunk.bytes);
         if growth > 0 {
             chunk.bytes += growth;
@@ -120,6 +124,28 @@ impl Bitmap {
             }
         }
         after - before
+    }
+
+    /// Removes a number from a chunk, frees the chunk if that empties it, and returns whether the
+    /// number was there.
+    fn remove_number(&self, chunks: &mut ChunkTable, id: u64, low: u32) -> bool {
+        let Ok(mut entry) = chunks.find_entry(self.chunk_hash(id), |chunk| chunk.id == id) else {
+            return false;
+        };
+        let was_present = entry.get_mut().numbers.remove(low);
+        if entry.get().numbers.is_empty() {
+            let (Chunk { bytes, .. }, _) = entry.remove();
+            let bytes_before = self.bytes.fetch_sub(bytes, Relaxed);
+            debug_assert!(
+                bytes_before >= bytes,
+                "every chunk's memory has been counted"
+            );
+            self.reservation.shrink(bytes);
+            if chunks.len() < chunks.capacity() / 4 {
+                chunks.shrink_to_fit(|chunk| self.chunk_hash(chunk.id));
+            }
+        }
+        was_present
     }
 }
 
@@ -140,7 +166,11 @@ impl Filter for Bitmap {
         self.visit(
             hashes,
             |stripe| stripe.lock.write(),
-            |chunks, _, id, low| added += self.add(chunks, id, |numbers| _ = numbers.insert(low)),
+            |chunks, _, id, low| {
+                added += self.add(chunks, id, |numbers| {
+                    numbers.insert(low);
+                });
+            },
         );
         self.keys.fetch_add(added, Relaxed);
     }
@@ -151,18 +181,8 @@ impl Filter for Bitmap {
             hashes,
             |stripe| stripe.lock.write(),
             |chunks, _, id, low| {
-                let Ok(mut entry) = chunks.find_entry(self.chunk_hash(id), |chunk| chunk.id == id)
-                else {
-                    return;
-                };
-                removed += u64::from(entry.get_mut().numbers.remove(low));
-                if entry.get().numbers.is_empty() {
-                    let bytes = entry.remove().0.bytes;
-                    self.bytes.fetch_sub(bytes, Relaxed);
-                    self.reservation.shrink(bytes);
-                    if chunks.len() < chunks.capacity() / 4 {
-                        chunks.shrink_to_fit(|chunk| self.chunk_hash(chunk.id));
-                    }
+                if self.remove_number(chunks, id, low) {
+                    removed += 1;
                 }
             },
         );
@@ -186,8 +206,10 @@ impl Filter for Bitmap {
     }
 
     fn layers(&self) -> Vec<Layer> {
-        let (layout, keys) = (self.layout, self.keys.load(Relaxed));
-        vec![Layer { layout, keys }]
+        vec![Layer {
+            layout: self.layout,
+            keys: self.keys.load(Relaxed),
+        }]
     }
 
     fn save(&self, _: &[Layer], to: &mut dyn Write) -> io::Result<()> {
@@ -209,9 +231,12 @@ impl Filter for Bitmap {
                 return Ok(());
             }
             let saved = RoaringBitmap::deserialize_from(from.take(MAX_SAVED_CHUNK))?;
-            if id >> (64 - CHUNK_BITS) != 0 || saved.max().is_none_or(|n| n >> CHUNK_BITS != 0) {
+            let id_fits = id >> (u64::BITS - CHUNK_BITS) == 0;
+            let numbers_fit = saved.max().is_some_and(|max| max >> CHUNK_BITS == 0);
+            if !id_fits || !numbers_fit {
                 return Err(io::Error::other("a chunk is out of range"));
             }
+
             let mut chunks = self.stripes[self.shard(id)].lock.write();
             let added = self.add(&mut chunks, id, |numbers| *numbers |= saved);
             self.keys.fetch_add(added, Relaxed);

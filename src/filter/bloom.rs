@@ -31,6 +31,8 @@ const MIN_GROUP: usize = 16;
 /// The bytes that a saved filter moves at a time.
 const COPY_BYTES: usize = 64 << 10;
 
+const CACHE_LINE: usize = 64;
+
 pub(super) struct BloomFilter<const BITS: u64> {
     layout: Layout,
     grid: Grid<BITS>,
@@ -49,15 +51,30 @@ struct Grid<const BITS: u64> {
     k: u32,
 }
 
-/// A byte's index, and how far up in it the cell is.
-type CellPlace = (usize, u32);
+/// Where one cell is.
+#[derive(Clone, Copy, Default)]
+struct CellPlace {
+    /// The index of the cell's byte.
+    byte: usize,
+    /// How far up in that byte the cell is.
+    shift: u32,
+}
 
 /// A key of a lookup whose cells have all been set so far.
 #[derive(Clone, Copy)]
-struct Probe {
+struct Candidate {
+    /// The key's position in the lookup.
     index: usize,
+    /// The hash that chose `place`. Rehashing it gives the next cell.
     probe: u64,
     place: CellPlace,
+}
+
+/// The sum of two bytes, cell by cell.
+struct ByteSum {
+    byte: u8,
+    /// How many cells stopped being zero.
+    newly_used: u32,
 }
 
 impl<const BITS: u64> Grid<BITS> {
@@ -69,7 +86,10 @@ impl<const BITS: u64> Grid<BITS> {
     #[inline(always)]
     fn place(self, hash: u64, probe: u64) -> CellPlace {
         let cell = self.shard(hash) as u64 * self.shard_cells + scale(probe, self.shard_cells);
-        ((cell * BITS / 8) as usize, (cell * BITS % 8) as u32)
+        CellPlace {
+            byte: (cell * BITS / 8) as usize,
+            shift: (cell * BITS % 8) as u32,
+        }
     }
 
     #[inline(always)]
@@ -83,6 +103,7 @@ impl<const BITS: u64> Grid<BITS> {
 }
 
 impl<const BITS: u64> BloomFilter<BITS> {
+    /// A cell's highest value, and so also the mask of its bits.
     const STUCK: u8 = (1 << BITS) - 1;
 
     pub fn new(layout: Layout, budget: &Arc<MemoryBudget>) -> Option<Self> {
@@ -105,14 +126,16 @@ impl<const BITS: u64> BloomFilter<BITS> {
         self.layout
     }
 
-    /// How many more keys it is sized for. Past the capacity the fill decides, because a key that
-    /// was inserted twice took no room the second time.
+    /// How many more keys the filter is sized for. Past the capacity the fill decides, because a
+    /// key that was inserted twice set no new cells the second time.
     pub fn spare_capacity(&self) -> u64 {
         let Layout { capacity, k, .. } = self.layout;
-        match self.keys.load(Relaxed) {
-            keys if keys < capacity => capacity - keys,
-            _ => capacity.saturating_sub(bloom::keys_at_fill(self.layout.cells(), k, self.fill())),
+        let keys = self.keys.load(Relaxed);
+        if keys < capacity {
+            return capacity - keys;
         }
+        let distinct_keys = bloom::keys_at_fill(self.layout.cells(), k, self.fill());
+        capacity.saturating_sub(distinct_keys)
     }
 
     fn fill(&self) -> f64 {
@@ -120,30 +143,53 @@ impl<const BITS: u64> BloomFilter<BITS> {
     }
 
     #[inline(always)]
-    fn is_set(bytes: &[AtomicU8], (index, shift): CellPlace) -> bool {
-        (bytes[index].load(Relaxed) >> shift) & Self::STUCK != 0
+    fn is_set(bytes: &[AtomicU8], place: CellPlace) -> bool {
+        (bytes[place.byte].load(Relaxed) >> place.shift) & Self::STUCK != 0
+    }
+
+    /// Prefetches every cell of every key, and then tests them.
+    #[inline]
+    fn contains_few(&self, hashes: &[u64], present: &mut [bool]) {
+        for &hash in hashes {
+            for place in self.grid.places(hash) {
+                prefetch(&self.bytes, place.byte);
+            }
+        }
+        for (&hash, present) in hashes.iter().zip(present) {
+            let mut places = self.grid.places(hash);
+            *present |= places.all(|place| Self::is_set(&self.bytes, place));
+        }
     }
 
     /// Probes in rounds, one cell of each key per round, and drops a key at its first empty cell.
     /// The cache misses of a round overlap, and an absent key costs about two of them instead of k.
     fn contains_group(&self, hashes: &[u64], present: &mut [bool]) {
-        let (grid, bytes) = (self.grid, &*self.bytes);
+        let grid = self.grid;
+        let bytes = &*self.bytes;
         let mut candidates = Vec::with_capacity(hashes.len());
-        let unknown = hashes.iter().enumerate().filter(|key| !present[key.0]);
-        candidates.extend(unknown.map(|(index, &probe)| Probe {
-            probe,
-            index,
-            place: (0, 0),
-        }));
+        for (index, &hash) in hashes.iter().enumerate() {
+            if !present[index] {
+                candidates.push(Candidate {
+                    index,
+                    probe: hash,
+                    place: CellPlace::default(),
+                });
+            }
+        }
+
         for _ in 0..grid.k {
-            let (lead, mut kept) = (IN_FLIGHT.min(candidates.len()), 0);
+            // Each cell is prefetched `lead` steps before it is tested.
+            let lead = IN_FLIGHT.min(candidates.len());
+            let mut kept = 0;
             for at in 0..candidates.len() + lead {
                 if let Some(coming) = candidates.get_mut(at) {
                     coming.probe = rehash(coming.probe);
                     coming.place = grid.place(hashes[coming.index], coming.probe);
-                    prefetch(bytes, coming.place.0);
+                    prefetch(bytes, coming.place.byte);
                 }
                 if at >= lead {
+                    // A branch on the cell would be unpredictable, so every candidate is copied,
+                    // and the next one overwrites a candidate whose cell is empty.
                     let arrived = candidates[at - lead];
                     candidates[kept] = arrived;
                     kept += usize::from(Self::is_set(bytes, arrived.place));
@@ -151,6 +197,7 @@ impl<const BITS: u64> BloomFilter<BITS> {
             }
             candidates.truncate(kept);
         }
+
         for candidate in candidates {
             present[candidate.index] = true;
         }
@@ -159,54 +206,86 @@ impl<const BITS: u64> BloomFilter<BITS> {
     /// Gives each of the keys' cells the value that `change` makes of it, and keeps `used` in step.
     #[inline(always)]
     fn update(&self, hashes: &[u64], change: impl Fn(u8) -> u8) {
-        let (grid, bytes) = (self.grid, &*self.bytes);
+        let grid = self.grid;
+        let bytes = &*self.bytes;
         let mut gained = 0i64;
         visit_by_shard(
             hashes,
             |hash| grid.shard(hash),
             |shard| self.stripes[shard].lock.write(),
-            |hash| grid.places(hash).for_each(|at| prefetch(bytes, at.0)),
+            |hash| {
+                for place in grid.places(hash) {
+                    prefetch(bytes, place.byte);
+                }
+            },
             |_, _, hash| {
                 let mut gained_here = 0;
-                for (index, shift) in grid.places(hash) {
+                for CellPlace { byte: index, shift } in grid.places(hash) {
                     let byte = bytes[index].load(Relaxed);
                     let old = (byte >> shift) & Self::STUCK;
                     let new = change(old);
                     bytes[index].store(byte ^ ((old ^ new) << shift), Relaxed);
+                    // This is +1, 0 or -1, with no unpredictable branch.
                     gained_here += i64::from(new != 0) - i64::from(old != 0);
                 }
                 gained += gained_here;
             },
         );
+        // The addition wraps, so a negative gain subtracts.
         self.used.fetch_add(gained.cast_unsigned(), Relaxed);
     }
 
-    /// Adds two bytes cell by cell; also returns how many cells of `ours` stop being zero.
-    fn add_bytes(ours: u8, theirs: u8) -> (u8, u32) {
+    fn add_bytes(ours: u8, theirs: u8) -> ByteSum {
         if BITS == 1 {
-            return (ours | theirs, (theirs & !ours).count_ones());
+            return ByteSum {
+                byte: ours | theirs,
+                newly_used: (theirs & !ours).count_ones(),
+            };
         }
-        [0, 4].into_iter().fold((0, 0), |(sum, gained), shift| {
-            let [a, b] = [ours, theirs].map(|byte| (byte >> shift) & Self::STUCK);
-            let cell = (a + b).min(Self::STUCK);
-            (sum | (cell << shift), gained + u32::from(a == 0 && b != 0))
-        })
+        let mut sum = ByteSum {
+            byte: 0,
+            newly_used: 0,
+        };
+        for shift in [0, 4] {
+            let our_cell = (ours >> shift) & Self::STUCK;
+            let their_cell = (theirs >> shift) & Self::STUCK;
+            sum.byte |= (our_cell + their_cell).min(Self::STUCK) << shift;
+            if our_cell == 0 && their_cell != 0 {
+                sum.newly_used += 1;
+            }
+        }
+        sum
+    }
+
+    /// Adds saved bytes to a piece of one shard, whose lock the caller holds.
+    fn add_saved(&self, piece: &[AtomicU8], saved: &[u8]) {
+        let mut newly_used = 0;
+        for (our_line, saved_line) in piece.chunks(CACHE_LINE).zip(saved.chunks(CACHE_LINE)) {
+            // Skipping zeros leaves a sparse filter's pages untouched.
+            if saved_line.iter().all(|&byte| byte == 0) {
+                continue;
+            }
+            for (ours, &theirs) in our_line.iter().zip(saved_line) {
+                let sum = Self::add_bytes(ours.load(Relaxed), theirs);
+                ours.store(sum.byte, Relaxed);
+                newly_used += sum.newly_used;
+            }
+        }
+        self.used.fetch_add(newly_used.into(), Relaxed);
     }
 
     fn count_keys(&self, more: u64) {
         let keys = self.keys.fetch_add(more, Relaxed).saturating_add(more);
-        (self.bytes).expect_writes(keys.saturating_mul(self.layout.k.into()));
+        let writes = keys.saturating_mul(self.layout.k.into());
+        self.bytes.expect_writes(writes);
     }
 }
 
 impl<const BITS: u64> Filter for BloomFilter<BITS> {
     fn contains(&self, hashes: &[u64], present: &mut [bool]) {
+        debug_assert_eq!(hashes.len(), present.len(), "every key gets an answer");
         if hashes.len() < MIN_GROUP {
-            let places = hashes.iter().flat_map(|&hash| self.grid.places(hash));
-            places.for_each(|at| prefetch(&self.bytes, at.0));
-            for (&hash, present) in hashes.iter().zip(present) {
-                *present |= (self.grid.places(hash)).all(|at| Self::is_set(&self.bytes, at));
-            }
+            self.contains_few(hashes, present);
             return;
         }
         for (hashes, present) in hashes.chunks(GROUP).zip(present.chunks_mut(GROUP)) {
@@ -220,9 +299,16 @@ impl<const BITS: u64> Filter for BloomFilter<BITS> {
     }
 
     /// A stuck counter has lost count, so it stays; a Bloom filter's set bits are all stuck.
+    ///
+    /// The cells and the count of keys stop at zero, because they may come from a saved filter that
+    /// does not match the store.
     fn remove(&self, hashes: &[u64]) {
         self.update(hashes, |cell| {
-            cell - u8::from(cell != 0 && cell != Self::STUCK)
+            if cell == 0 || cell == Self::STUCK {
+                cell
+            } else {
+                cell - 1
+            }
         });
         let fewer = |keys: u64| keys.saturating_sub(hashes.len() as u64);
         self.keys.update(Relaxed, Relaxed, fewer);
@@ -240,10 +326,11 @@ impl<const BITS: u64> Filter for BloomFilter<BITS> {
     }
 
     fn save(&self, _: &[Layer], to: &mut dyn Write) -> io::Result<()> {
-        self.bytes.chunks(COPY_BYTES).try_for_each(|piece| {
+        for piece in self.bytes.chunks(COPY_BYTES) {
             let copy: Vec<u8> = piece.iter().map(|byte| byte.load(Relaxed)).collect();
-            to.write_all(&copy)
-        })
+            to.write_all(&copy)?;
+        }
+        Ok(())
     }
 
     fn merge(&self, layers: &[Layer], from: &mut dyn Read) -> io::Result<()> {
@@ -252,19 +339,10 @@ impl<const BITS: u64> Filter for BloomFilter<BITS> {
         let mut buffer = vec![0; COPY_BYTES];
         for (shard, stripe) in shards.zip(&self.stripes) {
             for piece in shard.chunks(COPY_BYTES) {
-                from.read_exact(&mut buffer[..piece.len()])?;
+                let saved = &mut buffer[..piece.len()];
+                from.read_exact(saved)?;
                 let _guard = stripe.lock.write();
-                let mut gained = 0;
-                // Skipping zeros leaves a sparse filter's pages untouched.
-                let lines = piece.chunks(64).zip(buffer.chunks(64));
-                for (ours, theirs) in lines.filter(|line| line.1.iter().any(|&byte| byte != 0)) {
-                    for (ours, &theirs) in ours.iter().zip(theirs) {
-                        let (sum, cells) = Self::add_bytes(ours.load(Relaxed), theirs);
-                        ours.store(sum, Relaxed);
-                        gained += cells;
-                    }
-                }
-                self.used.fetch_add(gained.into(), Relaxed);
+                self.add_saved(piece, saved);
             }
         }
         Ok(())

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 #[derive(Debug)]
 pub struct MemoryBudget {
     limit: u64,
+    /// The sum of all reservations, which is never more than `limit`.
     used: AtomicU64,
 }
 
@@ -24,7 +25,9 @@ impl MemoryBudget {
     }
 
     pub(super) fn free(&self) -> u64 {
-        self.limit - self.used()
+        let used = self.used();
+        debug_assert!(used <= self.limit, "the free memory never goes below zero");
+        self.limit - used
     }
 }
 
@@ -35,14 +38,20 @@ pub(super) struct Reservation {
 }
 
 impl Reservation {
+    /// `None` if the budget has less than `bytes` free.
     pub fn new(budget: &Arc<MemoryBudget>, bytes: u64) -> Option<Self> {
         let reservation = Self {
             budget: budget.clone(),
             bytes: AtomicU64::new(0),
         };
-        reservation.grow(bytes).then_some(reservation)
+        if reservation.grow(bytes) {
+            Some(reservation)
+        } else {
+            None
+        }
     }
 
+    /// Takes `bytes` more from the budget, or takes nothing and returns false.
     pub fn grow(&self, bytes: u64) -> bool {
         let MemoryBudget { limit, used } = &*self.budget;
         let add = |used: u64| used.checked_add(bytes).filter(|sum| sum <= limit);
@@ -53,11 +62,17 @@ impl Reservation {
         granted
     }
 
-    /// Gives back `bytes`, or all that it holds if that is less.
+    /// Gives back `bytes`, or the whole reservation if that is less. A bitmap that has overflowed
+    /// may give back growth that it was refused.
     pub fn shrink(&self, bytes: u64) {
         let less = |held: u64| held.saturating_sub(bytes);
-        let held = self.bytes.update(Relaxed, Relaxed, less);
-        self.budget.used.fetch_sub(held.min(bytes), Relaxed);
+        let held_before = self.bytes.update(Relaxed, Relaxed, less);
+        let returned = held_before.min(bytes);
+        let used_before = self.budget.used.fetch_sub(returned, Relaxed);
+        debug_assert!(
+            used_before >= returned,
+            "the used memory never goes below zero"
+        );
     }
 }
 

@@ -21,6 +21,8 @@ const MAX_MOVES: u32 = 1000;
 
 const FREE: u64 = 0;
 
+const WORD_BITS: u64 = 64;
+
 pub(super) struct Cuckoo {
     layout: Layout,
     shard_words: usize,
@@ -31,60 +33,88 @@ pub(super) struct Cuckoo {
     overflowed: AtomicBool,
 }
 
+/// A fingerprint, with one of its two buckets.
+#[derive(Clone, Copy)]
+struct Entry {
+    bucket: u64,
+    fingerprint: u64,
+}
+
+/// The two words that a slot may span.
+struct WordPair {
+    /// Both words, with the first in the low half.
+    bits: u128,
+    /// The first word's index.
+    index: usize,
+    /// Where the slot starts in `bits`.
+    shift: u64,
+}
+
 /// One shard's slots. Its user holds the shard's lock, except to prefetch.
 #[derive(Clone, Copy)]
 struct Shard<'a> {
     words: &'a [AtomicU64],
     buckets: u64,
-    bits: u64,
+    slot_bits: u64,
 }
 
 impl Shard<'_> {
     #[inline]
     fn mask(self) -> u64 {
-        (1 << self.bits) - 1
+        (1 << self.slot_bits) - 1
     }
 
-    /// A key's first bucket and its fingerprint.
+    /// A key's fingerprint, which is never `FREE`, with its first bucket.
     #[inline]
-    fn locate(self, hash: u64) -> (u64, u64) {
+    fn locate(self, hash: u64) -> Entry {
         let first = rehash(hash);
-        let fingerprint = 1 + scale(rehash(first), self.mask());
-        (scale(first, self.buckets), fingerprint)
+        Entry {
+            bucket: scale(first, self.buckets),
+            fingerprint: 1 + scale(rehash(first), self.mask()),
+        }
     }
 
-    /// The other bucket of a fingerprint. The two add up to the fingerprint's hash, so that each
-    /// gives the other with any number of buckets.
+    /// The other bucket of a fingerprint. The two add up to the fingerprint's hash, modulo the
+    /// number of buckets, so that each gives the other with any number of buckets.
     #[inline]
-    fn partner(self, bucket: u64, fingerprint: u64) -> u64 {
-        let sum = scale(mix(fingerprint, 0), self.buckets);
-        sum + if sum < bucket { self.buckets } else { 0 } - bucket
+    fn partner(self, entry: Entry) -> u64 {
+        let sum = scale(mix(entry.fingerprint, 0), self.buckets);
+        let wrap = if sum < entry.bucket { self.buckets } else { 0 };
+        sum + wrap - entry.bucket
     }
 
-    /// The two words that a slot may span, the first one's index, and the slot's shift.
     #[inline]
-    fn window(self, slot: u64) -> (u128, usize, u64) {
-        let (index, shift) = ((slot * self.bits / 64) as usize, slot * self.bits % 64);
+    fn words_of(self, slot: u64) -> WordPair {
+        let first_bit = slot * self.slot_bits;
+        let index = (first_bit / WORD_BITS) as usize;
         let high = self.words.get(index + 1).map_or(0, |w| w.load(Relaxed));
         let low = self.words[index].load(Relaxed);
-        ((u128::from(high) << 64) | u128::from(low), index, shift)
+        WordPair {
+            bits: (u128::from(high) << WORD_BITS) | u128::from(low),
+            index,
+            shift: first_bit % WORD_BITS,
+        }
     }
 
     #[inline]
     fn get(self, slot: u64) -> u64 {
-        let (window, _, shift) = self.window(slot);
-        (window >> shift) as u64 & self.mask()
+        let WordPair { bits, shift, .. } = self.words_of(slot);
+        (bits >> shift) as u64 & self.mask()
     }
 
     /// Returns what the slot held.
     #[inline]
     fn swap(self, slot: u64, fingerprint: u64) -> u64 {
-        let (window, index, shift) = self.window(slot);
-        let old = (window >> shift) as u64 & self.mask();
-        let window = window ^ (u128::from(old ^ fingerprint) << shift);
-        self.words[index].store(window as u64, Relaxed);
-        if shift + self.bits > 64 {
-            self.words[index + 1].store((window >> 64) as u64, Relaxed);
+        debug_assert!(
+            fingerprint <= self.mask(),
+            "a fingerprint never spills into the next slot"
+        );
+        let WordPair { bits, index, shift } = self.words_of(slot);
+        let old = (bits >> shift) as u64 & self.mask();
+        let bits = bits ^ (u128::from(old ^ fingerprint) << shift);
+        self.words[index].store(bits as u64, Relaxed);
+        if shift + self.slot_bits > WORD_BITS {
+            self.words[index + 1].store((bits >> WORD_BITS) as u64, Relaxed);
         }
         old
     }
@@ -94,38 +124,44 @@ impl Shard<'_> {
         (bucket * BUCKET_SLOTS..(bucket + 1) * BUCKET_SLOTS).find(|&slot| self.get(slot) == wanted)
     }
 
-    /// A slot that holds `wanted`, in either bucket of `fingerprint`.
+    /// A slot that holds `wanted`, in either bucket of `entry`.
     #[inline]
-    fn find(self, (bucket, fingerprint): (u64, u64), wanted: u64) -> Option<u64> {
-        (self.find_in(bucket, wanted))
-            .or_else(|| self.find_in(self.partner(bucket, fingerprint), wanted))
+    fn find(self, entry: Entry, wanted: u64) -> Option<u64> {
+        self.find_in(entry.bucket, wanted)
+            .or_else(|| self.find_in(self.partner(entry), wanted))
     }
 
-    /// Places a fingerprint, moving others to their partner buckets to make room. If it returns
+    /// Places a fingerprint, moving others to their partner buckets to free a slot. If it returns
     /// false, some fingerprint has been lost.
-    fn place(self, (mut bucket, mut fingerprint): (u64, u64)) -> bool {
-        let mut free = self.find((bucket, fingerprint), FREE);
-        let mut random = bucket ^ fingerprint;
+    fn place(self, mut entry: Entry) -> bool {
+        let mut free = self.find(entry, FREE);
+        let mut random = entry.bucket ^ entry.fingerprint;
         for _ in 0..MAX_MOVES {
             if free.is_some() {
                 break;
             }
+            // Take a random slot of the bucket, and go on with the fingerprint that was in it.
             random = rehash(random);
-            fingerprint = self.swap(
-                bucket * BUCKET_SLOTS + scale(random, BUCKET_SLOTS),
-                fingerprint,
-            );
-            bucket = self.partner(bucket, fingerprint);
-            free = self.find_in(bucket, FREE);
+            let slot = entry.bucket * BUCKET_SLOTS + scale(random, BUCKET_SLOTS);
+            entry.fingerprint = self.swap(slot, entry.fingerprint);
+            entry.bucket = self.partner(entry);
+            free = self.find_in(entry.bucket, FREE);
         }
-        free.map(|slot| self.swap(slot, fingerprint)).is_some()
+        let Some(slot) = free else {
+            return false;
+        };
+        self.swap(slot, entry.fingerprint);
+        true
     }
 
-    /// Each fingerprint with its bucket.
-    fn entries(self) -> impl Iterator<Item = (u64, u64)> {
+    /// Each stored fingerprint, with the bucket that it is in.
+    fn entries(self) -> impl Iterator<Item = Entry> {
         (0..self.buckets * BUCKET_SLOTS)
-            .map(move |slot| (slot / BUCKET_SLOTS, self.get(slot)))
-            .filter(|&(_, fingerprint)| fingerprint != FREE)
+            .map(move |slot| Entry {
+                bucket: slot / BUCKET_SLOTS,
+                fingerprint: self.get(slot),
+            })
+            .filter(|entry| entry.fingerprint != FREE)
     }
 }
 
@@ -147,7 +183,7 @@ impl Cuckoo {
         Shard {
             words: &self.words[index * self.shard_words..][..self.shard_words],
             buckets: self.shard_buckets,
-            bits: self.layout.k.into(),
+            slot_bits: self.layout.k.into(),
         }
     }
 
@@ -157,7 +193,7 @@ impl Cuckoo {
         &'a self,
         hashes: &[u64],
         lock: impl Fn(&'a Stripe<()>) -> Guard,
-        mut visit: impl FnMut(Shard<'_>, usize, (u64, u64)),
+        mut visit: impl FnMut(Shard<'_>, usize, Entry),
     ) {
         let shard_of = |hash| scale(hash, self.layout.shards.into()) as usize;
         visit_by_shard(
@@ -166,9 +202,9 @@ impl Cuckoo {
             |index| (self.shard(index), lock(&self.stripes[index])),
             |hash| {
                 let shard = self.shard(shard_of(hash));
-                let (bucket, fingerprint) = shard.locate(hash);
-                for bucket in [bucket, shard.partner(bucket, fingerprint)] {
-                    let word = bucket * BUCKET_SLOTS * shard.bits / 64;
+                let entry = shard.locate(hash);
+                for bucket in [entry.bucket, shard.partner(entry)] {
+                    let word = bucket * BUCKET_SLOTS * shard.slot_bits / WORD_BITS;
                     prefetch(shard.words, word as usize);
                 }
             },
@@ -176,8 +212,9 @@ impl Cuckoo {
         );
     }
 
-    /// The caller holds the shard's lock, which publishes the flag with the loss.
-    fn place(&self, shard: Shard<'_>, entry: (u64, u64)) {
+    /// Places a fingerprint, or marks the filter as overflowed. The caller holds the shard's lock,
+    /// so a reader that misses the lost fingerprint also sees the mark.
+    fn place(&self, shard: Shard<'_>, entry: Entry) {
         if !self.has_overflowed() && !shard.place(entry) {
             self.overflowed.store(true, Relaxed);
         }
@@ -189,13 +226,14 @@ impl Filter for Cuckoo {
         self.visit(
             hashes,
             |stripe| stripe.lock.read(),
-            |shard, index, entry| present[index] |= shard.find(entry, entry.1).is_some(),
+            |shard, index, entry| present[index] |= shard.find(entry, entry.fingerprint).is_some(),
         );
     }
 
     fn insert(&self, hashes: &[u64]) {
         let more = hashes.len() as u64;
-        (self.words).expect_writes(self.keys.fetch_add(more, Relaxed) + more);
+        let keys = self.keys.fetch_add(more, Relaxed) + more;
+        self.words.expect_writes(keys);
         self.visit(
             hashes,
             |stripe| stripe.lock.write(),
@@ -209,13 +247,18 @@ impl Filter for Cuckoo {
             hashes,
             |stripe| stripe.lock.write(),
             |shard, _, entry| {
-                if let Some(slot) = shard.find(entry, entry.1) {
+                if let Some(slot) = shard.find(entry, entry.fingerprint) {
                     shard.swap(slot, FREE);
                     removed += 1;
                 }
             },
         );
-        self.keys.fetch_sub(removed, Relaxed);
+        // `merge` counts a saved filter's fingerprints itself, so this holds for any file.
+        let keys_before = self.keys.fetch_sub(removed, Relaxed);
+        debug_assert!(
+            keys_before >= removed,
+            "every stored fingerprint has been counted"
+        );
     }
 
     fn has_overflowed(&self) -> bool {
@@ -248,7 +291,11 @@ impl Filter for Cuckoo {
         let mut saved = vec![[0; 8]; self.shard_words];
         for (index, stripe) in self.stripes.iter().enumerate() {
             from.read_exact(saved.as_flattened_mut())?;
-            let (shard, _guard) = (self.shard(index), stripe.lock.write());
+            let shard = self.shard(index);
+            let _guard = stripe.lock.write();
+
+            // The saved words replace the shard's, and the keys inserted meanwhile are placed
+            // again.
             let newer: Vec<_> = shard.entries().collect();
             for (word, bytes) in shard.words.iter().zip(&saved) {
                 // Writing only what differs leaves a sparse filter's pages untouched.
@@ -257,7 +304,9 @@ impl Filter for Cuckoo {
                 }
             }
             self.keys.fetch_add(shard.entries().count() as u64, Relaxed);
-            newer.into_iter().for_each(|entry| self.place(shard, entry));
+            for entry in newer {
+                self.place(shard, entry);
+            }
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! One build of a set's filter, of whichever kind.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::bitmap::{Bitmap, EMPTY_BITMAP_BYTES};
 use super::bloom::Counting;
@@ -12,11 +12,12 @@ use super::layered::Layered;
 use crate::model::sizing::{FilterKind, Layout, Sizing};
 
 pub(super) struct Generation {
-    /// What it was built for; the set's spec may have changed since.
+    /// The sizing that the filter was built for. The set's spec may have changed since.
     pub sizing: Sizing,
     pub filter: Box<dyn Filter>,
-    /// The rows that a scan has fed it, or the bytes that a saved filter has.
+    /// The rows that a scan has fed to the filter so far, or the bytes read from a saved filter.
     pub work_done: AtomicU64,
+    /// What `work_done` is expected to reach.
     pub work: u64,
 }
 
@@ -44,19 +45,23 @@ impl Generation {
         }))
     }
 
-    /// What it holds of the budget.
+    /// How much of the budget the filter holds.
     pub fn reserved_bytes(&self) -> u64 {
-        match self.layout() {
-            Layout {
-                kind: FilterKind::Bitmap,
-                bytes,
-                ..
-            } => bytes + EMPTY_BITMAP_BYTES,
-            layout => layout.bytes,
+        let layout = self.layout();
+        if layout.kind == FilterKind::Bitmap {
+            layout.bytes + EMPTY_BITMAP_BYTES
+        } else {
+            layout.bytes
         }
     }
 
     pub fn layout(&self) -> Layout {
         self.filter.gauge().layout
+    }
+
+    /// The share of the work of filling the filter that is done, from 0 to 1.
+    pub fn progress(&self) -> f64 {
+        let done = self.work_done.load(Relaxed);
+        (done as f64 / self.work.max(1) as f64).min(1.0)
     }
 }

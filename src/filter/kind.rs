@@ -14,7 +14,7 @@ pub(super) struct Layer {
 /// A filter's present state, from counters that are kept as it changes.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Gauge {
-    /// The newest layer's, with the capacity and bytes of all layers.
+    /// The newest layer's layout, with the capacity and bytes of all layers.
     pub layout: Layout,
     pub layers: u32,
     /// Inserts, less the removals that took effect.
@@ -48,8 +48,8 @@ pub(super) trait Filter: Send + Sync {
     /// Each hash must have been inserted more often than it was removed.
     fn remove(&self, hashes: &[u64]);
 
-    /// Whether a key has been dropped for lack of room. This turns true before `contains` can miss
-    /// the key, so ask after marking; it never turns false again.
+    /// Whether a key has been dropped for lack of a slot or of memory. This turns true before
+    /// `contains` can miss the key, so ask after calling `contains`. It never turns false again.
     fn has_overflowed(&self) -> bool {
         false
     }
@@ -65,7 +65,8 @@ pub(super) trait Filter: Send + Sync {
     fn save(&self, layers: &[Layer], to: &mut dyn Write) -> io::Result<()>;
 
     /// Adds what `save` wrote to a filter that was built with the same `layers`, keeping the keys
-    /// that have been inserted since.
+    /// that have been inserted since. The bytes are outside input, and their checksum is verified
+    /// only afterwards, so no bytes may cause a panic.
     fn merge(&self, layers: &[Layer], from: &mut dyn Read) -> io::Result<()>;
 }
 

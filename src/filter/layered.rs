@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 
 use super::bloom::Bloom;
 use super::budget::MemoryBudget;
@@ -12,6 +12,18 @@ use crate::model::sizing::Sizing;
 
 /// Each layer doubles the capacity, so memory runs out long before this many.
 pub(super) const MAX_LAYERS: usize = 48;
+
+/// Threads that race see the same spare capacity, so each fills at most this fraction of a layer at
+/// a time.
+const STEPS_PER_LAYER: u64 = 32;
+
+/// What [`Layered::fill_newest`] did.
+struct Filled {
+    /// How many of the keys were inserted.
+    keys: usize,
+    /// How many layers there were.
+    layers: usize,
+}
 
 pub(super) struct Layered {
     /// Oldest first, never empty, and only ever added to.
@@ -30,44 +42,50 @@ impl Layered {
         })
     }
 
-    /// Inserts as many keys as the newest layer has room for, and returns how many, with the number
-    /// of layers.
-    fn fill_newest(&self, hashes: &[u64]) -> (usize, usize) {
+    /// Inserts the first of the keys into the newest layer, or none if that layer is full.
+    fn fill_newest(&self, hashes: &[u64]) -> Filled {
         let layers = self.layers.read();
         let newest = &layers[layers.len() - 1];
-        // Threads that race see the same room, so each takes a small part of the layer at a time.
-        let step = newest
-            .spare_capacity()
-            .min(newest.layout().capacity / 32 + 1);
-        let taken = step.min(hashes.len() as u64) as usize;
-        if taken > 0 {
-            newest.insert(&hashes[..taken]);
+        let step = newest.layout().capacity / STEPS_PER_LAYER + 1;
+        let keys = newest.spare_capacity().min(step).min(hashes.len() as u64) as usize;
+        if keys > 0 {
+            newest.insert(&hashes[..keys]);
         }
-        (taken, layers.len())
+        Filled {
+            keys,
+            layers: layers.len(),
+        }
     }
 
-    /// Whether there are more than `full` layers afterwards.
-    fn grow(&self, full: usize) -> bool {
+    /// Adds a layer after the first `full_layers`, unless another thread has. Returns false if no
+    /// further layer fits.
+    fn grow(&self, full_layers: usize) -> bool {
         let layers = self.layers.upgradable_read();
-        if layers.len() > full {
+        if layers.len() > full_layers {
             return true;
         }
-        let all = gauge(&layers).layout;
-        let layer = (self.sizing.next_layer(full, all.capacity))
-            .filter(|layout| full < MAX_LAYERS && all.bytes + layout.bytes <= self.sizing.limit)
-            .and_then(|layout| Bloom::new(layout, &self.budget));
-        let Some(layer) = layer else { return false };
-        parking_lot::RwLockUpgradableReadGuard::upgrade(layers).push(Arc::new(layer));
+
+        let all = combined_gauge(&layers).layout;
+        let Some(layout) = self.sizing.next_layer(full_layers, all.capacity) else {
+            return false;
+        };
+        if full_layers >= MAX_LAYERS || all.bytes + layout.bytes > self.sizing.limit {
+            return false;
+        }
+        let Some(layer) = Bloom::new(layout, &self.budget) else {
+            return false;
+        };
+        RwLockUpgradableReadGuard::upgrade(layers).push(Arc::new(layer));
         true
     }
 
-    /// The layers, free of the lock, for work that does I/O.
+    /// A copy of the list of layers, so that I/O can be done without its lock.
     fn list(&self) -> Vec<Arc<Bloom>> {
         self.layers.read().clone()
     }
 }
 
-fn gauge(layers: &[Arc<Bloom>]) -> Gauge {
+fn combined_gauge(layers: &[Arc<Bloom>]) -> Gauge {
     let mut all = layers[layers.len() - 1].gauge();
     for older in layers[..layers.len() - 1].iter().map(|layer| layer.gauge()) {
         let share = older.layout.bytes as f64 / (all.layout.bytes + older.layout.bytes) as f64;
@@ -90,12 +108,13 @@ impl Filter for Layered {
 
     fn insert(&self, mut hashes: &[u64]) {
         while !hashes.is_empty() {
-            let (taken, layers) = self.fill_newest(hashes);
-            if taken == 0 && !self.grow(layers) {
-                // With no memory to grow into, the rate rises instead.
-                return self.layers.read()[layers - 1].insert(hashes);
+            let filled = self.fill_newest(hashes);
+            if filled.keys == 0 && !self.grow(filled.layers) {
+                // With no memory to grow into, the false positive rate rises instead.
+                self.layers.read()[filled.layers - 1].insert(hashes);
+                return;
             }
-            hashes = &hashes[taken..];
+            hashes = &hashes[filled.keys..];
         }
     }
 
@@ -103,19 +122,35 @@ impl Filter for Layered {
     fn remove(&self, _: &[u64]) {}
 
     fn gauge(&self) -> Gauge {
-        gauge(&self.layers.read())
+        combined_gauge(&self.layers.read())
     }
 
     fn layers(&self) -> Vec<Layer> {
         self.list().iter().flat_map(|one| one.layers()).collect()
     }
 
+    /// Leaves out any layer that has been added since `layers` was taken.
     fn save(&self, layers: &[Layer], to: &mut dyn Write) -> io::Result<()> {
-        (self.list().iter().zip(layers.chunks(1))).try_for_each(|(one, layer)| one.save(layer, to))
+        let blooms = self.list();
+        assert!(
+            blooms.len() >= layers.len(),
+            "the body has every layer that the header lists"
+        );
+        for (bloom, &layer) in blooms.iter().zip(layers) {
+            bloom.save(&[layer], to)?;
+        }
+        Ok(())
     }
 
     fn merge(&self, layers: &[Layer], from: &mut dyn Read) -> io::Result<()> {
-        (self.list().iter().zip(layers.chunks(1)))
-            .try_for_each(|(one, layer)| one.merge(layer, from))
+        let blooms = self.list();
+        assert!(
+            blooms.len() >= layers.len(),
+            "the filter was built with every saved layer"
+        );
+        for (bloom, &layer) in blooms.iter().zip(layers) {
+            bloom.merge(&[layer], from)?;
+        }
+        Ok(())
     }
 }

@@ -27,20 +27,22 @@ pub struct LiveFilter {
 }
 
 impl LiveFilter {
-    /// Complete and empty, for a new set. Fails with `Invalid`, naming the field, if the spec is
-    /// senseless or does not fit the budget.
+    /// A complete and empty filter, for a new set. Fails with `Invalid`, naming the field, if the
+    /// spec is senseless or does not fit the budget.
     pub fn new(spec: FilterSpec, seed: u64, budget: &Arc<MemoryBudget>) -> Result<Self> {
         let sizing = Sizing::of(spec)?;
         let filter = Self::incomplete(spec, seed, budget);
         let mut state = filter.state.write();
-        let current = filter.allocate(&state, sizing.layout, 0);
-        state.current = Some(current.ok_or_else(|| too_large(&sizing, &state))?);
+        let Some(current) = filter.allocate(&state, sizing.layout, 0) else {
+            return Err(too_large(&sizing, &state));
+        };
+        state.current = Some(current);
         drop(state);
         Ok(filter)
     }
 
-    /// For a stored set at start-up: it wants a rebuild, which makes the best filter that fits. A
-    /// senseless stored spec gives way to the default one.
+    /// A filter for a stored set at start-up. It wants a rebuild, which makes the best filter that
+    /// fits. A senseless stored spec gives way to the default one.
     pub fn incomplete(spec: FilterSpec, seed: u64, budget: &Arc<MemoryBudget>) -> Self {
         let state = FilterState::new(Sizing::of(spec).unwrap_or_default(), budget);
         let state = Arc::new(RwLock::new(state));
@@ -50,10 +52,19 @@ impl LiveFilter {
     /// Whether each hash may be present, or `None` while the filter is incomplete.
     pub fn contains(&self, hashes: &[u64]) -> Option<Vec<bool>> {
         let state = self.state.read();
-        let filter = &state.current.as_ref()?.filter;
+        let current = state.current.as_ref()?;
+        debug_assert!(
+            !state.is_next(current),
+            "a filter that is still being filled never answers"
+        );
+
         let mut present = vec![false; hashes.len()];
-        filter.contains(hashes, &mut present);
-        (!filter.has_overflowed()).then_some(present)
+        current.filter.contains(hashes, &mut present);
+        // This test must follow the probes, as an insert may overflow the filter during them.
+        if current.filter.has_overflowed() {
+            return None;
+        }
+        Some(present)
     }
 
     /// Adds to the current filter and the next. Call it for every new row, even one that the filter
@@ -61,18 +72,19 @@ impl LiveFilter {
     pub fn insert(&self, hashes: &[u64]) {
         let state = self.state.read();
         state.changes.fetch_add(hashes.len() as u64, Relaxed);
-        for filter in state.current.iter().chain(&state.next) {
-            filter.filter.insert(hashes);
+        for generation in state.generations() {
+            generation.filter.insert(hashes);
         }
-        if state.current.is_some() && state.complete().is_none() {
+        let has_overflowed = state.current.is_some() && state.complete().is_none();
+        if has_overflowed {
             drop(state);
             self.drop_overflowed();
         }
     }
 
-    /// For rows that have been durably deleted; the next filter may not hold them yet, so it is
-    /// left alone. The caller orders this against the beginning and the finish of a rebuild, and
-    /// before any later insert of the same key, as a bitmap does not count repeats.
+    /// Removes the keys of rows that have been durably deleted. The next filter may not hold them
+    /// yet, so it is left alone. The caller orders this against the beginning and the finish of a
+    /// rebuild, and before any later insert of the same key, as a bitmap does not count repeats.
     pub fn remove(&self, hashes: &[u64]) {
         let state = self.state.read();
         state.changes.fetch_add(hashes.len() as u64, Relaxed);
@@ -84,7 +96,8 @@ impl LiveFilter {
     /// Makes the filter incomplete until the next rebuild, and abandons one under way.
     pub fn invalidate(&self) {
         let mut state = self.state.write();
-        let retired = (state.current.take(), state.next.take());
+        let retired = [state.current.take(), state.next.take()];
+        // Unmapping a large filter takes a while, so it happens outside the lock.
         drop(state);
         drop(retired);
     }
@@ -93,34 +106,43 @@ impl LiveFilter {
         self.state.read().complete().is_some()
     }
 
-    /// Whether it is complete, and has a row for each page. An emptier one is quicker to rebuild.
+    /// Whether the filter is complete, and has a row for each page. An emptier filter is quicker to
+    /// rebuild than to load.
     pub fn is_worth_saving(&self, rows: u64) -> bool {
         let state = self.state.read();
-        (state.complete()).is_some_and(|filter| rows > filter.layout().bytes / SMALL_PAGE)
+        state
+            .complete()
+            .is_some_and(|current| rows > current.layout().bytes / SMALL_PAGE)
     }
 
-    /// Its size, if it is a complete Bloom filter. Only that kind is still right after it has been
-    /// saved during inserts and removals, and has then been given some keys twice.
+    /// The filter's size, if it is a complete Bloom filter. Only that kind is still right after it
+    /// has been saved during inserts and removals, and has then been given some keys twice.
     pub fn bloom_bytes(&self) -> Option<u64> {
         let layout = self.state.read().complete()?.layout();
-        (layout.kind == FilterKind::Bloom).then_some(layout.bytes)
+        match layout.kind {
+            FilterKind::Bloom => Some(layout.bytes),
+            _ => None,
+        }
     }
 
     /// Whether `spec` makes sense and fits in place of the present filter. Changes nothing.
     pub fn check_spec(&self, spec: FilterSpec) -> Result<()> {
-        let (sizing, state) = (Sizing::of(spec)?, self.state.read());
+        let sizing = Sizing::of(spec)?;
+        let state = self.state.read();
         if sizing != state.sizing && sizing.layout.bytes > state.available_bytes() {
             return Err(too_large(&sizing, &state));
         }
         Ok(())
     }
 
-    /// If the spec differs, wants a rebuild; the old filter serves until then.
+    /// Requests a rebuild if `spec` differs from the present one. The old filter serves until then.
     pub fn set_spec(&self, spec: FilterSpec) {
         let sizing = Sizing::of(spec).unwrap_or_default();
         let mut state = self.state.write();
         if sizing != state.sizing {
-            (state.sizing, state.requested, state.overflow) = (sizing, true, None);
+            state.sizing = sizing;
+            state.requested = true;
+            state.overflow = None;
         }
     }
 
@@ -128,7 +150,7 @@ impl LiveFilter {
         self.state.write().requested = true;
     }
 
-    /// Whether to begin a rebuild now. `rows` counts expired rows too. Cheap.
+    /// Whether to begin a rebuild now. `rows` counts expired rows too. This is cheap to ask.
     pub fn wants_rebuild(&self, rows: u64) -> bool {
         self.state.read().wants_rebuild(rows)
     }
@@ -141,13 +163,18 @@ impl LiveFilter {
             return None;
         }
         let requested = std::mem::take(&mut state.requested);
-        (state.rows_at_scan, *state.changes.get_mut()) = (Some(rows), 0);
+        state.rows_at_scan = Some(rows);
+        *state.changes.get_mut() = 0;
+
         let Some(layout) = state.plan(rows) else {
+            // A filter from earlier settings may be past the present limit, so it cannot stay.
             let sizing = state.sizing;
             state.current.take_if(|old| old.sizing != sizing);
             return None;
         };
-        // A bitmap takes its memory as it fills, and will need about what the current one has.
+
+        // A bitmap takes its memory as it fills. Allow it a quarter more than the current filter
+        // has.
         let needed = match (&state.current, layout.kind) {
             (Some(current), FilterKind::Bitmap) => current.reserved_bytes() / 4 * 5,
             _ => layout.bytes,
@@ -155,11 +182,12 @@ impl LiveFilter {
         if needed > state.budget.free() {
             state.current = None;
         }
-        let Some(filter) = self.allocate(&state, layout, rows) else {
+
+        let Some(next) = self.allocate(&state, layout, rows) else {
             state.give_up(Gauge::empty(layout));
             return None;
         };
-        Some(self.begin(&mut state, filter, None, requested))
+        Some(self.begin(&mut state, next, None, requested))
     }
 
     /// Swaps the rebuilt filter in. False if it was abandoned, has overflowed or was never loaded.
@@ -172,32 +200,47 @@ impl LiveFilter {
         let state = self.state.read();
         let complete = state.complete();
         let (sizing, gauge) = match complete.or(state.next.as_ref()) {
-            Some(filter) => (filter.sizing, filter.filter.gauge()),
+            Some(generation) => (generation.sizing, generation.filter.gauge()),
             None => {
                 let planned = state.plan(rows).unwrap_or(state.sizing.layout);
                 (state.sizing, Gauge::empty(planned))
             }
         };
         let layout = gauge.layout;
-        let allocated = complete.is_some() || state.next.is_some();
-        FilterStats {
+        let is_allocated = complete.is_some() || state.next.is_some();
+
+        let mut stats = FilterStats {
             filter: layout.kind,
-            m: (layout.kind != FilterKind::Bitmap).then(|| layout.m()),
-            k: matches!(layout.kind, FilterKind::Bloom | FilterKind::Counting).then_some(layout.k),
-            fingerprint_bits: (layout.kind == FilterKind::Cuckoo).then_some(layout.k),
+            m: None,
+            k: None,
+            fingerprint_bits: None,
             capacity: layout.capacity,
             target_fpr: sizing.target_fpr,
-            estimated_fpr: complete.map_or(1.0, |_| gauge.estimated_fpr),
+            estimated_fpr: if complete.is_some() {
+                gauge.estimated_fpr
+            } else {
+                1.0
+            },
             fill_ratio: gauge.fill_ratio,
-            memory_bytes: if allocated { layout.bytes } else { 0 },
+            memory_bytes: if is_allocated { layout.bytes } else { 0 },
             shards: layout.shards,
             layers: gauge.layers,
             filter_complete: complete.is_some(),
             rebuilding: state.next.is_some() || state.wants_rebuild(rows),
-            rebuild_progress: (state.next.as_ref()).map(|next| {
-                (next.work_done.load(Relaxed) as f64 / next.work.max(1) as f64).min(1.0)
-            }),
+            rebuild_progress: state.next.as_ref().map(|next| next.progress()),
+        };
+        match layout.kind {
+            FilterKind::Bloom | FilterKind::Counting => {
+                stats.m = Some(layout.m());
+                stats.k = Some(layout.k);
+            }
+            FilterKind::Cuckoo => {
+                stats.m = Some(layout.m());
+                stats.fingerprint_bits = Some(layout.k);
+            }
+            FilterKind::Bitmap => {}
         }
+        stats
     }
 
     /// Streams a checksummed saved filter that is tied to `nonce`. Writes nothing and returns false
@@ -216,27 +259,32 @@ impl LiveFilter {
         let sizing = self.state.read().sizing;
         let header =
             Header::read(self.identity(nonce, &sizing), &sizing, from).map_err(unusable)?;
+
         let mut state = self.state.write();
         if state.next.is_some() {
             return Err(unusable("a rebuild is under way"));
         }
-        let (layers, work) = (&header.layers, header.table_bytes());
-        let filter = Generation::new(sizing, layers, work, self.seed, &state.budget)
+        let work = header.table_bytes();
+        let next = Generation::new(sizing, &header.layers, work, self.seed, &state.budget)
             .ok_or_else(|| unusable(OVER_BUDGET))?;
-        Ok(self.begin(&mut state, filter, Some(header), false))
+        Ok(self.begin(&mut state, next, Some(header), false))
     }
 
     fn begin(
         &self,
         state: &mut FilterState,
-        filter: Arc<Generation>,
+        generation: Arc<Generation>,
         header: Option<Header>,
         requested: bool,
     ) -> Rebuild {
-        state.next = Some(filter.clone());
+        assert!(
+            state.next.is_none(),
+            "only one rebuild is under way at a time"
+        );
+        state.next = Some(generation.clone());
         Rebuild {
             state: self.state.clone(),
-            generation: filter,
+            generation,
             header,
             requested,
         }
@@ -248,31 +296,38 @@ impl LiveFilter {
     }
 
     fn identity(&self, nonce: u64, sizing: &Sizing) -> SavedIdentity {
-        let (seed, spec) = (self.seed, sizing.spec);
-        SavedIdentity { nonce, seed, spec }
+        SavedIdentity {
+            nonce,
+            seed: self.seed,
+            spec: sizing.spec,
+        }
     }
 
     #[cold]
     fn drop_overflowed(&self) {
         let mut state = self.state.write();
         let retired = state.current.take_if(|old| old.filter.has_overflowed());
-        if let Some(old) = retired.as_ref().filter(|old| old.sizing == state.sizing) {
-            let (gauge, in_rebuild) = (old.filter.gauge(), false);
-            state.overflow = Some(Overflow { gauge, in_rebuild });
+        if let Some(old) = &retired
+            && old.sizing == state.sizing
+        {
+            state.overflow = Some(Overflow {
+                gauge: old.filter.gauge(),
+                in_rebuild: false,
+            });
         }
+        // The filter is unmapped outside the lock.
         drop(state);
+        drop(retired);
     }
 }
 
 fn too_large(sizing: &Sizing, state: &FilterState) -> Error {
-    let (cause, remedy) = match sizing.spec {
-        FilterSpec { memory: None, .. }
-        | FilterSpec {
-            capacity: Some(_),
-            fpr: Some(_),
-            ..
-        } => ("`capacity` and `fpr` ask", "lower `capacity`, raise `fpr`"),
-        _ => ("`memory` asks", "lower `memory`"),
+    let spec = sizing.spec;
+    let is_sized_by_rate = spec.memory.is_none() || (spec.capacity.is_some() && spec.fpr.is_some());
+    let (cause, remedy) = if is_sized_by_rate {
+        ("`capacity` and `fpr` ask", "lower `capacity`, raise `fpr`")
+    } else {
+        ("`memory` asks", "lower `memory`")
     };
     Error::Invalid(format!(
         "{cause} for a filter of {}, but {} of the {} for all filters is free: {remedy}, or raise \

@@ -15,6 +15,9 @@ use crate::model::sizing::{FilterKind, FilterSpec, Layout, MAX_CAPACITY, Sizing}
 const MAGIC: u64 = u64::from_le_bytes(*b"FSFILTER");
 const VERSION: u64 = 1;
 
+pub(super) const OVER_BUDGET: &str = "it does not fit in the memory for filters";
+const SENSELESS: &str = "its parameters make no sense";
+
 /// What ties a saved filter to one set at one moment.
 #[derive(Clone, Copy)]
 pub(super) struct SavedIdentity {
@@ -49,7 +52,7 @@ impl SavedIdentity {
 /// A header that has been read and found sound.
 pub(super) struct Header {
     pub layers: Vec<Layer>,
-    /// Of the header so far; the body's checksum carries on from it.
+    /// The hash of the header's bytes, from which the body's checksum carries on.
     hasher: Box<Xxh3>,
 }
 
@@ -100,20 +103,32 @@ pub(super) fn save(
     to: &mut dyn Write,
 ) -> io::Result<()> {
     let layers = generation.filter.layers();
+    assert!(
+        (1..=MAX_LAYERS).contains(&layers.len()),
+        "a saved filter has as many layers as `Header::read` accepts"
+    );
     let mut words = Vec::from(identity.words().map(|(word, _)| word));
     words.push(layers.len() as u64);
     for Layer { layout, keys } in &layers {
-        let (shards, k) = (layout.shards.into(), layout.k.into());
-        words.extend([layout.capacity, layout.bytes, shards, k, *keys]);
+        words.extend([
+            layout.capacity,
+            layout.bytes,
+            layout.shards.into(),
+            layout.k.into(),
+            *keys,
+        ]);
     }
+    let header: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
+
     let mut to = Checksummed {
         stream: to,
         hasher: &mut Xxh3::new(),
         bytes_read: &AtomicU64::new(0),
     };
-    to.write_all(&Vec::from_iter(words.iter().flat_map(|w| w.to_le_bytes())))?;
+    to.write_all(&header)?;
     to.write_checksum()?;
     generation.filter.save(&layers, &mut to)?;
+    // Without its last checksum, a filter that has lost a key can never be loaded.
     let intact = !generation.filter.has_overflowed();
     require(intact, "the filter overflowed while it was being saved")?;
     to.write_checksum()
@@ -130,34 +145,27 @@ impl Header {
         for (expected, otherwise) in identity.words() {
             require(read_word(from)? == expected, otherwise)?;
         }
-        const SENSELESS: &str = "its parameters make no sense";
+
         let kind = sizing.layout.kind;
-        let most = if kind == FilterKind::Bloom {
+        let most_layers = if kind == FilterKind::Bloom {
             MAX_LAYERS
         } else {
             1
         };
         let count = read_word(from)?;
-        require((1..=most as u64).contains(&count), SENSELESS)?;
+        require((1..=most_layers as u64).contains(&count), SENSELESS)?;
         let mut layers = Vec::new();
         for _ in 0..count {
-            let layout = Layout {
-                kind,
-                capacity: read_word(from)?,
-                bytes: read_word(from)?,
-                shards: read_word(from)?.try_into().unwrap_or(u32::MAX),
-                k: read_word(from)?.try_into().unwrap_or(u32::MAX),
-            };
-            let keys = read_word(from)?;
-            require(layout.is_sound() && keys <= MAX_CAPACITY, SENSELESS)?;
-            layers.push(Layer { layout, keys });
+            layers.push(read_layer(kind, from)?);
         }
         from.verify_checksum()?;
+
         let header = Self { layers, hasher };
         require(header.table_bytes() <= sizing.limit, SENSELESS)?;
         Ok(header)
     }
 
+    /// The memory of all layers. It is 0 for a bitmap, which takes its memory as it fills.
     pub fn table_bytes(&self) -> u64 {
         self.layers.iter().map(|layer| layer.layout.bytes).sum()
     }
@@ -175,14 +183,28 @@ impl Header {
     }
 }
 
-pub(super) const OVER_BUDGET: &str = "it does not fit in the memory for filters";
+fn read_layer(kind: FilterKind, from: &mut dyn Read) -> io::Result<Layer> {
+    // A number that does not fit its field becomes one that `is_sound` refuses.
+    let layout = Layout {
+        kind,
+        capacity: read_word(from)?,
+        bytes: read_word(from)?,
+        shards: read_word(from)?.try_into().unwrap_or(u32::MAX),
+        k: read_word(from)?.try_into().unwrap_or(u32::MAX),
+    };
+    let keys = read_word(from)?;
+    require(layout.is_sound() && keys <= MAX_CAPACITY, SENSELESS)?;
+    Ok(Layer { layout, keys })
+}
 
 pub(super) fn unusable(why: impl std::fmt::Display) -> Error {
     Error::Invalid(format!("the saved filter cannot be used: {why}"))
 }
 
 fn require(holds: bool, otherwise: &'static str) -> io::Result<()> {
-    holds
-        .then_some(())
-        .ok_or_else(|| io::Error::other(otherwise))
+    if holds {
+        Ok(())
+    } else {
+        Err(io::Error::other(otherwise))
+    }
 }

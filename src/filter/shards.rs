@@ -15,6 +15,10 @@ pub(super) struct Stripe<T> {
 }
 
 pub(super) fn stripes<T: Default>(shards: u32) -> Box<[Stripe<T>]> {
+    debug_assert!(
+        shards <= MAX_SHARDS,
+        "`visit_by_shard` has a cursor for every shard"
+    );
     (0..shards).map(|_| Stripe::default()).collect()
 }
 
@@ -28,7 +32,9 @@ pub(super) fn scale(hash: u64, range: u64) -> u64 {
 /// double hashing, it keeps to the formula in small filters and at low rates.
 #[inline(always)]
 pub(super) fn rehash(hash: u64) -> u64 {
-    (hash.wrapping_mul(6_364_136_223_846_793_005)).wrapping_add(1_442_695_040_888_963_407)
+    const MULTIPLIER: u64 = 6_364_136_223_846_793_005;
+    const INCREMENT: u64 = 1_442_695_040_888_963_407;
+    hash.wrapping_mul(MULTIPLIER).wrapping_add(INCREMENT)
 }
 
 /// Calls `visit` with each hash and its index while holding what `lock` gave for its shard.
@@ -44,14 +50,17 @@ pub(super) fn visit_by_shard<Guard>(
     if let [hash] = *hashes {
         return visit(&mut lock(shard_of(hash)), 0, hash);
     }
-    // A counting sort; each shard's cursor ends where the next shard starts.
+
+    // Group the hashes by a counting sort. Each shard's cursor ends where the next shard starts.
     let mut cursors = [0; MAX_SHARDS as usize];
     for &hash in hashes {
         cursors[shard_of(hash)] += 1;
     }
     let mut start = 0;
     for cursor in &mut cursors {
-        start += std::mem::replace(cursor, start);
+        let count = *cursor;
+        *cursor = start;
+        start += count;
     }
     let mut grouped = vec![(0, 0); hashes.len()];
     for (index, &hash) in hashes.iter().enumerate() {
