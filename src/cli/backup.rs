@@ -49,14 +49,14 @@ pub fn run(args: BackupArgs) -> Outcome {
         );
         copy_checked(console.bar.wrap_read(bytes), out)
     };
-    let contents = if !is_standard_stream(&args.file) {
+    let counts = if !is_standard_stream(&args.file) {
         replace(&args.file, download)?
     } else if io::stdout().is_terminal() {
         return Err(Failure::new("a backup is not text: name a file, or a pipe"));
     } else {
         download(&mut standard_output()?)?
     };
-    console.summary(format_args!("backed up {contents}"));
+    console.summary(format_args!("backed up {counts}"));
     Ok(ExitCode::SUCCESS)
 }
 
@@ -64,9 +64,10 @@ pub fn run(args: BackupArgs) -> Outcome {
 fn replace<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Outcome<T>) -> Outcome<T> {
     let failed = |error: io::Error| format!("cannot write {}: {error}", path.display());
     // A rename onto a link or a device would replace the link or the device itself.
-    let target = (path.canonicalize().or_else(|_| std::path::absolute(path))).map_err(failed)?;
-    let folder = (target.parent())
-        .filter(|_| target.is_file() || !target.exists())
+    let destination =
+        (path.canonicalize().or_else(|_| std::path::absolute(path))).map_err(failed)?;
+    let folder = (destination.parent())
+        .filter(|_| destination.is_file() || !destination.exists())
         .ok_or_else(|| failed(io::Error::other("name a regular file, or `-` for a pipe")))?;
     let mut partial = tempfile::Builder::new()
         .prefix(".firstseen-backup-")
@@ -77,20 +78,20 @@ fn replace<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Outcome<T>) -> 
 
     let written = write(partial.as_file_mut())?;
     partial.as_file().sync_all().map_err(failed)?;
-    partial.persist(&target).map_err(|e| failed(e.error))?;
+    partial.persist(&destination).map_err(|e| failed(e.error))?;
     (File::open(folder).and_then(|folder| folder.sync_all())).map_err(failed)?;
     Ok(written)
 }
 
-fn copy_checked(from: impl Read, to: &mut dyn Write) -> Outcome<Contents> {
+fn copy_checked(from: impl Read, to: &mut dyn Write) -> Outcome<BackupCounts> {
     let mut tee = Tee {
         from,
         to,
         write_error: None,
     };
-    let contents = Contents::of(&mut tee);
+    let counts = BackupCounts::of(&mut tee);
     match tee.write_error.map_or_else(|| tee.to.flush(), Err) {
-        Ok(()) => Ok(contents.map_err(|why| format!("the download failed: {why}"))?),
+        Ok(()) => Ok(counts.map_err(|why| format!("the download failed: {why}"))?),
         // A closed pipe is a failure too: part of a backup is of no use to anyone.
         Err(error) => Err(Failure::new(format!("cannot write the backup: {error}"))),
     }
@@ -116,19 +117,19 @@ impl<R: Read> Read for Tee<'_, R> {
 
 /// What a backup holds.
 #[derive(Default)]
-pub struct Contents {
+pub struct BackupCounts {
     sets: u64,
     keys: u64,
 }
 
-impl Contents {
+impl BackupCounts {
     /// Reads a backup to its end, with every check.
     pub fn of(backup: impl Read) -> crate::Result<Self> {
-        let mut contents = Self::default();
+        let mut counts = Self::default();
         for records in BackupReader::new(backup)? {
-            contents.count(&records?);
+            counts.count(&records?);
         }
-        Ok(contents)
+        Ok(counts)
     }
 
     pub fn count(&mut self, records: &[Record]) {
@@ -139,7 +140,7 @@ impl Contents {
     }
 }
 
-impl fmt::Display for Contents {
+impl fmt::Display for BackupCounts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (sets, keys) = (counted(self.sets, "set"), counted(self.keys, "key"));
         write!(f, "{sets} with {keys}")

@@ -23,13 +23,13 @@ pub struct CheckArgs {
     files: FileArgs,
 
     #[command(flatten)]
-    target: SetArgs,
+    remote_set: SetArgs,
 }
 
 pub fn run(args: CheckArgs) -> Outcome {
     let mut output = Output::new()?;
     let (remote, set, mut input) = args
-        .target
+        .remote_set
         .connect_with(args.files, io::stdout().is_terminal())?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         let present = remote.call(set.check(lines.keys()))?;

@@ -38,13 +38,16 @@ pub struct ExportArgs {
     format: Format,
 
     #[command(flatten)]
-    target: SetArgs,
+    remote_set: SetArgs,
 }
 
 pub fn run(args: ExportArgs) -> Outcome {
     let output = Output::new()?;
-    let console = args.target.console.start(None, io::stdout().is_terminal());
-    let (remote, set) = args.target.connect(ADMIN_TOKEN, &console)?;
+    let console = args
+        .remote_set
+        .console
+        .start(None, io::stdout().is_terminal());
+    let (remote, set) = args.remote_set.connect(ADMIN_TOKEN, &console)?;
     let keys = remote.call(set.export_matching(args.prefix.as_deref(), args.state))?;
     let printing = print(keys, set.key_kind(), args.format, output, &console);
     let count = remote.runtime.block_on(printing)?;

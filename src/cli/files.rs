@@ -118,7 +118,7 @@ impl InputFile {
 
 /// Files that exist, and how to read them.
 pub struct Input {
-    sources: Vec<InputFile>,
+    files: Vec<InputFile>,
     options: InputOptions,
     pub console: Console,
 }
@@ -144,12 +144,12 @@ impl FileArgs {
             (Some(Format::Jsonl), None, None) => Syntax::Jsonl,
             (_, None, None) => Syntax::Lines,
         };
-        let sources = self.files.iter().map(|path| InputFile::find(path));
-        let sources = sources.collect::<Result<Vec<_>>>()?;
+        let files = self.files.iter().map(|path| InputFile::find(path));
+        let files = files.collect::<Result<Vec<_>>>()?;
         let typed = self.files.iter().any(|f| is_standard_stream(f)) && io::stdin().is_terminal();
-        let total = sources.iter().map(|source| source.size).sum();
+        let total = files.iter().map(|file| file.size).sum();
         Ok(Input {
-            sources,
+            files,
             options: InputOptions {
                 syntax,
                 encoding: self.encoding,
@@ -178,10 +178,10 @@ impl Input {
             kind,
             ..self.options.clone()
         };
-        let (sources, bar) = (std::mem::take(&mut self.sources), self.console.bar.clone());
+        let (files, bar) = (std::mem::take(&mut self.files), self.console.bar.clone());
         let (sender, batches) = sync_channel(2);
         // After a failure here the thread is left behind, as it may wait on a pipe for ever.
-        let reader = thread::spawn(move || read_all(&sources, &options, &bar, &sender));
+        let reader = thread::spawn(move || read_all(&files, &options, &bar, &sender));
 
         let mut totals = Totals::default();
         for mut batch in batches {
@@ -202,32 +202,21 @@ impl Input {
 }
 
 fn read_all(
-    sources: &[InputFile],
+    files: &[InputFile],
     options: &InputOptions,
     bar: &ProgressBar,
     batches: &SyncSender<Lines>,
 ) -> Result<()> {
     // A later file that would be misread stops the run before it has done anything.
-    for source in sources
-        .iter()
-        .skip(1)
-        .filter(|source| source.size.is_some())
-    {
-        input::read(&source.name, source.open()?, options, |lines| {
-            lines.is_empty()
-        })?;
+    for file in files.iter().skip(1).filter(|file| file.size.is_some()) {
+        input::read(&file.name, file.open()?, options, |lines| lines.is_empty())?;
     }
     let mut is_wanted = true;
-    for source in sources {
-        input::read(
-            &source.name,
-            bar.wrap_read(source.open()?),
-            options,
-            |batch| {
-                is_wanted = batches.send(batch).is_ok();
-                is_wanted
-            },
-        )?;
+    for file in files {
+        input::read(&file.name, bar.wrap_read(file.open()?), options, |batch| {
+            is_wanted = batches.send(batch).is_ok();
+            is_wanted
+        })?;
         if !is_wanted {
             break;
         }

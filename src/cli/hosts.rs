@@ -19,12 +19,12 @@ pub struct HostsArgs {
     limit: u32,
 
     #[command(flatten)]
-    target: SetArgs,
+    remote_set: SetArgs,
 }
 
 pub fn run(args: HostsArgs) -> Outcome {
-    let console = args.target.console.start_waiting();
-    let (remote, set) = args.target.connect(ADMIN_TOKEN, &console)?;
+    let console = args.remote_set.console.start_waiting();
+    let (remote, set) = args.remote_set.connect(ADMIN_TOKEN, &console)?;
     let hosts = remote.call(set.hosts(args.limit as usize))?;
     if hosts.is_empty() {
         console.summary("found no URL in the set");

@@ -16,11 +16,11 @@ pub struct ImportArgs {
     files: FileArgs,
 
     #[command(flatten)]
-    target: SetArgs,
+    remote_set: SetArgs,
 }
 
 pub fn run(args: ImportArgs) -> Outcome {
-    let (remote, set, mut input) = args.target.connect_with(args.files, false)?;
+    let (remote, set, mut input) = args.remote_set.connect_with(args.files, false)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         let added = remote.call(set.add(lines.keys()))?;
         Ok(lines.count(added))

@@ -58,7 +58,7 @@ struct Plan {
     key_bytes: u16,
     store_disk_bytes: u64,
     alternatives: Alternatives,
-    past_capacity: [Overload; 2],
+    past_capacity: [PastCapacity; 2],
 }
 
 /// The memory that the same keys take in other structures; filters are at the same rate.
@@ -74,7 +74,7 @@ struct Alternatives {
 }
 
 #[derive(Serialize)]
-struct Overload {
+struct PastCapacity {
     times: u64,
     keys: u64,
     /// Of a filter that stays as it is.
@@ -141,7 +141,7 @@ impl Plan {
                 bitmap_32_bit_bytes: (capacity <= 1 << 32)
                     .then(|| bitmap::bytes(capacity, 1 << 32)),
             },
-            past_capacity: [2, 10].map(|times| Overload::new(&sizing, times)),
+            past_capacity: [2, 10].map(|times| PastCapacity::new(&sizing, times)),
         })
     }
 
@@ -213,7 +213,7 @@ impl Plan {
     }
 }
 
-impl Overload {
+impl PastCapacity {
     /// Follows the server, which rebuilds a filter each time that the keys outgrow it.
     fn new(sizing: &Sizing, times: u64) -> Self {
         let keys = sizing.layout.capacity * times;

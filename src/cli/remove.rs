@@ -31,7 +31,7 @@ pub struct RemoveArgs {
     files: FileArgs,
 
     #[command(flatten)]
-    target: SetArgs,
+    remote_set: SetArgs,
 }
 
 pub fn run(mut args: RemoveArgs) -> Outcome {
@@ -42,8 +42,11 @@ pub fn run(mut args: RemoveArgs) -> Outcome {
 }
 
 fn by_prefix(prefix: &str, args: RemoveArgs) -> Outcome {
-    let (console, name) = (args.target.console.start_waiting(), args.target.set.clone());
-    let (remote, set) = args.target.connect(ADMIN_TOKEN, &console)?;
+    let (console, name) = (
+        args.remote_set.console.start_waiting(),
+        args.remote_set.set.clone(),
+    );
+    let (remote, set) = args.remote_set.connect(ADMIN_TOKEN, &console)?;
     let count = remote.call(set.count(prefix))?;
     let keys = format!("{} from the set {name:?}", counted(count, "key"));
     if args.dry_run {
@@ -60,7 +63,7 @@ fn by_prefix(prefix: &str, args: RemoveArgs) -> Outcome {
 }
 
 fn listed(args: RemoveArgs) -> Outcome {
-    let (remote, set, mut input) = args.target.connect_with(args.files, false)?;
+    let (remote, set, mut input) = args.remote_set.connect_with(args.files, false)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         if !args.dry_run {
             let removed = remote.call(set.remove(lines.keys()))?;

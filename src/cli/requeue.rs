@@ -27,15 +27,15 @@ pub struct RequeueArgs {
     files: FileArgs,
 
     #[command(flatten)]
-    target: SetArgs,
+    remote_set: SetArgs,
 }
 
 pub fn run(args: RequeueArgs) -> Outcome {
     if !args.all && args.reason.is_empty() {
         return listed(args);
     }
-    let console = args.target.console.start_waiting();
-    let (remote, set) = args.target.connect(WORKER_TOKEN, &console)?;
+    let console = args.remote_set.console.start_waiting();
+    let (remote, set) = args.remote_set.connect(WORKER_TOKEN, &console)?;
     let count = if args.all {
         remote.call(set.requeue_all())?
     } else {
@@ -46,7 +46,7 @@ pub fn run(args: RequeueArgs) -> Outcome {
 }
 
 fn listed(args: RequeueArgs) -> Outcome {
-    let (remote, set, mut input) = args.target.connect_with(args.files, false)?;
+    let (remote, set, mut input) = args.remote_set.connect_with(args.files, false)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         let requeued = remote.call(set.requeue(lines.keys()))?;
         Ok(lines.count(requeued))

@@ -26,22 +26,22 @@ const AT_ONCE: usize = 8;
   firstseen sets show pages")]
 pub enum SetsCommand {
     /// Print each set's name, kind of keys, count, unfinished and set-aside keys, and ttl
-    List(Common),
+    List(CommonArgs),
     /// Print a set's settings, counts and filter parameters
     Show {
         /// The set's name
         name: String,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
     /// Create a set; one that exists with these settings is left as it is
     Create {
         /// 1 to 64 letters, digits, `.`, `_` and `-`
         name: String,
         #[command(flatten)]
-        settings: Settings,
+        settings: SetFlags,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
     /// Delete a set with all its keys; needs the admin token
     Delete {
@@ -51,12 +51,12 @@ pub enum SetsCommand {
         #[arg(short, long)]
         yes: bool,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
 }
 
 #[derive(clap::Args)]
-pub struct Common {
+pub struct CommonArgs {
     #[command(flatten)]
     console: ConsoleArgs,
 
@@ -65,7 +65,7 @@ pub struct Common {
 }
 
 #[derive(clap::Args)]
-pub struct Settings {
+pub struct SetFlags {
     /// What makes two keys equal [default: bytes]
     #[arg(long, value_name = "KIND", value_parser = named::<KeyKind>(&["bytes", "url", "integer"]))]
     keys: Option<KeyKind>,
@@ -104,8 +104,8 @@ pub struct Settings {
     memory: Option<Size>,
 }
 
-impl From<Settings> for SetChange {
-    fn from(flags: Settings) -> Self {
+impl From<SetFlags> for SetChange {
+    fn from(flags: SetFlags) -> Self {
         let trimmed = |names: Vec<String>| names.iter().map(|name| name.trim().into()).collect();
         Self {
             // These are spelled out, so that a set which has others does not pass for this one.
@@ -122,7 +122,7 @@ impl From<Settings> for SetChange {
     }
 }
 
-impl Common {
+impl CommonArgs {
     fn connect(self, token_variable: &'static str) -> Outcome<(Remote, Console)> {
         let console = self.console.start_waiting();
         Ok((self.server.connect(token_variable, &console)?, console))
@@ -151,7 +151,7 @@ pub fn run(command: SetsCommand) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn list(common: Common) -> Outcome<()> {
+fn list(common: CommonArgs) -> Outcome<()> {
     let (remote, console) = common.connect(WORKER_TOKEN)?;
     let server = remote.client.transport();
     let row = async |set: SetInfo| {
@@ -178,7 +178,7 @@ fn list(common: Common) -> Outcome<()> {
     print_table(headings, rows.into_iter().flatten().collect())
 }
 
-fn show(name: &str, common: Common) -> Outcome<()> {
+fn show(name: &str, common: CommonArgs) -> Outcome<()> {
     check_name(name)?;
     let (remote, console) = common.connect(WORKER_TOKEN)?;
     let server = remote.client.transport();
@@ -224,7 +224,7 @@ pub fn create(remote: &Remote, name: &str, change: SetChange) -> Outcome<bool> {
     }
 }
 
-fn delete(name: &str, yes: bool, common: Common) -> Outcome<()> {
+fn delete(name: &str, yes: bool, common: CommonArgs) -> Outcome<()> {
     let (remote, console) = common.connect(ADMIN_TOKEN)?;
     let set = remote.call(remote.client.set(name))?;
     // A set that has lost part of its data cannot be counted, and must still be deletable.

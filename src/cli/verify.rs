@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::backup::Contents;
+use super::backup::BackupCounts;
 use super::console::ConsoleArgs;
 use super::files::InputFile;
 use super::{Failure, Outcome};
@@ -57,10 +57,10 @@ fn verify_folder(dir: &Path, console: &ConsoleArgs) -> Outcome {
 }
 
 fn verify_backup(file: &Path, console: &ConsoleArgs) -> Outcome {
-    let source = InputFile::find(file)?;
-    let console = console.start(source.size, false);
-    let contents = Contents::of(console.bar.wrap_read(source.open()?));
-    let contents = contents.map_err(|error| format!("{}: {error}", source.name))?;
-    console.summary(format_args!("found {} sound, {contents},", source.name));
+    let input = InputFile::find(file)?;
+    let console = console.start(input.size, false);
+    let counts = BackupCounts::of(console.bar.wrap_read(input.open()?));
+    let counts = counts.map_err(|error| format!("{}: {error}", input.name))?;
+    console.summary(format_args!("found {} sound, {counts},", input.name));
     Ok(ExitCode::SUCCESS)
 }

@@ -75,7 +75,7 @@ impl Lease {
         keys: impl IntoIterator<Item: AsWork>,
         failure: Failure,
     ) -> Result<Counted> {
-        self.fail_list(KeyList::to_report(keys), failure.terms(Duration::ZERO))
+        self.fail_list(KeyList::to_report(keys), failure.resolve(Duration::ZERO))
             .await
     }
 

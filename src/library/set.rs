@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::backend::{Backend, KeyList, Part, PartAnswer};
 use super::keys::{Claimed, Counted, Key};
-use super::unanswered::{Fate, Tries, Unanswered};
+use super::unanswered::{PartState, Tries, Unanswered};
 use super::work::{AsWork, SetAside};
 use crate::engine::{Params, Verdict};
 use crate::model::{HostCount, KeyKind, KeyState, Rejected, SetChange, SetInfo, check_name};
@@ -278,7 +278,7 @@ impl Set {
         name: &str,
         mut list: KeyList,
         request: SendPart<T>,
-    ) -> Result<Sent<T>> {
+    ) -> Result<ListAnswer<T>> {
         list.ttl = self.ttl.map(check_ttl).transpose()?;
         let list = Arc::new(list);
         let digest = || self.digest(format_args!("{name} {}", list.digest()));
@@ -293,8 +293,8 @@ impl Set {
         list: Arc<KeyList>,
         tries: Option<Arc<Tries>>,
         request: SendPart<T>,
-    ) -> Result<Sent<T>> {
-        let mut sent = Sent {
+    ) -> Result<ListAnswer<T>> {
+        let mut sent = ListAnswer {
             parts: Vec::new(),
             rejected: Vec::new(),
         };
@@ -303,17 +303,19 @@ impl Set {
         while let Some(range) = waiting.pop() {
             let (start, length) = (range.start, range.len());
             let halves = [start + length / 2..range.end, start..start + length / 2];
-            let fate = tries.as_ref().map(|tries| {
+            let state = tries.as_ref().map(|tries| {
                 let mut parts = tries.parts.lock();
-                let fate = parts.entry(range.clone());
-                fate.or_insert_with(|| Fate::Sent(Arc::default())).clone()
+                let state = parts.entry(range.clone());
+                state
+                    .or_insert_with(|| PartState::Sent(Arc::default()))
+                    .clone()
             });
-            let may_have_landed = match fate {
-                Some(Fate::Halved) => {
+            let may_have_landed = match state {
+                Some(PartState::Halved) => {
                     waiting.extend(halves);
                     continue;
                 }
-                Some(Fate::Sent(may_have_landed)) => may_have_landed,
+                Some(PartState::Sent(may_have_landed)) => may_have_landed,
                 None => Arc::default(),
             };
             let part = Part {
@@ -335,7 +337,7 @@ impl Set {
                 }
                 Err(Error::TooLarge(_)) if length > 1 => {
                     if let Some(tries) = &tries {
-                        tries.parts.lock().insert(range, Fate::Halved);
+                        tries.parts.lock().insert(range, PartState::Halved);
                     }
                     waiting.extend(halves);
                     continue;
@@ -366,7 +368,7 @@ impl fmt::Debug for Set {
 }
 
 /// The answers to a list.
-struct Sent<T> {
+struct ListAnswer<T> {
     /// Each part's number of keys and its answer; `None` for one key that was too large to send.
     parts: Vec<(usize, Option<T>)>,
     rejected: Vec<Rejected>,
@@ -385,13 +387,13 @@ fn split(list: &KeyList) -> Vec<Range<usize>> {
     parts
 }
 
-fn counted(Sent { parts, rejected }: Sent<u64>) -> Counted {
+fn counted(ListAnswer { parts, rejected }: ListAnswer<u64>) -> Counted {
     let count = parts.into_iter().filter_map(|(_, count)| count).sum();
     Counted { count, rejected }
 }
 
 /// A wrong "duplicate" loses a page, so an answer that does not line up is an error.
-fn by_position<T>(sent: Sent<ByPosition<T>>) -> Result<Vec<Result<T, Rejected>>> {
+fn by_position<T>(sent: ListAnswer<ByPosition<T>>) -> Result<Vec<Result<T, Rejected>>> {
     let (mut answers, mut rejected) = (Vec::new(), sent.rejected.into_iter());
     for (length, flags) in sent.parts {
         let flags = flags.unwrap_or_else(|| vec![None]);

@@ -31,7 +31,7 @@ use crate::{Error, Result};
 /// It is the folder that `firstseen serve` uses, and one process has it at a time. Every answer is
 /// on disk before it is given, so a crash loses nothing.
 #[derive(Clone)]
-pub struct Store(Arc<Session<Local>>);
+pub struct Store(Arc<Session<LocalBackend>>);
 
 impl Store {
     /// Opens a data folder, or makes one with no sets. The leases of its last user lapse, so their
@@ -53,7 +53,7 @@ impl Store {
             max_keys: Limits::MAX_KEYS,
             overload_timeout: Duration::MAX,
         };
-        Ok(Self(Session::new(Local {
+        Ok(Self(Session::new(LocalBackend {
             service: Service::new(Arc::new(engine), limits, memory),
             closed: AtomicBool::new(false),
         })))
@@ -88,13 +88,13 @@ impl fmt::Debug for Store {
     }
 }
 
-struct Local {
+struct LocalBackend {
     service: Service,
     /// Another process may have the folder by then, so even reads would be stale.
     closed: AtomicBool,
 }
 
-impl Local {
+impl LocalBackend {
     fn service(&self) -> Result<&Service> {
         if self.closed.load(Ordering::SeqCst) {
             return Err(Error::Invalid("the store has been closed".into()));
@@ -108,7 +108,7 @@ impl Local {
 }
 
 #[async_trait]
-impl Backend for Local {
+impl Backend for LocalBackend {
     async fn set(&self, set: &str) -> Result<SetInfo> {
         Ok(self.find(set).await?.info())
     }

@@ -20,12 +20,12 @@ const REMEMBERED_CALLS: usize = 10_000;
 /// What a call shares with its repeats.
 pub struct Tries {
     pub idempotency_key: String,
-    pub parts: Mutex<HashMap<Range<usize>, Fate>>,
+    pub parts: Mutex<HashMap<Range<usize>, PartState>>,
 }
 
 /// What became of a part. Its retry id depends on its keys, so a repeat must send the same parts.
 #[derive(Clone)]
-pub enum Fate {
+pub enum PartState {
     Halved,
     /// With whether any try may have stored its keys.
     Sent(Arc<AtomicBool>),
@@ -50,7 +50,7 @@ impl Unanswered {
                 parts: Mutex::default(),
             }),
         };
-        let mut pending = Pending {
+        let mut guard = CallGuard {
             calls: self,
             digest,
             tries: Some(tries.clone()),
@@ -58,7 +58,7 @@ impl Unanswered {
         let answer = send(tries).await;
         // No repeat can succeed under a lapsed lease, and its keys go to a reclaim.
         if matches!(answer, Ok(_) | Err(Error::LeaseLapsed)) {
-            pending.tries = None;
+            guard.tries = None;
         }
         answer
     }
@@ -74,13 +74,13 @@ impl Unanswered {
 }
 
 /// Records a call as unanswered when it is dropped with its tries.
-struct Pending<'a, D: Fn() -> u128> {
+struct CallGuard<'a, D: Fn() -> u128> {
     calls: &'a Unanswered,
     digest: D,
     tries: Option<Arc<Tries>>,
 }
 
-impl<D: Fn() -> u128> Drop for Pending<'_, D> {
+impl<D: Fn() -> u128> Drop for CallGuard<'_, D> {
     fn drop(&mut self) {
         let Some(tries) = self.tries.take() else {
             return;

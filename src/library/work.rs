@@ -124,7 +124,7 @@ impl Failure {
         self
     }
 
-    pub(super) fn terms(self, default_delay: Duration) -> model::Failure {
+    pub(super) fn resolve(self, default_delay: Duration) -> model::Failure {
         let delay = self.retry_after.unwrap_or(default_delay);
         model::Failure {
             reason: Some(self.reason),

@@ -109,14 +109,14 @@ impl Set {
     {
         let (mut running, mut pause) = (FuturesUnordered::new(), PAUSES.0);
         loop {
-            let room = options.concurrency - running.len();
-            if room == 0 {
+            let free_slots = options.concurrency - running.len();
+            if free_slots == 0 {
                 worked.add(running.next().await)?;
                 continue;
             }
             let taken = {
                 // The keys in hand go on meanwhile, as they may hold what the reclaim waits for.
-                let mut reclaim = std::pin::pin!(lease.reclaim(room));
+                let mut reclaim = std::pin::pin!(lease.reclaim(free_slots));
                 loop {
                     tokio::select! {
                         taken = &mut reclaim => break taken,
@@ -160,7 +160,7 @@ impl Set {
             Err(failure) => {
                 let keys = KeyList::to_report([work]);
                 return lease
-                    .fail_list(keys, failure.terms(retry_after))
+                    .fail_list(keys, failure.resolve(retry_after))
                     .await
                     .map(|_| None);
             }

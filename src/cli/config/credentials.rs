@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::settings::{ServerFlags, ServerSettings};
-use super::source::{Source, invalid, read_text, variable};
+use super::source::{SettingSource, invalid, read_text, variable};
 use crate::Result;
 use crate::server::Credentials;
 
@@ -38,10 +38,14 @@ pub fn load(settings: &ServerSettings, flags: &ServerFlags) -> Result<Credential
 
 fn tokens(name: &str, file: Option<&Path>, file_is_a_flag: bool) -> Result<Vec<String>> {
     let file_setting = format!("{name}_file");
-    let direct: Option<String> = Source::Environment.get(name)?;
+    let direct: Option<String> = SettingSource::Environment.get(name)?;
     let direct = direct.filter(|_| !file_is_a_flag);
     let (text, place) = match (direct, file) {
-        (Some(_), _) if Source::Environment.get::<String>(&file_setting)?.is_some() => {
+        (Some(_), _)
+            if SettingSource::Environment
+                .get::<String>(&file_setting)?
+                .is_some() =>
+        {
             let (one, other) = (variable(name), variable(&file_setting));
             return invalid(format!("{one} and {other} are both set: keep one"));
         }

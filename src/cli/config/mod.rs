@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 pub use settings::{DEFAULT_ADDRESS, ServerFlags, ServerSettings, StoreFlags, StoreSettings};
 pub use source::read_text;
-use source::{Source, invalid, variable};
+use source::{SettingSource, invalid, variable};
 pub use values::{Address, LogFormat, named};
 
 use crate::Result;
@@ -41,10 +41,10 @@ impl Config {
         store_flags: StoreFlags,
         file: Option<PathBuf>,
     ) -> Result<Self> {
-        let (mut sources, mut sets) = (vec![Source::Environment], BTreeMap::new());
-        if let Some(path) = file.or(Source::Environment.get("config")?) {
+        let (mut sources, mut sets) = (vec![SettingSource::Environment], BTreeMap::new());
+        if let Some(path) = file.or(SettingSource::Environment.get("config")?) {
             let source;
-            (source, sets) = Source::file(&path, &names())?;
+            (source, sets) = SettingSource::file(&path, &names())?;
             sources.push(source);
         }
         let (mut server, mut store) = (

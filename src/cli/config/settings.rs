@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use tracing::level_filters::LevelFilter;
 
-use super::source::{Source, variable};
+use super::source::{SettingSource, variable};
 use super::values::{Address, LogFormat, Names, Switch};
 use crate::Result;
 use crate::engine::DEFAULT_MAX_ATTEMPTS;
@@ -49,7 +49,7 @@ macro_rules! settings {
             /// As the file names them.
             pub const NAMES: &[&str] = &[$(stringify!($name),)* $(stringify!($optional),)*];
 
-            pub(super) fn read(source: &Source) -> Result<Self> {
+            pub(super) fn read(source: &SettingSource) -> Result<Self> {
                 Ok(Self {
                     $($name: source.get(stringify!($name))?,)*
                     $($optional: source.get(stringify!($optional))?,)*

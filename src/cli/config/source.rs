@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-pub enum Source {
+pub enum SettingSource {
     Environment,
     File { path: PathBuf, table: Table },
 }
@@ -36,7 +36,7 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     }
 }
 
-impl Source {
+impl SettingSource {
     /// Reads a file, and takes its `[sets.NAME]` tables apart from its settings.
     pub fn file(path: &Path, names: &[&str]) -> Result<(Self, BTreeMap<String, SetChange>)> {
         let invalid = |why: String| Error::Invalid(format!("{}: {why}", path.display()));

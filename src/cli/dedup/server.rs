@@ -20,7 +20,7 @@ const LEASE_TTL: Duration = Duration::from_secs(120);
 /// A lease that has been idle this long may have lapsed, as when the process was suspended.
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
 
-struct Run<'a> {
+struct Claimer<'a> {
     remote: &'a Remote,
     set: Set,
     /// With the time of its last claim.
@@ -32,15 +32,17 @@ struct Run<'a> {
 }
 
 pub fn run(remote: &Remote, name: &str, input: &mut Input, output: &mut Output) -> Outcome<Totals> {
-    let mut run = Run {
+    let mut claimer = Claimer {
         set: remote.call(remote.client.set(name))?,
         remote,
         lease: None,
         ack: None,
         has_unprinted: false,
     };
-    let totals = input.for_each(run.set.key_kind(), |lines, _| run.pass_on(lines, output));
-    if run.has_unprinted {
+    let totals = input.for_each(claimer.set.key_kind(), |lines, _| {
+        claimer.pass_on(lines, output)
+    });
+    if claimer.has_unprinted {
         input.console.warn(format_args!(
             "some keys may be claimed but not printed: `firstseen export --set {name} --state \
              unfinished` lists them"
@@ -48,14 +50,14 @@ pub fn run(remote: &Remote, name: &str, input: &mut Input, output: &mut Output) 
     }
     // After a failure the server may be gone, and the lease lapses by itself.
     if matches!(totals, Ok(_) | Err(Failure::ClosedPipe)) {
-        run.end_lease()?;
+        claimer.end_lease()?;
     } else {
-        let _ = run.await_ack();
+        let _ = claimer.await_ack();
     }
     totals
 }
 
-impl Run<'_> {
+impl Claimer<'_> {
     fn pass_on(&mut self, lines: &mut Lines, output: &mut Output) -> Outcome<u64> {
         if lines.is_empty() {
             return Ok(0);
