@@ -1,6 +1,5 @@
 //! Each of a set's calls as an HTTP request.
 
-use std::collections::HashMap;
 use std::io;
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -9,26 +8,25 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use http::Method;
-use serde::de::{DeserializeOwned, Error as _};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio_util::io::StreamReader;
 use url::form_urlencoded;
 
+use super::answers::{next_key, read_keys_answer};
 use super::transport::{Request, Transport};
 use crate::engine::{Params, Verdict};
 use crate::library::backend::{Backend, Page, Part, PartAnswer};
 use crate::library::{Key, SetAside, Work};
-use crate::model::{HostCount, KeyKind, KeyState, LeaseId, Rejected, SetChange, SetInfo};
+use crate::model::{HostCount, KeyKind, KeyState, LeaseId, SetChange, SetInfo};
 use crate::service::{ByPosition, Selection};
 use crate::util::Span;
 use crate::wire::bodies::{
-    Cursor, Failures, Hosts, KeyCount, KeysToSend, NewLease, Opened, ReclaimBody, Renewed,
-    WorkList, field,
+    Cursor, Failures, Hosts, KeyCount, KeysToSend, NewLease, Opened, ReclaimBody, Renewed, field,
 };
 use crate::wire::json;
-use crate::wire::key::{JsonKey, MAX_LINE_BYTES, read_key};
+use crate::wire::key::JsonKey;
 use crate::{Error, Result};
 
 #[async_trait]
@@ -279,35 +277,6 @@ impl Transport {
         let answer = self.send(request(Method::DELETE, set, path)).await?;
         self.expected(answer.is_empty().then_some(()).ok_or(()))
     }
-
-    fn read<'a, T: Deserialize<'a>>(&self, answer: &'a [u8]) -> Result<T> {
-        self.expected(serde_json::from_slice(answer))
-    }
-
-    fn read_work(&self, answer: &[u8]) -> Result<Vec<Work>> {
-        let WorkList {
-            keys,
-            payloads,
-            versions,
-        } = self.read(answer)?;
-        self.check_lengths([keys.len(), payloads.len(), versions.len()])?;
-        let work = keys.into_iter().zip(payloads).zip(versions);
-        let work = work.map(|((key, payload), version)| Work {
-            key: Key(key.1.into_owned()),
-            version: version.map(String::from),
-            payload: payload.map(|json| json.get().into()),
-        });
-        Ok(work.collect())
-    }
-
-    fn check_lengths(&self, [a, b, c]: [usize; 3]) -> Result<()> {
-        self.expected((a == b && b == c).then_some(()).ok_or(()))
-    }
-
-    /// A parser's own message could quote a key.
-    fn expected<T, E>(&self, parsed: Result<T, E>) -> Result<T> {
-        parsed.map_err(|_| self.unexpected("not the JSON expected"))
-    }
 }
 
 fn request<'a>(method: Method, set: &'a str, path: &'a str) -> Request<'a> {
@@ -336,35 +305,4 @@ fn with_body<'a>(
         body: Some(Bytes::from(json)),
         ..request(method, set, path)
     }
-}
-
-async fn next_key(lines: impl AsyncBufRead + Unpin, line: &mut Vec<u8>) -> io::Result<Option<Key>> {
-    line.clear();
-    if lines
-        .take(MAX_LINE_BYTES as u64)
-        .read_until(b'\n', line)
-        .await?
-        == 0
-    {
-        return Ok(None);
-    }
-    let value = line.strip_suffix(b"\n").ok_or("its last line has no end");
-    let key = value.and_then(read_key).map_err(io::Error::other)?;
-    Ok(Some(Key(key.into_owned())))
-}
-
-/// The value of a field, and the keys that were rejected.
-fn read_keys_answer<T: DeserializeOwned>(
-    field: &'static str,
-    body: &[u8],
-) -> serde_json::Result<(T, Vec<Rejected>)> {
-    let fields: HashMap<&str, &RawValue> = serde_json::from_slice(body)?;
-    let value = fields
-        .get(field)
-        .ok_or_else(|| serde_json::Error::missing_field(field))?;
-    let rejected = fields.get(field::REJECTED).map_or("[]", |list| list.get());
-    Ok((
-        serde_json::from_str(value.get())?,
-        serde_json::from_str(rejected)?,
-    ))
 }

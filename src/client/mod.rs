@@ -1,5 +1,6 @@
 //! The typed HTTP client.
 
+mod answers;
 mod api;
 mod tls;
 mod transport;

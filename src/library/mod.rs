@@ -3,6 +3,8 @@
 pub mod backend;
 mod keys;
 mod lease;
+mod local;
+mod parts;
 pub mod set;
 mod store;
 mod unanswered;
