@@ -22,6 +22,8 @@ pub const ADMIN_TOKEN: &str = "FIRSTSEEN_ADMIN_TOKEN";
 /// How long to try a server that has never answered: its address is more likely wrong than late.
 const FIRST_CONTACT: Duration = Duration::from_secs(3);
 
+const NO_ANSWER_ADVICE: &str = "Check that the server is up, and that --server names it";
+
 /// How long a connection may be silent. A whole answer may take any time.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -102,7 +104,7 @@ impl ServerArgs {
         let mut builder = Client::builder(&url)
             .timeout(SILENCE_TIMEOUT)
             .retry_for(self.retry_for.0)
-            .interactive(FIRST_CONTACT, move |why| {
+            .interactive(FIRST_CONTACT, NO_ANSWER_ADVICE, move |why| {
                 warn(&format_args!("{why}; trying again"))
             });
 
@@ -135,9 +137,6 @@ impl Remote {
             Error::Forbidden(why) => Failure::new(format!(
                 "{why}. Put the token in {}, or in a file that --token-file names",
                 self.token_variable
-            )),
-            Error::Unavailable(why) if why.starts_with("no answer") => Failure::new(format!(
-                "{why}. Check that the server is up, and that --server names it"
             )),
             Error::Tls(why) => Failure::new(format!(
                 "{why}. Give a private CA's certificate with --ca-file, or use http:// if the \

@@ -67,7 +67,9 @@ impl Backend for Transport {
     ) -> Result<BoxStream<'static, Result<Key>>> {
         let state = serde_json::json!(state);
         let path = with_query("/export", &[("prefix", prefix), ("state", state.as_str())]);
-        let bytes = self.stream(Some(set), &path).await?;
+        // Only an export that leaves keys out can be silent for long.
+        let scans = prefix.is_some() || state.is_string();
+        let bytes = self.stream(Some(set), &path, scans).await?;
         let lines = StreamReader::new(bytes.map_err(io::Error::other));
         let keys = stream::try_unfold((lines, Vec::new()), |(mut lines, mut line)| async {
             let key = next_key(&mut lines, &mut line).await;

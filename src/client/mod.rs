@@ -68,6 +68,7 @@ impl Client {
                 retry_for: DEFAULT_RETRY_FOR,
                 until_first_answer: Duration::MAX,
                 on_retry: Box::new(|why| tracing::warn!("{why}; trying again")),
+                no_answer_advice: None,
             },
         }
     }
@@ -96,7 +97,8 @@ impl Client {
 
     /// Streams a backup of every set, which `firstseen restore` reads. It needs the admin token.
     pub async fn backup(&self) -> Result<BoxStream<'static, Result<Bytes>>> {
-        self.0.backend.stream(None, "/backup").await
+        let scans = false;
+        self.0.backend.stream(None, "/backup", scans).await
     }
 }
 
@@ -143,15 +145,17 @@ impl ClientBuilder {
         self
     }
 
-    /// For a person at a terminal: gives up sooner on a server that has never answered, and
-    /// reports the first retry of each request.
+    /// For a person at a terminal: gives up sooner on a server that has never answered, reports the
+    /// first retry of each request, and adds advice to the error if the last try got no answer.
     #[cfg(feature = "cli")]
     pub(crate) fn interactive(
         mut self,
         until_first_answer: Duration,
+        no_answer_advice: &'static str,
         on_retry: impl Fn(&str) + Send + Sync + 'static,
     ) -> Self {
         self.retries.until_first_answer = until_first_answer;
+        self.retries.no_answer_advice = Some(no_answer_advice);
         self.retries.on_retry = Box::new(on_retry);
         self
     }
@@ -172,14 +176,12 @@ impl ClientBuilder {
                 .pool_idle_timeout(IDLE_TIMEOUT)
         };
         let failed = |why| Error::Unavailable(format!("cannot start the client: {why}"));
-        let http = [
-            builder()
-                .read_timeout(self.timeout)
-                .build()
-                .map_err(failed)?,
-            builder().build().map_err(failed)?,
-        ];
-        let transport = Transport::new(http, url, authorization, self.retries);
+        let http = builder()
+            .read_timeout(self.timeout)
+            .build()
+            .map_err(failed)?;
+        let patient_http = builder().build().map_err(failed)?;
+        let transport = Transport::new(http, patient_http, url, authorization, self.retries);
         Ok(Client(Session::new(transport)))
     }
 }

@@ -23,7 +23,10 @@ pub struct RetryPolicy {
     pub retry_for: Duration,
     /// A shorter limit while the server has never answered.
     pub until_first_answer: Duration,
+    /// Called with the reason before a request's first retry, if the server has ever answered.
     pub on_retry: Box<dyn Fn(&str) + Send + Sync>,
+    /// A sentence for the error of a request whose last try got no answer.
+    pub no_answer_advice: Option<&'static str>,
 }
 
 /// Clones share their state.
@@ -45,9 +48,9 @@ pub struct Request<'a> {
     pub set: Option<&'a str>,
     pub path: &'a str,
     pub body: Option<Bytes>,
-    /// Every try carries it, so the answer is that of a single one.
+    /// Every try carries the same key, so a retry gets the answer of the first try.
     pub idempotency_key: Option<&'a str>,
-    /// Left set by a try that may have been carried out.
+    /// A flag that stays set once any try may have been carried out.
     pub may_have_landed: Option<&'a AtomicBool>,
     /// Whether the server may have to read a whole set before it can answer.
     pub scans: bool,
@@ -70,9 +73,62 @@ impl<'a> Request<'a> {
     }
 }
 
+/// One try of a request that did not succeed.
+struct FailedTry {
+    error: Error,
+    cause: Cause,
+}
+
+/// What the public `Error` does not say about a failed try.
+enum Cause {
+    /// No whole answer arrived.
+    NoAnswer { never_connected: bool },
+    /// The server, or a proxy, answered with a status other than success.
+    Refused {
+        code: Option<Code>,
+        /// From the `Retry-After` header, or zero.
+        asked_pause: Duration,
+    },
+}
+
+impl FailedTry {
+    /// Whether the server may have carried the request out all the same.
+    fn may_have_landed(&self) -> bool {
+        match self.cause {
+            Cause::NoAnswer {
+                never_connected: true,
+            } => false,
+            _ => matches!(
+                self.error,
+                Error::Unavailable(_) | Error::UnexpectedAnswer(_)
+            ),
+        }
+    }
+}
+
+impl Cause {
+    fn is_damage(&self) -> bool {
+        matches!(
+            self,
+            Self::Refused {
+                code: Some(Code::Damaged),
+                ..
+            }
+        )
+    }
+
+    fn asked_pause(&self) -> Duration {
+        match self {
+            Self::NoAnswer { .. } => Duration::ZERO,
+            Self::Refused { asked_pause, .. } => *asked_pause,
+        }
+    }
+}
+
 impl Transport {
     pub fn new(
-        [http, patient_http]: [reqwest::Client; 2],
+        http: reqwest::Client,
+        patient_http: reqwest::Client,
         url: String,
         authorization: Option<HeaderValue>,
         retries: RetryPolicy,
@@ -92,15 +148,15 @@ impl Transport {
         self.retrying(&request, Response::bytes).await
     }
 
-    /// A long answer. Its stream fails if it is cut short.
+    /// Streams the body of a long answer, and fails if it is cut short. `scans` is as in `Request`.
     pub async fn stream(
         &self,
         set: Option<&str>,
         path: &str,
+        scans: bool,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
         let request = Request {
-            // Only a stream that leaves keys out can be silent for long.
-            scans: path.contains('?'),
+            scans,
             retries_damage: false,
             ..Request::new(Method::GET, set, path)
         };
@@ -115,12 +171,19 @@ impl Transport {
                 self.url
             )));
         }
-        let asked = (self.clone(), set.map(String::from), path.to_owned());
+
+        let transport = self.clone();
+        let set = set.map(String::from);
+        let path = path.to_owned();
         let cut_short = move |error: reqwest::Error| {
-            let (transport, set, path) = asked.clone();
+            let transport = transport.clone();
+            let set = set.clone();
+            let path = path.clone();
             async move {
-                let refusal = transport.refusal_of(set.as_deref(), &path).await;
-                Err(refusal.unwrap_or_else(|| Error::Unavailable(root_cause(&error).to_string())))
+                match transport.ask_why_cut_short(set.as_deref(), &path).await {
+                    Some(refusal) => Err(refusal),
+                    None => Err(Error::Unavailable(root_cause(&error).to_string())),
+                }
             }
         };
         Ok(response.bytes_stream().or_else(cut_short).boxed())
@@ -128,14 +191,16 @@ impl Transport {
 
     /// A stream has no place for an error. But a server that has met a lasting one refuses to start
     /// the same stream again, and says why.
-    async fn refusal_of(&self, set: Option<&str>, path: &str) -> Option<Error> {
+    async fn ask_why_cut_short(&self, set: Option<&str>, path: &str) -> Option<Error> {
         let request = Request::new(Method::GET, set, path);
         let response = self.build(&request).send().await.ok()?;
         if response.status().is_success() {
             return None;
         }
-        let (error, _) = self.refusal(&request, response).await;
-        (!matches!(error, Error::Overloaded(_))).then_some(error)
+        match self.refusal(&request, response).await.error {
+            Error::Overloaded(_) => None,
+            error => Some(error),
+        }
     }
 
     /// Only `Unavailable` and `Overloaded` are tried again, and both end as `Unavailable`.
@@ -144,52 +209,73 @@ impl Transport {
         request: &Request<'_>,
         read: impl Fn(Response) -> F,
     ) -> Result<T> {
-        let (mut failing_since, mut pause) = (None, FIRST_PAUSE);
+        let mut failing_since = None;
+        let mut pause = FIRST_PAUSE;
         loop {
-            let mut asked_pause = Duration::ZERO;
-            // Set first, since this future may be dropped during the try.
-            let landed = (request.may_have_landed).map(|flag| (flag, flag.swap(true, Relaxed)));
-            let response = self.build(request).send().await;
-            let never_connected = response.as_ref().is_err_and(reqwest::Error::is_connect);
-            let has_answered =
-                self.has_answered.fetch_or(response.is_ok(), Relaxed) || response.is_ok();
-            let error = match response {
-                Ok(response) if response.status().is_success() => match read(response).await {
-                    Ok(answer) => return Ok(answer),
-                    Err(error) => self.failure(&error),
-                },
-                Ok(response) => {
-                    asked_pause = retry_after(&response).unwrap_or_default();
-                    match self.refusal(request, response).await {
-                        (error, Some(Code::Damaged)) if !request.retries_damage => {
-                            return Err(error);
-                        }
-                        (error, _) => error,
-                    }
-                }
-                Err(error) => self.failure(&error),
-            };
-            let is_unknown = matches!(error, Error::Unavailable(_) | Error::UnexpectedAnswer(_));
-            if let Some((flag, before)) = landed.filter(|_| never_connected || !is_unknown) {
-                flag.store(before, Relaxed);
+            // The flag is set first, since this future may be dropped during the try.
+            let mut landed_before = false;
+            if let Some(flag) = request.may_have_landed {
+                landed_before = flag.swap(true, Relaxed);
             }
+            let failed = match self.try_once(request, &read).await {
+                Ok(answer) => return Ok(answer),
+                Err(failed) => failed,
+            };
+            if failed.cause.is_damage() && !request.retries_damage {
+                return Err(failed.error);
+            }
+            if let Some(flag) = request.may_have_landed
+                && !failed.may_have_landed()
+            {
+                flag.store(landed_before, Relaxed);
+            }
+            let FailedTry { error, cause } = failed;
             let (Error::Unavailable(why) | Error::Overloaded(why)) = error else {
                 return Err(error);
             };
 
             let mut patience = self.retries.retry_for;
-            if !has_answered {
+            if !self.has_answered.load(Relaxed) {
                 patience = patience.min(self.retries.until_first_answer);
             } else if failing_since.is_none() {
                 (self.retries.on_retry)(&why);
             }
             let waited = failing_since.get_or_insert_with(Instant::now).elapsed();
-            let Some(left) = patience.checked_sub(waited).filter(|left| !left.is_zero()) else {
-                return Err(Error::Unavailable(why));
-            };
+            if waited >= patience {
+                return Err(self.give_up(why, &cause));
+            }
+
             let jittered = pause.mul_f64(0.5 + fastrand::f64() / 2.0);
-            sleep(jittered.max(asked_pause).min(left)).await;
+            sleep(jittered.max(cause.asked_pause()).min(patience - waited)).await;
             pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    async fn try_once<T, F: Future<Output = reqwest::Result<T>>>(
+        &self,
+        request: &Request<'_>,
+        read: impl Fn(Response) -> F,
+    ) -> Result<T, FailedTry> {
+        let response = match self.build(request).send().await {
+            Ok(response) => response,
+            Err(error) => return Err(self.no_answer(&error, error.is_connect())),
+        };
+        self.has_answered.store(true, Relaxed);
+        if !response.status().is_success() {
+            return Err(self.refusal(request, response).await);
+        }
+        read(response)
+            .await
+            .map_err(|error| self.no_answer(&error, false))
+    }
+
+    /// The error of a request whose time for retries is over.
+    fn give_up(&self, why: String, last_cause: &Cause) -> Error {
+        match (last_cause, self.retries.no_answer_advice) {
+            (Cause::NoAnswer { .. }, Some(advice)) => {
+                Error::Unavailable(format!("{why}. {advice}"))
+            }
+            _ => Error::Unavailable(why),
         }
     }
 
@@ -218,16 +304,19 @@ impl Transport {
         builder
     }
 
-    /// For a try that got no whole answer.
-    fn failure(&self, error: &reqwest::Error) -> Error {
-        let (url, cause) = (&self.url, root_cause(error));
-        if cause.is::<rustls::Error>() {
-            return Error::Tls(format!("no TLS connection to {url}: {cause}"));
-        }
-        if cause.downcast_ref().is_some_and(hyper::Error::is_parse) {
-            return self.unexpected(cause);
-        }
-        Error::Unavailable(format!("no answer from {url}: {cause}"))
+    /// Describes a try that got no whole answer.
+    fn no_answer(&self, error: &reqwest::Error, never_connected: bool) -> FailedTry {
+        let url = &self.url;
+        let root = root_cause(error);
+        let error = if root.is::<rustls::Error>() {
+            Error::Tls(format!("no TLS connection to {url}: {root}"))
+        } else if root.downcast_ref().is_some_and(hyper::Error::is_parse) {
+            self.unexpected(root)
+        } else {
+            Error::Unavailable(format!("no answer from {url}: {root}"))
+        };
+        let cause = Cause::NoAnswer { never_connected };
+        FailedTry { error, cause }
     }
 
     pub fn unexpected(&self, cause: impl std::fmt::Display) -> Error {
@@ -238,15 +327,18 @@ impl Transport {
         ))
     }
 
-    /// A proxy's refusals have no problem document, so the status decides what the code does not.
-    async fn refusal(&self, request: &Request<'_>, response: Response) -> (Error, Option<Code>) {
+    /// Describes a try that was refused. A proxy's refusals have no problem document, so the status
+    /// decides what the code does not.
+    async fn refusal(&self, request: &Request<'_>, response: Response) -> FailedTry {
         let status = response.status();
+        let asked_pause = retry_after(&response).unwrap_or_default();
         let body = response.bytes().await.unwrap_or_default();
         let problem = serde_json::from_slice::<Problem>(&body).ok();
         let mut why = format!("{} answered {status}", self.url);
         if let Some(Problem { detail, .. }) = &problem {
             why = format!("{why}: {}", detail.replace(char::is_control, " "));
         }
+
         let code = problem.map(|problem| problem.code);
         let error = match (code, request.set, status) {
             (Some(Code::UnknownSet), Some(set), _) => Error::UnknownSet(set.into()),
@@ -256,23 +348,39 @@ impl Transport {
             (Some(Code::Invalid | Code::Malformed), ..) => Error::Invalid(why),
             (.., StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => Error::Forbidden(why),
             (.., StatusCode::PAYLOAD_TOO_LARGE) => Error::TooLarge(why),
-            _ if matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) => Error::Unavailable(why),
+            _ if is_transient(status) => Error::Unavailable(why),
             _ => Error::UnexpectedAnswer(why),
         };
-        (error, code)
+        let cause = Cause::Refused { code, asked_pause };
+        FailedTry { error, cause }
     }
+}
+
+fn is_transient(status: StatusCode) -> bool {
+    matches!(
+        status,
+        StatusCode::REQUEST_TIMEOUT
+            | StatusCode::TOO_MANY_REQUESTS
+            | StatusCode::INTERNAL_SERVER_ERROR
+            | StatusCode::BAD_GATEWAY
+            | StatusCode::SERVICE_UNAVAILABLE
+            | StatusCode::GATEWAY_TIMEOUT
+    )
 }
 
 pub fn root_cause(error: &reqwest::Error) -> &(dyn StdError + 'static) {
     let mut cause: &(dyn StdError + 'static) = error;
-    // An `io::Error` leaves the error that it wraps out of the chain of sources.
-    while let Some(deeper) = match cause.downcast_ref::<io::Error>() {
-        Some(error) => error.get_ref().map(|inner| inner as _),
-        None => cause.source(),
-    } {
-        cause = deeper;
+    loop {
+        // An `io::Error` leaves the error that it wraps out of the chain of sources.
+        let deeper = match cause.downcast_ref::<io::Error>() {
+            Some(error) => error.get_ref().map(|inner| inner as _),
+            None => cause.source(),
+        };
+        match deeper {
+            Some(deeper) => cause = deeper,
+            None => return cause,
+        }
     }
-    cause
 }
 
 fn retry_after(response: &Response) -> Option<Duration> {
