@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
@@ -81,29 +81,24 @@ impl Console {
 
     /// Says what is about to be lost. On a terminal it asks first, unless `is_agreed`.
     pub fn confirm(&self, loss: impl Display, is_agreed: bool) -> Outcome<()> {
-        // Under `xargs` only standard error is the terminal, and with a log only standard input.
-        let (input, errors) = (io::stdin(), io::stderr());
-        let terminal = [input.as_fd(), errors.as_fd()]
-            .into_iter()
-            .find(IsTerminal::is_terminal);
-        let Some(terminal) = terminal.filter(|_| !is_agreed) else {
+        let Some(terminal) = terminal_to_ask(is_agreed) else {
             if !self.quiet {
                 self.warn(loss);
             }
             return Ok(());
         };
-        let mut answer = String::new();
-        let asked = self.bar.suspend(|| {
-            let mut terminal = File::from(terminal.try_clone_to_owned()?);
-            let question = format!("firstseen: {loss}. Go on? [y/N] ");
-            (terminal.write_all(question.as_bytes()))
-                .or_else(|_| io::stderr().write_all(question.as_bytes()))?;
-            BufReader::new(terminal).read_line(&mut answer)
-        });
-        match (asked, &*answer.trim().to_lowercase()) {
-            (Ok(_), "y" | "yes") => Ok(()),
-            _ => Err(Failure::new("nothing was changed: answer y, or pass --yes")),
+        let question = format!("firstseen: {loss}. Go on? [y/N] ");
+        if let Ok(answer) = self.bar.suspend(|| ask(terminal.as_fd(), &question))
+            && matches!(&*answer.trim().to_lowercase(), "y" | "yes")
+        {
+            return Ok(());
         }
+        Err(Failure::new("nothing was changed: answer y, or pass --yes"))
+    }
+
+    /// Whether `confirm` would neither ask nor show anything.
+    pub fn confirms_silently(&self, is_agreed: bool) -> bool {
+        self.quiet && terminal_to_ask(is_agreed).is_none()
     }
 
     pub fn set_progress(&self, done_bytes: u64, total_bytes: u64) {
@@ -125,6 +120,32 @@ impl Drop for Console {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }
+}
+
+/// The terminal on which to ask for agreement, if that is still needed and there is one.
+fn terminal_to_ask(is_agreed: bool) -> Option<Box<dyn AsFd>> {
+    // Under `xargs` only standard error is the terminal, and with a log only standard input.
+    if is_agreed {
+        None
+    } else if io::stdin().is_terminal() {
+        Some(Box::new(io::stdin()))
+    } else if io::stderr().is_terminal() {
+        Some(Box::new(io::stderr()))
+    } else {
+        None
+    }
+}
+
+/// Returns the line that was typed in answer.
+fn ask(terminal: BorrowedFd<'_>, question: &str) -> io::Result<String> {
+    let mut terminal = File::from(terminal.try_clone_to_owned()?);
+    // Standard input may be open for reading only.
+    if terminal.write_all(question.as_bytes()).is_err() {
+        io::stderr().write_all(question.as_bytes())?;
+    }
+    let mut answer = String::new();
+    BufReader::new(terminal).read_line(&mut answer)?;
+    Ok(answer)
 }
 
 /// Such as `1 key` or `2,500 keys`.

@@ -6,6 +6,7 @@ use super::Outcome;
 use super::connect::{ADMIN_TOKEN, SetArgs};
 use super::console::counted;
 use super::files::FileArgs;
+use crate::{Error, Set};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -42,11 +43,16 @@ pub fn run(mut args: RemoveArgs) -> Outcome {
 }
 
 fn by_prefix(prefix: &str, args: RemoveArgs) -> Outcome {
-    let (console, name) = (
-        args.remote_set.console.start_waiting(),
-        args.remote_set.set.clone(),
-    );
+    let console = args.remote_set.console.start_waiting();
+    let name = args.remote_set.set.clone();
     let (remote, set) = args.remote_set.connect(ADMIN_TOKEN, &console)?;
+    if !args.dry_run && console.confirms_silently(args.yes) {
+        remote.call(remove_without_counting(&set, prefix))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    // Counting is a scan of its own, but the user sees its result before anything is removed: in a
+    // dry run, in the question, or in the notice that takes the question's place.
     let count = remote.call(set.count(prefix))?;
     let keys = format!("{} from the set {name:?}", counted(count, "key"));
     if args.dry_run {
@@ -60,6 +66,16 @@ fn by_prefix(prefix: &str, args: RemoveArgs) -> Outcome {
     }
     console.summary(format_args!("removed {}", counted(removed, "key")));
     Ok(ExitCode::SUCCESS)
+}
+
+async fn remove_without_counting(set: &Set, prefix: &str) -> crate::Result<u64> {
+    let removed = set.remove_prefix(prefix).await;
+    // A wrong token or prefix must be reported in the same words with and without `--quiet`. The
+    // server refuses the count for the same reason, before it scans the set.
+    if matches!(removed, Err(Error::Forbidden(_) | Error::Invalid(_))) {
+        set.count(prefix).await?;
+    }
+    removed
 }
 
 fn listed(args: RemoveArgs) -> Outcome {
