@@ -41,7 +41,7 @@ pub enum Error {
     #[error("{0}")]
     TooLarge(String),
 
-    /// There was no room for the request just now; nothing was changed.
+    /// The memory or the queue for requests was full just now; nothing was changed.
     #[error("{0}")]
     Overloaded(String),
 

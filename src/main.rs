@@ -1,3 +1,5 @@
+//! The `firstseen` program, whose commands are in the library's `cli` module.
+
 fn main() -> std::process::ExitCode {
     firstseen::internals::cli::main()
 }

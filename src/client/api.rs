@@ -14,16 +14,16 @@ use serde_json::value::RawValue;
 use tokio_util::io::StreamReader;
 use url::form_urlencoded;
 
-use super::answers::{next_key, read_keys_answer};
+use super::answers::next_key;
 use super::transport::{Request, Transport};
 use crate::engine::{Params, Verdict};
 use crate::library::backend::{Backend, Page, Part, PartAnswer};
-use crate::library::{Key, SetAside, Work};
+use crate::library::{Key, Work};
 use crate::model::{HostCount, KeyKind, KeyState, LeaseId, SetChange, SetInfo};
 use crate::service::{ByPosition, Selection};
 use crate::util::Span;
 use crate::wire::bodies::{
-    Cursor, Failures, Hosts, KeyCount, KeysToSend, NewLease, Opened, ReclaimBody, Renewed, field,
+    Cursor, Hosts, KeyCount, KeysToSend, NewLease, Opened, ReclaimBody, Renewed, field,
 };
 use crate::wire::json;
 use crate::wire::key::JsonKey;
@@ -32,11 +32,13 @@ use crate::{Error, Result};
 #[async_trait]
 impl Backend for Transport {
     async fn set(&self, set: &str) -> Result<SetInfo> {
-        self.read(&self.send(request(Method::GET, set, "")).await?)
+        let answer = self.send(request(Method::GET, set, "")).await?;
+        self.read(&answer)
     }
 
     async fn put_set(&self, set: &str, change: SetChange) -> Result<SetInfo> {
-        self.read(&self.send(with_body(Method::PUT, set, "", &change)).await?)
+        let answer = self.send(with_body(Method::PUT, set, "", &change)).await?;
+        self.read(&answer)
     }
 
     async fn delete_set(&self, set: &str) -> Result<()> {
@@ -44,7 +46,8 @@ impl Backend for Transport {
     }
 
     async fn params(&self, set: &str) -> Result<Params> {
-        self.read(&self.send(request(Method::GET, set, "/params")).await?)
+        let answer = self.send(request(Method::GET, set, "/params")).await?;
+        self.read(&answer)
     }
 
     async fn count(&self, set: &str, prefix: &str) -> Result<u64> {
@@ -70,57 +73,46 @@ impl Backend for Transport {
         // Only an export that leaves keys out can be silent for long.
         let scans = prefix.is_some() || state.is_string();
         let bytes = self.stream(Some(set), &path, scans).await?;
+
         let lines = StreamReader::new(bytes.map_err(io::Error::other));
         let keys = stream::try_unfold((lines, Vec::new()), |(mut lines, mut line)| async {
-            let key = next_key(&mut lines, &mut line).await;
-            let key =
-                key.map_err(|why| Error::Unavailable(format!("the export was cut short: {why}")))?;
-            Ok(key.map(|key| (key, (lines, line))))
+            match next_key(&mut lines, &mut line).await {
+                Ok(Some(key)) => Ok(Some((key, (lines, line)))),
+                Ok(None) => Ok(None),
+                Err(why) => Err(Error::Unavailable(format!(
+                    "the export was cut short: {why}"
+                ))),
+            }
         });
         Ok(keys.boxed())
     }
 
-    async fn claim(&self, set: &str, part: Part) -> PartAnswer<ByPosition<Verdict>> {
+    async fn claim(&self, set: &str, part: Part) -> Result<PartAnswer<ByPosition<Verdict>>> {
         let answer = self.send_keys(set, "/check-and-add", &part).await?;
-        let (new, rejected): (ByPosition<bool>, _) =
-            self.expected(read_keys_answer(field::NEW, &answer))?;
-        let mut changed = ByPosition::new();
-        if part.versions().is_some() {
-            changed = self.expected(read_keys_answer(field::CHANGED, &answer))?.0;
-        }
-        let verdict = |at: usize, is_new: bool| match changed.get(at) {
-            _ if !is_new => Verdict::Duplicate,
-            Some(Some(true)) => Verdict::Changed,
-            _ => Verdict::New,
-        };
-        let verdicts = new.into_iter().enumerate();
-        Ok((
-            verdicts.map(|(at, new)| Some(verdict(at, new?))).collect(),
-            rejected,
-        ))
+        self.read_verdicts(&answer, part.versions().is_some())
     }
 
-    async fn add(&self, set: &str, part: Part) -> PartAnswer<u64> {
+    async fn add(&self, set: &str, part: Part) -> Result<PartAnswer<u64>> {
         self.post_keys(set, "/add", part, field::ADDED).await
     }
 
-    async fn check(&self, set: &str, part: Part) -> PartAnswer<ByPosition<bool>> {
+    async fn check(&self, set: &str, part: Part) -> Result<PartAnswer<ByPosition<bool>>> {
         self.post_keys(set, "/check", part, field::PRESENT).await
     }
 
-    async fn remove(&self, set: &str, part: Part) -> PartAnswer<u64> {
+    async fn remove(&self, set: &str, part: Part) -> Result<PartAnswer<u64>> {
         self.post_keys(set, "/remove", part, field::REMOVED).await
     }
 
-    async fn ack(&self, set: &str, part: Part) -> PartAnswer<u64> {
+    async fn ack(&self, set: &str, part: Part) -> Result<PartAnswer<u64>> {
         self.post_keys(set, "/ack", part, field::ACKED).await
     }
 
-    async fn fail(&self, set: &str, part: Part) -> PartAnswer<u64> {
+    async fn fail(&self, set: &str, part: Part) -> Result<PartAnswer<u64>> {
         self.post_keys(set, "/fail", part, field::FAILED).await
     }
 
-    async fn requeue(&self, set: &str, part: Part) -> PartAnswer<u64> {
+    async fn requeue(&self, set: &str, part: Part) -> Result<PartAnswer<u64>> {
         self.post_keys(set, "/requeue", part, field::REQUEUED).await
     }
 
@@ -128,8 +120,8 @@ impl Backend for Transport {
         let mut body = KeysToSend::default();
         match selection {
             Selection::All => body.all = Some(true),
-            Selection::Reasons(all) => {
-                body.reasons = Some(all.iter().map(Option::as_deref).collect())
+            Selection::Reasons(reasons) => {
+                body.reasons = Some(reasons.iter().map(Option::as_deref).collect());
             }
         }
         self.post_selection(set, "/requeue", &body, field::REQUEUED)
@@ -160,7 +152,8 @@ impl Backend for Transport {
         let answer = self
             .send(with_body(Method::POST, set, &path, &serde_json::Map::new()))
             .await?;
-        self.read::<Renewed>(&answer).map(drop)
+        self.read::<Renewed>(&answer)?;
+        Ok(())
     }
 
     async fn release_lease(&self, set: &str, lease: LeaseId) -> Result<()> {
@@ -174,33 +167,22 @@ impl Backend for Transport {
         limit: NonZeroU64,
         idempotency_key: &str,
     ) -> Result<Vec<Work>> {
-        let (lease, limit) = (lease.to_string(), Some(limit));
+        let body = ReclaimBody {
+            lease: lease.to_string(),
+            limit: Some(limit),
+        };
         let request = Request {
             idempotency_key: Some(idempotency_key),
-            ..with_body(Method::POST, set, "/reclaim", &ReclaimBody { lease, limit })
+            ..with_body(Method::POST, set, "/reclaim", &body)
         };
-        self.read_work(&self.send(request).await?)
+        let answer = self.send(request).await?;
+        self.read_work(&answer)
     }
 
     async fn set_aside(&self, set: &str, from: Vec<u8>, limit: NonZeroU64) -> Result<Page> {
         let path = format!("/set-aside?limit={limit}&cursor={}", Cursor(from));
         let answer = self.send(request(Method::GET, set, &path)).await?;
-        let (
-            work,
-            Failures {
-                attempts,
-                reasons,
-                cursor,
-            },
-        ) = (self.read_work(&answer)?, self.read(&answer)?);
-        self.check_lengths([work.len(), attempts.len(), reasons.len()])?;
-        let keys = work.into_iter().zip(attempts).zip(reasons);
-        let keys = keys.map(|((work, attempts), reason)| SetAside {
-            work,
-            attempts,
-            reason: reason.map(String::from),
-        });
-        Ok((keys.collect(), cursor.map(|cursor| cursor.0)))
+        self.read_set_aside(&answer)
     }
 }
 
@@ -211,6 +193,7 @@ impl Transport {
         Ok(self.read::<crate::wire::bodies::Sets>(&answer)?.sets)
     }
 
+    /// Sends a request for which the server may read a whole set.
     async fn scan(&self, request: Request<'_>) -> Result<Bytes> {
         self.send(Request {
             scans: true,
@@ -226,11 +209,9 @@ impl Transport {
         path: &str,
         part: Part,
         field: &'static str,
-    ) -> PartAnswer<T> {
-        self.expected(read_keys_answer(
-            field,
-            &self.send_keys(set, path, &part).await?,
-        ))
+    ) -> Result<PartAnswer<T>> {
+        let answer = self.send_keys(set, path, &part).await?;
+        self.read_part(field, &answer)
     }
 
     /// Sends a body that selects keys instead of listing them, and returns their count.
@@ -242,57 +223,72 @@ impl Transport {
         field: &'static str,
     ) -> Result<u64> {
         let answer = self.scan(with_body(Method::POST, set, path, body)).await?;
-        Ok(self.expected(read_keys_answer(field, &answer))?.0)
+        Ok(self.read_part(field, &answer)?.value)
     }
 
     async fn send_keys(&self, set: &str, path: &str, part: &Part) -> Result<Bytes> {
-        fn raw(json: &Option<Box<str>>) -> Option<&RawValue> {
-            serde_json::from_str(json.as_deref()?).ok()
-        }
-        let failure = part.list.failure.as_ref();
-        let delay = failure.and_then(|failure| failure.retry_after);
-        let body = KeysToSend {
-            keys: Some(
-                part.keys()
-                    .map(|key| JsonKey(KeyKind::Bytes, key.into()))
-                    .collect(),
-            ),
-            ttl: part.list.ttl.map(Span),
-            lease: part.list.lease.map(|id| id.to_string()),
-            payloads: part.payloads().map(|all| all.iter().map(raw).collect()),
-            versions: part.versions().map(Vec::from_iter),
-            queue: part.list.queue.then_some(true),
-            reason: failure.and_then(|failure| failure.reason.as_deref()),
-            retry: failure.map(|_| delay.is_some()),
-            retry_after: delay.filter(|delay| Span::RANGE.contains(delay)).map(Span),
-            ..KeysToSend::default()
-        };
         let request = Request {
             idempotency_key: part.idempotency_key.as_deref(),
             may_have_landed: Some(&part.may_have_landed),
-            ..with_body(Method::POST, set, path, &body)
+            ..with_body(Method::POST, set, path, &body_of(part))
         };
         self.send(request).await
     }
 
     async fn delete(&self, set: &str, path: &str) -> Result<()> {
         let answer = self.send(request(Method::DELETE, set, path)).await?;
-        self.expected(answer.is_empty().then_some(()).ok_or(()))
+        if !answer.is_empty() {
+            return Err(self.wrong_body());
+        }
+        Ok(())
     }
+}
+
+fn body_of(part: &Part) -> KeysToSend<'_> {
+    fn raw(json: &Option<Box<str>>) -> Option<&RawValue> {
+        serde_json::from_str(json.as_deref()?).ok()
+    }
+    let keys = part.keys().map(|key| JsonKey(KeyKind::Bytes, key.into()));
+    let mut body = KeysToSend {
+        keys: Some(keys.collect()),
+        ttl: part.list.ttl.map(Span),
+        lease: part.list.lease.map(|id| id.to_string()),
+        payloads: part.payloads().map(|all| all.iter().map(raw).collect()),
+        versions: part.versions().map(Vec::from_iter),
+        ..KeysToSend::default()
+    };
+    if part.list.queue {
+        body.queue = Some(true);
+    }
+    if let Some(failure) = &part.list.failure {
+        body.reason = failure.reason.as_deref();
+        body.retry = Some(failure.retry_after.is_some());
+        // A delay that is too short for a `Span` is left out, which means at once.
+        if let Some(delay) = failure.retry_after
+            && Span::RANGE.contains(&delay)
+        {
+            body.retry_after = Some(Span(delay));
+        }
+    }
+    body
 }
 
 fn request<'a>(method: Method, set: &'a str, path: &'a str) -> Request<'a> {
     Request::new(method, Some(set), path)
 }
 
-fn with_query(path: &str, pairs: &[(&str, Option<&str>)]) -> String {
-    let given = pairs
-        .iter()
-        .filter_map(|&(name, value)| Some((name, value?)));
-    let query = form_urlencoded::Serializer::new(String::new())
-        .extend_pairs(given)
-        .finish();
-    format!("{path}?{query}").trim_end_matches('?').into()
+/// Adds the parameters that have a value to a path.
+fn with_query(path: &str, parameters: &[(&str, Option<&str>)]) -> String {
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    for (name, value) in parameters {
+        if let Some(value) = value {
+            query.append_pair(name, value);
+        }
+    }
+    match query.finish().as_str() {
+        "" => path.to_owned(),
+        query => format!("{path}?{query}"),
+    }
 }
 
 fn with_body<'a>(

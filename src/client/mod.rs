@@ -1,4 +1,7 @@
-//! The typed HTTP client.
+//! The HTTP client: the library's backend for a server.
+//!
+//! `api` builds each call's request, `transport` sends it with retries, and `answers` reads the body
+//! that comes back.
 
 mod answers;
 mod api;
@@ -134,7 +137,7 @@ impl ClientBuilder {
     /// How long the server may be silent before a try counts as failed; 30 seconds by default.
     /// Calls that scan a set, such as a count or a filtered export, wait for as long as it takes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        // A longer one would overflow the clock.
+        // A longer timeout would overflow the clock.
         self.timeout = timeout.min(*Span::RANGE.end());
         self
     }
@@ -186,29 +189,35 @@ impl ClientBuilder {
     }
 }
 
-/// With no `/` at its end. The error does not quote the text, which may hold a password.
+/// A server's URL, with no `/` at its end. The error does not quote the text, which may hold a
+/// password.
 pub fn base_url(text: &str) -> Result<String> {
     let is_plain = |url: &Url| {
         matches!(url.scheme(), "http" | "https")
             && !url.authority().contains('@')
-            && url.query().or(url.fragment()).is_none()
+            && url.query().is_none()
+            && url.fragment().is_none()
     };
-    let url = Url::parse(text).ok().filter(is_plain).ok_or_else(|| {
-        Error::Invalid(
+    match Url::parse(text) {
+        Ok(url) if is_plain(&url) => Ok(url.as_str().trim_end_matches('/').to_owned()),
+        _ => Err(Error::Invalid(
             "a server's address is a URL such as http://127.0.0.1:7331 or https://dedup.example, \
              with no user, password or query"
                 .into(),
-        )
-    })?;
-    Ok(url.as_str().trim_end_matches('/').to_owned())
+        )),
+    }
 }
 
+/// The value of the `Authorization` header for a token.
 pub fn bearer(token: &str) -> Result<HeaderValue> {
     let token = token.trim();
-    let mut value = HeaderValue::try_from(format!("Bearer {token}"))
-        .ok()
-        .filter(|_| !token.is_empty() && token.is_ascii())
-        .ok_or_else(|| Error::Invalid("a token is one line of ASCII, and not empty".into()))?;
-    value.set_sensitive(true);
-    Ok(value)
+    match HeaderValue::try_from(format!("Bearer {token}")) {
+        Ok(mut value) if !token.is_empty() && token.is_ascii() => {
+            value.set_sensitive(true);
+            Ok(value)
+        }
+        _ => Err(Error::Invalid(
+            "a token is one line of ASCII, and not empty".into(),
+        )),
+    }
 }

@@ -13,7 +13,7 @@ pub fn config(ca_pem: Option<&[u8]>) -> Result<ClientConfig> {
     match ca_pem {
         None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
         Some(pem) => {
-            _ = roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten())
+            roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
         }
     }
     if roots.is_empty() {
@@ -21,8 +21,9 @@ pub fn config(ca_pem: Option<&[u8]>) -> Result<ClientConfig> {
             "the CA's PEM text holds no certificate".into(),
         ));
     }
-    let builder =
-        ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
-    let builder = builder.map_err(|why| Error::Tls(why.to_string()))?;
+
+    let builder = ClientConfig::builder_with_provider(tls_provider())
+        .with_safe_default_protocol_versions()
+        .map_err(|why| Error::Tls(why.to_string()))?;
     Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }

@@ -32,13 +32,13 @@ pub trait Backend: Send + Sync {
         state: Option<KeyState>,
     ) -> Result<BoxStream<'static, Result<Key>>>;
 
-    async fn claim(&self, set: &str, part: Part) -> PartAnswer<ByPosition<Verdict>>;
-    async fn add(&self, set: &str, part: Part) -> PartAnswer<u64>;
-    async fn check(&self, set: &str, part: Part) -> PartAnswer<ByPosition<bool>>;
-    async fn remove(&self, set: &str, part: Part) -> PartAnswer<u64>;
-    async fn ack(&self, set: &str, part: Part) -> PartAnswer<u64>;
-    async fn fail(&self, set: &str, part: Part) -> PartAnswer<u64>;
-    async fn requeue(&self, set: &str, part: Part) -> PartAnswer<u64>;
+    async fn claim(&self, set: &str, part: Part) -> Result<PartAnswer<ByPosition<Verdict>>>;
+    async fn add(&self, set: &str, part: Part) -> Result<PartAnswer<u64>>;
+    async fn check(&self, set: &str, part: Part) -> Result<PartAnswer<ByPosition<bool>>>;
+    async fn remove(&self, set: &str, part: Part) -> Result<PartAnswer<u64>>;
+    async fn ack(&self, set: &str, part: Part) -> Result<PartAnswer<u64>>;
+    async fn fail(&self, set: &str, part: Part) -> Result<PartAnswer<u64>>;
+    async fn requeue(&self, set: &str, part: Part) -> Result<PartAnswer<u64>>;
     async fn requeue_selected(&self, set: &str, selection: &Selection) -> Result<u64>;
     async fn remove_prefix(&self, set: &str, prefix: &str) -> Result<u64>;
 
@@ -55,16 +55,25 @@ pub trait Backend: Send + Sync {
     async fn set_aside(&self, set: &str, from: Vec<u8>, limit: NonZeroU64) -> Result<Page>;
 }
 
-/// Keys that are set aside, and where the next page starts.
-pub type Page = (Vec<SetAside>, Option<Vec<u8>>);
+/// One page of the keys that are set aside.
+pub struct Page {
+    pub keys: Vec<SetAside>,
+    /// Where the next page starts, unless this is the last.
+    pub next: Option<Vec<u8>>,
+}
 
-/// Positions count from the start of the part.
-pub type PartAnswer<T> = Result<(T, Vec<Rejected>)>;
+/// The answer to the keys of one request. Positions count from the start of the part.
+pub struct PartAnswer<T> {
+    pub value: T,
+    pub rejected: Vec<Rejected>,
+}
 
-/// The keys of one call, and the terms on which they are sent.
+/// The keys of one call, and the options that are sent with them.
 #[derive(Default)]
 pub struct KeyList {
+    /// All keys, one after another.
     bytes: Vec<u8>,
+    /// Where each key ends in `bytes`.
     ends: Vec<usize>,
     /// JSON text for each key, or empty if none has any.
     payloads: Vec<Option<Box<str>>>,
@@ -76,11 +85,12 @@ pub struct KeyList {
 }
 
 impl KeyList {
+    /// A list of plain keys.
     pub fn of(keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
         Self::to_report(keys)
     }
 
-    /// With the keys' payloads and versions.
+    /// A list with the keys' payloads and versions.
     pub fn to_claim(keys: impl IntoIterator<Item: AsWork>) -> Self {
         let mut list = Self::default();
         for key in keys {
@@ -91,15 +101,19 @@ impl KeyList {
             }
             list.push(key, work);
         }
+
         if !list.payloads.is_empty() {
             list.payloads.resize(list.count(), None);
         }
-        list.versions
-            .take_if(|all| (0..all.positions()).all(|at| all.get(at).is_none()));
+        if let Some(versions) = &list.versions
+            && (0..versions.positions()).all(|at| versions.get(at).is_none())
+        {
+            list.versions = None;
+        }
         list
     }
 
-    /// With the versions that an acknowledgement or a failure is about.
+    /// A list with the versions that an acknowledgement or a failure is about.
     pub fn to_report(keys: impl IntoIterator<Item: AsWork>) -> Self {
         let mut list = Self::default();
         for key in keys {
@@ -124,7 +138,7 @@ impl KeyList {
     }
 
     fn key(&self, index: usize) -> &[u8] {
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        let start = if index == 0 { 0 } else { self.ends[index - 1] };
         &self.bytes[start..self.ends[index]]
     }
 
@@ -135,7 +149,7 @@ impl KeyList {
         self.key(index).len() + payload.map_or(0, str::len) + version.map_or(0, str::len)
     }
 
-    /// Equal for lists that make the same claims.
+    /// A hash that is equal for lists that make the same claims.
     pub fn digest(&self) -> u128 {
         let mut hasher = Xxh3Default::new();
         let versions = self.versions.as_ref().map(Versions::digest);
@@ -151,7 +165,8 @@ pub struct Part {
     pub list: Arc<KeyList>,
     pub range: Range<usize>,
     pub idempotency_key: Option<String>,
-    /// Kept by a backend whose limits can change between two tries.
+    /// Whether any try of this part may have been carried out. Only the client sets it, since only a
+    /// server's limits can change between two tries.
     #[cfg_attr(
         not(feature = "client"),
         expect(dead_code, reason = "only a client loses answers")
@@ -166,7 +181,12 @@ impl Part {
 
     /// JSON text for each key.
     pub fn payloads(&self) -> Option<&[Option<Box<str>>]> {
-        self.list.payloads.get(self.range.clone())
+        let payloads = &self.list.payloads;
+        debug_assert!(
+            payloads.is_empty() || payloads.len() == self.list.count(),
+            "a list has a payload slot for every key or for none"
+        );
+        payloads.get(self.range.clone())
     }
 
     pub fn versions(&self) -> Option<impl Iterator<Item = Option<&str>>> {

@@ -9,11 +9,15 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::backend::KeyList;
 use super::keys::{Claimed, Counted};
+use super::parts::SendPart;
 use super::set::{Session, Set, check_limit, check_ttl};
 use super::unanswered::Tries;
 use super::work::{AsWork, Failure, Work};
 use crate::model::{self, LeaseId};
 use crate::{Error, Result};
+
+/// A lease is renewed this often within its `ttl`, so that it survives a renewal that fails.
+const RENEWALS_PER_TTL: u32 = 3;
 
 /// Lets work outlive its worker. [`Set::work`] manages one for you.
 ///
@@ -33,16 +37,14 @@ pub struct Lease {
 impl Set {
     /// Opens a lease, which lapses once `ttl` has passed without a renewal.
     pub async fn lease(&self, ttl: Duration) -> Result<Lease> {
-        let id = self
-            .session
-            .backend
-            .open_lease(&self.name, check_ttl(ttl)?)
-            .await?;
+        check_ttl(ttl)?;
+        let id = self.session.backend.open_lease(&self.name, ttl).await?;
+        let period = ttl / RENEWALS_PER_TTL;
         let session = Arc::downgrade(&self.session);
         Ok(Lease {
             set: self.clone(),
             id,
-            renewals: tokio::spawn(renew(session, self.name.clone(), id, ttl / 3)),
+            renewals: tokio::spawn(renew(session, self.name.clone(), id, period)),
         })
     }
 }
@@ -58,7 +60,8 @@ impl Lease {
     /// Takes up to `limit` reclaimable keys. Each goes to exactly one caller.
     /// Like a claim, a call that failed or was cancelled is safe to repeat.
     pub async fn reclaim(&self, limit: usize) -> Result<Vec<Work>> {
-        let (Set { session, name, .. }, limit) = (&self.set, check_limit(limit)?);
+        let limit = check_limit(limit)?;
+        let Set { session, name, .. } = &self.set;
         let digest = || self.set.digest(format_args!("reclaim {} {limit}", self.id));
         let send = |tries: Arc<Tries>| async move {
             let key = &tries.idempotency_key;
@@ -94,10 +97,10 @@ impl Lease {
         mut list: KeyList,
         failure: model::Failure,
     ) -> Result<Counted> {
-        (list.lease, list.failure) = (Some(self.id), Some(failure));
-        self.set
-            .send_counted(list, |backend, set, part| backend.fail(set, part))
-            .await
+        list.lease = Some(self.id);
+        list.failure = Some(failure);
+        let request: SendPart<_> = |backend, set, part| backend.fail(set, part);
+        Ok(self.set.send(list, request).await?.counted())
     }
 }
 
@@ -122,7 +125,7 @@ async fn renew(session: Weak<Session>, set: Arc<str>, lease: LeaseId, period: Du
         let Some(session) = session.upgrade() else {
             return;
         };
-        // With a timeout, so that a hung connection leaves time for another try.
+        // The timeout leaves time for another try if a connection hangs.
         let renewed = timeout(period, session.backend.renew_lease(&set, lease)).await;
         if let Ok(Err(Error::LeaseLapsed | Error::UnknownSet(_))) = renewed {
             return;

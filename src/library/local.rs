@@ -21,12 +21,25 @@ use crate::service::{
 use crate::{Error, Result};
 
 pub struct LocalBackend {
-    pub service: Service,
-    /// Another process may have the folder by then, so even reads would be stale.
-    pub closed: AtomicBool,
+    service: Service,
+    /// Every call fails after `close`. Another process may have the folder by then, so even reads
+    /// would be stale.
+    closed: AtomicBool,
 }
 
 impl LocalBackend {
+    pub fn new(service: Service) -> Self {
+        Self {
+            service,
+            closed: AtomicBool::new(false),
+        }
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        self.closed.store(true, Ordering::SeqCst);
+        self.service.close().await
+    }
+
     fn service(&self) -> Result<&Service> {
         if self.closed.load(Ordering::SeqCst) {
             return Err(Error::Invalid("the store has been closed".into()));
@@ -46,7 +59,8 @@ impl Backend for LocalBackend {
     }
 
     async fn put_set(&self, set: &str, change: SetChange) -> Result<SetInfo> {
-        Ok(self.service()?.put_set(Role::Admin, set, change).await?.1)
+        let (_, info) = self.service()?.put_set(Role::Admin, set, change).await?;
+        Ok(info)
     }
 
     async fn delete_set(&self, set: &str) -> Result<()> {
@@ -59,11 +73,12 @@ impl Backend for LocalBackend {
 
     async fn count(&self, set: &str, prefix: &str) -> Result<u64> {
         let count = self.find(set).await?.count(Some(prefix)).await;
-        count.map_err(as_a_client_hears)
+        count.map_err(as_public_error)
     }
 
     async fn hosts(&self, set: &str, limit: NonZeroU64) -> Result<Vec<HostCount>> {
-        Ok(self.find(set).await?.hosts(Some(limit)).await?.0)
+        let (hosts, _permit) = self.find(set).await?.hosts(Some(limit)).await?;
+        Ok(hosts)
     }
 
     async fn export(
@@ -75,42 +90,44 @@ impl Backend for LocalBackend {
         let set = self.find(set).await?;
         let kind = set.key_kind();
         let each = move |keys: Vec<_>| stream::iter(keys).map(move |key| Ok(as_sent(kind, key)));
-        let chunks = set.export(prefix, state).await.map_err(as_a_client_hears)?;
+        let chunks = set.export(prefix, state).await.map_err(as_public_error)?;
         Ok(chunks.map_ok(each).try_flatten().boxed())
     }
 
-    async fn claim(&self, set: &str, mut part: Part) -> PartAnswer<ByPosition<Verdict>> {
-        let (set, key) = (self.find(set).await?, part.idempotency_key.take());
-        set.claim(part, key.as_deref().map(str::as_bytes))
+    async fn claim(&self, set: &str, mut part: Part) -> Result<PartAnswer<ByPosition<Verdict>>> {
+        let set = self.find(set).await?;
+        let idempotency_key = part.idempotency_key.take();
+        set.claim(part, idempotency_key.as_deref().map(str::as_bytes))
             .await
-            .map(unpack)
+            .map(part_answer)
     }
 
-    async fn add(&self, set: &str, mut part: Part) -> PartAnswer<u64> {
-        let (set, key) = (self.find(set).await?, part.idempotency_key.take());
-        set.add(part, key.as_deref().map(str::as_bytes))
+    async fn add(&self, set: &str, mut part: Part) -> Result<PartAnswer<u64>> {
+        let set = self.find(set).await?;
+        let idempotency_key = part.idempotency_key.take();
+        set.add(part, idempotency_key.as_deref().map(str::as_bytes))
             .await
-            .map(unpack)
+            .map(part_answer)
     }
 
-    async fn check(&self, set: &str, part: Part) -> PartAnswer<ByPosition<bool>> {
-        self.find(set).await?.check(part).await.map(unpack)
+    async fn check(&self, set: &str, part: Part) -> Result<PartAnswer<ByPosition<bool>>> {
+        self.find(set).await?.check(part).await.map(part_answer)
     }
 
-    async fn remove(&self, set: &str, part: Part) -> PartAnswer<u64> {
-        self.find(set).await?.remove(part).await.map(unpack)
+    async fn remove(&self, set: &str, part: Part) -> Result<PartAnswer<u64>> {
+        self.find(set).await?.remove(part).await.map(part_answer)
     }
 
-    async fn ack(&self, set: &str, part: Part) -> PartAnswer<u64> {
-        self.find(set).await?.ack(part).await.map(unpack)
+    async fn ack(&self, set: &str, part: Part) -> Result<PartAnswer<u64>> {
+        self.find(set).await?.ack(part).await.map(part_answer)
     }
 
-    async fn fail(&self, set: &str, part: Part) -> PartAnswer<u64> {
-        self.find(set).await?.fail(part).await.map(unpack)
+    async fn fail(&self, set: &str, part: Part) -> Result<PartAnswer<u64>> {
+        self.find(set).await?.fail(part).await.map(part_answer)
     }
 
-    async fn requeue(&self, set: &str, part: Part) -> PartAnswer<u64> {
-        self.find(set).await?.requeue(part).await.map(unpack)
+    async fn requeue(&self, set: &str, part: Part) -> Result<PartAnswer<u64>> {
+        self.find(set).await?.requeue(part).await.map(part_answer)
     }
 
     async fn requeue_selected(&self, set: &str, selection: &Selection) -> Result<u64> {
@@ -119,7 +136,7 @@ impl Backend for LocalBackend {
 
     async fn remove_prefix(&self, set: &str, prefix: &str) -> Result<u64> {
         let removed = self.find(set).await?.remove_prefix(prefix).await;
-        removed.map_err(as_a_client_hears)
+        removed.map_err(as_public_error)
     }
 
     async fn open_lease(&self, set: &str, ttl: Duration) -> Result<LeaseId> {
@@ -127,7 +144,8 @@ impl Backend for LocalBackend {
     }
 
     async fn renew_lease(&self, set: &str, lease: LeaseId) -> Result<()> {
-        self.find(set).await?.renew_lease(lease).await.map(drop)
+        self.find(set).await?.renew_lease(lease).await?;
+        Ok(())
     }
 
     async fn release_lease(&self, set: &str, lease: LeaseId) -> Result<()> {
@@ -144,8 +162,9 @@ impl Backend for LocalBackend {
         limit: NonZeroU64,
         idempotency_key: &str,
     ) -> Result<Vec<Work>> {
-        let (set, key) = (self.find(set).await?, idempotency_key.as_bytes());
-        let (keys, _permit) = set.reclaim(lease, Some(limit), Some(key)).await?;
+        let set = self.find(set).await?;
+        let idempotency_key = Some(idempotency_key.as_bytes());
+        let (keys, _permit) = set.reclaim(lease, Some(limit), idempotency_key).await?;
         Ok(keys
             .into_iter()
             .map(|key| work(set.key_kind(), key))
@@ -160,7 +179,10 @@ impl Backend for LocalBackend {
             reason: key.reason.take().map(String::from),
             work: work(set.key_kind(), key),
         });
-        Ok((keys.collect(), page.next))
+        Ok(Page {
+            keys: keys.collect(),
+            next: page.next,
+        })
     }
 }
 
@@ -186,35 +208,43 @@ impl KeySource for Part {
                 builder.push(key);
             }
         }
-        let failure = self.list.failure.as_ref();
-        Ok(KeysRequest {
+
+        let mut request = KeysRequest {
             keys: builder.finish(),
             ttl: self.list.ttl,
             lease: self.list.lease.map(|id| id.to_string()),
             queue: self.list.queue,
             payloads: self.payloads().map(Vec::from),
             versions: self.versions().map(FromIterator::from_iter),
-            reason: failure.and_then(|failure| failure.reason.clone()),
-            retry_after: failure
-                .and_then(|failure| failure.retry_after)
-                .unwrap_or_default(),
-            no_retry: failure.is_some_and(|failure| failure.retry_after.is_none()),
             ..KeysRequest::default()
-        })
+        };
+        if let Some(failure) = &self.list.failure {
+            request.reason = failure.reason.clone();
+            match failure.retry_after {
+                Some(delay) => request.retry_after = delay,
+                None => request.no_retry = true,
+            }
+        }
+        Ok(request)
     }
 }
 
-fn as_a_client_hears(error: Error) -> Error {
+/// Replaces the hidden variant with the one that a client gets for the same prefix.
+fn as_public_error(error: Error) -> Error {
     match error {
         Error::AmbiguousPrefix => Error::Invalid(error.to_string()),
         _ => error,
     }
 }
 
-fn unpack<T>(answer: Answer<T>) -> (T, Vec<crate::Rejected>) {
-    (answer.value, answer.keys.rejected().to_vec())
+fn part_answer<T>(answer: Answer<T>) -> PartAnswer<T> {
+    PartAnswer {
+        value: answer.value,
+        rejected: answer.keys.rejected().to_vec(),
+    }
 }
 
+/// A stored key as a program spells it, which for an integer is its decimal digits.
 fn as_sent(kind: KeyKind, stored: Vec<u8>) -> Key {
     match (kind, integer::from_stored(&stored)) {
         (KeyKind::Integer, Some(number)) => Key(number.to_string().into()),

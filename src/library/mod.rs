@@ -1,4 +1,7 @@
 //! The API for Rust programs. One [`Set`] type works on a folder or on a server, through a backend.
+//!
+//! A call on a set gathers its keys in a `KeyList`, which `parts` sends to the `Backend` one request
+//! at a time. `local` is the backend for a folder, and `crate::client` is the one for a server.
 
 pub mod backend;
 mod keys;

@@ -17,10 +17,25 @@ use crate::{Error, Result};
 pub const PART_KEYS: usize = 10_000;
 const PART_BYTES: usize = 4 << 20;
 
-pub type SendPart<T> = for<'a> fn(&'a dyn Backend, &'a str, Part) -> BoxFuture<'a, PartAnswer<T>>;
+/// The method of a backend that each part of a list is sent to.
+pub type SendPart<T> =
+    for<'a> fn(&'a dyn Backend, &'a str, Part) -> BoxFuture<'a, Result<PartAnswer<T>>>;
 
-/// Sends a list in order, halving any part that is past a limit. A repeated call sends the same
-/// parts, so that each is a retry.
+/// The answers to all parts of a list.
+pub struct ListAnswer<T> {
+    parts: Vec<AnsweredPart<T>>,
+    /// Positions count from the start of the list.
+    rejected: Vec<Rejected>,
+}
+
+struct AnsweredPart<T> {
+    key_count: usize,
+    /// `None` for a single key that was too large to send.
+    value: Option<T>,
+}
+
+/// Sends a list in order, halving any part that is past a limit. A claim has `tries`, with which a
+/// repeated call sends the same parts, so that each is a retry.
 pub async fn send<T>(
     backend: &dyn Backend,
     set: &str,
@@ -28,114 +43,146 @@ pub async fn send<T>(
     tries: Option<Arc<Tries>>,
     request: SendPart<T>,
 ) -> Result<ListAnswer<T>> {
-    let mut sent = ListAnswer {
+    let mut answer = ListAnswer {
         parts: Vec::new(),
         rejected: Vec::new(),
     };
+    // A stack, with the next part on top.
     let mut waiting = split(&list);
     waiting.reverse();
     while let Some(range) = waiting.pop() {
-        let (start, length) = (range.start, range.len());
-        let halves = [start + length / 2..range.end, start..start + length / 2];
-        let state = tries.as_ref().map(|tries| {
-            let mut parts = tries.parts.lock();
-            let state = parts.entry(range.clone());
-            state
-                .or_insert_with(|| PartState::Sent(Arc::default()))
-                .clone()
-        });
-        let may_have_landed = match state {
+        let may_have_landed = match tries.as_ref().map(|tries| tries.state_of(&range)) {
             Some(PartState::Halved) => {
-                waiting.extend(halves);
+                push_halves(&mut waiting, range);
                 continue;
             }
-            Some(PartState::Sent(may_have_landed)) => may_have_landed,
+            Some(PartState::Sent { may_have_landed }) => may_have_landed,
             None => Arc::default(),
         };
         let part = Part {
             list: list.clone(),
             range: range.clone(),
-            // Two parts may hold the same keys, and the second must not pass for a retry.
-            idempotency_key: tries
-                .as_ref()
-                .map(|tries| format!("{}.{start}", tries.idempotency_key)),
+            idempotency_key: tries.as_ref().map(|tries| tries.key_of(&range)),
             may_have_landed: may_have_landed.clone(),
         };
-        let (value, rejected) = match request(backend, set, part).await {
-            Ok((value, rejected)) => (Some(value), rejected),
+
+        match request(backend, set, part).await {
+            Ok(part_answer) => answer.push(range, part_answer)?,
             Err(Error::TooLarge(why)) if tries.is_some() && may_have_landed.load(Relaxed) => {
                 return Err(Error::TooLarge(format!(
                     "an earlier try may have claimed these keys, and smaller parts would call \
-                         them duplicates, so repeat the call once the server takes it whole: {why}"
+                     them duplicates, so repeat the call once the server takes it whole: {why}"
                 )));
             }
-            Err(Error::TooLarge(_)) if length > 1 => {
+            Err(Error::TooLarge(_)) if range.len() > 1 => {
                 if let Some(tries) = &tries {
-                    tries.parts.lock().insert(range, PartState::Halved);
+                    tries.mark_halved(&range);
                 }
-                waiting.extend(halves);
-                continue;
+                push_halves(&mut waiting, range);
             }
-            Err(Error::TooLarge(why)) => (
-                None,
-                vec![Rejected {
-                    index: 0,
-                    detail: why.into(),
-                }],
-            ),
+            Err(Error::TooLarge(why)) => answer.push_too_large(range.start, why),
             Err(error) => return Err(error),
-        };
-        for Rejected { index, detail } in rejected {
-            let index = range.clone().nth(index).ok_or_else(misaligned)?;
-            sent.rejected.push(Rejected { index, detail });
         }
-        sent.parts.push((length, value));
     }
-    Ok(sent)
-}
 
-/// The answers to a list.
-pub struct ListAnswer<T> {
-    /// Each part's number of keys and its answer; `None` for one key that was too large to send.
-    parts: Vec<(usize, Option<T>)>,
-    rejected: Vec<Rejected>,
+    debug_assert_eq!(
+        answer
+            .parts
+            .iter()
+            .map(|part| part.key_count)
+            .sum::<usize>(),
+        list.count(),
+        "each key of a list is in exactly one answered part"
+    );
+    Ok(answer)
 }
 
 fn split(list: &KeyList) -> Vec<Range<usize>> {
-    let (mut parts, mut start, mut bytes) = (Vec::new(), 0, 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
+    let mut bytes = 0;
     for index in 0..list.count() {
         bytes += list.size_of(index);
         let end = index + 1;
         if end - start == PART_KEYS || bytes >= PART_BYTES || end == list.count() {
             parts.push(start..end);
-            (start, bytes) = (end, 0);
+            start = end;
+            bytes = 0;
         }
     }
     parts
 }
 
-pub fn counted(ListAnswer { parts, rejected }: ListAnswer<u64>) -> Counted {
-    let count = parts.into_iter().filter_map(|(_, count)| count).sum();
-    Counted { count, rejected }
+/// Puts the halves of a part on the stack, with the first on top.
+fn push_halves(waiting: &mut Vec<Range<usize>>, range: Range<usize>) {
+    debug_assert!(range.len() > 1, "both halves of a part hold keys");
+    let middle = range.start + range.len() / 2;
+    waiting.push(middle..range.end);
+    waiting.push(range.start..middle);
 }
 
-/// A wrong "duplicate" loses a page, so an answer that does not line up is an error.
-pub fn by_position<T>(sent: ListAnswer<ByPosition<T>>) -> Result<Vec<Result<T, Rejected>>> {
-    let (mut answers, mut rejected) = (Vec::new(), sent.rejected.into_iter());
-    for (length, flags) in sent.parts {
-        let flags = flags.unwrap_or_else(|| vec![None]);
-        if flags.len() != length {
-            return Err(misaligned());
+impl<T> ListAnswer<T> {
+    fn push(&mut self, range: Range<usize>, answer: PartAnswer<T>) -> Result<()> {
+        for Rejected { index, detail } in answer.rejected {
+            if index >= range.len() {
+                return Err(misaligned());
+            }
+            let index = range.start + index;
+            self.rejected.push(Rejected { index, detail });
         }
-        for flag in flags {
-            answers.push(match flag {
-                Some(flag) => Ok(flag),
-                None => Err((rejected.next().filter(|key| key.index == answers.len()))
-                    .ok_or_else(misaligned)?),
-            });
+        self.parts.push(AnsweredPart {
+            key_count: range.len(),
+            value: Some(answer.value),
+        });
+        Ok(())
+    }
+
+    /// Rejects a key that is past a limit even in a part of its own.
+    fn push_too_large(&mut self, index: usize, why: String) {
+        self.rejected.push(Rejected {
+            index,
+            detail: why.into(),
+        });
+        self.parts.push(AnsweredPart {
+            key_count: 1,
+            value: None,
+        });
+    }
+}
+
+impl ListAnswer<u64> {
+    pub fn counted(self) -> Counted {
+        Counted {
+            count: self.parts.iter().filter_map(|part| part.value).sum(),
+            rejected: self.rejected,
         }
     }
-    Ok(answers)
+}
+
+impl<T> ListAnswer<ByPosition<T>> {
+    /// One answer for each key. A wrong "duplicate" loses a page, so answers that do not line up
+    /// with the keys are an error.
+    pub fn by_position(self) -> Result<Vec<Result<T, Rejected>>> {
+        let mut answers = Vec::new();
+        let mut rejected = self.rejected.into_iter();
+        for part in self.parts {
+            let values = part.value.unwrap_or_else(|| vec![None]);
+            if values.len() != part.key_count {
+                return Err(misaligned());
+            }
+            for value in values {
+                let answer = match value {
+                    Some(value) => Ok(value),
+                    None => match rejected.next() {
+                        Some(key) if key.index == answers.len() => Err(key),
+                        _ => return Err(misaligned()),
+                    },
+                };
+                answers.push(answer);
+            }
+        }
+        Ok(answers)
+    }
 }
 
 fn misaligned() -> Error {

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::backend::{Backend, KeyList};
 use super::keys::{Claimed, Counted, Key};
-use super::parts::{self, ListAnswer, PART_KEYS, SendPart, by_position, counted};
+use super::parts::{self, ListAnswer, PART_KEYS, SendPart};
 use super::unanswered::Unanswered;
 use super::work::{AsWork, SetAside};
 use crate::engine::{Params, Verdict};
@@ -36,7 +36,8 @@ impl<B: Backend + 'static> Session<B> {
 
     pub async fn set(self: &Arc<Self>, name: &str) -> Result<Set> {
         check_name(name)?;
-        Ok(self.handle(name, self.backend.set(name).await?))
+        let info = self.backend.set(name).await?;
+        Ok(self.handle(name, info))
     }
 
     pub async fn put_set(self: &Arc<Self>, name: &str, change: SetChange) -> Result<Set> {
@@ -48,7 +49,8 @@ impl<B: Backend + 'static> Session<B> {
         if change.fpr.is_some_and(|rate| !rate.0.is_finite()) {
             return Err(Error::Invalid("`fpr` is not a finite number".into()));
         }
-        Ok(self.handle(name, self.backend.put_set(name, change).await?))
+        let info = self.backend.put_set(name, change).await?;
+        Ok(self.handle(name, info))
     }
 
     pub async fn delete_set(&self, name: &str) -> Result<()> {
@@ -103,10 +105,8 @@ impl Set {
     /// Claims keys, and counts the new ones.
     pub async fn add(&self, keys: impl IntoIterator<Item: AsWork>) -> Result<Counted> {
         let request: SendPart<_> = |backend, set, part| backend.add(set, part);
-        Ok(counted(
-            self.send_claim("add", KeyList::to_claim(keys), request)
-                .await?,
-        ))
+        let list = KeyList::to_claim(keys);
+        Ok(self.send_claim("add", list, request).await?.counted())
     }
 
     /// Says for each key sent whether it is stored. It is exact, and changes nothing.
@@ -115,24 +115,13 @@ impl Set {
         keys: impl IntoIterator<Item: AsRef<[u8]>>,
     ) -> Result<Vec<Result<bool, Rejected>>> {
         let request: SendPart<_> = |backend, set, part| backend.check(set, part);
-        by_position(
-            parts::send(
-                &self.session.backend,
-                &self.name,
-                KeyList::of(keys).into(),
-                None,
-                request,
-            )
-            .await?,
-        )
+        self.send(KeyList::of(keys), request).await?.by_position()
     }
 
     /// Forgets keys, so that they are new again, and counts those that were stored.
     pub async fn remove(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        self.send_counted(KeyList::of(keys), |backend, set, part| {
-            backend.remove(set, part)
-        })
-        .await
+        let request: SendPart<_> = |backend, set, part| backend.remove(set, part);
+        Ok(self.send(KeyList::of(keys), request).await?.counted())
     }
 
     /// Forgets every key under a prefix, and counts them. A server wants its admin token for this.
@@ -143,26 +132,28 @@ impl Set {
     /// Finishes keys, whoever holds them now, and counts those that were unfinished. A
     /// [`Work`](crate::Work) counts only if its key still has its version.
     pub async fn ack(&self, keys: impl IntoIterator<Item: AsWork>) -> Result<Counted> {
-        self.send_counted(KeyList::to_report(keys), |backend, set, part| {
-            backend.ack(set, part)
-        })
-        .await
+        let request: SendPart<_> = |backend, set, part| backend.ack(set, part);
+        Ok(self
+            .send(KeyList::to_report(keys), request)
+            .await?
+            .counted())
     }
 
     /// Lists up to `limit` keys that are set aside; `usize::MAX` lists all. A server wants its
     /// admin token for this.
     pub async fn set_aside(&self, limit: usize) -> Result<Vec<SetAside>> {
         check_limit(limit)?;
-        let (mut all, mut from) = (Vec::new(), Some(Vec::new()));
-        while let Some(position) = from.take().filter(|_| all.len() < limit) {
+        let backend = &self.session.backend;
+        let mut all = Vec::new();
+        let mut from = Vec::new();
+        while all.len() < limit {
             let wanted = check_limit(PART_KEYS.min(limit - all.len()))?;
-            let (page, next) = self
-                .session
-                .backend
-                .set_aside(&self.name, position, wanted)
-                .await?;
-            all.extend(page);
-            from = next;
+            let page = backend.set_aside(&self.name, from, wanted).await?;
+            all.extend(page.keys);
+            match page.next {
+                Some(next) => from = next,
+                None => break,
+            }
         }
         Ok(all)
     }
@@ -170,10 +161,8 @@ impl Set {
     /// Makes those of the keys that are set aside reclaimable again, with their payloads and with
     /// no attempts, and counts them.
     pub async fn requeue(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        self.send_counted(KeyList::of(keys), |backend, set, part| {
-            backend.requeue(set, part)
-        })
-        .await
+        let request: SendPart<_> = |backend, set, part| backend.requeue(set, part);
+        Ok(self.send(KeyList::of(keys), request).await?.counted())
     }
 
     /// Requeues the keys that were set aside for any of these reasons, and counts them.
@@ -181,7 +170,11 @@ impl Set {
         &self,
         reasons: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<u64> {
-        let reason = |text: &str| (!text.is_empty()).then(|| text.into());
+        // The empty reason selects the keys that have none.
+        let reason = |text: &str| match text {
+            "" => None,
+            text => Some(text.into()),
+        };
         let reasons = reasons.into_iter().map(|text| reason(text.as_ref()));
         let selection = Selection::Reasons(reasons.collect());
         self.session
@@ -246,7 +239,10 @@ impl Set {
 
     pub(super) async fn claim_list(&self, list: KeyList) -> Result<Vec<Claimed>> {
         let request: SendPart<_> = |backend, set, part| backend.claim(set, part);
-        let answers = by_position(self.send_claim("claim", list, request).await?)?;
+        let answers = self
+            .send_claim("claim", list, request)
+            .await?
+            .by_position()?;
         let claimed = answers.into_iter().map(|answer| match answer {
             Ok(Verdict::New) => Claimed::New,
             Ok(Verdict::Changed) => Claimed::Changed,
@@ -261,21 +257,14 @@ impl Set {
         self.claim_list(list).await
     }
 
-    pub(super) async fn send_counted(
+    /// Sends a list that needs no idempotency key.
+    pub(super) async fn send<T>(
         &self,
         list: KeyList,
-        request: SendPart<u64>,
-    ) -> Result<Counted> {
-        Ok(counted(
-            parts::send(
-                &self.session.backend,
-                &self.name,
-                list.into(),
-                None,
-                request,
-            )
-            .await?,
-        ))
+        request: SendPart<T>,
+    ) -> Result<ListAnswer<T>> {
+        let backend = &self.session.backend;
+        parts::send(backend, &self.name, list.into(), None, request).await
     }
 
     /// Identifies a call on this set, to [`Unanswered`].
@@ -283,24 +272,18 @@ impl Set {
         xxh3_128(format!("{} {call}", self.name).as_bytes())
     }
 
+    /// Sends a list whose answer must survive a failure: a repeat of the call becomes its retry.
     async fn send_claim<T>(
         &self,
-        name: &str,
+        operation: &str,
         mut list: KeyList,
         request: SendPart<T>,
     ) -> Result<ListAnswer<T>> {
         list.ttl = self.ttl.map(check_ttl).transpose()?;
         let list = Arc::new(list);
-        let digest = || self.digest(format_args!("{name} {}", list.digest()));
-        let send = |tries| {
-            parts::send(
-                &self.session.backend,
-                &self.name,
-                list.clone(),
-                Some(tries),
-                request,
-            )
-        };
+        let digest = || self.digest(format_args!("{operation} {}", list.digest()));
+        let backend = &self.session.backend;
+        let send = |tries| parts::send(backend, &self.name, list.clone(), Some(tries), request);
         self.session.unanswered.run(digest, send).await
     }
 }
@@ -312,11 +295,12 @@ impl fmt::Debug for Set {
 }
 
 pub(super) fn check_ttl(ttl: Duration) -> Result<Duration> {
-    let invalid = || Error::Invalid(format!("a `ttl` is from 1 ms to 100 years, not {ttl:?}"));
-    Span::RANGE
-        .contains(&ttl)
-        .then_some(ttl)
-        .ok_or_else(invalid)
+    if !Span::RANGE.contains(&ttl) {
+        return Err(Error::Invalid(format!(
+            "a `ttl` is from 1 ms to 100 years, not {ttl:?}"
+        )));
+    }
+    Ok(ttl)
 }
 
 pub(super) fn check_limit(limit: usize) -> Result<NonZeroU64> {

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::local::LocalBackend;
@@ -31,10 +30,12 @@ impl Store {
 
     /// Like [`open`](Self::open), with other than the default options.
     pub async fn open_with(dir: impl AsRef<Path>, options: EngineOptions) -> Result<Self> {
-        let (dir, memory) = (dir.as_ref().to_owned(), options.requests);
+        let dir = dir.as_ref().to_owned();
+        let memory = options.requests;
         let engine = blocking(move || EmbeddedEngine::open(&dir, options)).await?;
         // No holder of an earlier lease can reach the folder while this process has it.
         engine.lapse_leases();
+
         // The program's own calls wait their turn instead of being refused.
         let limits = Limits {
             max_key_bytes: Limits::MAX_KEY_BYTES,
@@ -42,10 +43,8 @@ impl Store {
             max_keys: Limits::MAX_KEYS,
             overload_timeout: Duration::MAX,
         };
-        Ok(Self(Session::new(LocalBackend {
-            service: Service::new(Arc::new(engine), limits, memory),
-            closed: AtomicBool::new(false),
-        })))
+        let service = Service::new(Arc::new(engine), limits, memory);
+        Ok(Self(Session::new(LocalBackend::new(service))))
     }
 
     /// A set that exists. Any other name is [`Error::UnknownSet`](crate::Error::UnknownSet).
@@ -66,8 +65,7 @@ impl Store {
     /// Saves the filters, which makes the next start quicker, and unlocks the folder. Later calls
     /// on its sets fail. Without this, the folder is unlocked when the last of its sets is dropped.
     pub async fn close(self) -> Result<()> {
-        self.0.backend.closed.store(true, Ordering::SeqCst);
-        self.0.backend.service.close().await
+        self.0.backend.close().await
     }
 }
 

@@ -14,26 +14,58 @@ use parking_lot::Mutex;
 use crate::util::random;
 use crate::{Error, Result};
 
-/// The oldest are forgotten past this many.
+/// The oldest calls are forgotten past this many.
 const REMEMBERED_CALLS: usize = 10_000;
 
 /// What a call shares with its repeats.
 pub struct Tries {
     pub idempotency_key: String,
-    pub parts: Mutex<HashMap<Range<usize>, PartState>>,
+    parts: Mutex<HashMap<Range<usize>, PartState>>,
 }
 
 /// What became of a part. Its retry id depends on its keys, so a repeat must send the same parts.
 #[derive(Clone)]
 pub enum PartState {
+    /// The part was past a limit, so its halves are sent in its place.
     Halved,
-    /// With whether any try may have stored its keys.
-    Sent(Arc<AtomicBool>),
+    Sent {
+        /// Whether any try may have stored the part's keys.
+        may_have_landed: Arc<AtomicBool>,
+    },
 }
 
-/// Each call's digest and tries, oldest first.
+impl Tries {
+    /// The idempotency key of a part. Two parts may hold the same keys, and the second must not pass
+    /// for a retry.
+    pub fn key_of(&self, part: &Range<usize>) -> String {
+        format!("{}.{}", self.idempotency_key, part.start)
+    }
+
+    /// The state of a part that is about to be sent. A new part is recorded as sent.
+    pub fn state_of(&self, part: &Range<usize>) -> PartState {
+        let first_try = || PartState::Sent {
+            may_have_landed: Arc::default(),
+        };
+        let mut parts = self.parts.lock();
+        parts.entry(part.clone()).or_insert_with(first_try).clone()
+    }
+
+    pub fn mark_halved(&self, part: &Range<usize>) {
+        self.parts.lock().insert(part.clone(), PartState::Halved);
+    }
+}
+
+/// The calls that failed or were cancelled, and have not been repeated yet.
 #[derive(Default)]
-pub struct Unanswered(Mutex<VecDeque<(u128, Arc<Tries>)>>);
+pub struct Unanswered {
+    /// Oldest first.
+    calls: Mutex<VecDeque<UnansweredCall>>,
+}
+
+struct UnansweredCall {
+    digest: u128,
+    tries: Arc<Tries>,
+}
 
 impl Unanswered {
     /// Runs `send` with an idempotency key. `digest` identifies the call, and is computed only
@@ -51,7 +83,7 @@ impl Unanswered {
             }),
         };
         let mut guard = CallGuard {
-            calls: self,
+            unanswered: self,
             digest,
             tries: Some(tries.clone()),
         };
@@ -63,19 +95,22 @@ impl Unanswered {
         answer
     }
 
+    /// Takes over the tries of the oldest unanswered call with this digest.
     fn take(&self, digest: impl Fn() -> u128) -> Option<Arc<Tries>> {
-        if self.0.lock().is_empty() {
+        if self.calls.lock().is_empty() {
             return None;
         }
-        let (digest, mut calls) = (digest(), self.0.lock());
-        let oldest = calls.iter().position(|call| call.0 == digest)?;
-        calls.remove(oldest).map(|call| call.1)
+        // Hashing a long list takes time, so the lock is not held for it.
+        let digest = digest();
+        let mut calls = self.calls.lock();
+        let oldest = calls.iter().position(|call| call.digest == digest)?;
+        calls.remove(oldest).map(|call| call.tries)
     }
 }
 
 /// Records a call as unanswered when it is dropped with its tries.
 struct CallGuard<'a, D: Fn() -> u128> {
-    calls: &'a Unanswered,
+    unanswered: &'a Unanswered,
     digest: D,
     tries: Option<Arc<Tries>>,
 }
@@ -85,10 +120,11 @@ impl<D: Fn() -> u128> Drop for CallGuard<'_, D> {
         let Some(tries) = self.tries.take() else {
             return;
         };
-        let (digest, mut calls) = ((self.digest)(), self.calls.0.lock());
+        let digest = (self.digest)();
+        let mut calls = self.unanswered.calls.lock();
         if calls.len() == REMEMBERED_CALLS {
             calls.pop_front();
         }
-        calls.push_back((digest, tries));
+        calls.push_back(UnansweredCall { digest, tries });
     }
 }

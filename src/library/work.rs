@@ -23,7 +23,7 @@ pub struct Work {
 }
 
 impl Work {
-    /// A key with neither.
+    /// A key with no payload and no version.
     pub fn new(key: impl AsRef<[u8]>) -> Self {
         Self {
             key: Key(key.as_ref().into()),
@@ -37,7 +37,11 @@ impl Work {
         let json = serde_json::to_string(&payload).map_err(|why| {
             Error::Invalid(format!("the payload cannot be written as JSON: {why}"))
         })?;
-        self.payload = (json != "null").then(|| json.into());
+        self.payload = if json == "null" {
+            None
+        } else {
+            Some(json.into())
+        };
         Ok(self)
     }
 
@@ -88,7 +92,7 @@ pub struct SetAside {
     pub work: Work,
     /// How many attempts failed.
     pub attempts: u32,
-    /// Why the last one did.
+    /// Why the last attempt failed.
     pub reason: Option<String>,
 }
 
@@ -124,11 +128,17 @@ impl Failure {
         self
     }
 
+    /// The failure as a backend takes it, with `default_delay` if it names no delay of its own.
     pub(super) fn resolve(self, default_delay: Duration) -> model::Failure {
         let delay = self.retry_after.unwrap_or(default_delay);
+        let retry_after = if self.is_permanent {
+            None
+        } else {
+            Some(delay.min(*Span::RANGE.end()))
+        };
         model::Failure {
             reason: Some(self.reason),
-            retry_after: (!self.is_permanent).then_some(delay.min(*Span::RANGE.end())),
+            retry_after,
         }
     }
 }

@@ -14,8 +14,9 @@ use super::set::{Set, check_limit};
 use super::work::{AsWork, Failure, Work};
 use crate::{Error, Result};
 
-/// An idle worker's pauses double from the first to the second.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
+/// An idle worker's pauses start at this length, and double up to the longest.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// The settings of [`Set::work`].
 #[derive(Debug, Clone)]
@@ -95,7 +96,7 @@ impl Set {
         Ok(worked)
     }
 
-    /// Replaces `lease` whenever it lapses.
+    /// Works until the set has no unfinished key, and replaces `lease` whenever it lapses.
     async fn work_under<Links, Done>(
         &self,
         lease: &mut Arc<Lease>,
@@ -107,88 +108,97 @@ impl Set {
         Done: Future<Output = Result<Links, Failure>>,
         Links: IntoIterator<Item: AsWork>,
     {
-        let (mut running, mut pause) = (FuturesUnordered::new(), PAUSES.0);
+        let mut running = FuturesUnordered::new();
+        let mut pause = FIRST_PAUSE;
         loop {
             let free_slots = options.concurrency - running.len();
             if free_slots == 0 {
-                worked.add(running.next().await)?;
+                if let Some(attempt) = running.next().await {
+                    worked.add(attempt?);
+                }
                 continue;
             }
+
             let taken = {
                 // The keys in hand go on meanwhile, as they may hold what the reclaim waits for.
                 let mut reclaim = std::pin::pin!(lease.reclaim(free_slots));
                 loop {
                     tokio::select! {
                         taken = &mut reclaim => break taken,
-                        done @ Some(_) = running.next() => worked.add(done)?,
+                        Some(attempt) = running.next() => worked.add(attempt?),
                     }
                 }
             };
+
             match taken {
                 Err(Error::LeaseLapsed) => *lease = Arc::new(self.lease(options.lease_ttl).await?),
                 Err(error) => return Err(error),
                 Ok(taken) if !taken.is_empty() => {
-                    pause = PAUSES.0;
+                    pause = FIRST_PAUSE;
                     for work in taken {
                         let done = handle(work.clone());
                         running.push(self.finish(lease.clone(), work, done, options.retry_after));
                     }
                 }
                 Ok(_) if !running.is_empty() => {
-                    worked.add(timeout(pause, running.next()).await.ok().flatten())?;
-                    pause = PAUSES.1.min(2 * pause);
+                    if let Ok(Some(attempt)) = timeout(pause, running.next()).await {
+                        worked.add(attempt?);
+                    }
+                    pause = LONGEST_PAUSE.min(2 * pause);
                 }
                 Ok(_) if self.params().await?.leases.unfinished == 0 => return Ok(()),
                 Ok(_) => {
                     sleep(pause).await;
-                    pause = PAUSES.1.min(2 * pause);
+                    pause = LONGEST_PAUSE.min(2 * pause);
                 }
             }
         }
     }
 
-    /// Returns how many links were rejected, or `None` if the work failed.
+    /// Waits for the work on a key. Then it queues the links and acknowledges the key, or fails it.
     async fn finish(
         &self,
         lease: Arc<Lease>,
         work: Work,
         done: impl Future<Output = Result<impl IntoIterator<Item: AsWork>, Failure>>,
         retry_after: Duration,
-    ) -> Result<Option<u64>> {
+    ) -> Result<Attempt> {
         let links = match done.await.map(KeyList::to_claim) {
             Ok(links) => links,
             Err(failure) => {
                 let keys = KeyList::to_report([work]);
-                return lease
-                    .fail_list(keys, failure.resolve(retry_after))
-                    .await
-                    .map(|_| None);
+                lease.fail_list(keys, failure.resolve(retry_after)).await?;
+                return Ok(Attempt::Failed);
             }
         };
-        let mut rejected = 0;
+
+        let mut rejected_links = 0;
         for claimed in self.queue_list(links).await? {
             if let Claimed::Rejected(link) = claimed {
                 tracing::warn!("a link was not queued: {}", link.detail);
-                rejected += 1;
+                rejected_links += 1;
             }
         }
         // Only now is the key done. A crash before this brings it back.
         self.ack([work]).await?;
-        Ok(Some(rejected))
+        Ok(Attempt::Finished { rejected_links })
     }
 }
 
+/// How the work on one key ended.
+enum Attempt {
+    Finished { rejected_links: u64 },
+    Failed,
+}
+
 impl Worked {
-    /// Counts a key's outcome, if there is one.
-    fn add(&mut self, outcome: Option<Result<Option<u64>>>) -> Result<()> {
-        match outcome.transpose()? {
-            Some(Some(rejected)) => {
+    fn add(&mut self, attempt: Attempt) {
+        match attempt {
+            Attempt::Finished { rejected_links } => {
                 self.finished += 1;
-                self.rejected += rejected;
+                self.rejected += rejected_links;
             }
-            Some(None) => self.failed += 1,
-            None => {}
+            Attempt::Failed => self.failed += 1,
         }
-        Ok(())
     }
 }
