@@ -40,15 +40,12 @@ pub fn run(args: BackupArgs) -> Outcome {
     let console = args.console.start(None, false);
     let remote = args.server.connect(ADMIN_TOKEN, &console)?;
     let download = |out: &mut dyn Write| {
-        let bytes = remote
-            .call(remote.client.backup())?
-            .map_err(io::Error::other);
-        let bytes = SyncIoBridge::new_with_handle(
-            StreamReader::new(bytes),
-            remote.runtime.handle().clone(),
-        );
+        let chunks = remote.call(remote.client.backup())?;
+        let reader = StreamReader::new(chunks.map_err(io::Error::other));
+        let bytes = SyncIoBridge::new_with_handle(reader, remote.runtime.handle().clone());
         copy_checked(console.bar.wrap_read(bytes), out)
     };
+
     let counts = if !is_standard_stream(&args.file) {
         replace(&args.file, download)?
     } else if io::stdout().is_terminal() {
@@ -64,11 +61,17 @@ pub fn run(args: BackupArgs) -> Outcome {
 fn replace<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Outcome<T>) -> Outcome<T> {
     let failed = |error: io::Error| format!("cannot write {}: {error}", path.display());
     // A rename onto a link or a device would replace the link or the device itself.
-    let destination =
-        (path.canonicalize().or_else(|_| std::path::absolute(path))).map_err(failed)?;
-    let folder = (destination.parent())
-        .filter(|_| destination.is_file() || !destination.exists())
-        .ok_or_else(|| failed(io::Error::other("name a regular file, or `-` for a pipe")))?;
+    let destination = match path.canonicalize() {
+        Ok(existing) => existing,
+        Err(_) => std::path::absolute(path).map_err(failed)?,
+    };
+    let folder = match destination.parent() {
+        Some(folder) if destination.is_file() || !destination.exists() => folder,
+        _ => {
+            let why = io::Error::other("name a regular file, or `-` for a pipe");
+            return Err(failed(why).into());
+        }
+    };
     let mut partial = tempfile::Builder::new()
         .prefix(".firstseen-backup-")
         .suffix(".partial")
@@ -79,10 +82,12 @@ fn replace<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Outcome<T>) -> 
     let written = write(partial.as_file_mut())?;
     partial.as_file().sync_all().map_err(failed)?;
     partial.persist(&destination).map_err(|e| failed(e.error))?;
-    (File::open(folder).and_then(|folder| folder.sync_all())).map_err(failed)?;
+    let folder = File::open(folder).map_err(failed)?;
+    folder.sync_all().map_err(failed)?;
     Ok(written)
 }
 
+/// Copies a backup, and checks it on the way.
 fn copy_checked(from: impl Read, to: &mut dyn Write) -> Outcome<BackupCounts> {
     let mut tee = Tee {
         from,
@@ -90,11 +95,15 @@ fn copy_checked(from: impl Read, to: &mut dyn Write) -> Outcome<BackupCounts> {
         write_error: None,
     };
     let counts = BackupCounts::of(&mut tee);
-    match tee.write_error.map_or_else(|| tee.to.flush(), Err) {
-        Ok(()) => Ok(counts.map_err(|why| format!("the download failed: {why}"))?),
-        // A closed pipe is a failure too: part of a backup is of no use to anyone.
-        Err(error) => Err(Failure::new(format!("cannot write the backup: {error}"))),
+
+    // A closed pipe is a failure too: part of a backup is of no use to anyone.
+    let cannot_write = |error| Failure::new(format!("cannot write the backup: {error}"));
+    // A failed write also stops the reading, so it is the error to report.
+    if let Some(error) = tee.write_error {
+        return Err(cannot_write(error));
     }
+    tee.to.flush().map_err(cannot_write)?;
+    counts.map_err(|why| Failure::new(format!("the download failed: {why}")))
 }
 
 /// Writes all that is read through it.
@@ -115,7 +124,7 @@ impl<R: Read> Read for Tee<'_, R> {
     }
 }
 
-/// What a backup holds.
+/// How many sets and keys a backup holds.
 #[derive(Default)]
 pub struct BackupCounts {
     sets: u64,
@@ -134,15 +143,19 @@ impl BackupCounts {
 
     pub fn count(&mut self, records: &[Record]) {
         for record in records {
-            self.sets += u64::from(matches!(record, Record::Set(_)));
-            self.keys += u64::from(matches!(record, Record::Key(..)));
+            match record {
+                Record::Set(_) => self.sets += 1,
+                Record::Key(..) => self.keys += 1,
+                Record::Lease(..) | Record::Receipt(..) => {}
+            }
         }
     }
 }
 
 impl fmt::Display for BackupCounts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (sets, keys) = (counted(self.sets, "set"), counted(self.keys, "key"));
+        let sets = counted(self.sets, "set");
+        let keys = counted(self.keys, "key");
         write!(f, "{sets} with {keys}")
     }
 }

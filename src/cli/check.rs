@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use super::Outcome;
-use super::connect::SetArgs;
+use super::connect::{SetArgs, WORKER_TOKEN};
 use super::files::FileArgs;
 use super::output::Output;
 
@@ -28,15 +28,17 @@ pub struct CheckArgs {
 
 pub fn run(args: CheckArgs) -> Outcome {
     let mut output = Output::new()?;
-    let (remote, set, mut input) = args
-        .remote_set
-        .connect_with(args.files, io::stdout().is_terminal())?;
+    let prints_to_terminal = io::stdout().is_terminal();
+    let mut input = args
+        .files
+        .find_for_server(&args.remote_set.console, prints_to_terminal)?;
+    let (remote, set) = args.remote_set.connect(WORKER_TOKEN, &input.console)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
-        let present = remote.call(set.check(lines.keys()))?;
-        let present = lines.answers(present);
-        output.gather(lines, present.iter().map(|&is| is == Some(args.seen)));
+        let answers = remote.call(set.check(lines.keys()))?;
+        let present = lines.answers(answers);
+        output.gather(lines, present.iter().map(|&found| found == Some(args.seen)));
         output.print()?;
-        Ok(present.iter().filter(|&&is| is == Some(true)).count() as u64)
+        Ok(present.iter().filter(|&&found| found == Some(true)).count() as u64)
     })?;
-    Ok(totals.report(&input.console, ["stored", "not stored"]))
+    Ok(totals.report(&input.console, "stored", "not stored"))
 }

@@ -9,7 +9,6 @@ use tokio::runtime::Runtime;
 use super::config::{DEFAULT_ADDRESS, read_text};
 use super::console::{Console, ConsoleArgs};
 use super::failure::{Failure, Outcome, runtime};
-use super::files::{FileArgs, Input};
 use super::input::unreadable;
 use crate::client::{self, Client, DEFAULT_RETRY_FOR};
 use crate::model::DEFAULT_SET;
@@ -73,20 +72,9 @@ impl SetArgs {
         let set = remote.call(remote.client.set(&self.set))?;
         Ok((remote, set))
     }
-
-    /// For a command that sends the keys in files to the set. Those must be text.
-    pub fn connect_with(
-        self,
-        files: FileArgs,
-        prints_to_terminal: bool,
-    ) -> Outcome<(Remote, Set, Input)> {
-        let input = files.find(&self.console, prints_to_terminal)?.utf8_only();
-        let (remote, set) = self.connect(WORKER_TOKEN, &input.console)?;
-        Ok((remote, set, input))
-    }
 }
 
-/// A client for a command, which has no runtime of its own.
+/// A client, with the runtime on which a command waits for its calls.
 pub struct Remote {
     pub client: Client,
     pub runtime: Runtime,
@@ -97,8 +85,10 @@ impl ServerArgs {
     /// `token_variable` names the token that the command needs. The other one is tried if it is
     /// unset.
     pub fn connect(self, token_variable: &'static str, console: &Console) -> Outcome<Remote> {
-        let url = self.server.or_else(|| variable("FIRSTSEEN_SERVER"));
-        let url = url.unwrap_or_else(|| format!("http://{DEFAULT_ADDRESS}"));
+        let url = self
+            .server
+            .or_else(|| variable("FIRSTSEEN_SERVER"))
+            .unwrap_or_else(|| format!("http://{DEFAULT_ADDRESS}"));
         client::base_url(&url).map_err(|why| Failure::Usage(format!("--server: {why}")))?;
         let warn = console.warner();
         let mut builder = Client::builder(&url)
@@ -108,18 +98,13 @@ impl ServerArgs {
                 warn(&format_args!("{why}; trying again"))
             });
 
-        let mut variables = [token_variable, WORKER_TOKEN, ADMIN_TOKEN].into_iter();
-        let token = self.token_file.as_deref().map(token_in_file);
-        if let Some(token) = token.or_else(|| variables.find_map(token_in_variable)) {
-            let (tokens, source) = token?;
-            // A server's file has several tokens while one is being replaced.
-            let token = tokens.trim().lines().next().unwrap_or_default();
-            let bad = |_| format!("{source} must start with the token, as one line of ASCII");
-            client::bearer(token).map_err(bad)?;
+        if let Some(token) = find_token(self.token_file.as_deref(), token_variable)? {
             builder = builder.token(token);
         }
-        if let Some(path) = (self.ca_file).or_else(|| variable("FIRSTSEEN_CA_FILE").map(Into::into))
-        {
+        let ca_file = self
+            .ca_file
+            .or_else(|| variable("FIRSTSEEN_CA_FILE").map(PathBuf::from));
+        if let Some(path) = ca_file {
             builder = builder.ca_certificates(text_of(&path)?);
         }
         Ok(Remote {
@@ -142,9 +127,10 @@ impl Remote {
                 "{why}. Give a private CA's certificate with --ca-file, or use http:// if the \
                  server has no TLS"
             )),
-            Error::UnknownSet(name) => {
-                Failure::new(format!("there is no set named {name:?}: see `firstseen sets list`, or run `firstseen sets create {name}`"))
-            }
+            Error::UnknownSet(name) => Failure::new(format!(
+                "there is no set named {name:?}: see `firstseen sets list`, or run `firstseen sets \
+                 create {name}`"
+            )),
             _ => error.into(),
         })
     }
@@ -152,7 +138,10 @@ impl Remote {
 
 /// An empty variable counts as unset, as it does for the server.
 fn variable(name: &str) -> Option<String> {
-    let value = env::var_os(name).filter(|value| !value.is_empty())?;
+    let value = env::var_os(name)?;
+    if value.is_empty() {
+        return None;
+    }
     Some(value.to_string_lossy().into_owned())
 }
 
@@ -160,15 +149,35 @@ fn text_of(path: &Path) -> Outcome<String> {
     Ok(read_text(path).map_err(|e| unreadable(&path.display().to_string(), e))?)
 }
 
-/// The token, and where it is from.
-fn token_in_file(path: &Path) -> Outcome<(String, String)> {
-    Ok((text_of(path)?, path.display().to_string()))
+/// The token in `--token-file`, or else in the first variable that is set. Each variable has a
+/// `_FILE` form, which names a file.
+fn find_token(token_file: Option<&Path>, preferred_variable: &str) -> Outcome<Option<String>> {
+    if let Some(path) = token_file {
+        return token_in_file(path).map(Some);
+    }
+    for name in [preferred_variable, WORKER_TOKEN, ADMIN_TOKEN] {
+        if let Some(text) = variable(name) {
+            return first_token(&text, name).map(Some);
+        }
+        if let Some(path) = variable(&format!("{name}_FILE")) {
+            return token_in_file(path.as_ref()).map(Some);
+        }
+    }
+    Ok(None)
 }
 
-/// The token in a variable, or in the file that its `_FILE` variable names.
-fn token_in_variable(name: &str) -> Option<Outcome<(String, String)>> {
-    match variable(name) {
-        Some(token) => Some(Ok((token, name.into()))),
-        None => variable(&format!("{name}_FILE")).map(|path| token_in_file(path.as_ref())),
+fn token_in_file(path: &Path) -> Outcome<String> {
+    first_token(&text_of(path)?, &path.display().to_string())
+}
+
+/// A server's file has several tokens while one is being replaced.
+/// `place` names where `text` is from.
+fn first_token(text: &str, place: &str) -> Outcome<String> {
+    let token = text.trim().lines().next().unwrap_or_default();
+    if client::bearer(token).is_err() {
+        return Err(Failure::new(format!(
+            "{place} must start with the token, as one line of ASCII"
+        )));
     }
+    Ok(token.to_owned())
 }

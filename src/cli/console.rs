@@ -10,6 +10,8 @@ use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{Failure, Outcome};
 
+const REDRAW_PERIOD: Duration = Duration::from_millis(200);
+
 #[derive(clap::Args)]
 pub struct ConsoleArgs {
     /// Show no progress and no summary
@@ -18,27 +20,29 @@ pub struct ConsoleArgs {
 }
 
 pub struct Console {
-    /// Counts bytes.
+    /// The bar counts bytes.
     pub bar: ProgressBar,
     quiet: bool,
     started: Instant,
 }
 
 impl ConsoleArgs {
-    /// `shares_terminal` says that keys are typed or printed there, which a bar would garble.
+    /// `shares_terminal` says that keys are typed or printed on the terminal, which a bar would
+    /// garble.
     pub fn start(&self, total_bytes: Option<u64>, shares_terminal: bool) -> Console {
-        let (bar, template) = match total_bytes {
-            _ if self.quiet || shares_terminal => (ProgressBar::hidden(), ""),
-            Some(total) => (
+        if self.quiet || shares_terminal {
+            return self.show(ProgressBar::hidden(), "");
+        }
+        match total_bytes {
+            Some(total) => self.show(
                 ProgressBar::new(total),
                 "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left",
             ),
-            None => (
+            None => self.show(
                 ProgressBar::no_length(),
                 "{spinner} {bytes}, {bytes_per_sec}",
             ),
-        };
-        self.show(bar, template)
+        }
     }
 
     /// For a command that waits for a server, and cannot tell how far that has come.
@@ -53,7 +57,7 @@ impl ConsoleArgs {
         let style = ProgressStyle::with_template(template).expect("the templates are valid");
         let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
         if !bar.is_hidden() {
-            bar.enable_steady_tick(Duration::from_millis(200));
+            bar.enable_steady_tick(REDRAW_PERIOD);
         }
         Console {
             bar,
@@ -64,7 +68,7 @@ impl ConsoleArgs {
 }
 
 impl Console {
-    /// Shown even with `--quiet`.
+    /// Shows a message, even with `--quiet`.
     pub fn warn(&self, message: impl Display) {
         self.warner()(&message);
     }

@@ -15,6 +15,7 @@ use super::{Failure, Outcome};
 use crate::library::Key;
 use crate::model::{KeyKind, KeyState};
 
+/// Lines are printed once this much is waiting.
 const WRITE_BYTES: usize = 64 << 10;
 
 #[derive(clap::Args)]
@@ -55,6 +56,7 @@ pub fn run(args: ExportArgs) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
+/// Prints the keys, and counts them.
 async fn print(
     mut keys: BoxStream<'_, crate::Result<Key>>,
     kind: KeyKind,
@@ -81,5 +83,6 @@ async fn print(
             output.print()?;
         }
     }
-    output.print().map(|()| count)
+    output.print()?;
+    Ok(count)
 }

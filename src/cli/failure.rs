@@ -12,7 +12,7 @@ pub enum Failure {
     #[error("{0}")]
     Message(String),
 
-    /// The same, for arguments that could never work. The exit code is 2, as for the parser's own.
+    /// Such a line for arguments that could never work. The exit code is 2, as for the parser's own.
     #[error("{0}")]
     Usage(String),
 
@@ -39,12 +39,17 @@ impl Failure {
 /// Hides the user and password of each URL. A message may quote a value that was given in the wrong
 /// place, and that may be a store's URL.
 pub fn without_passwords(message: &str) -> String {
-    let hide = |word: &str| {
-        let (scheme, rest) = word.split_once("://")?;
-        Some(format!("{scheme}://***@{}", rest.rsplit_once('@')?.1))
-    };
-    let words = message.split_inclusive(char::is_whitespace);
-    (words.map(|word| hide(word).unwrap_or_else(|| word.into()))).collect()
+    let mut safe = String::new();
+    for word in message.split_inclusive(char::is_whitespace) {
+        if let Some((scheme, rest)) = word.split_once("://")
+            && let Some((_user_and_password, host)) = rest.rsplit_once('@')
+        {
+            safe += &format!("{scheme}://***@{host}");
+        } else {
+            safe += word;
+        }
+    }
+    safe
 }
 
 impl From<crate::Error> for Failure {

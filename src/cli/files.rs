@@ -19,6 +19,9 @@ use crate::model::KeyKind;
 /// The exit code of a run that left out bad lines and did all the rest.
 const SOME_LINES_BAD: u8 = 3;
 
+/// How many batches may wait between the reading thread and the command.
+const BATCHES_AHEAD: usize = 2;
+
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     /// One key per line
@@ -87,24 +90,34 @@ pub fn is_standard_stream(path: &Path) -> bool {
 pub struct InputFile {
     path: PathBuf,
     pub name: String,
-    /// Known for a regular file.
+    /// Only a regular file has a size, and only such a file can be read twice.
     pub size: Option<u64>,
 }
 
 impl InputFile {
     pub fn find(path: &Path) -> Result<Self> {
-        let (name, size) = if is_standard_stream(path) {
-            ("standard input".to_owned(), None)
+        if is_standard_stream(path) {
+            return Ok(Self {
+                path: path.to_owned(),
+                name: "standard input".to_owned(),
+                size: None,
+            });
+        }
+        let name = path.display().to_string();
+        let metadata = path.metadata().map_err(|e| unreadable(&name, e))?;
+        if metadata.is_dir() {
+            return Err(unreadable(&name, "it is a folder: name the files in it"));
+        }
+        let size = if metadata.is_file() {
+            Some(metadata.len())
         } else {
-            let name = path.display().to_string();
-            let about = path.metadata().map_err(|e| unreadable(&name, e))?;
-            if about.is_dir() {
-                return Err(unreadable(&name, "it is a folder: name the files in it"));
-            }
-            (name, about.is_file().then_some(about.len()))
+            None
         };
-        let path = path.to_owned();
-        Ok(Self { path, name, size })
+        Ok(Self {
+            path: path.to_owned(),
+            name,
+            size,
+        })
     }
 
     pub fn open(&self) -> Result<Box<dyn Read>> {
@@ -144,10 +157,14 @@ impl FileArgs {
             (Some(Format::Jsonl), None, None) => Syntax::Jsonl,
             (_, None, None) => Syntax::Lines,
         };
-        let files = self.files.iter().map(|path| InputFile::find(path));
-        let files = files.collect::<Result<Vec<_>>>()?;
-        let typed = self.files.iter().any(|f| is_standard_stream(f)) && io::stdin().is_terminal();
-        let total = files.iter().map(|file| file.size).sum();
+
+        let mut files = Vec::new();
+        for path in &self.files {
+            files.push(InputFile::find(path)?);
+        }
+        let reads_stdin = self.files.iter().any(|path| is_standard_stream(path));
+        let is_typed = reads_stdin && io::stdin().is_terminal();
+        let total_bytes = files.iter().map(|file| file.size).sum();
         Ok(Input {
             files,
             options: InputOptions {
@@ -156,8 +173,17 @@ impl FileArgs {
                 is_vouched_for: self.format == Some(Format::Lines),
                 ..InputOptions::default()
             },
-            console: console.start(total, typed || prints_to_terminal),
+            console: console.start(total_bytes, is_typed || prints_to_terminal),
         })
+    }
+
+    /// Like `find`, for keys that are sent to a server. Those must be text.
+    pub fn find_for_server(
+        self,
+        console: &ConsoleArgs,
+        prints_to_terminal: bool,
+    ) -> Outcome<Input> {
+        Ok(self.find(console, prints_to_terminal)?.utf8_only())
     }
 }
 
@@ -178,25 +204,33 @@ impl Input {
             kind,
             ..self.options.clone()
         };
-        let (files, bar) = (std::mem::take(&mut self.files), self.console.bar.clone());
-        let (sender, batches) = sync_channel(2);
+        let files = std::mem::take(&mut self.files);
+        let bar = self.console.bar.clone();
+        let (sender, batches) = sync_channel(BATCHES_AHEAD);
         // After a failure here the thread is left behind, as it may wait on a pipe for ever.
         let reader = thread::spawn(move || read_all(&files, &options, &bar, &sender));
 
         let mut totals = Totals::default();
         for mut batch in batches {
-            let unreadable = batch.bad.len();
+            // The lines that are bad already gave no key. `handle` adds those whose key it rejects.
+            let unread_lines = batch.bad.len();
             totals.title_rows += batch.title_rows;
             totals.counted += handle(&mut batch, &self.console)?;
-            totals.keys += (batch.len() + unreadable - batch.bad.len()) as u64;
+            let rejected_keys = batch.bad.len() - unread_lines;
+            totals.keys += (batch.len() - rejected_keys) as u64;
             totals.bad += batch.bad.len() as u64;
+
             batch.bad.sort_by_key(|bad| bad.line);
             for bad in &batch.bad {
-                (self.console).warn(format_args!("{}:{}: {}", batch.file, bad.line, bad.why));
+                self.console
+                    .warn(format_args!("{}:{}: {}", batch.file, bad.line, bad.why));
             }
         }
-        let read = reader.join();
-        read.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+
+        match reader.join() {
+            Ok(read) => read?,
+            Err(panic) => std::panic::resume_unwind(panic),
+        }
         Ok(totals)
     }
 }
@@ -207,10 +241,14 @@ fn read_all(
     bar: &ProgressBar,
     batches: &SyncSender<Lines>,
 ) -> Result<()> {
-    // A later file that would be misread stops the run before it has done anything.
-    for file in files.iter().skip(1).filter(|file| file.size.is_some()) {
-        input::read(&file.name, file.open()?, options, |lines| lines.is_empty())?;
+    // Read the first keys of each later file now, so that one which would be misread stops the run
+    // before it has done anything.
+    for file in files.iter().skip(1) {
+        if file.size.is_some() {
+            input::read(&file.name, file.open()?, options, |lines| lines.is_empty())?;
+        }
     }
+
     let mut is_wanted = true;
     for file in files {
         input::read(&file.name, bar.wrap_read(file.open()?), options, |batch| {
@@ -226,7 +264,9 @@ fn read_all(
 
 #[derive(Default)]
 pub struct Totals {
+    /// The keys that were read and not rejected.
     keys: u64,
+    /// Those of them that the command counts, such as the new ones.
     counted: u64,
     bad: u64,
     title_rows: u64,
@@ -234,20 +274,23 @@ pub struct Totals {
 
 impl Totals {
     pub fn report_new(&self, console: &Console) -> ExitCode {
-        let others = counted(self.keys.saturating_sub(self.counted), "duplicate");
+        let new = HumanCount(self.counted);
+        let duplicates = counted(self.others(), "duplicate");
+        self.summarise(console, format!("{new} new, {duplicates}"))
+    }
+
+    pub fn report(&self, console: &Console, counted_are: &str, others_are: &str) -> ExitCode {
+        let count = HumanCount(self.counted);
+        let others = HumanCount(self.others());
         self.summarise(
             console,
-            format!("{} new, {others}", HumanCount(self.counted)),
+            format!("{count} {counted_are}, {others} {others_are}"),
         )
     }
 
-    /// The words are for the keys that were counted, and for the others.
-    pub fn report(&self, console: &Console, [these, those]: [&str; 2]) -> ExitCode {
-        let others = HumanCount(self.keys.saturating_sub(self.counted));
-        self.summarise(
-            console,
-            format!("{} {these}, {others} {those}", HumanCount(self.counted)),
-        )
+    /// The keys that were not counted. It saturates, because the count may be a server's answer.
+    fn others(&self) -> u64 {
+        self.keys.saturating_sub(self.counted)
     }
 
     fn summarise(&self, console: &Console, outcome: String) -> ExitCode {

@@ -15,6 +15,8 @@ use crate::client::root_cause;
 use crate::util::tls_provider;
 use crate::wire::problem::Problem;
 
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+
 #[derive(clap::Args)]
 pub struct HealthArgs {
     /// The server's address, found as `serve` finds it [env: FIRSTSEEN_LISTEN]
@@ -43,13 +45,18 @@ pub fn run(args: HealthArgs) -> Outcome {
             SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
         });
     }
+
     let path = if args.live { "healthz" } else { "readyz" };
-    let (status, body) = (runtime()?.block_on(probe(address, path)))
+    let (status, body) = runtime()?
+        .block_on(probe(address, path))
         .map_err(|error| format!("no answer from {address}: {}", root_cause(&error)))?;
     if status.is_success() {
         return Ok(ExitCode::SUCCESS);
     }
-    let detail = serde_json::from_slice(&body).map_or(String::new(), |why: Problem| why.detail);
+    let detail = match serde_json::from_slice::<Problem>(&body) {
+        Ok(problem) => problem.detail,
+        Err(_) => String::new(),
+    };
     Err(Failure::new(format!(
         "{address} answers {status}: {detail}"
     )))
@@ -62,13 +69,13 @@ async fn probe(address: SocketAddr, path: &str) -> reqwest::Result<(StatusCode, 
         .tls_danger_accept_invalid_certs(true)
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
-        .timeout(Duration::from_secs(5))
+        .timeout(PROBE_TIMEOUT)
         .build()?;
     // TLS may have been turned on by a flag of `serve`, which this process cannot see.
     let ask = |scheme| http.get(format!("{scheme}://{address}/{path}")).send();
     let response = match ask("http").await {
-        Err(error) if !error.is_timeout() => ask("https").await,
-        outcome => outcome,
-    }?;
+        Err(error) if !error.is_timeout() => ask("https").await?,
+        outcome => outcome?,
+    };
     Ok((response.status(), response.bytes().await?))
 }

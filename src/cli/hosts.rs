@@ -32,7 +32,7 @@ pub fn run(args: HostsArgs) -> Outcome {
     drop(console);
     let rows = hosts
         .into_iter()
-        .map(|one| [one.host, one.count.to_string()]);
+        .map(|entry| [entry.host, entry.count.to_string()]);
     print_table(["HOST", "KEYS"], rows.collect())?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,7 +1,7 @@
 //! `firstseen import`
 
 use super::Outcome;
-use super::connect::SetArgs;
+use super::connect::{SetArgs, WORKER_TOKEN};
 use super::files::FileArgs;
 
 #[derive(clap::Args)]
@@ -20,7 +20,10 @@ pub struct ImportArgs {
 }
 
 pub fn run(args: ImportArgs) -> Outcome {
-    let (remote, set, mut input) = args.remote_set.connect_with(args.files, false)?;
+    let mut input = args
+        .files
+        .find_for_server(&args.remote_set.console, false)?;
+    let (remote, set) = args.remote_set.connect(WORKER_TOKEN, &input.console)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         let added = remote.call(set.add(lines.keys()))?;
         Ok(lines.count(added))

@@ -1,9 +1,14 @@
 //! Keeps Ctrl-C, SIGTERM and SIGHUP from leaving a large temporary file or folder behind.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fs, io, process, thread};
 
 use tokio::signal::unix::{SignalKind, signal};
+
+/// A shell reports a process that a signal ended with this code plus the signal's number.
+const SIGNAL_EXIT_BASE: i32 = 128;
+
+const REMOVAL_TRIES: usize = 10;
 
 /// From now on, each signal removes `path` and ends the process with the shell's usual code.
 pub fn remove_on_interrupt(path: PathBuf) -> io::Result<()> {
@@ -13,9 +18,13 @@ pub fn remove_on_interrupt(path: PathBuf) -> io::Result<()> {
     let _context = runtime.enter();
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
-    // A handler would undo `nohup`.
-    let hangup = (!is_ignored(libc::SIGHUP)).then(|| signal(SignalKind::hangup()));
-    let mut hangup = hangup.transpose()?;
+    // A handler for SIGHUP would undo `nohup`.
+    let mut hangup = if is_ignored(libc::SIGHUP) {
+        None
+    } else {
+        Some(signal(SignalKind::hangup())?)
+    };
+
     thread::spawn(move || {
         let kind = runtime.block_on(async {
             tokio::select! {
@@ -24,12 +33,20 @@ pub fn remove_on_interrupt(path: PathBuf) -> io::Result<()> {
                 Some(()) = async { hangup.as_mut()?.recv().await } => SignalKind::hangup(),
             }
         });
-        // A store that is still running may add a file while its folder is being emptied.
-        let removed = || fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
-        let _ = (0..10).find(|_| removed().is_ok());
-        process::exit(128 + kind.as_raw_value());
+        remove(&path);
+        process::exit(SIGNAL_EXIT_BASE + kind.as_raw_value());
     });
     Ok(())
+}
+
+/// Tries several times, because a store that is still running may add a file while its folder is
+/// being emptied.
+fn remove(path: &Path) {
+    for _ in 0..REMOVAL_TRIES {
+        if fs::remove_file(path).is_ok() || fs::remove_dir_all(path).is_ok() {
+            return;
+        }
+    }
 }
 
 fn is_ignored(signal: libc::c_int) -> bool {

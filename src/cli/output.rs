@@ -15,10 +15,18 @@ use crate::model::KeyKind;
 use crate::wire::json;
 use crate::wire::key::JsonKey;
 
+/// A table's cells are padded to at most this width.
+const WIDEST_COLUMN: usize = 80;
+
+/// The pauses between two looks at an unread pipe start at this length, and grow to the longest.
+const FIRST_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+
 pub struct Output {
-    /// Unbuffered.
+    /// Standard output, with no buffer of its own.
     file: File,
     is_terminal: bool,
+    /// The lines that wait to be printed.
     lines: Vec<u8>,
 }
 
@@ -56,7 +64,10 @@ impl Output {
     /// Adds the chosen keys, and counts them.
     pub fn gather(&mut self, batch: &Lines, chosen: impl IntoIterator<Item = bool>) -> u64 {
         let mut count = 0;
-        for (index, _) in chosen.into_iter().enumerate().filter(|&(_, chosen)| chosen) {
+        for (index, is_chosen) in chosen.into_iter().enumerate() {
+            if !is_chosen {
+                continue;
+            }
             if batch.is_json {
                 self.push_json(batch.key(index));
             } else {
@@ -82,10 +93,9 @@ impl Output {
         }
         self.print()?;
         if kind.is_file() {
-            self.file.sync_data().map_err(Failure::stdout)
-        } else {
-            Ok(())
+            self.file.sync_data().map_err(Failure::stdout)?;
         }
+        Ok(())
     }
 
     /// A write to a pipe succeeds though nobody ever reads it, and `head` reads more than it uses.
@@ -102,26 +112,33 @@ impl Output {
     }
 }
 
-/// On a terminal, columns that line up under their headings. Elsewhere, cells separated by tabs.
+/// On a terminal the columns line up under their headings. Elsewhere tabs separate the cells.
 pub fn print_table<const N: usize>(headings: [&str; N], mut rows: Vec<[String; N]>) -> Outcome<()> {
     let mut output = Output::new()?;
     if output.is_terminal && !rows.is_empty() {
         rows.insert(0, headings.map(String::from));
         for column in 0..N - 1 {
             let width = rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-            (rows.iter_mut())
-                .for_each(|row| row[column] = format!("{:1$}", row[column], width.min(80)));
+            let width = width.min(WIDEST_COLUMN);
+            for row in &mut rows {
+                row[column] = format!("{:width$}", row[column]);
+            }
         }
     }
+
     let gap = if output.is_terminal { "  " } else { "\t" };
-    rows.iter()
-        .for_each(|row| output.push(row.join(gap).as_bytes()));
+    for row in &rows {
+        output.push(row.join(gap).as_bytes());
+    }
     output.print()
 }
 
-/// Unlike `io::stdout`, it does not let writes to a closed output pass for done.
+/// Standard output as a file. Unlike `io::stdout`, this fails if the output is closed.
 pub fn standard_output() -> Outcome<File> {
-    let file = (io::stdout().as_fd().try_clone_to_owned()).map_err(Failure::stdout)?;
+    let file = io::stdout()
+        .as_fd()
+        .try_clone_to_owned()
+        .map_err(Failure::stdout)?;
     if fcntl_getfl(&file).is_ok_and(|flags| flags & OFlags::RWMODE == OFlags::RDONLY) {
         return Err(Failure::new(
             "standard output is closed: send it to a file, a pipe or /dev/null",
@@ -147,9 +164,10 @@ fn printable(line: &[u8]) -> String {
 
 /// No system call waits for a pipe or a socket to empty, so this polls.
 fn wait_until_read(output: &File, is_socket: bool) -> io::Result<()> {
-    let mut pause = Duration::from_micros(20);
+    let mut pause = FIRST_PAUSE;
     loop {
-        // Asked first, so that a reader which takes everything and then leaves counts as served.
+        // Look for a hang-up first, so that a reader which takes everything and then leaves counts
+        // as served.
         let abandoned = poll_faults(output) != 0;
         let is_empty = if is_socket {
             // A socket that is closed with bytes unread empties too, but reports an error.
@@ -164,11 +182,11 @@ fn wait_until_read(output: &File, is_socket: bool) -> io::Result<()> {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
         thread::sleep(pause);
-        pause = Duration::from_millis(20).min(pause + pause / 4);
+        pause = LONGEST_PAUSE.min(pause + pause / 4);
     }
 }
 
-/// Over TCP, it knows only what the other machine has not yet received.
+/// The bytes in the send queue. Over TCP, those are only what the other machine has not received.
 fn unread_in_socket(socket: &File) -> io::Result<libc::c_int> {
     let mut bytes: libc::c_int = 0;
     // SAFETY: this request writes one `int` through the pointer, which is live and not kept.

@@ -18,6 +18,8 @@ const DISK_PER_KEY_BYTE: f64 = 50.0 / 75.0;
 /// header and rounding, and the table's free slots.
 const HASH_SET_OVERHEAD: u64 = 40;
 
+const NUMBERS_IN_32_BITS: u64 = 1 << 32;
+
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   firstseen plan --capacity 100M --fpr 1%
@@ -73,13 +75,14 @@ struct Alternatives {
     bitmap_32_bit_bytes: Option<u64>,
 }
 
+/// The filter once the set holds several times its capacity.
 #[derive(Serialize)]
 struct PastCapacity {
     times: u64,
     keys: u64,
-    /// Of a filter that stays as it is.
+    /// The rate of a filter that stays as it is.
     fixed_fpr: f64,
-    /// Of the filter that the server has grown by then, which `memory` may have capped.
+    /// The rate of the filter that the server has grown by then, which `memory` may have capped.
     grown_fpr: f64,
     grown_memory_bytes: u64,
 }
@@ -97,11 +100,11 @@ pub fn run(args: PlanArgs) -> Outcome {
                 .into(),
         ));
     }
+
     let plan = Plan::new(&args)?;
     let out = &mut io::stdout().lock();
     let printed = if args.json {
-        (serde_json::to_writer_pretty(&mut *out, &plan).map_err(io::Error::from))
-            .and_then(|()| writeln!(out))
+        plan.print_json(out)
     } else {
         plan.print(out, args.memory.is_some())
     };
@@ -117,9 +120,16 @@ impl Plan {
             fpr: args.fpr.map(|rate| rate.0),
             memory: args.memory.map(|size| size.0),
         })?;
-        let (layout, capacity) = (sizing.layout, sizing.layout.capacity);
+        let layout = sizing.layout;
+        let capacity = layout.capacity;
         let bytes_as = |kind| Layout::for_rate(kind, capacity, sizing.target_fpr).map(|l| l.bytes);
         let key_bytes = u64::from(args.key_bytes);
+        let disk_bytes = capacity as f64 * key_bytes as f64 * DISK_PER_KEY_BYTE;
+        let bitmap_32_bit_bytes = if capacity <= NUMBERS_IN_32_BITS {
+            Some(bitmap::bytes(capacity, NUMBERS_IN_32_BITS))
+        } else {
+            None
+        };
         Ok(Self {
             capacity,
             m: layout.m(),
@@ -131,32 +141,36 @@ impl Plan {
             target_fpr: sizing.spec.fpr,
             textbook_m: sizing.spec.fpr.map(|fpr| bloom::textbook_m(capacity, fpr)),
             key_bytes: args.key_bytes,
-            store_disk_bytes: (capacity as f64 * key_bytes as f64 * DISK_PER_KEY_BYTE).round()
-                as u64,
+            store_disk_bytes: disk_bytes.round() as u64,
             alternatives: Alternatives {
                 hash_set_bytes: capacity.saturating_mul(key_bytes + HASH_SET_OVERHEAD),
                 counting_bytes: bytes_as(FilterKind::Counting),
                 cuckoo_bytes: bytes_as(FilterKind::Cuckoo),
                 bitmap_consecutive_bytes: bitmap::bytes(capacity, capacity),
-                bitmap_32_bit_bytes: (capacity <= 1 << 32)
-                    .then(|| bitmap::bytes(capacity, 1 << 32)),
+                bitmap_32_bit_bytes,
             },
             past_capacity: [2, 10].map(|times| PastCapacity::new(&sizing, times)),
         })
     }
 
+    fn print_json(&self, out: &mut impl Write) -> io::Result<()> {
+        serde_json::to_writer_pretty(&mut *out, self)?;
+        writeln!(out)
+    }
+
+    /// `capped` says that `--memory` limits the filter's growth.
     fn print(&self, out: &mut impl Write, capped: bool) -> io::Result<()> {
-        let mut section = |title: &str, rows: &[(&str, String)]| {
-            writeln!(out, "{title}")?;
-            (rows.iter()).try_for_each(|(name, value)| writeln!(out, "  {name:<31}{value}"))
+        let textbook = match self.textbook_m {
+            Some(m) => format!(" (the textbook formula: {})", commas(m)),
+            None => String::new(),
         };
-        let textbook = (self.textbook_m).map(|m| format!(" (the textbook formula: {})", commas(m)));
         let memory = Size(self.memory_bytes);
-        section(
+        print_section(
+            out,
             "Bloom filter",
             &[
                 ("capacity (n)", counted(self.capacity, "key")),
-                ("bits (m)", commas(self.m) + &textbook.unwrap_or_default()),
+                ("bits (m)", commas(self.m) + &textbook),
                 ("hash functions (k)", self.k.to_string()),
                 (
                     "memory",
@@ -166,11 +180,14 @@ impl Plan {
             ],
         )?;
 
-        let size =
-            |bytes: Option<u64>| bytes.map_or("not possible".into(), |b| Size(b).to_string());
+        let size = |bytes: Option<u64>| match bytes {
+            Some(bytes) => Size(bytes).to_string(),
+            None => "not possible".into(),
+        };
         let about = |bytes| format!("about {} for {}-byte keys", Size(bytes), self.key_bytes);
         let other = &self.alternatives;
-        section(
+        print_section(
+            out,
             "\nThe same keys in",
             &[
                 ("a hash set in memory", about(other.hash_set_bytes)),
@@ -191,14 +208,16 @@ impl Plan {
         for load in &self.past_capacity {
             let fixed = percent(load.fixed_fpr);
             let outcome = if load.grown_memory_bytes > self.memory_bytes {
-                let (size, rate) = (Size(load.grown_memory_bytes), percent(load.grown_fpr));
+                let size = Size(load.grown_memory_bytes);
+                let rate = percent(load.grown_fpr);
                 format!("grows to {size}, at {rate}")
             } else if capped {
                 format!("stays at {memory}, the cap")
             } else {
                 format!("stays at {memory}")
             };
-            section(
+            print_section(
+                out,
                 &format!("\nAt {}x capacity, {} keys", load.times, commas(load.keys)),
                 &[
                     ("the rate without growth", fixed),
@@ -234,13 +253,23 @@ impl PastCapacity {
     }
 }
 
+fn print_section(out: &mut impl Write, title: &str, rows: &[(&str, String)]) -> io::Result<()> {
+    writeln!(out, "{title}")?;
+    for (name, value) in rows {
+        writeln!(out, "  {name:<31}{value}")?;
+    }
+    Ok(())
+}
+
 fn commas(number: u64) -> String {
     indicatif::HumanCount(number).to_string()
 }
 
-/// With three significant digits.
+/// A rate as a percentage with three significant digits.
 fn percent(rate: f64) -> String {
     let percent = rate * 100.0;
-    let decimals = (2.0 - (percent * 1.0005).log10().floor()).clamp(0.0, 14.0) as usize;
+    // The factor gives a value that rounds up, such as 9.996, the magnitude that it is printed with.
+    let magnitude = (percent * 1.0005).log10().floor();
+    let decimals = (2.0 - magnitude).clamp(0.0, 14.0) as usize;
     format!("{percent:.decimals$}%")
 }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::Outcome;
-use super::connect::{ADMIN_TOKEN, SetArgs};
+use super::connect::{ADMIN_TOKEN, SetArgs, WORKER_TOKEN};
 use super::console::counted;
 use super::files::FileArgs;
 use crate::{Error, Set};
@@ -38,7 +38,7 @@ pub struct RemoveArgs {
 pub fn run(mut args: RemoveArgs) -> Outcome {
     match args.prefix.take() {
         Some(prefix) => by_prefix(&prefix, args),
-        None => listed(args),
+        None => from_files(args),
     }
 }
 
@@ -78,21 +78,24 @@ async fn remove_without_counting(set: &Set, prefix: &str) -> crate::Result<u64> 
     removed
 }
 
-fn listed(args: RemoveArgs) -> Outcome {
-    let (remote, set, mut input) = args.remote_set.connect_with(args.files, false)?;
+fn from_files(args: RemoveArgs) -> Outcome {
+    let mut input = args
+        .files
+        .find_for_server(&args.remote_set.console, false)?;
+    let (remote, set) = args.remote_set.connect(WORKER_TOKEN, &input.console)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         if !args.dry_run {
             let removed = remote.call(set.remove(lines.keys()))?;
             return Ok(lines.count(removed));
         }
-        let present = remote.call(set.check(lines.keys()))?;
-        let present = lines.answers(present).into_iter().flatten();
-        Ok(present.map(u64::from).sum())
+        let answers = remote.call(set.check(lines.keys()))?;
+        let present = lines.answers(answers);
+        Ok(present.iter().filter(|&&found| found == Some(true)).count() as u64)
     })?;
     let done = if args.dry_run {
         "would be removed"
     } else {
         "removed"
     };
-    Ok(totals.report(&input.console, [done, "not stored"]))
+    Ok(totals.report(&input.console, done, "not stored"))
 }

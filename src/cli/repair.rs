@@ -26,14 +26,16 @@ pub struct RepairArgs {
 }
 
 pub fn run(args: RepairArgs) -> Outcome {
-    let (console, dir) = (args.console.start(Some(0), false), args.data_dir.display());
+    let console = args.console.start(Some(0), false);
     let progress = |done, total| console.set_progress(done, total);
     let options = EngineOptions::default();
     let report = embedded::repair(&args.data_dir, options, args.reset_clock, &progress)?;
+
     console.bar.finish_and_clear();
     for line in &report {
         writeln!(io::stdout(), "{line}").map_err(Failure::stdout)?;
     }
+    let dir = args.data_dir.display();
     if !report.is_empty() {
         console.summary(format_args!(
             "repaired {dir}, keeping its damaged files under damaged/,"

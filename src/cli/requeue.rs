@@ -32,7 +32,7 @@ pub struct RequeueArgs {
 
 pub fn run(args: RequeueArgs) -> Outcome {
     if !args.all && args.reason.is_empty() {
-        return listed(args);
+        return from_files(args);
     }
     let console = args.remote_set.console.start_waiting();
     let (remote, set) = args.remote_set.connect(WORKER_TOKEN, &console)?;
@@ -45,11 +45,14 @@ pub fn run(args: RequeueArgs) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn listed(args: RequeueArgs) -> Outcome {
-    let (remote, set, mut input) = args.remote_set.connect_with(args.files, false)?;
+fn from_files(args: RequeueArgs) -> Outcome {
+    let mut input = args
+        .files
+        .find_for_server(&args.remote_set.console, false)?;
+    let (remote, set) = args.remote_set.connect(WORKER_TOKEN, &input.console)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         let requeued = remote.call(set.requeue(lines.keys()))?;
         Ok(lines.count(requeued))
     })?;
-    Ok(totals.report(&input.console, ["requeued", "not set aside"]))
+    Ok(totals.report(&input.console, "requeued", "not set aside"))
 }

@@ -50,9 +50,10 @@ pub fn run(args: ServeArgs) -> Outcome {
             "ignoring a variable that is not a setting of the server"
         );
     }
-    let cap = &mut plan.max_connections;
-    let fit = server::connections_that_fit(*cap);
-    if fit < std::mem::replace(cap, fit) {
+    let wanted = plan.max_connections;
+    let fit = server::connections_that_fit(wanted);
+    plan.max_connections = fit;
+    if fit < wanted {
         tracing::warn!("`ulimit -n` leaves room for only {fit} connections");
     }
 
@@ -85,6 +86,7 @@ async fn serve(config: Config, plan: MemoryPlan, credentials: Credentials) -> Ou
     let no_signals = |error| format!("cannot listen for signals: {error}");
     let stop = stop_signal().map_err(no_signals)?;
     let mut hangups = signal(SignalKind::hangup()).map_err(no_signals)?;
+
     // All that can be refused without the store comes first, so that a mistake leaves no folder.
     let address = config.server.listen.0;
     let cannot_listen = |error| format!("cannot listen on {address} (`listen`): {error}");
@@ -98,7 +100,7 @@ async fn serve(config: Config, plan: MemoryPlan, credentials: Credentials) -> Ou
     let options = config.server.engine_options(plan);
     let commit_seconds = options.commit_seconds.clone();
     let service = Service::new(
-        open(&config.store, options).await?,
+        open_engine(&config.store, options).await?,
         config.server.limits(),
         plan.requests,
     );
@@ -106,10 +108,14 @@ async fn serve(config: Config, plan: MemoryPlan, credentials: Credentials) -> Ou
         service.close().await?;
         return Err(failure);
     }
+
     let version = env!("CARGO_PKG_VERSION");
     tracing::info!(version, tokens = credentials.any(), "listening on {url}");
-    let page = (url.replace("//0.0.0.0:", "//localhost:")).replace("//[::]:", "//localhost:");
+    let page = url
+        .replace("//0.0.0.0:", "//localhost:")
+        .replace("//[::]:", "//localhost:");
     tracing::info!("the status page is at {page}/");
+
     let options = config.server.server_options(plan);
     let access = Access {
         credentials: credentials.into(),
@@ -123,6 +129,7 @@ async fn serve(config: Config, plan: MemoryPlan, credentials: Credentials) -> Ou
             tokio::task::block_in_place(|| reload(&config, &reloading.app.access, tls.as_deref()));
         }
     });
+
     listener.serve(&gate, stop).await;
     gate.app.service.close().await?;
     tracing::info!("stopped");
@@ -133,20 +140,22 @@ async fn serve(config: Config, plan: MemoryPlan, credentials: Credentials) -> Ou
 fn reload(config: &Config, access: &Access, tls: Option<&Tls>) {
     match config.credentials() {
         Ok(credentials) => {
-            let (worker, admin) = (credentials.worker.len(), credentials.admin.len());
+            let worker = credentials.worker.len();
+            let admin = credentials.admin.len();
             *access.credentials.write() = credentials;
             tracing::info!(worker, admin, "reloaded the tokens");
         }
         Err(why) => tracing::error!("keeping the old tokens: {why}"),
     }
-    match tls.map(Tls::reload) {
-        Some(Ok(())) => tracing::info!("reloaded the certificate"),
-        Some(Err(why)) => tracing::error!("keeping the old certificate: {why}"),
-        None => {}
+    if let Some(tls) = tls {
+        match tls.reload() {
+            Ok(()) => tracing::info!("reloaded the certificate"),
+            Err(why) => tracing::error!("keeping the old certificate: {why}"),
+        }
     }
 }
 
-async fn open(settings: &StoreSettings, options: EngineOptions) -> Outcome<Arc<dyn Engine>> {
+async fn open_engine(settings: &StoreSettings, options: EngineOptions) -> Outcome<Arc<dyn Engine>> {
     if let Some(url) = &settings.store {
         let engine = RedisEngine::connect(url, settings.redis_options(), options).await?;
         return Ok(Arc::new(engine));

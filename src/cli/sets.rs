@@ -16,7 +16,7 @@ use crate::model::sizing::FilterKind;
 use crate::model::{KeyKind, SetChange, SetInfo, check_name};
 use crate::util::{Count, Rate, Size, Span};
 
-/// How many sets a list asks for their counts at a time.
+/// How many sets `sets list` asks for their counts at a time.
 const AT_ONCE: usize = 8;
 
 #[derive(clap::Subcommand)]
@@ -106,14 +106,16 @@ pub struct SetFlags {
 
 impl From<SetFlags> for SetChange {
     fn from(flags: SetFlags) -> Self {
-        let trimmed = |names: Vec<String>| names.iter().map(|name| name.trim().into()).collect();
+        let drop_params = flags.drop_params.unwrap_or_default();
+        let drop_params = drop_params.iter().map(|name| name.trim().into()).collect();
         Self {
-            // These are spelled out, so that a set which has others does not pass for this one.
+            // The defaults are spelled out, so that a set with other settings does not pass for
+            // this one.
             keys: Some(flags.keys.unwrap_or_default()),
             ttl: Some(flags.ttl),
             keep_fragment: Some(flags.keep_fragment),
             sort_query: Some(flags.sort_query),
-            drop_params: Some(flags.drop_params.map_or_else(Vec::new, trimmed)),
+            drop_params: Some(drop_params),
             filter: flags.filter,
             capacity: flags.capacity,
             fpr: flags.fpr,
@@ -156,24 +158,24 @@ fn list(common: CommonArgs) -> Outcome<()> {
     let server = remote.client.transport();
     let row = async |set: SetInfo| {
         let params = match server.params(&set.name).await {
-            // It was deleted just now.
+            // The set was deleted after it was listed.
             Err(Error::UnknownSet(_)) => return Ok(None),
             params => params?,
         };
-        let (count, work) = (params.count, params.leases);
         let cells = [
             json!(set.name),
             json!(set.keys),
-            json!(count),
-            json!(work.unfinished),
-            json!(work.set_aside),
+            json!(params.count),
+            json!(params.leases.unfinished),
+            json!(params.leases.set_aside),
             json!(set.ttl),
         ];
         Ok(Some(cells.map(cell)))
     };
-    let rows = stream::iter(remote.call(server.sets())?).map(row);
-    let rows: Vec<_> = remote.call(rows.buffered(AT_ONCE).try_collect())?;
+    let sets = remote.call(server.sets())?;
+    let rows: Vec<_> = remote.call(stream::iter(sets).map(row).buffered(AT_ONCE).try_collect())?;
     drop(console);
+
     let headings = ["NAME", "KEYS", "COUNT", "UNFINISHED", "SET ASIDE", "TTL"];
     print_table(headings, rows.into_iter().flatten().collect())
 }
@@ -182,28 +184,28 @@ fn show(name: &str, common: CommonArgs) -> Outcome<()> {
     check_name(name)?;
     let (remote, console) = common.connect(WORKER_TOKEN)?;
     let server = remote.client.transport();
-    let (settings, params) = (
-        remote.call(server.set(name))?,
-        remote.call(server.params(name))?,
-    );
+    let settings = remote.call(server.set(name))?;
+    let params = remote.call(server.params(name))?;
     drop(console);
+
     // Where both have a field, the filter's present value wins over what it started from.
     let mut fields = serde_json::Map::new();
-    for mut part in [json!(settings), json!(params)] {
-        fields.extend(part.as_object_mut().map(std::mem::take).unwrap_or_default());
+    for part in [json!(settings), json!(params)] {
+        if let Value::Object(part) = part {
+            fields.extend(part);
+        }
     }
+
     let first = ["name", "keys", "count", "ttl", "unfinished", "set_aside"];
     let mut rows = Vec::from_iter(fields.into_iter().map(|(name, value)| [name, cell(value)]));
     rows.sort_by_key(|[name, _]| {
-        first
-            .iter()
-            .position(|one| one == name)
-            .unwrap_or(first.len())
+        let place = first.iter().position(|field| field == name);
+        place.unwrap_or(first.len())
     });
     print_table(["FIELD", "VALUE"], rows)
 }
 
-/// Whether it had to create the set. It never changes one, as a `PUT` would.
+/// Creates a set if it is missing, and says whether it was. Unlike a `PUT`, this never changes a set.
 pub fn create(remote: &Remote, name: &str, change: SetChange) -> Outcome<bool> {
     check_name(name)?;
     let found = remote.call(async {
@@ -213,9 +215,10 @@ pub fn create(remote: &Remote, name: &str, change: SetChange) -> Outcome<bool> {
         }
     })?;
     match found {
-        None => remote
-            .call(remote.client.put_set(name, change))
-            .map(|_| true),
+        None => {
+            remote.call(remote.client.put_set(name, change))?;
+            Ok(true)
+        }
         Some(set) if change.beyond(&set) == SetChange::default() => Ok(false),
         Some(_) => Err(Failure::new(format!(
             "the set {name:?} exists with other settings, which `firstseen sets show {name}` prints. \
@@ -228,7 +231,10 @@ fn delete(name: &str, yes: bool, common: CommonArgs) -> Outcome<()> {
     let (remote, console) = common.connect(ADMIN_TOKEN)?;
     let set = remote.call(remote.client.set(name))?;
     // A set that has lost part of its data cannot be counted, and must still be deletable.
-    let keys = (remote.call(set.params())).map_or("keys".into(), |set| counted(set.count, "key"));
+    let keys = match remote.call(set.params()) {
+        Ok(params) => counted(params.count, "key"),
+        Err(_) => "keys".into(),
+    };
     console.confirm(
         format_args!("this deletes the set {name:?} and its {keys}"),
         yes,

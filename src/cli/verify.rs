@@ -30,14 +30,18 @@ pub struct VerifyArgs {
 }
 
 pub fn run(args: VerifyArgs) -> Outcome {
-    match (args.data_dir, args.file) {
-        (Some(dir), _) => verify_folder(&dir, &args.console),
-        (_, Some(dir)) if dir.is_dir() => Err(Failure::Usage(format!(
-            "{} is a folder: name a data folder with --data-dir",
-            dir.display()
-        ))),
-        (_, file) => verify_backup(&file.unwrap_or_default(), &args.console),
+    if let Some(dir) = args.data_dir {
+        return verify_folder(&dir, &args.console);
     }
+    // The parser requires a file where there is no `--data-dir`.
+    let file = args.file.unwrap_or_default();
+    if file.is_dir() {
+        return Err(Failure::Usage(format!(
+            "{} is a folder: name a data folder with --data-dir",
+            file.display()
+        )));
+    }
+    verify_backup(&file, &args.console)
 }
 
 fn verify_folder(dir: &Path, console: &ConsoleArgs) -> Outcome {

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 pub use settings::{DEFAULT_ADDRESS, ServerFlags, ServerSettings, StoreFlags, StoreSettings};
 pub use source::read_text;
-use source::{SettingSource, invalid, variable};
+use source::{ConfigFile, SettingSource, invalid, variable};
 pub use values::{Address, LogFormat, named};
 
 use crate::Result;
@@ -31,6 +31,7 @@ pub struct Config {
     pub names_a_store: bool,
     /// What start-up puts to each set. `default` is always among them.
     pub sets: BTreeMap<String, SetChange>,
+    /// The flags alone, since a token file that a flag names wins over a token variable.
     flags: ServerFlags,
 }
 
@@ -41,23 +42,26 @@ impl Config {
         store_flags: StoreFlags,
         file: Option<PathBuf>,
     ) -> Result<Self> {
-        let (mut sources, mut sets) = (vec![SettingSource::Environment], BTreeMap::new());
+        let mut sources = vec![SettingSource::Environment];
+        let mut sets = BTreeMap::new();
         if let Some(path) = file.or(SettingSource::Environment.get("config")?) {
-            let source;
-            (source, sets) = SettingSource::file(&path, &names())?;
-            sources.push(source);
+            let file = ConfigFile::read(&path, &names())?;
+            sources.push(file.settings);
+            sets = file.sets;
         }
-        let (mut server, mut store) = (
-            flags.clone(),
-            choose_store(StoreFlags::default(), store_flags)?,
-        );
+
+        let mut server = flags.clone();
+        let mut store = choose_store(StoreFlags::default(), store_flags)?;
         for source in &sources {
             server = server.over(ServerFlags::read(source)?);
             store = choose_store(store, StoreFlags::read(source)?)?;
         }
         let names_a_store = store.data_dir.is_some() || store.store.is_some();
-        let (server, store) = (server.or_defaults(), store.or_defaults());
-        check(&server, &store)?;
+        let server = server.or_defaults();
+        let store = store.or_defaults();
+        check_ranges(&server)?;
+        check_paths_and_ids(&server, &store)?;
+        check_access(&server)?;
 
         let default: &mut SetChange = sets.entry(DEFAULT_SET.to_owned()).or_default();
         default.capacity = server.capacity.or(default.capacity);
@@ -169,14 +173,15 @@ pub fn unknown_variables() -> Vec<String> {
 /// `data_dir` and `store` are one choice, which the strongest source that names either makes.
 fn choose_store(stronger: StoreFlags, mut weaker: StoreFlags) -> Result<StoreFlags> {
     if stronger.data_dir.is_some() || stronger.store.is_some() {
-        (weaker.data_dir, weaker.store) = (None, None);
+        weaker.data_dir = None;
+        weaker.store = None;
     } else if weaker.data_dir.is_some() && weaker.store.is_some() {
         return invalid("`data_dir` and `store` are both set: keep one");
     }
     Ok(stronger.over(weaker))
 }
 
-fn check(settings: &ServerSettings, store: &StoreSettings) -> Result<()> {
+fn check_ranges(settings: &ServerSettings) -> Result<()> {
     #[rustfmt::skip]
     let ranges = [
         ("write_buffer", settings.write_buffer.map(|size| size.0), WRITE_BUFFER),
@@ -190,13 +195,19 @@ fn check(settings: &ServerSettings, store: &StoreSettings) -> Result<()> {
         ("max_attempts", Some(settings.max_attempts.0), 1..=u32::MAX.into()),
     ];
     for (name, value, range) in ranges {
-        if let Some(value) = value.filter(|value| !range.contains(value)) {
+        if let Some(value) = value
+            && !range.contains(&value)
+        {
             let (least, most) = range.into_inner();
             return invalid(format!(
                 "`{name}` is {value}, and must be from {least} to {most}"
             ));
         }
     }
+    Ok(())
+}
+
+fn check_paths_and_ids(settings: &ServerSettings, store: &StoreSettings) -> Result<()> {
     if store.data_dir.as_os_str().is_empty() {
         return invalid("`data_dir` is empty: name a folder");
     }
@@ -209,7 +220,12 @@ fn check(settings: &ServerSettings, store: &StoreSettings) -> Result<()> {
     if store.store_id.as_ref().is_some_and(String::is_empty) {
         return invalid("`store_id` is empty: give the id that firstseen logs, or leave it out");
     }
-    if let Some(host) = (settings.allowed_hosts.0.iter()).find(|h| h.contains([':', '/', '*'])) {
+    Ok(())
+}
+
+fn check_access(settings: &ServerSettings) -> Result<()> {
+    let hosts = &settings.allowed_hosts.0;
+    if let Some(host) = hosts.iter().find(|host| host.contains([':', '/', '*'])) {
         return invalid(format!(
             "`allowed_hosts` holds {host:?}: write whole names with no port, such as dedup.example"
         ));

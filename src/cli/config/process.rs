@@ -10,32 +10,43 @@ pub fn memory(asked: Option<Size>) -> u64 {
     memory_within(asked.map(|size| size.0))
 }
 
-/// Each thread has a stack and an allocator's cache, however many cores the host has.
+/// A runtime with no more threads than the memory allows. Each thread has a stack and an
+/// allocator's cache, however many cores the host has.
 pub fn runtime_within(memory: u64) -> Outcome<Runtime> {
-    let per = |bytes: u64, least: u64, most: u64| (memory / bytes).clamp(least, most) as usize;
+    const MEMORY_PER_WORKER: u64 = 32 << 20;
+    const MEMORY_PER_BLOCKING_THREAD: u64 = 4 << 20;
+    let workers = (memory / MEMORY_PER_WORKER).clamp(2, 1024) as usize;
+    let blocking_threads = (memory / MEMORY_PER_BLOCKING_THREAD).clamp(16, 512) as usize;
+
     let mut builder = Builder::new_multi_thread();
-    let workers = per(32 << 20, 2, 1024);
     if std::thread::available_parallelism().is_ok_and(|cores| cores.get() > workers) {
         builder.worker_threads(workers);
     }
-    let runtime = builder.max_blocking_threads(per(4 << 20, 16, 512));
-    (runtime.enable_all().build()).map_err(|e| Failure::new(format!("cannot start threads: {e}")))
+    builder
+        .max_blocking_threads(blocking_threads)
+        .enable_all()
+        .build()
+        .map_err(|e| Failure::new(format!("cannot start threads: {e}")))
 }
 
 /// By default glibc keeps up to 64 MiB of freed memory in each of eight arenas per core. That is
-/// quickest, but only a large memory has room for it. Call this before starting threads.
+/// quickest, but only a large memory can afford it. Call this before starting threads.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 pub fn fit_allocator(memory: u64) {
-    if memory >= 4 << 30 {
+    const LARGE_MEMORY: u64 = 4 << 30;
+    const MEMORY_PER_ARENA: u64 = 256 << 20;
+    const GLIBC_MMAP_THRESHOLD: u64 = 128 << 10;
+    if memory >= LARGE_MEMORY {
         return;
     }
-    let own_mapping = (memory / 512).max(128 << 10);
+    // An allocation of this size gets a mapping of its own, which is given back when it is freed.
+    let own_mapping = (memory / 512).max(GLIBC_MMAP_THRESHOLD);
     for (parameter, value) in [
-        (libc::M_ARENA_MAX, (memory >> 28).max(1)),
+        (libc::M_ARENA_MAX, (memory / MEMORY_PER_ARENA).max(1)),
         (libc::M_MMAP_THRESHOLD, own_mapping),
         (libc::M_TRIM_THRESHOLD, 4 * own_mapping),
     ] {
-        // SAFETY: it takes two numbers, and changes only how later allocations are made.
+        // SAFETY: `mallopt` takes two numbers, and changes only how later allocations are made.
         unsafe { libc::mallopt(parameter, value as libc::c_int) };
     }
 }

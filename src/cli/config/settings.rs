@@ -38,7 +38,8 @@ macro_rules! settings {
             )*
         }
 
-        /// It has no `Debug`, because a store's URL may hold a password.
+        /// The settings of all sources, with the defaults. There is no `Debug`, because
+        /// a store's URL may hold a password.
         #[derive(Clone, PartialEq)]
         pub struct $settings {
             $(#[doc = $doc] pub $name: $kind,)*
@@ -46,7 +47,7 @@ macro_rules! settings {
         }
 
         impl $flags {
-            /// As the file names them.
+            /// The settings, as the file names them.
             pub const NAMES: &[&str] = &[$(stringify!($name),)* $(stringify!($optional),)*];
 
             pub(super) fn read(source: &SettingSource) -> Result<Self> {
@@ -56,6 +57,7 @@ macro_rules! settings {
                 })
             }
 
+            /// Takes from `lower` each setting that is missing here.
             pub(super) fn over(self, lower: Self) -> Self {
                 Self {
                     $($name: self.$name.or(lower.$name),)*

@@ -30,24 +30,31 @@ pub fn variable(name: &str) -> String {
 pub fn read_text(path: &Path) -> io::Result<String> {
     let file = DecodeReaderBytes::new(File::open(path)?);
     let text = io::read_to_string(file.take(MAX_FILE_BYTES + 1))?;
-    match text.len() as u64 {
-        0..=MAX_FILE_BYTES => Ok(text),
-        _ => Err(io::Error::other("it is larger than 4 MiB")),
+    if text.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is larger than 4 MiB"));
     }
+    Ok(text)
 }
 
-impl SettingSource {
-    /// Reads a file, and takes its `[sets.NAME]` tables apart from its settings.
-    pub fn file(path: &Path, names: &[&str]) -> Result<(Self, BTreeMap<String, SetChange>)> {
+/// The TOML file, with its `[sets.NAME]` tables apart from its settings.
+pub struct ConfigFile {
+    pub settings: SettingSource,
+    pub sets: BTreeMap<String, SetChange>,
+}
+
+impl ConfigFile {
+    /// `names` are the settings that the file may hold.
+    pub fn read(path: &Path, names: &[&str]) -> Result<Self> {
         let invalid = |why: String| Error::Invalid(format!("{}: {why}", path.display()));
         let text = read_text(path).map_err(|e| invalid(format!("cannot read the file: {e}")))?;
         let mut table: Table = text.parse().map_err(|e| invalid(syntax_error(&text, e)))?;
+
         let sets = table.remove("sets").unwrap_or(Table::new().into());
         let sets = serde_path_to_error::deserialize(sets).map_err(|e| {
-            let field = e.path().iter().map(|part| format!(".{part}"));
-            let field: String = field.collect();
+            let field: String = e.path().iter().map(|part| format!(".{part}")).collect();
             invalid(format!("`sets{field}`: {}", e.inner().message()))
         })?;
+
         match table.keys().find(|key| !names.contains(&key.as_str())) {
             Some(key) if key == "worker_token" || key == "admin_token" => Err(invalid(format!(
                 "`{key}` does not belong in this file: set `{key}_file` or {}",
@@ -59,27 +66,33 @@ impl SettingSource {
             ))),
             None => {
                 let path = path.to_owned();
-                Ok((Self::File { path, table }, sets))
+                let settings = SettingSource::File { path, table };
+                Ok(Self { settings, sets })
             }
         }
     }
+}
 
+impl SettingSource {
     /// An empty variable counts as unset, which is how Compose passes on one that it lacks.
     pub fn get<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>> {
         let invalid = |why: &dyn Display| Error::Invalid(format!("{}: {why}", self.place(name)));
         let text = match self {
             Self::Environment => match env::var(variable(name)) {
-                Ok(text) => Some(text).filter(|text| !text.is_empty()),
-                Err(VarError::NotPresent) => None,
+                Ok(text) if text.is_empty() => return Ok(None),
+                Ok(text) => text,
+                Err(VarError::NotPresent) => return Ok(None),
                 Err(VarError::NotUnicode(_)) => return Err(invalid(&"the value is not UTF-8")),
             },
-            Self::File { table, .. } => match table.get(name).map(as_text) {
-                Some(None) => return Err(invalid(&"expected a value, not a table or a date")),
-                text => text.flatten(),
-            },
+            Self::File { table, .. } => {
+                let Some(value) = table.get(name) else {
+                    return Ok(None);
+                };
+                as_text(value).ok_or_else(|| invalid(&"expected a value, not a table or a date"))?
+            }
         };
-        text.map(|text| text.parse().map_err(|why| invalid(&why)))
-            .transpose()
+        let value = text.parse().map_err(|why| invalid(&why))?;
+        Ok(Some(value))
     }
 
     fn place(&self, name: &str) -> String {
@@ -107,15 +120,22 @@ fn as_text(value: &Value) -> Option<String> {
 /// Names the line and its key but not its value, which may hold a password.
 fn syntax_error(text: &str, error: toml::de::Error) -> String {
     let before = error.span().and_then(|span| text.get(..span.start));
-    let line = before.unwrap_or_default().matches('\n').count();
-    let key = text.lines().nth(line).and_then(|line| line.split_once('='));
-    let key = key.map(|(key, _)| key.trim());
-    let key = key.filter(|key| {
-        key.chars()
-            .all(|c| c.is_alphanumeric() || "_-.".contains(c))
-    });
-    let key = key.map(|key| format!(", `{key}`")).unwrap_or_default();
-    format!("line {}{key}: {}", line + 1, error.message())
+    let index = before.unwrap_or_default().matches('\n').count();
+    let number = index + 1;
+    match text.lines().nth(index).and_then(key_of_line) {
+        Some(key) => format!("line {number}, `{key}`: {}", error.message()),
+        None => format!("line {number}: {}", error.message()),
+    }
+}
+
+/// What stands before the line's `=`, if that looks like a key.
+fn key_of_line(line: &str) -> Option<&str> {
+    let (key, _value) = line.split_once('=')?;
+    let key = key.trim();
+    let is_plain = key
+        .chars()
+        .all(|c| c.is_alphanumeric() || "_-.".contains(c));
+    if is_plain { Some(key) } else { None }
 }
 
 pub fn invalid<T>(message: impl Into<String>) -> Result<T> {

@@ -15,15 +15,15 @@ impl FromStr for Address {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let found = text.trim().to_socket_addrs().into_iter().flatten();
-        found
-            .min_by_key(SocketAddr::is_ipv6)
-            .map(Self)
-            .ok_or_else(|| {
-                format!(
-                    "{text:?} is not an address with a port, such as 127.0.0.1:7331 or [::]:7331"
-                )
-            })
+        // A name may have several addresses, of which the first IPv4 one is preferred.
+        if let Ok(addresses) = text.trim().to_socket_addrs()
+            && let Some(address) = addresses.min_by_key(SocketAddr::is_ipv6)
+        {
+            return Ok(Self(address));
+        }
+        Err(format!(
+            "{text:?} is not an address with a port, such as 127.0.0.1:7331 or [::]:7331"
+        ))
     }
 }
 

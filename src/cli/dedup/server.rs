@@ -23,12 +23,16 @@ const LONGEST_IDLE: Duration = Duration::from_secs(30);
 struct Claimer<'a> {
     remote: &'a Remote,
     set: Set,
-    /// With the time of its last claim.
-    lease: Option<(Lease, SystemTime)>,
+    lease: Option<UsedLease>,
     /// The last batch's acknowledgement, which runs beside the next claim.
     ack: Option<JoinHandle<crate::Result<Counted>>>,
     /// Whether keys may be claimed and not printed.
     has_unprinted: bool,
+}
+
+struct UsedLease {
+    lease: Lease,
+    last_claim: SystemTime,
 }
 
 pub fn run(remote: &Remote, name: &str, input: &mut Input, output: &mut Output) -> Outcome<Totals> {
@@ -40,8 +44,9 @@ pub fn run(remote: &Remote, name: &str, input: &mut Input, output: &mut Output) 
         has_unprinted: false,
     };
     let totals = input.for_each(claimer.set.key_kind(), |lines, _| {
-        claimer.pass_on(lines, output)
+        claimer.claim_and_print(lines, output)
     });
+
     if claimer.has_unprinted {
         input.console.warn(format_args!(
             "some keys may be claimed but not printed: `firstseen export --set {name} --state \
@@ -58,20 +63,25 @@ pub fn run(remote: &Remote, name: &str, input: &mut Input, output: &mut Output) 
 }
 
 impl Claimer<'_> {
-    fn pass_on(&mut self, lines: &mut Lines, output: &mut Output) -> Outcome<u64> {
+    /// Claims a batch, prints its new keys and starts to acknowledge them. Returns their number.
+    fn claim_and_print(&mut self, lines: &mut Lines, output: &mut Output) -> Outcome<u64> {
         if lines.is_empty() {
             return Ok(0);
         }
         let lease = self.fresh_lease()?;
         self.has_unprinted = true;
         let claimed = self.remote.call(lease.claim(lines.keys()))?;
-        self.lease = Some((lease, SystemTime::now()));
+        self.lease = Some(UsedLease {
+            lease,
+            last_claim: SystemTime::now(),
+        });
 
         let new = output.gather(lines, claimed.iter().map(Claimed::is_new));
         let mut printed = Vec::with_capacity(new as usize);
         for (index, claimed) in claimed.into_iter().enumerate() {
             match claimed {
-                // As `Work` with no version, so that it cannot finish another claim's newer work.
+                // The key is acknowledged as `Work` with no version, so that this cannot finish
+                // another claim's newer work.
                 Claimed::New | Claimed::Changed => printed.push(Work::new(lines.key(index))),
                 Claimed::Rejected(key) => lines.reject(index, key.detail),
                 Claimed::Duplicate => {}
@@ -81,17 +91,23 @@ impl Claimer<'_> {
             output.deliver()?;
             self.await_ack()?;
             let set = self.set.clone();
-            self.ack = Some((self.remote.runtime).spawn(async move { set.ack(printed).await }));
+            self.ack = Some(
+                self.remote
+                    .runtime
+                    .spawn(async move { set.ack(printed).await }),
+            );
         }
         self.has_unprinted = false;
         Ok(new)
     }
 
     fn fresh_lease(&mut self) -> Outcome<Lease> {
-        let is_fresh =
-            |(_, used): &mut (_, SystemTime)| used.elapsed().is_ok_and(|idle| idle < LONGEST_IDLE);
-        if let Some((lease, _)) = self.lease.take_if(is_fresh) {
-            return Ok(lease);
+        let is_fresh = |used: &mut UsedLease| {
+            let idle = used.last_claim.elapsed();
+            idle.is_ok_and(|idle| idle < LONGEST_IDLE)
+        };
+        if let Some(used) = self.lease.take_if(is_fresh) {
+            return Ok(used.lease);
         }
         self.end_lease()?;
         self.remote.call(self.set.lease(LEASE_TTL))
@@ -102,11 +118,16 @@ impl Claimer<'_> {
             return Ok(());
         };
         let acked = self.remote.runtime.block_on(ack).map_err(Failure::new)?;
-        self.remote.call(async { acked }).map(drop)
+        // `call` adds its advice to an error.
+        self.remote.call(async { acked })?;
+        Ok(())
     }
 
     fn end_lease(&mut self) -> Outcome<()> {
         self.await_ack()?;
-        (self.lease.take()).map_or(Ok(()), |(lease, _)| self.remote.call(lease.release()))
+        if let Some(used) = self.lease.take() {
+            self.remote.call(used.lease.release())?;
+        }
+        Ok(())
     }
 }
