@@ -15,6 +15,7 @@ use super::{Failure, Outcome};
 use crate::library::Key;
 use crate::model::{KeyKind, KeyState};
 
+/// Lines are printed once this much is waiting.
 const WRITE_BYTES: usize = 64 << 10;
 
 #[derive(clap::Args)]
@@ -38,13 +39,16 @@ pub struct ExportArgs {
     format: Format,
 
     #[command(flatten)]
-    target: SetArgs,
+    remote_set: SetArgs,
 }
 
 pub fn run(args: ExportArgs) -> Outcome {
     let output = Output::new()?;
-    let console = args.target.console.start(None, io::stdout().is_terminal());
-    let (remote, set) = args.target.connect(ADMIN_TOKEN, &console)?;
+    let console = args
+        .remote_set
+        .console
+        .start(None, io::stdout().is_terminal());
+    let (remote, set) = args.remote_set.connect(ADMIN_TOKEN, &console)?;
     let keys = remote.call(set.export_matching(args.prefix.as_deref(), args.state))?;
     let printing = print(keys, set.key_kind(), args.format, output, &console);
     let count = remote.runtime.block_on(printing)?;
@@ -52,6 +56,7 @@ pub fn run(args: ExportArgs) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
+/// Prints the keys, and counts them.
 async fn print(
     mut keys: BoxStream<'_, crate::Result<Key>>,
     kind: KeyKind,
@@ -78,5 +83,6 @@ async fn print(
             output.print()?;
         }
     }
-    output.print().map(|()| count)
+    output.print()?;
+    Ok(count)
 }

@@ -3,9 +3,10 @@
 use std::process::ExitCode;
 
 use super::Outcome;
-use super::connect::{ADMIN_TOKEN, SetArgs};
+use super::connect::{ADMIN_TOKEN, SetArgs, WORKER_TOKEN};
 use super::console::counted;
 use super::files::FileArgs;
+use crate::{Error, Set};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -31,19 +32,27 @@ pub struct RemoveArgs {
     files: FileArgs,
 
     #[command(flatten)]
-    target: SetArgs,
+    remote_set: SetArgs,
 }
 
 pub fn run(mut args: RemoveArgs) -> Outcome {
     match args.prefix.take() {
         Some(prefix) => by_prefix(&prefix, args),
-        None => listed(args),
+        None => from_files(args),
     }
 }
 
 fn by_prefix(prefix: &str, args: RemoveArgs) -> Outcome {
-    let (console, name) = (args.target.console.start_waiting(), args.target.set.clone());
-    let (remote, set) = args.target.connect(ADMIN_TOKEN, &console)?;
+    let console = args.remote_set.console.start_waiting();
+    let name = args.remote_set.set.clone();
+    let (remote, set) = args.remote_set.connect(ADMIN_TOKEN, &console)?;
+    if !args.dry_run && console.confirms_silently(args.yes) {
+        remote.call(remove_without_counting(&set, prefix))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    // Counting is a scan of its own, but the user sees its result before anything is removed: in a
+    // dry run, in the question, or in the notice that takes the question's place.
     let count = remote.call(set.count(prefix))?;
     let keys = format!("{} from the set {name:?}", counted(count, "key"));
     if args.dry_run {
@@ -59,21 +68,34 @@ fn by_prefix(prefix: &str, args: RemoveArgs) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn listed(args: RemoveArgs) -> Outcome {
-    let (remote, set, mut input) = args.target.connect_with(args.files, false)?;
+async fn remove_without_counting(set: &Set, prefix: &str) -> crate::Result<u64> {
+    let removed = set.remove_prefix(prefix).await;
+    // A wrong token or prefix must be reported in the same words with and without `--quiet`. The
+    // server refuses the count for the same reason, before it scans the set.
+    if matches!(removed, Err(Error::Forbidden(_) | Error::Invalid(_))) {
+        set.count(prefix).await?;
+    }
+    removed
+}
+
+fn from_files(args: RemoveArgs) -> Outcome {
+    let mut input = args
+        .files
+        .find_for_server(&args.remote_set.console, false)?;
+    let (remote, set) = args.remote_set.connect(WORKER_TOKEN, &input.console)?;
     let totals = input.for_each(set.key_kind(), |lines, _| {
         if !args.dry_run {
             let removed = remote.call(set.remove(lines.keys()))?;
             return Ok(lines.count(removed));
         }
-        let present = remote.call(set.check(lines.keys()))?;
-        let present = lines.answers(present).into_iter().flatten();
-        Ok(present.map(u64::from).sum())
+        let answers = remote.call(set.check(lines.keys()))?;
+        let present = lines.answers(answers);
+        Ok(present.iter().filter(|&&found| found == Some(true)).count() as u64)
     })?;
     let done = if args.dry_run {
         "would be removed"
     } else {
         "removed"
     };
-    Ok(totals.report(&input.console, [done, "not stored"]))
+    Ok(totals.report(&input.console, done, "not stored"))
 }

@@ -16,7 +16,7 @@ use crate::model::sizing::FilterKind;
 use crate::model::{KeyKind, SetChange, SetInfo, check_name};
 use crate::util::{Count, Rate, Size, Span};
 
-/// How many sets a list asks for their counts at a time.
+/// How many sets `sets list` asks for their counts at a time.
 const AT_ONCE: usize = 8;
 
 #[derive(clap::Subcommand)]
@@ -26,22 +26,22 @@ const AT_ONCE: usize = 8;
   firstseen sets show pages")]
 pub enum SetsCommand {
     /// Print each set's name, kind of keys, count, unfinished and set-aside keys, and ttl
-    List(Common),
+    List(CommonArgs),
     /// Print a set's settings, counts and filter parameters
     Show {
         /// The set's name
         name: String,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
     /// Create a set; one that exists with these settings is left as it is
     Create {
         /// 1 to 64 letters, digits, `.`, `_` and `-`
         name: String,
         #[command(flatten)]
-        settings: Settings,
+        settings: SetFlags,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
     /// Delete a set with all its keys; needs the admin token
     Delete {
@@ -51,12 +51,12 @@ pub enum SetsCommand {
         #[arg(short, long)]
         yes: bool,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
 }
 
 #[derive(clap::Args)]
-pub struct Common {
+pub struct CommonArgs {
     #[command(flatten)]
     console: ConsoleArgs,
 
@@ -65,7 +65,7 @@ pub struct Common {
 }
 
 #[derive(clap::Args)]
-pub struct Settings {
+pub struct SetFlags {
     /// What makes two keys equal [default: bytes]
     #[arg(long, value_name = "KIND", value_parser = named::<KeyKind>(&["bytes", "url", "integer"]))]
     keys: Option<KeyKind>,
@@ -104,16 +104,18 @@ pub struct Settings {
     memory: Option<Size>,
 }
 
-impl From<Settings> for SetChange {
-    fn from(flags: Settings) -> Self {
-        let trimmed = |names: Vec<String>| names.iter().map(|name| name.trim().into()).collect();
+impl From<SetFlags> for SetChange {
+    fn from(flags: SetFlags) -> Self {
+        let drop_params = flags.drop_params.unwrap_or_default();
+        let drop_params = drop_params.iter().map(|name| name.trim().into()).collect();
         Self {
-            // These are spelled out, so that a set which has others does not pass for this one.
+            // The defaults are spelled out, so that a set with other settings does not pass for
+            // this one.
             keys: Some(flags.keys.unwrap_or_default()),
             ttl: Some(flags.ttl),
             keep_fragment: Some(flags.keep_fragment),
             sort_query: Some(flags.sort_query),
-            drop_params: Some(flags.drop_params.map_or_else(Vec::new, trimmed)),
+            drop_params: Some(drop_params),
             filter: flags.filter,
             capacity: flags.capacity,
             fpr: flags.fpr,
@@ -122,7 +124,7 @@ impl From<Settings> for SetChange {
     }
 }
 
-impl Common {
+impl CommonArgs {
     fn connect(self, token_variable: &'static str) -> Outcome<(Remote, Console)> {
         let console = self.console.start_waiting();
         Ok((self.server.connect(token_variable, &console)?, console))
@@ -151,59 +153,59 @@ pub fn run(command: SetsCommand) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn list(common: Common) -> Outcome<()> {
+fn list(common: CommonArgs) -> Outcome<()> {
     let (remote, console) = common.connect(WORKER_TOKEN)?;
     let server = remote.client.transport();
     let row = async |set: SetInfo| {
         let params = match server.params(&set.name).await {
-            // It was deleted just now.
+            // The set was deleted after it was listed.
             Err(Error::UnknownSet(_)) => return Ok(None),
             params => params?,
         };
-        let (count, work) = (params.count, params.leases);
         let cells = [
             json!(set.name),
             json!(set.keys),
-            json!(count),
-            json!(work.unfinished),
-            json!(work.set_aside),
+            json!(params.count),
+            json!(params.leases.unfinished),
+            json!(params.leases.set_aside),
             json!(set.ttl),
         ];
         Ok(Some(cells.map(cell)))
     };
-    let rows = stream::iter(remote.call(server.sets())?).map(row);
-    let rows: Vec<_> = remote.call(rows.buffered(AT_ONCE).try_collect())?;
+    let sets = remote.call(server.sets())?;
+    let rows: Vec<_> = remote.call(stream::iter(sets).map(row).buffered(AT_ONCE).try_collect())?;
     drop(console);
+
     let headings = ["NAME", "KEYS", "COUNT", "UNFINISHED", "SET ASIDE", "TTL"];
     print_table(headings, rows.into_iter().flatten().collect())
 }
 
-fn show(name: &str, common: Common) -> Outcome<()> {
+fn show(name: &str, common: CommonArgs) -> Outcome<()> {
     check_name(name)?;
     let (remote, console) = common.connect(WORKER_TOKEN)?;
     let server = remote.client.transport();
-    let (settings, params) = (
-        remote.call(server.set(name))?,
-        remote.call(server.params(name))?,
-    );
+    let settings = remote.call(server.set(name))?;
+    let params = remote.call(server.params(name))?;
     drop(console);
+
     // Where both have a field, the filter's present value wins over what it started from.
     let mut fields = serde_json::Map::new();
-    for mut part in [json!(settings), json!(params)] {
-        fields.extend(part.as_object_mut().map(std::mem::take).unwrap_or_default());
+    for part in [json!(settings), json!(params)] {
+        if let Value::Object(part) = part {
+            fields.extend(part);
+        }
     }
+
     let first = ["name", "keys", "count", "ttl", "unfinished", "set_aside"];
     let mut rows = Vec::from_iter(fields.into_iter().map(|(name, value)| [name, cell(value)]));
     rows.sort_by_key(|[name, _]| {
-        first
-            .iter()
-            .position(|one| one == name)
-            .unwrap_or(first.len())
+        let place = first.iter().position(|field| field == name);
+        place.unwrap_or(first.len())
     });
     print_table(["FIELD", "VALUE"], rows)
 }
 
-/// Whether it had to create the set. It never changes one, as a `PUT` would.
+/// Creates a set if it is missing, and says whether it was. Unlike a `PUT`, this never changes a set.
 pub fn create(remote: &Remote, name: &str, change: SetChange) -> Outcome<bool> {
     check_name(name)?;
     let found = remote.call(async {
@@ -213,9 +215,10 @@ pub fn create(remote: &Remote, name: &str, change: SetChange) -> Outcome<bool> {
         }
     })?;
     match found {
-        None => remote
-            .call(remote.client.put_set(name, change))
-            .map(|_| true),
+        None => {
+            remote.call(remote.client.put_set(name, change))?;
+            Ok(true)
+        }
         Some(set) if change.beyond(&set) == SetChange::default() => Ok(false),
         Some(_) => Err(Failure::new(format!(
             "the set {name:?} exists with other settings, which `firstseen sets show {name}` prints. \
@@ -224,11 +227,14 @@ pub fn create(remote: &Remote, name: &str, change: SetChange) -> Outcome<bool> {
     }
 }
 
-fn delete(name: &str, yes: bool, common: Common) -> Outcome<()> {
+fn delete(name: &str, yes: bool, common: CommonArgs) -> Outcome<()> {
     let (remote, console) = common.connect(ADMIN_TOKEN)?;
     let set = remote.call(remote.client.set(name))?;
     // A set that has lost part of its data cannot be counted, and must still be deletable.
-    let keys = (remote.call(set.params())).map_or("keys".into(), |set| counted(set.count, "key"));
+    let keys = match remote.call(set.params()) {
+        Ok(params) => counted(params.count, "key"),
+        Err(_) => "keys".into(),
+    };
     console.confirm(
         format_args!("this deletes the set {name:?} and its {keys}"),
         yes,

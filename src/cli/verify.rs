@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::backup::Contents;
+use super::backup::BackupCounts;
 use super::console::ConsoleArgs;
 use super::files::InputFile;
 use super::{Failure, Outcome};
@@ -30,14 +30,18 @@ pub struct VerifyArgs {
 }
 
 pub fn run(args: VerifyArgs) -> Outcome {
-    match (args.data_dir, args.file) {
-        (Some(dir), _) => verify_folder(&dir, &args.console),
-        (_, Some(dir)) if dir.is_dir() => Err(Failure::Usage(format!(
-            "{} is a folder: name a data folder with --data-dir",
-            dir.display()
-        ))),
-        (_, file) => verify_backup(&file.unwrap_or_default(), &args.console),
+    if let Some(dir) = args.data_dir {
+        return verify_folder(&dir, &args.console);
     }
+    // The parser requires a file where there is no `--data-dir`.
+    let file = args.file.unwrap_or_default();
+    if file.is_dir() {
+        return Err(Failure::Usage(format!(
+            "{} is a folder: name a data folder with --data-dir",
+            file.display()
+        )));
+    }
+    verify_backup(&file, &args.console)
 }
 
 fn verify_folder(dir: &Path, console: &ConsoleArgs) -> Outcome {
@@ -57,10 +61,10 @@ fn verify_folder(dir: &Path, console: &ConsoleArgs) -> Outcome {
 }
 
 fn verify_backup(file: &Path, console: &ConsoleArgs) -> Outcome {
-    let source = InputFile::find(file)?;
-    let console = console.start(source.size, false);
-    let contents = Contents::of(console.bar.wrap_read(source.open()?));
-    let contents = contents.map_err(|error| format!("{}: {error}", source.name))?;
-    console.summary(format_args!("found {} sound, {contents},", source.name));
+    let input = InputFile::find(file)?;
+    let console = console.start(input.size, false);
+    let counts = BackupCounts::of(console.bar.wrap_read(input.open()?));
+    let counts = counts.map_err(|error| format!("{}: {error}", input.name))?;
+    console.summary(format_args!("found {} sound, {counts},", input.name));
     Ok(ExitCode::SUCCESS)
 }

@@ -1,5 +1,9 @@
-//! The typed HTTP client.
+//! The HTTP client: the library's backend for a server.
+//!
+//! `api` builds each call's request, `transport` sends it with retries, and `answers` reads the body
+//! that comes back.
 
+mod answers;
 mod api;
 mod tls;
 mod transport;
@@ -67,6 +71,7 @@ impl Client {
                 retry_for: DEFAULT_RETRY_FOR,
                 until_first_answer: Duration::MAX,
                 on_retry: Box::new(|why| tracing::warn!("{why}; trying again")),
+                no_answer_advice: None,
             },
         }
     }
@@ -95,7 +100,8 @@ impl Client {
 
     /// Streams a backup of every set, which `firstseen restore` reads. It needs the admin token.
     pub async fn backup(&self) -> Result<BoxStream<'static, Result<Bytes>>> {
-        self.0.backend.stream(None, "/backup").await
+        let scans = false;
+        self.0.backend.stream(None, "/backup", scans).await
     }
 }
 
@@ -131,7 +137,7 @@ impl ClientBuilder {
     /// How long the server may be silent before a try counts as failed; 30 seconds by default.
     /// Calls that scan a set, such as a count or a filtered export, wait for as long as it takes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        // A longer one would overflow the clock.
+        // A longer timeout would overflow the clock.
         self.timeout = timeout.min(*Span::RANGE.end());
         self
     }
@@ -142,15 +148,17 @@ impl ClientBuilder {
         self
     }
 
-    /// For a person at a terminal: gives up sooner on a server that has never answered, and
-    /// reports the first retry of each request.
+    /// For a person at a terminal: gives up sooner on a server that has never answered, reports the
+    /// first retry of each request, and adds advice to the error if the last try got no answer.
     #[cfg(feature = "cli")]
     pub(crate) fn interactive(
         mut self,
         until_first_answer: Duration,
+        no_answer_advice: &'static str,
         on_retry: impl Fn(&str) + Send + Sync + 'static,
     ) -> Self {
         self.retries.until_first_answer = until_first_answer;
+        self.retries.no_answer_advice = Some(no_answer_advice);
         self.retries.on_retry = Box::new(on_retry);
         self
     }
@@ -171,41 +179,45 @@ impl ClientBuilder {
                 .pool_idle_timeout(IDLE_TIMEOUT)
         };
         let failed = |why| Error::Unavailable(format!("cannot start the client: {why}"));
-        let http = [
-            builder()
-                .read_timeout(self.timeout)
-                .build()
-                .map_err(failed)?,
-            builder().build().map_err(failed)?,
-        ];
-        let transport = Transport::new(http, url, authorization, self.retries);
+        let http = builder()
+            .read_timeout(self.timeout)
+            .build()
+            .map_err(failed)?;
+        let patient_http = builder().build().map_err(failed)?;
+        let transport = Transport::new(http, patient_http, url, authorization, self.retries);
         Ok(Client(Session::new(transport)))
     }
 }
 
-/// With no `/` at its end. The error does not quote the text, which may hold a password.
+/// A server's URL, with no `/` at its end. The error does not quote the text, which may hold a
+/// password.
 pub fn base_url(text: &str) -> Result<String> {
     let is_plain = |url: &Url| {
         matches!(url.scheme(), "http" | "https")
             && !url.authority().contains('@')
-            && url.query().or(url.fragment()).is_none()
+            && url.query().is_none()
+            && url.fragment().is_none()
     };
-    let url = Url::parse(text).ok().filter(is_plain).ok_or_else(|| {
-        Error::Invalid(
+    match Url::parse(text) {
+        Ok(url) if is_plain(&url) => Ok(url.as_str().trim_end_matches('/').to_owned()),
+        _ => Err(Error::Invalid(
             "a server's address is a URL such as http://127.0.0.1:7331 or https://dedup.example, \
              with no user, password or query"
                 .into(),
-        )
-    })?;
-    Ok(url.as_str().trim_end_matches('/').to_owned())
+        )),
+    }
 }
 
+/// The value of the `Authorization` header for a token.
 pub fn bearer(token: &str) -> Result<HeaderValue> {
     let token = token.trim();
-    let mut value = HeaderValue::try_from(format!("Bearer {token}"))
-        .ok()
-        .filter(|_| !token.is_empty() && token.is_ascii())
-        .ok_or_else(|| Error::Invalid("a token is one line of ASCII, and not empty".into()))?;
-    value.set_sensitive(true);
-    Ok(value)
+    match HeaderValue::try_from(format!("Bearer {token}")) {
+        Ok(mut value) if !token.is_empty() && token.is_ascii() => {
+            value.set_sensitive(true);
+            Ok(value)
+        }
+        _ => Err(Error::Invalid(
+            "a token is one line of ASCII, and not empty".into(),
+        )),
+    }
 }

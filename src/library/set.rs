@@ -1,29 +1,23 @@
-//! A set's calls. A long list goes out in parts, and the answers are joined by position.
+//! The public `Set`, and the session that the sets of one store or client share.
 
 use std::fmt;
 use std::num::NonZeroU64;
-use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::backend::{Backend, KeyList, Part, PartAnswer};
+use super::backend::{Backend, KeyList};
 use super::keys::{Claimed, Counted, Key};
-use super::unanswered::{Fate, Tries, Unanswered};
+use super::parts::{self, ListAnswer, PART_KEYS, SendPart};
+use super::unanswered::Unanswered;
 use super::work::{AsWork, SetAside};
 use crate::engine::{Params, Verdict};
 use crate::model::{HostCount, KeyKind, KeyState, Rejected, SetChange, SetInfo, check_name};
-use crate::service::{ByPosition, Selection};
+use crate::service::Selection;
 use crate::util::Span;
 use crate::{Error, Result};
-
-/// A part ends at either size.
-const PART_KEYS: usize = 10_000;
-const PART_BYTES: usize = 4 << 20;
 
 /// What all sets of one store or one client share.
 pub struct Session<B: ?Sized = dyn Backend> {
@@ -42,7 +36,8 @@ impl<B: Backend + 'static> Session<B> {
 
     pub async fn set(self: &Arc<Self>, name: &str) -> Result<Set> {
         check_name(name)?;
-        Ok(self.handle(name, self.backend.set(name).await?))
+        let info = self.backend.set(name).await?;
+        Ok(self.handle(name, info))
     }
 
     pub async fn put_set(self: &Arc<Self>, name: &str, change: SetChange) -> Result<Set> {
@@ -54,7 +49,8 @@ impl<B: Backend + 'static> Session<B> {
         if change.fpr.is_some_and(|rate| !rate.0.is_finite()) {
             return Err(Error::Invalid("`fpr` is not a finite number".into()));
         }
-        Ok(self.handle(name, self.backend.put_set(name, change).await?))
+        let info = self.backend.put_set(name, change).await?;
+        Ok(self.handle(name, info))
     }
 
     pub async fn delete_set(&self, name: &str) -> Result<()> {
@@ -93,8 +89,6 @@ pub struct Set {
     ttl: Option<Duration>,
 }
 
-type SendPart<T> = for<'a> fn(&'a dyn Backend, &'a str, Part) -> BoxFuture<'a, PartAnswer<T>>;
-
 impl Set {
     /// Claims keys, and gives one answer for each key sent, in order. A key that is repeated in the
     /// list is new at its first position only.
@@ -111,10 +105,8 @@ impl Set {
     /// Claims keys, and counts the new ones.
     pub async fn add(&self, keys: impl IntoIterator<Item: AsWork>) -> Result<Counted> {
         let request: SendPart<_> = |backend, set, part| backend.add(set, part);
-        Ok(counted(
-            self.send_claim("add", KeyList::to_claim(keys), request)
-                .await?,
-        ))
+        let list = KeyList::to_claim(keys);
+        Ok(self.send_claim("add", list, request).await?.counted())
     }
 
     /// Says for each key sent whether it is stored. It is exact, and changes nothing.
@@ -123,15 +115,13 @@ impl Set {
         keys: impl IntoIterator<Item: AsRef<[u8]>>,
     ) -> Result<Vec<Result<bool, Rejected>>> {
         let request: SendPart<_> = |backend, set, part| backend.check(set, part);
-        by_position(self.send(KeyList::of(keys).into(), None, request).await?)
+        self.send(KeyList::of(keys), request).await?.by_position()
     }
 
     /// Forgets keys, so that they are new again, and counts those that were stored.
     pub async fn remove(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        self.send_counted(KeyList::of(keys), |backend, set, part| {
-            backend.remove(set, part)
-        })
-        .await
+        let request: SendPart<_> = |backend, set, part| backend.remove(set, part);
+        Ok(self.send(KeyList::of(keys), request).await?.counted())
     }
 
     /// Forgets every key under a prefix, and counts them. A server wants its admin token for this.
@@ -142,26 +132,28 @@ impl Set {
     /// Finishes keys, whoever holds them now, and counts those that were unfinished. A
     /// [`Work`](crate::Work) counts only if its key still has its version.
     pub async fn ack(&self, keys: impl IntoIterator<Item: AsWork>) -> Result<Counted> {
-        self.send_counted(KeyList::to_report(keys), |backend, set, part| {
-            backend.ack(set, part)
-        })
-        .await
+        let request: SendPart<_> = |backend, set, part| backend.ack(set, part);
+        Ok(self
+            .send(KeyList::to_report(keys), request)
+            .await?
+            .counted())
     }
 
     /// Lists up to `limit` keys that are set aside; `usize::MAX` lists all. A server wants its
     /// admin token for this.
     pub async fn set_aside(&self, limit: usize) -> Result<Vec<SetAside>> {
         check_limit(limit)?;
-        let (mut all, mut from) = (Vec::new(), Some(Vec::new()));
-        while let Some(position) = from.take().filter(|_| all.len() < limit) {
+        let backend = &self.session.backend;
+        let mut all = Vec::new();
+        let mut from = Vec::new();
+        while all.len() < limit {
             let wanted = check_limit(PART_KEYS.min(limit - all.len()))?;
-            let (page, next) = self
-                .session
-                .backend
-                .set_aside(&self.name, position, wanted)
-                .await?;
-            all.extend(page);
-            from = next;
+            let page = backend.set_aside(&self.name, from, wanted).await?;
+            all.extend(page.keys);
+            match page.next {
+                Some(next) => from = next,
+                None => break,
+            }
         }
         Ok(all)
     }
@@ -169,10 +161,8 @@ impl Set {
     /// Makes those of the keys that are set aside reclaimable again, with their payloads and with
     /// no attempts, and counts them.
     pub async fn requeue(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Counted> {
-        self.send_counted(KeyList::of(keys), |backend, set, part| {
-            backend.requeue(set, part)
-        })
-        .await
+        let request: SendPart<_> = |backend, set, part| backend.requeue(set, part);
+        Ok(self.send(KeyList::of(keys), request).await?.counted())
     }
 
     /// Requeues the keys that were set aside for any of these reasons, and counts them.
@@ -180,7 +170,11 @@ impl Set {
         &self,
         reasons: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<u64> {
-        let reason = |text: &str| (!text.is_empty()).then(|| text.into());
+        // The empty reason selects the keys that have none.
+        let reason = |text: &str| match text {
+            "" => None,
+            text => Some(text.into()),
+        };
         let reasons = reasons.into_iter().map(|text| reason(text.as_ref()));
         let selection = Selection::Reasons(reasons.collect());
         self.session
@@ -245,7 +239,10 @@ impl Set {
 
     pub(super) async fn claim_list(&self, list: KeyList) -> Result<Vec<Claimed>> {
         let request: SendPart<_> = |backend, set, part| backend.claim(set, part);
-        let answers = by_position(self.send_claim("claim", list, request).await?)?;
+        let answers = self
+            .send_claim("claim", list, request)
+            .await?
+            .by_position()?;
         let claimed = answers.into_iter().map(|answer| match answer {
             Ok(Verdict::New) => Claimed::New,
             Ok(Verdict::Changed) => Claimed::Changed,
@@ -260,12 +257,14 @@ impl Set {
         self.claim_list(list).await
     }
 
-    pub(super) async fn send_counted(
+    /// Sends a list that needs no idempotency key.
+    pub(super) async fn send<T>(
         &self,
         list: KeyList,
-        request: SendPart<u64>,
-    ) -> Result<Counted> {
-        Ok(counted(self.send(list.into(), None, request).await?))
+        request: SendPart<T>,
+    ) -> Result<ListAnswer<T>> {
+        let backend = &self.session.backend;
+        parts::send(backend, &self.name, list.into(), None, request).await
     }
 
     /// Identifies a call on this set, to [`Unanswered`].
@@ -273,89 +272,19 @@ impl Set {
         xxh3_128(format!("{} {call}", self.name).as_bytes())
     }
 
+    /// Sends a list whose answer must survive a failure: a repeat of the call becomes its retry.
     async fn send_claim<T>(
         &self,
-        name: &str,
+        operation: &str,
         mut list: KeyList,
         request: SendPart<T>,
-    ) -> Result<Sent<T>> {
+    ) -> Result<ListAnswer<T>> {
         list.ttl = self.ttl.map(check_ttl).transpose()?;
         let list = Arc::new(list);
-        let digest = || self.digest(format_args!("{name} {}", list.digest()));
-        let send = |tries| self.send(list.clone(), Some(tries), request);
+        let digest = || self.digest(format_args!("{operation} {}", list.digest()));
+        let backend = &self.session.backend;
+        let send = |tries| parts::send(backend, &self.name, list.clone(), Some(tries), request);
         self.session.unanswered.run(digest, send).await
-    }
-
-    /// Sends a list in order, halving any part that is past a limit. A repeated call sends the same
-    /// parts, so that each is a retry.
-    async fn send<T>(
-        &self,
-        list: Arc<KeyList>,
-        tries: Option<Arc<Tries>>,
-        request: SendPart<T>,
-    ) -> Result<Sent<T>> {
-        let mut sent = Sent {
-            parts: Vec::new(),
-            rejected: Vec::new(),
-        };
-        let mut waiting = split(&list);
-        waiting.reverse();
-        while let Some(range) = waiting.pop() {
-            let (start, length) = (range.start, range.len());
-            let halves = [start + length / 2..range.end, start..start + length / 2];
-            let fate = tries.as_ref().map(|tries| {
-                let mut parts = tries.parts.lock();
-                let fate = parts.entry(range.clone());
-                fate.or_insert_with(|| Fate::Sent(Arc::default())).clone()
-            });
-            let may_have_landed = match fate {
-                Some(Fate::Halved) => {
-                    waiting.extend(halves);
-                    continue;
-                }
-                Some(Fate::Sent(may_have_landed)) => may_have_landed,
-                None => Arc::default(),
-            };
-            let part = Part {
-                list: list.clone(),
-                range: range.clone(),
-                // Two parts may hold the same keys, and the second must not pass for a retry.
-                idempotency_key: tries
-                    .as_ref()
-                    .map(|tries| format!("{}.{start}", tries.idempotency_key)),
-                may_have_landed: may_have_landed.clone(),
-            };
-            let (value, rejected) = match request(&self.session.backend, &self.name, part).await {
-                Ok((value, rejected)) => (Some(value), rejected),
-                Err(Error::TooLarge(why)) if tries.is_some() && may_have_landed.load(Relaxed) => {
-                    return Err(Error::TooLarge(format!(
-                        "an earlier try may have claimed these keys, and smaller parts would call \
-                         them duplicates, so repeat the call once the server takes it whole: {why}"
-                    )));
-                }
-                Err(Error::TooLarge(_)) if length > 1 => {
-                    if let Some(tries) = &tries {
-                        tries.parts.lock().insert(range, Fate::Halved);
-                    }
-                    waiting.extend(halves);
-                    continue;
-                }
-                Err(Error::TooLarge(why)) => (
-                    None,
-                    vec![Rejected {
-                        index: 0,
-                        detail: why.into(),
-                    }],
-                ),
-                Err(error) => return Err(error),
-            };
-            for Rejected { index, detail } in rejected {
-                let index = range.clone().nth(index).ok_or_else(misaligned)?;
-                sent.rejected.push(Rejected { index, detail });
-            }
-            sent.parts.push((length, value));
-        }
-        Ok(sent)
     }
 }
 
@@ -365,60 +294,13 @@ impl fmt::Debug for Set {
     }
 }
 
-/// The answers to a list.
-struct Sent<T> {
-    /// Each part's number of keys and its answer; `None` for one key that was too large to send.
-    parts: Vec<(usize, Option<T>)>,
-    rejected: Vec<Rejected>,
-}
-
-fn split(list: &KeyList) -> Vec<Range<usize>> {
-    let (mut parts, mut start, mut bytes) = (Vec::new(), 0, 0);
-    for index in 0..list.count() {
-        bytes += list.size_of(index);
-        let end = index + 1;
-        if end - start == PART_KEYS || bytes >= PART_BYTES || end == list.count() {
-            parts.push(start..end);
-            (start, bytes) = (end, 0);
-        }
-    }
-    parts
-}
-
-fn counted(Sent { parts, rejected }: Sent<u64>) -> Counted {
-    let count = parts.into_iter().filter_map(|(_, count)| count).sum();
-    Counted { count, rejected }
-}
-
-/// A wrong "duplicate" loses a page, so an answer that does not line up is an error.
-fn by_position<T>(sent: Sent<ByPosition<T>>) -> Result<Vec<Result<T, Rejected>>> {
-    let (mut answers, mut rejected) = (Vec::new(), sent.rejected.into_iter());
-    for (length, flags) in sent.parts {
-        let flags = flags.unwrap_or_else(|| vec![None]);
-        if flags.len() != length {
-            return Err(misaligned());
-        }
-        for flag in flags {
-            answers.push(match flag {
-                Some(flag) => Ok(flag),
-                None => Err((rejected.next().filter(|key| key.index == answers.len()))
-                    .ok_or_else(misaligned)?),
-            });
-        }
-    }
-    Ok(answers)
-}
-
-fn misaligned() -> Error {
-    Error::UnexpectedAnswer("the server did not give one answer for each key".into())
-}
-
 pub(super) fn check_ttl(ttl: Duration) -> Result<Duration> {
-    let invalid = || Error::Invalid(format!("a `ttl` is from 1 ms to 100 years, not {ttl:?}"));
-    Span::RANGE
-        .contains(&ttl)
-        .then_some(ttl)
-        .ok_or_else(invalid)
+    if !Span::RANGE.contains(&ttl) {
+        return Err(Error::Invalid(format!(
+            "a `ttl` is from 1 ms to 100 years, not {ttl:?}"
+        )));
+    }
+    Ok(ttl)
 }
 
 pub(super) fn check_limit(limit: usize) -> Result<NonZeroU64> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use tracing::level_filters::LevelFilter;
 
-use super::source::{Source, variable};
+use super::source::{SettingSource, variable};
 use super::values::{Address, LogFormat, Names, Switch};
 use crate::Result;
 use crate::engine::DEFAULT_MAX_ATTEMPTS;
@@ -38,7 +38,8 @@ macro_rules! settings {
             )*
         }
 
-        /// It has no `Debug`, because a store's URL may hold a password.
+        /// The settings of all sources, with the defaults. There is no `Debug`, because
+        /// a store's URL may hold a password.
         #[derive(Clone, PartialEq)]
         pub struct $settings {
             $(#[doc = $doc] pub $name: $kind,)*
@@ -46,16 +47,17 @@ macro_rules! settings {
         }
 
         impl $flags {
-            /// As the file names them.
+            /// The settings, as the file names them.
             pub const NAMES: &[&str] = &[$(stringify!($name),)* $(stringify!($optional),)*];
 
-            pub(super) fn read(source: &Source) -> Result<Self> {
+            pub(super) fn read(source: &SettingSource) -> Result<Self> {
                 Ok(Self {
                     $($name: source.get(stringify!($name))?,)*
                     $($optional: source.get(stringify!($optional))?,)*
                 })
             }
 
+            /// Takes from `lower` each setting that is missing here.
             pub(super) fn over(self, lower: Self) -> Self {
                 Self {
                     $($name: self.$name.or(lower.$name),)*
