@@ -113,11 +113,11 @@ impl<'s, 'a> RowReader<'s, 'a> {
         let endless = loop {
             match self.give_cells(from, &mut each) {
                 Stop::IndentedQuote(quote) => {
-                    self.rewind_to_quote(quote)?;
                     indented_quotes += 1;
                     if indented_quotes == MAX_INDENTED_QUOTES {
                         break Some(TOO_MANY_INDENTED_QUOTES);
                     }
+                    self.rewind_to_quote(quote)?;
                     self.parse_record(quote.offset)?;
                     from = quote;
                 }

@@ -48,6 +48,14 @@ fn rows_of_joined_files_are_not_lost_in_silence() {
 }
 
 #[test]
+fn a_header_with_too_many_indented_quotes_is_refused() {
+    for (delimiter, times) in [(';', 1000), ('|', 1001), (',', 1000)] {
+        let file = format!("url{}\n", format!("{delimiter} \"x\"").repeat(times));
+        assert_refused(file, &csv("url", None, false), "too many quoted cells");
+    }
+}
+
+#[test]
 fn a_row_with_too_many_cells_is_refused() {
     for (cell, times) in [(", \"x\"", 1100), (",", 2_000_000)] {
         let file = format!("url,n\na{}\n", cell.repeat(times));
