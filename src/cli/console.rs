@@ -100,11 +100,6 @@ impl Console {
         Err(Failure::new("nothing was changed: answer y, or pass --yes"))
     }
 
-    /// Whether `confirm` would neither ask nor show anything.
-    pub fn confirms_silently(&self, is_agreed: bool) -> bool {
-        self.quiet && terminal_to_ask(is_agreed).is_none()
-    }
-
     pub fn set_progress(&self, done_bytes: u64, total_bytes: u64) {
         self.bar.set_length(total_bytes);
         self.bar.set_position(done_bytes);
@@ -124,6 +119,11 @@ impl Drop for Console {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }
+}
+
+/// Whether [`Console::confirm`] would ask the user.
+pub fn will_ask(is_agreed: bool) -> bool {
+    terminal_to_ask(is_agreed).is_some()
 }
 
 /// The terminal on which to ask for agreement, if that is still needed and there is one.

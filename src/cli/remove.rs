@@ -4,9 +4,8 @@ use std::process::ExitCode;
 
 use super::Outcome;
 use super::connect::{ADMIN_TOKEN, SetArgs, WORKER_TOKEN};
-use super::console::counted;
+use super::console::{counted, will_ask};
 use super::files::FileArgs;
-use crate::{Error, Set};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -46,36 +45,25 @@ fn by_prefix(prefix: &str, args: RemoveArgs) -> Outcome {
     let console = args.remote_set.console.start_waiting();
     let name = args.remote_set.set.clone();
     let (remote, set) = args.remote_set.connect(ADMIN_TOKEN, &console)?;
-    if !args.dry_run && console.confirms_silently(args.yes) {
-        remote.call(remove_without_counting(&set, prefix))?;
-        return Ok(ExitCode::SUCCESS);
+
+    // Counting is a scan of its own, so it is done only if the user decides by its result.
+    if args.dry_run || will_ask(args.yes) {
+        let count = remote.call(set.count(prefix))?;
+        let keys = format!("{} from the set {name:?}", counted(count, "key"));
+        if args.dry_run {
+            console.warn(format_args!("would remove {keys}"));
+            return Ok(ExitCode::SUCCESS);
+        }
+        if count == 0 {
+            console.summary("removed 0 keys");
+            return Ok(ExitCode::SUCCESS);
+        }
+        console.confirm(format_args!("this removes {keys}"), args.yes)?;
     }
 
-    // Counting is a scan of its own, but the user sees its result before anything is removed: in a
-    // dry run, in the question, or in the notice that takes the question's place.
-    let count = remote.call(set.count(prefix))?;
-    let keys = format!("{} from the set {name:?}", counted(count, "key"));
-    if args.dry_run {
-        console.warn(format_args!("would remove {keys}"));
-        return Ok(ExitCode::SUCCESS);
-    }
-    let mut removed = 0;
-    if count > 0 {
-        console.confirm(format_args!("this removes {keys}"), args.yes)?;
-        removed = remote.call(set.remove_prefix(prefix))?;
-    }
+    let removed = remote.call(set.remove_prefix(prefix))?;
     console.summary(format_args!("removed {}", counted(removed, "key")));
     Ok(ExitCode::SUCCESS)
-}
-
-async fn remove_without_counting(set: &Set, prefix: &str) -> crate::Result<u64> {
-    let removed = set.remove_prefix(prefix).await;
-    // A wrong token or prefix must be reported in the same words with and without `--quiet`. The
-    // server refuses the count for the same reason, before it scans the set.
-    if matches!(removed, Err(Error::Forbidden(_) | Error::Invalid(_))) {
-        set.count(prefix).await?;
-    }
-    removed
 }
 
 fn from_files(args: RemoveArgs) -> Outcome {
