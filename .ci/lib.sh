@@ -10,6 +10,9 @@ mkdir -p "$CI_DIR/bin"
 export PATH=$CI_DIR/bin:$PATH
 export CARGO_NET_RETRY=10 DEBIAN_FRONTEND=noninteractive
 
+# For builds that run beside the tests, and so must not replace target/debug/firstseen.
+export SIDE_TARGET=$CI_DIR/target
+
 # Stand-ins for the Dockerfile's base images, made by .ci/base-images.
 export RUST_IMAGE=firstseen-ci/rust RUNTIME_IMAGE=firstseen-ci/debian
 
