@@ -18,8 +18,9 @@ use crate::{Error, Result};
 /// time.
 const LOOKUP_STEP: usize = 128;
 
-/// The operation's name in a retry id.
+/// The operations' names in a retry id.
 const CHECK_AND_ADD: &[u8] = b"check-and-add";
+const ADD: &[u8] = b"add";
 
 pub struct SetService<'a> {
     pub(super) set: Arc<dyn KeySet>,
@@ -87,9 +88,7 @@ impl SetService<'_> {
         source: S,
         idempotency_key: Option<&[u8]>,
     ) -> Result<Answer<u64>, S::Error> {
-        let (answer, new) = self
-            .admit_and_claim(b"add", source, idempotency_key)
-            .await?;
+        let (answer, new) = self.admit_and_claim(ADD, source, idempotency_key).await?;
         Ok(answer.with(count(&new) as u64))
     }
 
@@ -367,4 +366,105 @@ fn read<S: KeySource>(
 
 fn count(verdicts: &[Verdict]) -> usize {
     verdicts.iter().filter(|verdict| verdict.is_new()).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::model::{KeyKind, KeyRules, Versions};
+
+    /// Has a repeated key, and an empty one that is rejected.
+    const KEYS: [&str; 4] = ["a", "b", "a", ""];
+
+    fn request_of(kind: KeyKind, keys: [&str; 4]) -> KeysRequest {
+        let rules = KeyRules {
+            kind,
+            seed: 7,
+            ..KeyRules::default()
+        };
+        KeysRequest {
+            keys: KeyBatch::of(&rules, keys),
+            ..KeysRequest::default()
+        }
+    }
+
+    fn claim_of(operation_name: &[u8], mut request: KeysRequest) -> Claim {
+        let keys = std::mem::take(&mut request.keys);
+        terms(operation_name, &keys, request, Some(b"request-1")).unwrap()
+    }
+
+    fn lease(request: &mut KeysRequest) {
+        request.lease = Some("8123456789abcdef".into());
+    }
+
+    fn queue(request: &mut KeysRequest) {
+        request.queue = true;
+    }
+
+    fn ttl(request: &mut KeysRequest) {
+        request.ttl = Some(Duration::from_secs(90));
+    }
+
+    fn payloads(request: &mut KeysRequest) {
+        let payloads = [Some("{\"depth\":1}"), None, Some("2"), Some("3")];
+        request.payloads = Some(payloads.map(|json| json.map(Box::from)).into());
+    }
+
+    fn versions(request: &mut KeysRequest) {
+        let versions = Versions::from_iter([Some("v1"), None, Some(""), Some("v2")]);
+        request.keys.set_versions(versions);
+    }
+
+    fn one_version(request: &mut KeysRequest) {
+        let versions = Versions::repeat(Some("v1"), KEYS.len());
+        request.keys.set_versions(versions);
+    }
+
+    /// Rows keep these ids. If one changed, a retry that spans an upgrade would be told that its own
+    /// keys are duplicates.
+    #[test]
+    fn retry_ids_are_the_same_in_every_release() {
+        let id = |name, request| RetryId::to_stored(claim_of(name, request).retry_id);
+        let id_with = |options: &[fn(&mut KeysRequest)]| {
+            let mut request = request_of(KeyKind::Bytes, KEYS);
+            for option in options {
+                option(&mut request);
+            }
+            id(CHECK_AND_ADD, request)
+        };
+        let urls = ["http://a.example/", "HTTP://A.example#x", "no url", ""];
+        let urls = request_of(KeyKind::Url, urls);
+        let integers = request_of(KeyKind::Integer, ["1", "02", "1", "x"]);
+
+        assert_eq!(id_with(&[]), 0x55816c2cdb87547c);
+        assert_eq!(
+            id(ADD, request_of(KeyKind::Bytes, KEYS)),
+            0x0d1db7a17ff5b396
+        );
+        assert_eq!(id(CHECK_AND_ADD, urls), 0x78475efbc4983960);
+        assert_eq!(id(CHECK_AND_ADD, integers), 0x2fc0818aefb93238);
+        assert_eq!(id_with(&[lease]), 0x8ec7358bd2201b5e);
+        assert_eq!(id_with(&[queue]), 0xe7dcf51ab44c689b);
+        assert_eq!(id_with(&[ttl]), 0xa8daf855b6cab357);
+        assert_eq!(id_with(&[lease, payloads]), 0xa60ada460a2fb409);
+        assert_eq!(id_with(&[queue, payloads]), 0xcf09c9be22c4a299);
+        assert_eq!(id_with(&[versions]), 0x3bc177866e3ea4c4);
+        assert_eq!(id_with(&[one_version]), 0x5c7e5e38dc8b50cb);
+        assert_eq!(
+            id_with(&[queue, ttl, payloads, versions]),
+            0x334ccb3ab714f79a
+        );
+    }
+
+    #[test]
+    fn a_repeated_key_keeps_the_payload_of_its_first_position() {
+        let mut request = request_of(KeyKind::Bytes, KEYS);
+        queue(&mut request);
+        payloads(&mut request);
+        let claim = claim_of(CHECK_AND_ADD, request);
+        assert_eq!(claim.payloads, [Some("{\"depth\":1}".into()), None]);
+        assert_eq!(claim.holder, Some(Holder::Queue(0)));
+    }
 }
