@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 
 use futures_util::TryStreamExt;
 
-use super::admission::{Permit, hold};
+use super::budget::{Permit, hold};
 use super::cost;
 use super::host_tally::{HostTally, TALLY_BYTES};
 use super::roles::Operation;

@@ -3,7 +3,7 @@
 //! Each operation is one method, which authorises the caller, admits the request, calls the engine,
 //! and answers by position. Operations on one set's keys and leases are in [`SetService`].
 
-pub mod admission;
+pub mod budget;
 mod columns;
 mod cost;
 mod host_tally;
@@ -20,6 +20,7 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use tokio::time::timeout;
 
+pub use budget as admission;
 pub use cost::COPIES;
 pub use request::{
     Answer, BatchSpec, ByPosition, Extras, KeySource, KeysRequest, Limits, Selection,
@@ -32,7 +33,7 @@ use crate::model::memory::RequestMemory;
 use crate::model::{SetChange, SetInfo, check_name};
 use crate::util::blocking;
 use crate::{Error, Result, backup};
-use admission::{Budget, Permit, hold};
+use budget::{Budget, Permit, hold};
 use monitor::{PROBE_TIMEOUT, Readings};
 
 pub struct Service {

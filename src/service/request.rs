@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::admission::Permit;
+use super::budget::Permit;
 use crate::Error;
 use crate::engine::Verdict;
 use crate::model::{BatchBuilder, KeyBatch, KeyKind, KeyRules, Versions};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::admission::{Budget, LARGE_BODY, Permit};
+use super::budget::{Budget, LARGE_BODY, Permit};
 use super::request::{Answer, BatchSpec, ByPosition, KeySource, KeysRequest, Limits};
 use super::roles::{Operation, Role};
 use super::{columns, cost};

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::admission::Permit;
+use super::budget::Permit;
 use super::cost::{self, ENTRY_BYTES};
 use super::request::{Answer, KeySource, Selection};
 use super::roles::Operation;
