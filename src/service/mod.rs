@@ -3,7 +3,9 @@
 //! Each operation is one method, which authorises the caller, admits the request, calls the engine,
 //! and answers by position. Operations on one set's keys and leases are in [`SetService`].
 
+pub mod admission;
 pub mod budget;
+mod claim;
 mod columns;
 mod cost;
 mod host_tally;
@@ -20,7 +22,6 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use tokio::time::timeout;
 
-pub use budget as admission;
 pub use cost::COPIES;
 pub use request::{
     Answer, BatchSpec, ByPosition, Extras, KeySource, KeysRequest, Limits, Selection,
