@@ -3,18 +3,18 @@
 mod clock;
 #[cfg(feature = "cli")]
 mod identity;
-mod limit;
 mod mapped;
 mod memory;
+mod memory_limit;
 mod threads;
 mod units;
 
 pub use clock::*;
 #[cfg(feature = "cli")]
 pub use identity::*;
-pub use limit::*;
 pub use mapped::*;
 pub use memory::*;
+pub use memory_limit::*;
 pub use threads::*;
 pub use units::*;
 
