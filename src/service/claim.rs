@@ -1,18 +1,15 @@
-//! Claims.
-
-use std::future::ready;
-use std::sync::Arc;
+//! Claims: requests that add keys to a set and learn which of them were new.
+//!
+//! Start at `SetService::admit_and_claim`, which has every step of a claim.
 
 use futures_util::future::join_all;
 
-use super::admission::read;
 use super::budget::Permit;
-use super::cost;
 use super::request::{Answer, ByPosition, KeySource, KeysRequest};
 use super::roles::Operation;
 use super::set::SetService;
 use crate::engine::{Claim, Verdict};
-use crate::model::{Holder, KeyBatch, LeaseId, RetryId};
+use crate::model::{Holder, KeyBatch, LeaseId, RetryId, RetryIdHasher};
 use crate::util::millis;
 use crate::{Error, Result};
 
@@ -21,8 +18,30 @@ const CHECK_AND_ADD: &[u8] = b"check-and-add";
 const ADD: &[u8] = b"add";
 
 impl SetService<'_> {
-    /// What each key is to this claim. A retry under the same `idempotency_key` gets the same
-    /// answer. A repeated key is new at its first position only.
+    /// Runs one claim. Returns an answer that has no value yet, and a verdict for each distinct key.
+    async fn admit_and_claim<S: KeySource>(
+        &self,
+        operation_name: &[u8],
+        source: S,
+        idempotency_key: Option<&[u8]>,
+    ) -> Result<(Answer<()>, Vec<Verdict>), S::Error> {
+        self.role.authorise(Operation::Claim)?;
+
+        // Reserve the request's memory, then read its keys into a batch. The answer holds both.
+        let (answer, request) = self.admit(Operation::Claim, source).await?;
+
+        // The claim carries a retry id, by which a stored key recognises a retry of this request.
+        let claim = build_claim(operation_name, &answer.keys, request, idempotency_key)?;
+
+        // The engine decides which keys are new, and returns once they are durable.
+        let verdicts = self.set.claim(answer.keys.clone(), claim).await?;
+
+        self.count_claim(&answer.keys, &verdicts);
+        Ok((answer, verdicts))
+    }
+
+    /// Claims keys, and answers with a verdict for each position. A repeated key is new at its first
+    /// position only. A retry under the same `idempotency_key` gets the same answer.
     pub async fn claim<S: KeySource>(
         &self,
         source: S,
@@ -34,125 +53,125 @@ impl SetService<'_> {
         Ok(answer.new_at_first_position(&verdicts))
     }
 
-    /// Runs several claims at once, each with the retry id that `claim` would give it, so that any
-    /// of them can be retried alone. They race for a common key as separate requests do.
-    ///
-    /// They are read on this thread, so together they must be no longer than `LARGE_BODY`.
-    pub async fn claim_merged<S: KeySource>(
-        &self,
-        sources: Vec<(S, String)>,
-    ) -> Result<(Vec<Answer<ByPosition<Verdict>, ()>>, Permit), S::Error> {
-        self.role.authorise(Operation::Claim)?;
-        // One reservation, since claims that each held a part could wait for each other.
-        let room = self.budget.largest() / sources.len().max(1);
-        let sizes = Vec::from_iter(sources.iter().map(|(source, _)| self.size(source, room)));
-        let each = sources.iter().map(|(source, _)| source);
-        let estimate = self.estimate(Operation::Claim, each.zip(sizes.iter().copied()))?;
-        // None starts until all have been read, so a mistake in one leaves the set as it was.
-        let read_all = || {
-            let each = sources.iter().zip(&sizes);
-            let each =
-                each.map(|((source, _), &size)| read(source, self.set.rules(), self.limits, size));
-            ready(each.collect::<Result<Vec<_>, _>>())
-        };
-        let cost = |one: &KeysRequest| cost::of(Operation::Claim, self.limits, one);
-        let cost = |all: &Vec<_>| all.iter().map(cost).sum();
-        let (requests, permit) = self.reserve_and_read(estimate, read_all, cost).await?;
-
-        let mut claiming = Vec::with_capacity(sources.len());
-        for ((_, idempotency_key), mut request) in sources.into_iter().zip(requests) {
-            let answer = Answer::take_keys(&mut request, ());
-            let idempotency_key = Some(idempotency_key.as_bytes());
-            let claim = terms(CHECK_AND_ADD, &answer.keys, request, idempotency_key)?;
-            claiming.push(async move {
-                let verdicts = self.run_claim(&answer.keys, claim).await?;
-                Ok(answer.new_at_first_position(&verdicts))
-            });
-        }
-        let answers: Result<_> = join_all(claiming).await.into_iter().collect();
-        Ok((answers?, permit))
-    }
-
-    /// The same claim, answered with the number of new keys.
+    /// Claims keys, and answers with the number of new ones.
     pub async fn add<S: KeySource>(
         &self,
         source: S,
         idempotency_key: Option<&[u8]>,
     ) -> Result<Answer<u64>, S::Error> {
-        let (answer, new) = self.admit_and_claim(ADD, source, idempotency_key).await?;
-        Ok(answer.with(count(&new) as u64))
+        let (answer, verdicts) = self.admit_and_claim(ADD, source, idempotency_key).await?;
+        Ok(answer.with(count_new(&verdicts) as u64))
     }
 
-    /// Returns the admitted keys, and whether each distinct one is new.
-    async fn admit_and_claim<S: KeySource>(
+    /// Runs several claims at once, each given as a source and its idempotency key. Each gets the
+    /// retry id that `claim` would give it, so it can be retried alone. The claims race for a common
+    /// key as separate requests do.
+    ///
+    /// The sources are read on this thread, so together they must be no longer than `LARGE_BODY`.
+    pub async fn claim_merged<S: KeySource>(
         &self,
-        name: &[u8],
-        source: S,
-        idempotency_key: Option<&[u8]>,
-    ) -> Result<(Answer<()>, Vec<Verdict>), S::Error> {
-        let (answer, request) = self.admit(Operation::Claim, source).await?;
-        let claim = terms(name, &answer.keys, request, idempotency_key)?;
-        let new = self.run_claim(&answer.keys, claim).await?;
-        Ok((answer, new))
+        sources: Vec<(S, String)>,
+    ) -> Result<(Vec<Answer<ByPosition<Verdict>, ()>>, Permit), S::Error> {
+        self.role.authorise(Operation::Claim)?;
+        let (requests, permit) = self.admit_merged(&sources).await?;
+
+        // No claim starts until all are read and built, so a mistake in one leaves the set as it was.
+        let mut claims = Vec::with_capacity(sources.len());
+        for ((_, idempotency_key), mut request) in sources.into_iter().zip(requests) {
+            let answer = Answer::take_keys(&mut request, ());
+            let idempotency_key = Some(idempotency_key.as_bytes());
+            let claim = build_claim(CHECK_AND_ADD, &answer.keys, request, idempotency_key)?;
+            claims.push(async move {
+                let verdicts = self.set.claim(answer.keys.clone(), claim).await?;
+                self.count_claim(&answer.keys, &verdicts);
+                Ok(answer.new_at_first_position(&verdicts))
+            });
+        }
+
+        let answers: Result<Vec<_>> = join_all(claims).await.into_iter().collect();
+        Ok((answers?, permit))
     }
 
-    async fn run_claim(&self, keys: &Arc<KeyBatch>, claim: Claim) -> Result<Vec<Verdict>> {
-        let new = self.set.claim(keys.clone(), claim).await?;
-        let valid = keys.positions() - keys.rejected().len();
-        self.set.counters().claimed(valid, count(&new));
-        Ok(new)
+    /// Adds a finished claim to the set's traffic counters.
+    fn count_claim(&self, keys: &KeyBatch, verdicts: &[Verdict]) {
+        let valid_positions = keys.positions() - keys.rejected().len();
+        let new_keys = count_new(verdicts);
+        self.set.counters().claimed(valid_positions, new_keys);
     }
 }
 
-/// What a request asks of the engine. `name` goes into the retry id, which is stored.
-fn terms(
-    name: &[u8],
+fn count_new(verdicts: &[Verdict]) -> usize {
+    verdicts.iter().filter(|verdict| verdict.is_new()).count()
+}
+
+/// Turns a request into what the engine is asked. `keys` have been taken out of `request`.
+fn build_claim(
+    operation_name: &[u8],
     keys: &KeyBatch,
     request: KeysRequest,
     idempotency_key: Option<&[u8]>,
 ) -> Result<Claim> {
-    if request.queue && request.lease.is_some() {
-        Err(Error::Invalid(
-            "send `lease` or `queue`, not both: queued keys wait for whichever lease reclaims them"
-                .into(),
-        ))?;
-    }
-    let lease: Option<LeaseId> = request.lease.as_deref().map(str::parse).transpose()?;
-    let payloads = request.payloads.unwrap_or_default();
-
-    let retry_id = idempotency_key.map(|idempotency_key| {
-        let digest = keys.digest().to_le_bytes();
-        let lease = lease.map_or(0, |id| id.0.get()).to_le_bytes();
-        let ttl = request.ttl.map_or(0, millis).to_le_bytes();
-        let payloads = (payloads.iter()).map(|json| json.as_deref().unwrap_or("null").as_bytes());
-        let parts = [idempotency_key, name, &digest, &lease, &ttl];
-        let versions = keys.versions().map(|all| all.digest().to_le_bytes());
-        let options = [
-            request.queue.then_some(&b"queue"[..]),
-            versions.as_ref().map(|digest| &digest[..]),
-        ];
-        RetryId::of(
-            parts
-                .into_iter()
-                .chain(payloads)
-                .chain(options.into_iter().flatten()),
-        )
-    });
-    // A repeated key keeps the payload of its first position.
-    let payloads = (payloads.into_iter().zip(keys.places()))
-        .filter_map(|(payload, place)| matches!(place, Some((_, true))).then_some(payload));
+    let holder = match (&request.lease, request.queue) {
+        (None, false) => None,
+        (None, true) => Some(Holder::Queue(0)),
+        (Some(lease), false) => Some(Holder::Lease(lease.parse()?)),
+        (Some(_), true) => {
+            return Err(Error::Invalid(
+                "send `lease` or `queue`, not both: queued keys wait for whichever lease reclaims them"
+                    .into(),
+            ));
+        }
+    };
+    let lease = holder.and_then(Holder::lease);
+    let retry_id = idempotency_key.map(|key| retry_id(key, operation_name, keys, &request, lease));
     Ok(Claim {
         retry_id,
         ttl: request.ttl,
-        holder: lease
-            .map(Holder::Lease)
-            .or(request.queue.then_some(Holder::Queue(0))),
-        payloads: payloads.collect(),
+        holder,
+        payloads: payloads_by_key(request.payloads.unwrap_or_default(), keys),
     })
 }
 
-fn count(verdicts: &[Verdict]) -> usize {
-    verdicts.iter().filter(|verdict| verdict.is_new()).count()
+/// Hashes everything that makes a claim this one. Rows store the id, so the parts and their order
+/// must never change.
+fn retry_id(
+    idempotency_key: &[u8],
+    operation_name: &[u8],
+    keys: &KeyBatch,
+    request: &KeysRequest,
+    lease: Option<LeaseId>,
+) -> RetryId {
+    let mut hasher = RetryIdHasher::default();
+    hasher.add(idempotency_key);
+    hasher.add(operation_name);
+    hasher.add(&keys.digest().to_le_bytes());
+    hasher.add(&lease.map_or(0, |id| id.0.get()).to_le_bytes());
+    hasher.add(&request.ttl.map_or(0, millis).to_le_bytes());
+    for payload in request.payloads.iter().flatten() {
+        hasher.add(payload.as_deref().unwrap_or("null").as_bytes());
+    }
+    if request.queue {
+        hasher.add(b"queue");
+    }
+    if let Some(versions) = keys.versions() {
+        hasher.add(&versions.digest().to_le_bytes());
+    }
+    hasher.finish()
+}
+
+/// Narrows a payload for each position to one for each distinct key. A repeated key keeps the
+/// payload of its first position.
+fn payloads_by_key(by_position: Vec<Option<Box<str>>>, keys: &KeyBatch) -> Vec<Option<Box<str>>> {
+    debug_assert!(
+        by_position.is_empty() || by_position.len() == keys.positions(),
+        "admission refuses a request unless it has a payload for each position, or none"
+    );
+    by_position
+        .into_iter()
+        .zip(keys.occurrences())
+        .filter(|(_, occurrence)| occurrence.is_some_and(|occurrence| occurrence.is_first))
+        .map(|(payload, _)| payload)
+        .collect()
 }
 
 #[cfg(test)]
@@ -179,7 +198,7 @@ mod tests {
 
     fn claim_of(operation_name: &[u8], mut request: KeysRequest) -> Claim {
         let keys = std::mem::take(&mut request.keys);
-        terms(operation_name, &keys, request, Some(b"request-1")).unwrap()
+        build_claim(operation_name, &keys, request, Some(b"request-1")).unwrap()
     }
 
     fn lease(request: &mut KeysRequest) {

@@ -24,7 +24,7 @@ use tokio::time::timeout;
 
 pub use cost::COPIES;
 pub use request::{
-    Answer, BatchSpec, ByPosition, Extras, KeySource, KeysRequest, Limits, Selection,
+    Answer, BatchSpec, ByPosition, Extras, KeySource, KeysRequest, Limits, Selection, SourceSize,
 };
 pub use roles::{Operation, Role};
 pub use set::SetService;

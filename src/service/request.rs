@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::budget::Permit;
 use crate::Error;
 use crate::engine::Verdict;
-use crate::model::{BatchBuilder, KeyBatch, KeyKind, KeyRules, Versions};
+use crate::model::{BatchBuilder, KeyBatch, KeyKind, KeyRules, Versions, integer};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
@@ -34,18 +34,28 @@ impl Limits {
 pub trait KeySource: Send + Sync + 'static {
     type Error: From<Error> + Send;
 
-    /// Its length in bytes, and a number of keys that it does not exceed.
+    /// The source's length in bytes, and a quick upper bound on its number of keys.
     fn size(&self) -> (usize, usize);
 
-    /// The number of its keys, which may take longer to tell.
+    /// The exact number of keys, which may take longer to find than the bound.
     fn count(&self) -> usize {
-        self.size().1
+        let (_bytes, keys) = self.size();
+        keys
     }
 
-    /// What it seems to ask for. A wrong guess costs only time.
+    /// A quick guess at which extras the source asks for. A wrong guess costs only time.
     fn extras(&self) -> Extras;
 
+    /// Reads the source into a request. Admission may call this more than once.
     fn read(&self, spec: BatchSpec<'_>) -> Result<KeysRequest, Self::Error>;
+}
+
+/// How large a [`KeySource`] is, as far as that is known before it is read.
+#[derive(Debug, Clone, Copy)]
+pub struct SourceSize {
+    pub bytes: usize,
+    /// An upper bound on the keys that will be read from the source.
+    pub keys: usize,
 }
 
 /// What makes a claim write more than a row for each key.
@@ -55,47 +65,60 @@ pub struct Extras {
     pub has_versions: bool,
 }
 
-/// A position whose key must be rejected, and why.
-pub type Refusal = (usize, String);
+/// A position whose key must be rejected because of its payload or its version.
+pub struct Refusal {
+    pub position: usize,
+    /// What the caller is told.
+    pub detail: String,
+}
 
-/// What a source needs in order to fill a batch.
+/// The batch that a source is to build: its rules, its limits and the positions to reject.
 #[derive(Clone, Copy)]
 pub struct BatchSpec<'a> {
     pub rules: &'a KeyRules,
     pub limits: &'a Limits,
-    pub(super) size: (usize, usize),
-    /// By ascending position.
+    /// Decides how much capacity the batch starts with.
+    pub(super) source_size: SourceSize,
+    /// Sorted by position. It is empty when a source is first read.
     pub refusals: &'a [Refusal],
 }
 
 impl<'a> BatchSpec<'a> {
+    /// An empty batch, with capacity for the source's keys.
     pub fn builder(self) -> BatchBuilder<'a> {
-        let (bytes, keys) = self.size;
-        let is_integer = self.rules.kind == KeyKind::Integer;
-        let room = if is_integer { 8 * keys } else { bytes };
-        BatchBuilder::new(self.rules, self.limits.max_key_bytes, keys, room)
+        let SourceSize { bytes, keys } = self.source_size;
+        let key_bytes = match self.rules.kind {
+            KeyKind::Integer => integer::STORED_BYTES * keys,
+            KeyKind::Bytes | KeyKind::Url => bytes,
+        };
+        BatchBuilder::new(self.rules, self.limits.max_key_bytes, keys, key_bytes)
     }
 
     /// Rejects the builder's next position if it is among the refusals, and says whether it did.
     pub fn refuses_next(self, builder: &mut BatchBuilder<'_>) -> bool {
-        let found = (self.refusals).binary_search_by_key(&builder.positions(), |refusal| refusal.0);
-        if let Ok(at) = found {
-            builder.reject(self.refusals[at].1.clone());
-        }
-        found.is_ok()
+        let next = builder.positions();
+        let Ok(found) = self
+            .refusals
+            .binary_search_by_key(&next, |refusal| refusal.position)
+        else {
+            return false;
+        };
+        builder.reject(self.refusals[found].detail.clone());
+        true
     }
 }
 
+/// A source once it has been read. Each operation uses only some of the fields.
 #[derive(Default)]
 pub struct KeysRequest {
     pub keys: KeyBatch,
-    /// Whether it has one key in place of a list. A bad key then fails the request.
+    /// Whether the request has one key in place of a list. A bad key then fails the request.
     pub single: bool,
     pub ttl: Option<Duration>,
     pub lease: Option<String>,
     /// JSON text, by position.
     pub payloads: Option<Vec<Option<Box<str>>>>,
-    /// By position. The service moves them into `keys`.
+    /// The versions by position, until admission moves them into `keys`.
     pub versions: Option<Versions>,
     /// The positions whose version is not text.
     pub bad_versions: Vec<usize>,
@@ -103,24 +126,25 @@ pub struct KeysRequest {
     pub reason: Option<Box<str>>,
     pub retry_after: Duration,
     pub no_retry: bool,
-    /// In a removal, in place of keys.
+    /// What a removal may send in place of keys.
     pub prefix: Option<String>,
-    /// In a requeue, in place of keys.
+    /// What a requeue may send in place of keys.
     pub selection: Option<Selection>,
 }
 
 /// Which of the keys that are set aside to requeue.
 pub enum Selection {
     All,
-    /// `None` stands for no reason.
+    /// Those with one of these reasons. `None` selects the keys that have no reason.
     Reasons(HashSet<Option<Box<str>>>),
 }
 
 /// The answer to a request with keys.
 pub struct Answer<T, P = Permit> {
     pub value: T,
-    /// Knows which keys were rejected.
+    /// The request's batch, which lists the rejected keys.
     pub keys: Arc<KeyBatch>,
+    /// Whether the request had one key in place of a list.
     pub single: bool,
     /// The request's memory, which the caller keeps until it has passed the answer on. Merged
     /// claims have one permit between them, and `()` here.
@@ -152,8 +176,11 @@ impl<P> Answer<(), P> {
 
     /// Gives each position the value of its key. `values` follow the batch's distinct keys.
     pub(super) fn by_position<T: Clone>(self, values: &[T]) -> Answer<ByPosition<T>, P> {
-        let places = self.keys.places();
-        let value = places.map(|place| Some(values[place?.0].clone())).collect();
+        let value = self
+            .keys
+            .occurrences()
+            .map(|occurrence| Some(values[occurrence?.index].clone()))
+            .collect();
         self.with(value)
     }
 

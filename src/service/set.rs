@@ -1,4 +1,4 @@
-//! The operations on one set, except those that scan it and those on leases and unfinished keys.
+//! [`SetService`], with the operations that check, look up and remove keys or describe the set.
 
 use std::sync::Arc;
 
@@ -13,6 +13,8 @@ use crate::{Error, Result};
 /// time.
 const LOOKUP_STEP: usize = 128;
 
+/// One set, as one caller may use it. Its other operations are in `claim.rs`, `work.rs` and
+/// `inspect.rs`.
 pub struct SetService<'a> {
     pub(super) set: Arc<dyn KeySet>,
     pub(super) role: Role,
@@ -26,6 +28,7 @@ impl SetService<'_> {
         &self,
         source: S,
     ) -> Result<Answer<ByPosition<bool>>, S::Error> {
+        self.role.authorise(Operation::Check)?;
         let (answer, _) = self.admit(Operation::Check, source).await?;
         let present = self.set.check(answer.keys.clone()).await?;
         Ok(answer.by_position(&present))
@@ -36,6 +39,7 @@ impl SetService<'_> {
         &self,
         source: S,
     ) -> Result<Answer<ByPosition<bool>>, S::Error> {
+        self.role.authorise(Operation::Check)?;
         let (answer, _) = self.admit(Operation::Check, source).await?;
         let maybe = self.set.maybe(answer.keys.clone()).await?;
         Ok(answer.by_position(&maybe))
@@ -46,41 +50,37 @@ impl SetService<'_> {
         &self,
         source: S,
     ) -> Result<Answer<ByPosition<Option<Arc<Entry>>>>, S::Error> {
+        self.role.authorise(Operation::Lookup)?;
         let (answer, _) = self.admit(Operation::Lookup, source).await?;
         let keys = &answer.keys;
-        let mut repeats = vec![0; keys.len()];
-        keys.places()
-            .flatten()
-            .for_each(|(index, _)| repeats[index] += 1);
 
-        let (mut entries, mut payload_bytes) = (Vec::with_capacity(keys.len()), 0);
-        let step_keys =
-            (self.budget.largest() / 2 / self.limits.largest_entry()).clamp(1, LOOKUP_STEP);
+        // The answer repeats a key's entry at each of its positions.
+        let mut times_sent = vec![0; keys.len()];
+        for occurrence in keys.occurrences().flatten() {
+            times_sent[occurrence.index] += 1;
+        }
+
+        let entries_that_fit = self.budget.largest() / 2 / self.limits.largest_entry();
+        let step_keys = entries_that_fit.clamp(1, LOOKUP_STEP);
+        let mut entries = Vec::with_capacity(keys.len());
+        let mut answer_bytes = 0;
         for start in (0..keys.len()).step_by(step_keys) {
-            let step = (start..keys.len())
-                .take(step_keys)
-                .map(|index| keys.key(index));
-            let step = KeyBatch::of_stored(self.set.rules(), step);
+            let indexes = start..keys.len().min(start + step_keys);
+            let step = KeyBatch::of_stored(self.set.rules(), indexes.map(|index| keys.key(index)));
             for mut entry in self.set.lookup(Arc::new(step)).await? {
-                if let Some(unfinished) = entry.as_mut().and_then(|entry| entry.unfinished.as_mut())
-                {
-                    unfinished.spelling = None;
-                    let texts = [&unfinished.payload, &unfinished.reason]
-                        .into_iter()
-                        .flatten();
-                    payload_bytes +=
-                        texts.map(|text| text.len()).sum::<usize>() * repeats[entries.len()];
+                if let Some(entry) = &mut entry {
+                    // The answer does not show the spelling, so free it now.
+                    if let Some(unfinished) = &mut entry.unfinished {
+                        unfinished.spelling = None;
+                    }
+                    answer_bytes += text_bytes(entry) * times_sent[entries.len()];
                 }
-                let version = entry
-                    .as_ref()
-                    .and_then(|entry| entry.row.version.as_deref());
-                payload_bytes += version.map_or(0, str::len) * repeats[entries.len()];
                 entries.push(entry.map(Arc::new));
             }
-            if payload_bytes > MAX_WORK_BYTES {
-                Err(Error::TooLarge(format!(
+            if answer_bytes > MAX_WORK_BYTES {
+                return Err(Error::TooLarge(format!(
                     "these keys' payloads, versions and reasons come to more than {MAX_WORK_BYTES} bytes: look up fewer at once"
-                )))?;
+                )).into());
             }
         }
         Ok(answer.by_position(&entries))
@@ -88,10 +88,12 @@ impl SetService<'_> {
 
     /// Forgets the request's keys, or all under its prefix, and counts those that were stored.
     pub async fn remove<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
+        self.role.authorise(Operation::Remove)?;
         let (mut answer, request) = self.admit(Operation::Remove, source).await?;
         let removed = match &request.prefix {
             Some(prefix) => {
-                // It has room of its own, and a request that needs this whole pool must not wait.
+                // Removing a prefix reserves its own memory and may take long. Release this request's
+                // permit first, so that a request which needs the whole pool does not wait.
                 drop(answer.permit.split(answer.permit.num_permits()));
                 self.remove_prefix(prefix).await?
             }
@@ -105,7 +107,7 @@ impl SetService<'_> {
         self.set.rebuild().await
     }
 
-    /// Like `info`, it needs only `ReadSet`, which `Service::set` has checked.
+    /// Like `info`, this needs only `ReadSet`, which `Service::set` has checked.
     pub async fn params(&self) -> Result<Params> {
         self.set.params().await
     }
@@ -117,4 +119,14 @@ impl SetService<'_> {
     pub fn key_kind(&self) -> KeyKind {
         self.set.rules().kind
     }
+}
+
+/// The length of an entry's version, payload and reason together.
+fn text_bytes(entry: &Entry) -> usize {
+    let mut bytes = entry.row.version.as_deref().map_or(0, str::len);
+    if let Some(unfinished) = &entry.unfinished {
+        bytes += unfinished.payload.as_deref().map_or(0, str::len);
+        bytes += unfinished.reason.as_deref().map_or(0, str::len);
+    }
+    bytes
 }

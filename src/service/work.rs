@@ -44,6 +44,7 @@ impl SetService<'_> {
 
     /// Finishes keys, and counts those that were unfinished.
     pub async fn ack<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
+        self.role.authorise(Operation::Ack)?;
         let (answer, _) = self.admit(Operation::Ack, source).await?;
         let acked = self.set.ack(answer.keys.clone()).await?;
         Ok(answer.with(acked))
@@ -51,6 +52,7 @@ impl SetService<'_> {
 
     /// Counts an attempt at each key that the request's lease holds, and counts those keys.
     pub async fn fail<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
+        self.role.authorise(Operation::Fail)?;
         let (answer, request) = self.admit(Operation::Fail, source).await?;
         let no_lease =
             || Error::Invalid("`lease` is missing: send the one that tried these keys".into());
@@ -68,6 +70,7 @@ impl SetService<'_> {
 
     /// Queues the request's keys, or those that it selects, and counts those that were set aside.
     pub async fn requeue<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
+        self.role.authorise(Operation::Requeue)?;
         let (answer, request) = self.admit(Operation::Requeue, source).await?;
         let requeued = match &request.selection {
             Some(selection) => self.requeue_selected(selection).await?,

@@ -19,6 +19,16 @@ pub struct Rejected {
     pub detail: Cow<'static, str>,
 }
 
+/// A valid key at one position of its request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Occurrence {
+    /// The key's index in the batch.
+    pub index: usize,
+    /// Whether no earlier position has the same key.
+    pub is_first: bool,
+}
+
+/// Stands in for the index at a position whose key was rejected.
 const REJECTED: u32 = u32::MAX;
 
 /// The distinct valid keys of a request, in order of first appearance. An *index* counts those
@@ -121,8 +131,12 @@ impl KeyBatch {
     /// For each valid position, the key's index and the version that the key must have for an
     /// acknowledgement or a failure to count. `None` lets any pass, and `Some(None)` asks for none.
     pub fn expected_versions(&self) -> impl Iterator<Item = (usize, Option<Option<&str>>)> {
-        let places = self.places().enumerate();
-        places.filter_map(|(at, place)| Some((place?.0, self.versions().map(|all| all.get(at)))))
+        let positions = self.occurrences().enumerate();
+        positions.filter_map(|(position, occurrence)| {
+            let index = occurrence?.index;
+            let expected = self.versions().map(|versions| versions.get(position));
+            Some((index, expected))
+        })
     }
 
     /// A claim's answer for each position. A repeated key is new at its first position only, and
@@ -131,8 +145,14 @@ impl KeyBatch {
         &self,
         answer: impl Fn(usize) -> T,
     ) -> impl Iterator<Item = Option<T>> {
-        let at = move |(index, first)| if first { answer(index) } else { T::default() };
-        self.places().map(move |place| place.map(&at))
+        self.occurrences().map(move |occurrence| {
+            let Occurrence { index, is_first } = occurrence?;
+            if is_first {
+                Some(answer(index))
+            } else {
+                Some(T::default())
+            }
+        })
     }
 
     pub fn rejected(&self) -> &[Rejected] {
@@ -162,14 +182,23 @@ impl KeyBatch {
         self.bytes.capacity() + slots + spelled + versions
     }
 
-    /// For each position: `None` if rejected, else the key's index and whether this is its first
-    /// position.
-    pub fn places(&self) -> impl Iterator<Item = Option<(usize, bool)>> + '_ {
-        let mut distinct = 0;
+    /// The key at each position, or `None` where it was rejected.
+    pub fn occurrences(&self) -> impl Iterator<Item = Option<Occurrence>> + '_ {
+        // Keys are indexed in order of first appearance, so a key that has not appeared yet has
+        // the next index.
+        let mut next_index = 0;
         self.indexes.iter().map(move |&index| {
-            let first = index == distinct;
-            distinct += u32::from(first);
-            (index != REJECTED).then_some((index as usize, first))
+            if index == REJECTED {
+                return None;
+            }
+            let is_first = index == next_index;
+            if is_first {
+                next_index += 1;
+            }
+            Some(Occurrence {
+                index: index as usize,
+                is_first,
+            })
         })
     }
 }
@@ -292,10 +321,11 @@ mod tests {
     #[test]
     fn repeats_share_an_index_and_bad_keys_keep_their_position() {
         let batch = KeyBatch::of(&rules(KeyKind::Bytes), ["a", "", "b", "a"]);
-        let places: Vec<_> = batch.places().collect();
+        let occurrences: Vec<_> = batch.occurrences().collect();
+        let key = |index, is_first| Some(Occurrence { index, is_first });
         assert_eq!(
-            places,
-            [Some((0, true)), None, Some((1, true)), Some((0, false))]
+            occurrences,
+            [key(0, true), None, key(1, true), key(0, false)]
         );
         assert_eq!(batch.rejected()[0].index, 1);
         assert_eq!(batch.key(1), b"b");

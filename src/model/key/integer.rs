@@ -1,6 +1,10 @@
 //! Integer keys. They are stored as 8 big-endian bytes, and their hash can be undone, so a bitmap
 //! filter recovers the number from the same `u64` that every other filter probes with.
 
+/// The length of an integer key in its stored form.
+pub const STORED_BYTES: usize = size_of::<u64>();
+
+/// The multipliers of [`mix`].
 const FIRST: u64 = 0xbf58_476d_1ce4_e5b9;
 const SECOND: u64 = 0x94d0_49bb_1331_11eb;
 

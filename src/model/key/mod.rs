@@ -11,8 +11,8 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub use batch::{BatchBuilder, KeyBatch, Rejected};
-pub use retry_id::RetryId;
+pub use batch::{BatchBuilder, KeyBatch, Occurrence, Rejected};
+pub use retry_id::{RetryId, RetryIdHasher};
 pub use url::UrlRules;
 pub use versions::{MAX_VERSION_BYTES, Versions};
 
