@@ -7,8 +7,10 @@ use crate::{Error, Result};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
 
-/// A connection's buffers, with the short body and the short answer that they hold uncharged.
+/// A connection's buffers. They may hold a short body and a short answer, which are not charged to
+/// the requests' memory.
 const CONNECTION_BYTES: u64 = 96 * KIB;
 
 /// What a scrape or a list of the sets builds for each set.
@@ -17,13 +19,17 @@ pub const LISTED_SET_BYTES: u64 = 6 * KIB;
 /// A set's state and settings, and its part of one scrape. Its filter is counted apart.
 const SET_BYTES: u64 = LISTED_SET_BYTES + 2 * KIB;
 
+/// The plan allows one open lease for each this many bytes of the total.
+const MEMORY_PER_LEASE: u64 = 32 * KIB;
+
 /// A request is charged twice its commit, so this keeps a commit well below the log's 4 GiB.
-const LARGEST_REQUEST: u64 = 4 << 30;
+const LARGEST_REQUEST: u64 = 4 * GIB;
 
 /// What a scan can pin, in write buffers: two memtables with their hash slots.
 const PINNED_BUFFERS: f64 = 2.5;
 
-/// Two memtables, room to sort one, and what the rebuild of a filter pins.
+/// What the store holds, in write buffers: two memtables, the memory to sort one, and what the
+/// rebuild of a filter pins.
 const BUFFERS: f64 = 3.0 + PINNED_BUFFERS;
 
 /// The finer settings that the operator has given. The plan chooses the others.
@@ -37,6 +43,7 @@ pub struct MemorySettings {
     pub max_sets: Option<u64>,
 }
 
+/// What each part of the process may use: bytes, or a count where the name starts with `max_`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct MemoryPlan {
     pub total: u64,
@@ -44,12 +51,13 @@ pub struct MemoryPlan {
     pub cache: u64,
     pub write_buffer: u64,
     pub indexes: u64,
-    /// Of the page cache. The system takes these pages back when it needs them, so they cost nothing.
+    /// How much of the store's files may be mapped. These pages are page cache, which the system
+    /// takes back when it needs to, so they cost nothing.
     pub mapped: u64,
     pub requests: RequestMemory,
     pub max_connections: u64,
     pub max_sets: u64,
-    /// In all sets together. They are small enough to be part of the headroom.
+    /// The open leases of all sets together. They are small enough to be part of the headroom.
     pub max_leases: u64,
 }
 
@@ -58,7 +66,7 @@ pub struct MemoryPlan {
 pub struct RequestMemory {
     /// For all requests under way.
     pub in_flight: usize,
-    /// What one request may expand to. If that is more than its pool has, it runs alone there.
+    /// What one request may expand to. A request that is larger than its pool runs alone there.
     pub largest: usize,
     /// For answers that wait for their readers, and for removals and counts that scan a set.
     pub answers: usize,
@@ -68,151 +76,223 @@ pub struct RequestMemory {
     pub streams: usize,
 }
 
-/// One line of the plan: an amount of something, and the bytes that it costs.
-#[derive(Clone, Copy)]
-struct Part {
-    /// The setting that gave the amount, which is then fixed.
-    setting: Option<&'static str>,
-    amount: u64,
-    least: u64,
-    cost_per_unit: f64,
-}
-
-impl Part {
-    fn new(wanted: u64, least: u64, cost_per_unit: f64) -> Self {
-        Self {
-            setting: None,
-            amount: wanted.max(least),
-            least,
-            cost_per_unit,
-        }
-    }
-
-    fn set_by(self, setting: &'static str, given: Option<u64>) -> Self {
-        given.map_or(self, |amount| Self {
-            setting: Some(setting),
-            amount,
-            least: amount,
-            ..self
-        })
-    }
-
-    fn cost(&self) -> f64 {
-        self.amount as f64 * self.cost_per_unit
-    }
-
-    fn least_cost(&self) -> f64 {
-        self.least as f64 * self.cost_per_unit
-    }
-}
-
 impl MemoryPlan {
-    /// For a server, or a program that embeds the store. Fails if the settings cannot fit.
+    /// The plan for a server, or a program that embeds the store. Fails if the settings cannot fit.
     pub fn new(total: u64, given: MemorySettings) -> Result<Self> {
         let draft = Draft::for_requests(total, given);
         draft.check()?;
         Ok(draft.fit())
     }
 
-    /// With no finer settings. Where `total` is too small, each part gets its least.
+    /// The plan with no finer settings. Where `total` is too small, each part gets its least.
     pub fn within(total: u64) -> Self {
         Draft::for_requests(total, MemorySettings::default()).fit()
     }
 
-    /// For a command that works on a store one small batch at a time, and serves nobody.
+    /// The plan for a command that works on a store one small batch at a time, and serves nobody.
     pub fn for_command(total: u64) -> Self {
         let mut draft = Draft::for_requests(total, MemorySettings::default());
-        let [_, cache, write_buffer, _, serving @ ..] = &mut draft.parts;
-        cache.amount = cache.amount.min(16 * MIB);
-        *write_buffer = Part::new((total / 16).min(32 * MIB), write_buffer.least, BUFFERS);
-        serving.iter_mut().for_each(|part| part.cost_per_unit = 0.0);
+        draft.cache.amount = draft.cache.amount.min(16 * MIB);
+        draft.write_buffer = Allotment::of((total / 16).min(32 * MIB))
+            .at_least(draft.write_buffer.least)
+            .costing(BUFFERS);
+
+        // The limits on serving remain, but nothing uses the memory behind them.
+        draft.in_flight.cost_per_unit = 0.0;
+        draft.largest_request.cost_per_unit = 0.0;
+        draft.connections.cost_per_unit = 0.0;
+        draft.sets.cost_per_unit = 0.0;
+
         draft.leave_the_rest_to_filters();
         draft.fit()
     }
 }
 
+/// One line of the plan: an amount of something, and the bytes that it costs.
+#[derive(Clone, Copy)]
+struct Allotment {
+    /// The setting that gave the amount, which is then fixed.
+    setting: Option<&'static str>,
+    /// Bytes, or a number of connections or sets. It is never below `least`.
+    amount: u64,
+    /// How far the amount may shrink.
+    least: u64,
+    /// The bytes that each unit of the amount costs at worst.
+    cost_per_unit: f64,
+}
+
+impl Allotment {
+    /// An amount that costs a byte for each unit, and may shrink to nothing.
+    fn of(amount: u64) -> Self {
+        Self {
+            setting: None,
+            amount,
+            least: 0,
+            cost_per_unit: 1.0,
+        }
+    }
+
+    fn at_least(self, least: u64) -> Self {
+        Self {
+            amount: self.amount.max(least),
+            least,
+            ..self
+        }
+    }
+
+    fn costing(self, cost_per_unit: f64) -> Self {
+        Self {
+            cost_per_unit,
+            ..self
+        }
+    }
+
+    /// Fixes the amount, if the operator has given this setting.
+    fn fix(&mut self, setting: &'static str, given: Option<u64>) {
+        if let Some(amount) = given {
+            self.setting = Some(setting);
+            self.amount = amount;
+            self.least = amount;
+        }
+    }
+
+    fn cost(self) -> f64 {
+        self.amount as f64 * self.cost_per_unit
+    }
+
+    fn least_cost(self) -> f64 {
+        self.least as f64 * self.cost_per_unit
+    }
+
+    /// The least amount, and the fraction `kept` of what is above it.
+    fn shrunk(self, kept: f64) -> u64 {
+        self.least + ((self.amount - self.least) as f64 * kept) as u64
+    }
+}
+
+/// What each part would like to have. Together they may cost more than there is.
 struct Draft {
     total: u64,
     /// The program, its threads, the store's merges, the allocator's waste, the kernel's buffers,
     /// and a page cache to write through.
     headroom: u64,
+    /// How many exports and backups may run at once.
     streams: u64,
-    parts: [Part; 8],
+    filters: Allotment,
+    cache: Allotment,
+    write_buffer: Allotment,
+    indexes: Allotment,
+    in_flight: Allotment,
+    largest_request: Allotment,
+    connections: Allotment,
+    sets: Allotment,
 }
 
 impl Draft {
     fn for_requests(total: u64, given: MemorySettings) -> Self {
         let share = |divisor: u64, most: u64| (total / divisor).min(most);
-        let streams = (total >> 30).clamp(1, 8);
-        let buffers = BUFFERS + PINNED_BUFFERS * streams as f64;
-        let largest = share(12, 80 * MIB).max(share(24, LARGEST_REQUEST));
-        let for_sets = (total.saturating_sub(92 * MIB) / 4).min(48 * MIB);
-        let sets = for_sets.max(total / 32) / SET_BYTES;
-        let connections = total / 12 / CONNECTION_BYTES;
+        let streams = (total / GIB).clamp(1, 8);
+        let largest_request = share(12, 80 * MIB).max(share(24, LARGEST_REQUEST));
+        let connections = (total / 12 / CONNECTION_BYTES).min(2048);
+        let bytes_for_sets = (total.saturating_sub(92 * MIB) / 4)
+            .min(48 * MIB)
+            .max(total / 32);
+        let sets = (bytes_for_sets / SET_BYTES).min(50_000);
+
         let mut draft = Self {
             total,
             headroom: 20 * MIB + total / 16 + streams * MIB,
             streams,
-            parts: [
-                Part::new(0, MIB, 1.0),
-                Part::new(share(16, 64 * MIB), 0, 1.0),
-                Part::new(share(96, 32 * MIB), 256 * KIB, buffers),
-                Part::new(total / 12, MIB, 1.0),
-                // Half as much again holds answers.
-                Part::new(share(16, 64 * MIB), MIB, 1.5),
-                // As much again is its body, and the memtable that the one before it left.
-                Part::new(largest, 8 * MIB, 2.0),
-                Part::new(connections.min(2048), 16, CONNECTION_BYTES as f64),
-                Part::new(sets.min(50_000), 64, SET_BYTES as f64),
-            ],
+            // The filters' amount is chosen below, from what the others leave.
+            filters: Allotment::of(0).at_least(MIB),
+            cache: Allotment::of(share(16, 64 * MIB)),
+            // Each export or backup may pin memtables too.
+            write_buffer: Allotment::of(share(96, 32 * MIB))
+                .at_least(256 * KIB)
+                .costing(BUFFERS + PINNED_BUFFERS * streams as f64),
+            indexes: Allotment::of(total / 12).at_least(MIB),
+            // The pool for answers is half as large again.
+            in_flight: Allotment::of(share(16, 64 * MIB))
+                .at_least(MIB)
+                .costing(1.5),
+            // As much again holds the request's body, and the memtable that the request before it left.
+            largest_request: Allotment::of(largest_request)
+                .at_least(8 * MIB)
+                .costing(2.0),
+            connections: Allotment::of(connections)
+                .at_least(16)
+                .costing(CONNECTION_BYTES as f64),
+            sets: Allotment::of(sets).at_least(64).costing(SET_BYTES as f64),
         };
         draft.leave_the_rest_to_filters();
-        let [filters, cache, buffer, _, in_flight, _, connections, sets] = &mut draft.parts;
-        #[rustfmt::skip]
-        let settings = [
-            (filters, "total_filter_memory", given.total_filter_memory),
-            (cache, "cache_memory", given.cache_memory),
-            (buffer, "write_buffer", given.write_buffer),
-            (in_flight, "max_in_flight_bytes", given.max_in_flight_bytes),
-            (connections, "max_connections", given.max_connections),
-            (sets, "max_sets", given.max_sets),
-        ];
-        for (part, name, amount) in settings {
-            *part = part.set_by(name, amount);
-        }
+        draft.fix(given);
         draft
     }
 
-    /// From an eighth to half of the memory.
-    fn leave_the_rest_to_filters(&mut self) {
-        let room = self.room();
-        let [filters, others @ ..] = &mut self.parts;
-        let rest = room - others.iter().map(Part::cost).sum::<f64>();
-        filters.amount = (rest as u64)
-            .clamp(self.total / 8, self.total / 2)
-            .max(filters.least);
+    /// Fixes each amount that the operator has given.
+    fn fix(&mut self, given: MemorySettings) {
+        self.filters
+            .fix("total_filter_memory", given.total_filter_memory);
+        self.cache.fix("cache_memory", given.cache_memory);
+        self.write_buffer.fix("write_buffer", given.write_buffer);
+        self.in_flight
+            .fix("max_in_flight_bytes", given.max_in_flight_bytes);
+        self.connections
+            .fix("max_connections", given.max_connections);
+        self.sets.fix("max_sets", given.max_sets);
     }
 
-    fn room(&self) -> f64 {
+    /// Gives the filters what the other parts leave, but from an eighth to half of the memory.
+    fn leave_the_rest_to_filters(&mut self) {
+        let others: f64 = self.all_but_filters().map(Allotment::cost).sum();
+        let rest = (self.available() - others) as u64;
+        self.filters.amount = rest
+            .clamp(self.total / 8, self.total / 2)
+            .max(self.filters.least);
+    }
+
+    fn all(&self) -> impl Iterator<Item = Allotment> {
+        std::iter::once(self.filters).chain(self.all_but_filters())
+    }
+
+    fn all_but_filters(&self) -> impl Iterator<Item = Allotment> {
+        [
+            self.cache,
+            self.write_buffer,
+            self.indexes,
+            self.in_flight,
+            self.largest_request,
+            self.connections,
+            self.sets,
+        ]
+        .into_iter()
+    }
+
+    /// The bytes to divide. This is negative if even the headroom does not fit.
+    fn available(&self) -> f64 {
         self.total as f64 - self.headroom as f64
     }
 
     fn least_cost(&self) -> f64 {
-        self.parts.iter().map(Part::least_cost).sum()
+        self.all().map(Allotment::least_cost).sum()
     }
 
+    /// Fails if the parts do not fit even at their least, and names the settings that are to blame.
     fn check(&self) -> Result<()> {
-        if self.least_cost() <= self.room() {
+        if self.least_cost() <= self.available() {
             return Ok(());
         }
-        let (mut given, mut rest) = (String::new(), self.headroom as f64);
-        for part in &self.parts {
+
+        let mut given = String::new();
+        let mut rest = self.headroom as f64;
+        for part in self.all() {
             match part.setting {
                 Some(name) => given += &format!("`{name}` takes {}, ", Size(part.cost() as u64)),
                 None => rest += part.least_cost(),
             }
         }
-        let (total, rest) = (Size(self.total), Size(rest as u64));
+        let total = Size(self.total);
+        let rest = Size(rest as u64);
         Err(Error::Invalid(if given.is_empty() {
             format!(
                 "`memory` is {total}, and at least {rest} is needed: raise it, or the container's limit"
@@ -225,39 +305,35 @@ impl Draft {
         }))
     }
 
-    /// If the parts cost too much, all that are not fixed shrink alike towards their least.
+    /// Makes the plan. If the parts cost too much, all that are not fixed shrink by the same fraction
+    /// towards their least.
     fn fit(self) -> MemoryPlan {
-        let (cost, least): (f64, _) = (self.parts.iter().map(Part::cost).sum(), self.least_cost());
-        let kept = ((self.room() - least) / (cost - least).max(1.0)).clamp(0.0, 1.0);
-        let shrink = |part: Part| part.least + ((part.amount - part.least) as f64 * kept) as u64;
-        let [
-            filters,
-            cache,
-            write_buffer,
-            indexes,
-            in_flight,
-            largest,
-            max_connections,
-            max_sets,
-        ] = self.parts.map(shrink);
-        let bytes = |amount: u64| usize::try_from(amount).unwrap_or(usize::MAX);
+        let cost: f64 = self.all().map(Allotment::cost).sum();
+        let least_cost = self.least_cost();
+        let available_above_least = self.available() - least_cost;
+        let wanted_above_least = (cost - least_cost).max(1.0);
+        let kept = (available_above_least / wanted_above_least).clamp(0.0, 1.0);
+
+        let in_flight = self.in_flight.shrunk(kept);
+        let max_sets = self.sets.shrunk(kept);
+        let to_usize = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
         MemoryPlan {
             total: self.total,
-            filters,
-            cache,
-            write_buffer,
-            indexes,
+            filters: self.filters.shrunk(kept),
+            cache: self.cache.shrunk(kept),
+            write_buffer: self.write_buffer.shrunk(kept),
+            indexes: self.indexes.shrunk(kept),
             mapped: self.total / 4,
             requests: RequestMemory {
-                in_flight: bytes(in_flight),
-                largest: bytes(largest),
-                answers: bytes(in_flight / 2),
-                listings: bytes(max_sets.saturating_mul(LISTED_SET_BYTES)),
+                in_flight: to_usize(in_flight),
+                largest: to_usize(self.largest_request.shrunk(kept)),
+                answers: to_usize(in_flight / 2),
+                listings: to_usize(max_sets.saturating_mul(LISTED_SET_BYTES)),
                 streams: self.streams as usize,
             },
-            max_connections,
+            max_connections: self.connections.shrunk(kept),
             max_sets,
-            max_leases: self.total / (32 * KIB),
+            max_leases: self.total / MEMORY_PER_LEASE,
         }
     }
 }
@@ -280,7 +356,11 @@ mod tests {
     #[test]
     fn every_plan_leaves_headroom_and_keeps_what_was_given() {
         for total in (48..40_000).step_by(7).map(|size| size * MIB) {
-            let cache_memory = (total >= 128 * MIB).then_some(total / 2);
+            let cache_memory = if total >= 128 * MIB {
+                Some(total / 2)
+            } else {
+                None
+            };
             let given = MemorySettings {
                 cache_memory,
                 ..MemorySettings::default()
