@@ -1,9 +1,9 @@
-//! Admission: the cap on the memory of all requests under way.
+//! The memory budget: the pools that cap the memory of all requests under way.
 //!
 //! A request is charged twice. While its body arrives, it is charged for the bytes received so far,
 //! so a client that announces a large body and sends little holds little. Once the body is whole,
-//! it is charged in one step for all the work that it will expand to. It never waits for the first
-//! kind of memory while it holds the second, so the two cannot deadlock. Small and large requests
+//! the request is charged in one step for all the work that it will expand to. It never waits for
+//! body memory while it holds work memory, so the two cannot deadlock. Small and large requests
 //! have separate pools, so a page's links never queue behind an import.
 //!
 //! A long answer moves to a pool of its own, so that a client which does not read holds up nobody.
@@ -26,9 +26,10 @@ pub const LARGE_BODY: usize = 256 << 10;
 /// Work that expands past this size is large.
 const LARGE_WORK: usize = 2 << 20;
 
-/// A permit stands for this many bytes.
+/// The bytes that one unit of a pool's semaphore stands for.
 const UNIT: usize = 256;
 
+/// Reserved memory, or a turn to stream. Dropping the permit gives it back.
 pub type Permit = OwnedSemaphorePermit;
 
 pub struct Budget {
@@ -36,22 +37,24 @@ pub struct Budget {
     large_bodies: BodyPool,
     small_work: Pool,
     large_work: Pool,
+    /// For answers that wait for their readers, and for scans.
     answers: Pool,
     listings: Pool,
+    /// One permit for each export or backup that may run.
     streams: Arc<Semaphore>,
     pub memory: RequestMemory,
 }
 
 impl Budget {
-    pub fn new(memory: RequestMemory, patience: Duration) -> Self {
-        let eighths = |share: usize| Pool::new(memory.in_flight / 8 * share, patience);
+    pub fn new(memory: RequestMemory, overload_timeout: Duration) -> Self {
+        let eighths = |share: usize| Pool::new(memory.in_flight / 8 * share, overload_timeout);
         Self {
             small_bodies: BodyPool::new(eighths(1)),
             large_bodies: BodyPool::new(eighths(2)),
             small_work: eighths(3),
             large_work: eighths(2),
-            answers: Pool::new(memory.answers, patience),
-            listings: Pool::new(memory.listings, patience),
+            answers: Pool::new(memory.answers, overload_timeout),
+            listings: Pool::new(memory.listings, overload_timeout),
             streams: Arc::new(Semaphore::new(memory.streams)),
             memory,
         }
@@ -70,7 +73,7 @@ impl Budget {
         self.memory.largest
     }
 
-    /// Fails if there can never be room for work of this size.
+    /// Fails if work of this size is more than one request may ever have.
     pub fn check_fits(&self, bytes: usize) -> Result<()> {
         if bytes <= self.largest() {
             return Ok(());
@@ -83,13 +86,14 @@ impl Budget {
         )))
     }
 
-    /// Room for a request's work. One that is larger than its pool runs alone there.
+    /// Reserves memory for a request's work. A request that is larger than its pool takes the whole
+    /// pool, and so runs alone there.
     pub async fn reserve(&self, bytes: usize) -> Result<Permit> {
         self.check_fits(bytes)?;
         self.work_pool(bytes).take(bytes).await
     }
 
-    /// The same, if there is room at once.
+    /// Like `reserve`, but returns `None` instead of waiting.
     pub fn try_reserve(&self, bytes: usize) -> Result<Option<Permit>> {
         self.check_fits(bytes)?;
         Ok(self.work_pool(bytes).try_take(bytes))
@@ -102,12 +106,13 @@ impl Budget {
         }
     }
 
-    /// Room to describe every set. It is apart from the rest, so that an overload can be seen.
+    /// Reserves memory to describe every set. Listings have their own pool, so that the metrics can
+    /// be read during an overload.
     pub async fn reserve_listing(&self, sets: u64) -> Result<Permit> {
         self.listings.take((sets * LISTED_SET_BYTES) as usize).await
     }
 
-    /// Room for an answer to wait for its reader, if there is any.
+    /// Reserves memory for an answer that waits for its reader, if that much is free now.
     pub fn try_reserve_answer(&self, bytes: usize) -> Option<Permit> {
         let permits = self.answers.permits.clone();
         permits.try_acquire_many_owned(units(bytes)).ok()
@@ -116,53 +121,73 @@ impl Budget {
     /// Whether requests are waiting for the pool that this permit is from.
     pub fn is_wanted(&self, permit: &Permit) -> bool {
         let pools = [&self.small_work, &self.large_work, &self.listings];
-        let is_its_own = |pool: &&Pool| Arc::ptr_eq(&pool.permits, permit.semaphore());
-        (pools.into_iter().find(is_its_own)).is_some_and(|pool| pool.waiting.load(Relaxed) > 0)
+        pools
+            .into_iter()
+            .any(|pool| Arc::ptr_eq(&pool.permits, permit.semaphore()) && pool.waiting() > 0)
     }
 
+    /// Lets an export or a backup start, or refuses it at once.
     pub fn admit_stream(&self) -> Result<Permit> {
         let busy = "as many exports and backups are under way as the server's `memory` allows: \
                     retry when one ends";
-        (self.streams.clone().try_acquire_owned()).map_err(|_| Error::Overloaded(busy.into()))
+        let permit = self.streams.clone().try_acquire_owned();
+        permit.map_err(|_| Error::Overloaded(busy.into()))
     }
 
-    /// Room for a removal or a count that scans a set. That may take minutes, so it is in the one
-    /// pool that no other request waits for.
+    /// Reserves memory for a removal or a count that scans a set. A scan may take minutes, so it uses
+    /// the answers' pool, which no other request waits for.
     pub async fn reserve_scan(&self, bytes: usize) -> Result<Permit> {
         self.answers.take(bytes).await
     }
 
+    /// The memory that bodies and work hold now.
     pub fn used_bytes(&self) -> usize {
-        let used = |pool: &Pool| pool.units as usize - pool.permits.available_permits();
-        self.pools().map(used).iter().sum::<usize>() * UNIT
+        self.in_flight_pools().map(Pool::used_bytes).sum()
     }
 
+    /// How many requests are waiting for memory for their bodies or their work.
     pub fn waiting(&self) -> usize {
-        self.pools().map(|p| p.waiting.load(Relaxed)).iter().sum()
+        self.in_flight_pools().map(Pool::waiting).sum()
     }
 
-    fn pools(&self) -> [&Pool; 4] {
-        let (small, large) = (&self.small_bodies.pool, &self.large_bodies.pool);
-        [small, large, &self.small_work, &self.large_work]
+    /// The pools that share `RequestMemory::in_flight`.
+    fn in_flight_pools(&self) -> impl Iterator<Item = &Pool> {
+        [
+            &self.small_bodies.pool,
+            &self.large_bodies.pool,
+            &self.small_work,
+            &self.large_work,
+        ]
+        .into_iter()
     }
 }
 
+/// A fixed amount of memory, which is given out in the order in which it was asked for.
 struct Pool {
     permits: Arc<Semaphore>,
+    /// The size of the whole pool.
     units: u32,
     waiting: AtomicUsize,
-    patience: Duration,
+    overload_timeout: Duration,
 }
 
 impl Pool {
-    fn new(bytes: usize, patience: Duration) -> Self {
+    fn new(bytes: usize, overload_timeout: Duration) -> Self {
         let units = units(bytes).max(1);
         Self {
             permits: Arc::new(Semaphore::new(units as usize)),
             units,
             waiting: AtomicUsize::new(0),
-            patience,
+            overload_timeout,
         }
+    }
+
+    fn used_bytes(&self) -> usize {
+        (self.units as usize - self.permits.available_permits()) * UNIT
+    }
+
+    fn waiting(&self) -> usize {
+        self.waiting.load(Relaxed)
     }
 
     fn try_take(&self, bytes: usize) -> Option<Permit> {
@@ -175,20 +200,26 @@ impl Pool {
             return Ok(permit);
         }
         let units = units(bytes).min(self.units);
+        // Boxed, so that the rare wait does not enlarge the future of every request.
         Box::pin(self.wait(self.permits.clone().acquire_many_owned(units))).await
     }
 
-    async fn wait<T, E>(&self, room: impl Future<Output = Result<T, E>>) -> Result<T> {
+    /// Waits for `acquiring` up to the overload timeout, and counts as a waiter meanwhile.
+    async fn wait<T, E>(&self, acquiring: impl Future<Output = Result<T, E>>) -> Result<T> {
+        // A guard, because the request may be dropped while it waits.
         struct Waiter<'a>(&'a AtomicUsize);
         impl Drop for Waiter<'_> {
             fn drop(&mut self) {
                 self.0.fetch_sub(1, Relaxed);
             }
         }
+
         self.waiting.fetch_add(1, Relaxed);
         let _waiter = Waiter(&self.waiting);
-        let room = timeout(self.patience, room).await;
-        room.ok().and_then(Result::ok).ok_or_else(overloaded)
+        match timeout(self.overload_timeout, acquiring).await {
+            Ok(Ok(acquired)) => Ok(acquired),
+            Ok(Err(_)) | Err(_) => Err(overloaded()),
+        }
     }
 }
 
@@ -214,7 +245,7 @@ impl BodyPool {
 
     /// Whether requests are waiting for what others hold.
     pub fn is_contended(&self) -> bool {
-        self.pool.waiting.load(Relaxed) > 0
+        self.pool.waiting() > 0
     }
 
     /// Raises a charge to `bytes` in all.
@@ -222,18 +253,22 @@ impl BodyPool {
         if charge.overdraft.is_some() {
             return Ok(());
         }
-        // The pool serves in order, so a wait that it can never meet must not join its queue.
-        let fits = units(bytes) <= self.pool.units;
+
+        let permits = &self.pool.permits;
         let held = charge.paid.as_ref().map_or(0, Permit::num_permits);
-        let (permits, units) = (&self.pool.permits, units(bytes).saturating_sub(held as u32));
-        if let Ok(more) = permits.clone().try_acquire_many_owned(units) {
+        // A charge that already covers `bytes` lacks nothing.
+        let lacking = units(bytes).saturating_sub(held as u32);
+        if let Ok(more) = permits.clone().try_acquire_many_owned(lacking) {
             charge.add(more);
             return Ok(());
         }
-        let room = async {
+
+        // The pool serves in order, so a wait that it can never meet must not join its queue.
+        let fits = units(bytes) <= self.pool.units;
+        let acquiring = async {
             tokio::select! {
                 biased;
-                more = permits.clone().acquire_many_owned(units), if fits => {
+                more = permits.clone().acquire_many_owned(lacking), if fits => {
                     more.map(|more| charge.add(more))
                 }
                 turn = self.overdraft.clone().acquire_owned() => {
@@ -241,7 +276,7 @@ impl BodyPool {
                 }
             }
         };
-        Box::pin(self.pool.wait(room)).await
+        Box::pin(self.pool.wait(acquiring)).await
     }
 }
 
@@ -254,6 +289,7 @@ impl BodyCharge {
     }
 }
 
+/// The error for a request that waited too long for memory.
 pub fn overloaded() -> Error {
     Error::Overloaded(
         "the server is overloaded and did nothing with this request: retry in a moment, send \
@@ -265,8 +301,10 @@ pub fn overloaded() -> Error {
 /// Keeps a permit for as long as a stream lives.
 pub fn hold<T: 'static>(permit: Permit, stream: BoxStream<'static, T>) -> BoxStream<'static, T> {
     stream
-        .inspect(move |_| {
+        .map(move |item| {
+            // Naming the permit moves it into this closure, which the stream owns.
             let _held = &permit;
+            item
         })
         .boxed()
 }

@@ -14,19 +14,23 @@ use crate::model::{HostCount, KeyKind, KeyState, url};
 use crate::util::blocking;
 use crate::{Error, Result};
 
+/// How many hosts a list has at most, unless its caller says.
 const DEFAULT_HOSTS: u64 = 20;
 
 impl SetService<'_> {
-    /// The live keys under a prefix, or all of them.
+    /// Counts the live keys under a prefix, or all of them.
     pub async fn count(&self, prefix: Option<&str>) -> Result<u64> {
         self.role.authorise(Operation::Count)?;
         let Some(prefix) = prefix else {
             return Ok(self.set.params().await?.count);
         };
         let _permit = self.budget.reserve_scan(STEP_BYTES).await?;
-        let keys = self.set.scan(self.stored_prefix(prefix).await?);
-        keys.try_fold(0, async |count, keys| Ok(count + keys.len() as u64))
-            .await
+        let mut chunks = self.set.scan(self.stored_prefix(prefix).await?);
+        let mut count = 0;
+        while let Some(keys) = chunks.try_next().await? {
+            count += keys.len() as u64;
+        }
+        Ok(count)
     }
 
     /// The hosts with the most keys. Keep the permit until the list has been sent.
@@ -34,26 +38,33 @@ impl SetService<'_> {
         self.role.authorise(Operation::Count)?;
         let limit = limit.map_or(DEFAULT_HOSTS, NonZeroU64::get);
         let limit = usize::try_from(limit).unwrap_or(usize::MAX);
+
         let mut tally = HostTally::new(self.set.scratch_dir());
         let _scanning = self.budget.reserve_scan(TALLY_BYTES).await?;
         if self.key_kind() != KeyKind::Integer {
             let mut chunks = self.set.scan(Vec::new());
             let mut chunk = chunks.try_next().await?;
             while let Some(keys) = chunk {
-                let counting = blocking(move || tally.add_keys(&keys).map(|()| tally));
+                // One chunk is tallied on a blocking thread while the next is fetched.
+                let counting = blocking(move || {
+                    tally.add_keys(&keys)?;
+                    Ok(tally)
+                });
                 (tally, chunk) = tokio::try_join!(counting, chunks.try_next())?;
             }
         }
-        let bytes = MAX_WORK_BYTES.min(self.budget.largest() / cost::COPIES);
-        let hosts = blocking(move || tally.largest(limit, bytes)).await?;
-        let length = hosts
+
+        let max_bytes = MAX_WORK_BYTES.min(self.budget.largest() / cost::COPIES);
+        let hosts = blocking(move || tally.largest(limit, max_bytes)).await?;
+        let answer_bytes = hosts
             .iter()
-            .map(|one| one.host.len() + size_of::<HostCount>());
-        let permit = self.budget.reserve(length.sum()).await?;
+            .map(|one| one.host.len() + size_of::<HostCount>())
+            .sum();
+        let permit = self.budget.reserve(answer_bytes).await?;
         Ok((hosts, permit))
     }
 
-    /// Live keys, in their stored form.
+    /// Lists live keys, in their stored form.
     pub async fn export(
         &self,
         prefix: Option<&str>,
@@ -68,6 +79,7 @@ impl SetService<'_> {
         Ok(hold(permit, self.set.export(prefix, state).await?))
     }
 
+    /// Forgets the keys under a prefix, and counts them.
     pub async fn remove_prefix(&self, prefix: &str) -> Result<u64> {
         self.role.authorise(Operation::RemovePrefix)?;
         let _permit = self.budget.reserve_scan(cost::REMOVAL_BYTES).await?;
@@ -75,8 +87,8 @@ impl SetService<'_> {
         self.set.remove_prefix(prefix).await
     }
 
-    /// A `url` set may hold keys that are not URLs, so a prefix with no scheme is a mistake only if
-    /// it matches none.
+    /// The stored form of a prefix. A `url` set may hold keys that are not URLs, so a prefix with no
+    /// scheme is a mistake only if it matches no key.
     async fn stored_prefix(&self, prefix: &str) -> Result<Vec<u8>> {
         let stored = self.set.rules().prefix(prefix)?;
         if self.key_kind() == KeyKind::Url

@@ -1,7 +1,16 @@
-//! What firstseen does, apart from how it is asked. The server and the library both call this.
+//! The operations of firstseen, independent of HTTP. The server and the library both call them.
 //!
 //! Each operation is one method, which authorises the caller, admits the request, calls the engine,
-//! and answers by position. Operations on one set's keys and leases are in [`SetService`].
+//! and answers by position. Those on one set belong to [`SetService`], and `claim.rs` is the place to
+//! start reading.
+//!
+//! | Files | Contents |
+//! |---|---|
+//! | `claim`, `set`, `work`, `inspect` | The operations on one set |
+//! | `roles` | Who may do what |
+//! | `request`, `columns` | Requests with keys, their answers, and the checks on payloads and versions |
+//! | `admission`, `cost`, `budget` | Reserving a request's memory: when, how much, and from which pool |
+//! | `host_tally`, `monitor` | Counting hosts, and gathering every set's figures |
 
 pub mod admission;
 pub mod budget;
@@ -35,11 +44,11 @@ use crate::model::{SetChange, SetInfo, check_name};
 use crate::util::blocking;
 use crate::{Error, Result, backup};
 use budget::{Budget, Permit, hold};
-use monitor::{PROBE_TIMEOUT, Readings};
+use monitor::{LatestParams, PROBE_TIMEOUT};
 
 pub struct Service {
     engine: Arc<dyn Engine>,
-    readings: Readings,
+    latest_params: LatestParams,
     pub limits: Limits,
     pub budget: Arc<Budget>,
 }
@@ -48,7 +57,7 @@ impl Service {
     pub fn new(engine: Arc<dyn Engine>, limits: Limits, memory: RequestMemory) -> Self {
         Self {
             engine,
-            readings: Readings::default(),
+            latest_params: LatestParams::default(),
             limits,
             budget: Arc::new(Budget::new(memory, limits.overload_timeout)),
         }
@@ -65,7 +74,7 @@ impl Service {
         })
     }
 
-    /// The memory for `sets` or `monitor`, and for the answer that is made of it.
+    /// Reserves the memory for a call of `sets` or `monitor`, and for the answer that is built from it.
     pub async fn admit_listing(&self) -> Result<Permit> {
         self.budget.reserve_listing(self.stats().await?.sets).await
     }
@@ -86,16 +95,20 @@ impl Service {
         role.authorise(Operation::CreateSet)?;
         check_name(name)?;
         change.check_size()?;
+
+        // Lacking the right to change a set is an error only if the set exists and would change.
         let may_change = role.authorise(Operation::ChangeSet);
         let put = self
             .engine
-            .put_set(name, change.clone(), may_change.is_ok());
-        let put = put.await?;
+            .put_set(name, change.clone(), may_change.is_ok())
+            .await?;
         let settings = self.engine.set(name).await?.settings();
-        // A worker that only spells out a default asks for no change.
-        if put == Put::Refused && SetInfo::from(change.apply(&settings)?) != settings.clone().into()
-        {
-            may_change?;
+        if put == Put::Refused {
+            // A worker that only spells out a default asks for no change.
+            let asked = SetInfo::from(change.apply(&settings)?);
+            if asked != SetInfo::from(settings.clone()) {
+                may_change?;
+            }
         }
         Ok((put, settings.into()))
     }
@@ -114,11 +127,11 @@ impl Service {
     /// The engine's gauges, and the parameters of each set. A store that is down gives no sets.
     pub async fn monitor(&self, role: Role) -> Result<(EngineStats, Vec<(String, Params)>)> {
         role.authorise(Operation::Monitor)?;
-        let sets = self.readings.of_each_set(&*self.engine).await;
+        let sets = self.latest_params.of_each_set(&*self.engine).await;
         Ok((self.stats().await?, sets))
     }
 
-    /// On another thread, as it may list the data folder.
+    /// Asks the engine on a blocking thread, because it may list the data folder.
     async fn stats(&self) -> Result<EngineStats> {
         let engine = self.engine.clone();
         blocking(move || Ok(engine.stats())).await
@@ -126,10 +139,12 @@ impl Service {
 
     /// Whether claims can be served. Anybody may ask.
     pub async fn ready(&self) -> Result<()> {
-        let silent = |_| Error::Unavailable("the store does not answer: check its health".into());
-        timeout(PROBE_TIMEOUT, self.engine.ready())
-            .await
-            .map_err(silent)?
+        match timeout(PROBE_TIMEOUT, self.engine.ready()).await {
+            Ok(readiness) => readiness,
+            Err(_) => Err(Error::Unavailable(
+                "the store does not answer: check its health".into(),
+            )),
+        }
     }
 
     pub async fn close(&self) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Reads the parameters of every set, for the metrics and the status page.
 //!
-//! Thousands of sets on a shared store take longer to ask than a scrape may last. So those with the
-//! oldest readings are asked first, and the rest keep their last.
+//! Thousands of sets on a shared store take longer to ask than a scrape may last. So the sets with the
+//! oldest readings are asked first, and any that are not reached in time keep their last reading.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -18,44 +18,72 @@ pub const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How many sets are asked at a time.
 const AT_ONCE: usize = 64;
 
+/// The latest reading of each set, by the set's name.
 #[derive(Default)]
-pub struct Readings(Mutex<HashMap<String, (Instant, Params)>>);
+pub struct LatestParams {
+    readings: Mutex<HashMap<String, Reading>>,
+}
 
-impl Readings {
-    /// By name. A store that is down gives no sets.
+struct Reading {
+    taken_at: Instant,
+    params: Params,
+}
+
+impl LatestParams {
+    /// Each set's name and parameters, sorted by name. A store that is down gives no sets.
     pub async fn of_each_set(&self, engine: &dyn Engine) -> Vec<(String, Params)> {
         let deadline = sleep(PROBE_TIMEOUT);
         let Ok(Ok(sets)) = timeout(PROBE_TIMEOUT, engine.sets()).await else {
             return Vec::new();
         };
+        // The engine lists the sets by name, so these can be searched.
         let names = Vec::from_iter(sets.iter().map(|set| set.settings().name));
-        let mut order = Vec::from_iter(0..sets.len());
-        order.sort_by_cached_key(|&at| Some(self.0.lock().get(&names[at])?.0));
-        let asking = stream::iter(order).map(|at| {
-            let set = sets[at].clone();
-            async move { (at, set.params().await) }
-        });
-        let answers: Vec<_> = (asking.buffer_unordered(AT_ONCE).take_until(deadline))
+
+        // Ask until the deadline. A set that has no reading yet sorts first.
+        let mut oldest_first = Vec::from_iter(0..sets.len());
+        oldest_first.sort_by_cached_key(|&at| self.last_read_at(&names[at]));
+        let answers: Vec<_> = stream::iter(oldest_first)
+            .map(|at| {
+                let set = sets[at].clone();
+                async move { (at, set.params().await) }
+            })
+            .buffer_unordered(AT_ONCE)
+            .take_until(deadline)
             .collect()
             .await;
 
-        let mut readings = self.0.lock();
+        // Forget the sets that are gone or failed, and every set if none answered.
+        let mut readings = self.readings.lock();
         let is_up = answers.iter().any(|(_, params)| params.is_ok());
         readings.retain(|name, _| is_up && names.binary_search(name).is_ok());
-        for (at, params) in answers {
-            match params {
-                Ok(params) => readings.insert(names[at].clone(), (Instant::now(), params)),
-                Err(_) => readings.remove(&names[at]),
-            };
+        for (at, answer) in answers {
+            if let Ok(params) = answer {
+                let taken_at = Instant::now();
+                readings.insert(names[at].clone(), Reading { taken_at, params });
+            } else {
+                readings.remove(&names[at]);
+            }
         }
-        let latest = names.into_iter().zip(sets).filter_map(|(name, set)| {
-            let params = Params {
-                // This process counts it, so it is never old.
-                traffic: set.counters().traffic(),
-                ..readings.get(&name)?.1.clone()
+
+        let mut latest = Vec::new();
+        for (name, set) in names.into_iter().zip(sets) {
+            let Some(reading) = readings.get(&name) else {
+                continue;
             };
-            Some((name, params))
-        });
-        latest.collect()
+            let params = Params {
+                // This process counts the traffic itself, so that figure is never old.
+                traffic: set.counters().traffic(),
+                ..reading.params.clone()
+            };
+            latest.push((name, params));
+        }
+        latest
+    }
+
+    fn last_read_at(&self, name: &str) -> Option<Instant> {
+        self.readings
+            .lock()
+            .get(name)
+            .map(|reading| reading.taken_at)
     }
 }

@@ -37,6 +37,7 @@ impl Role {
     /// The one table of which role each operation needs.
     pub fn authorise(self, operation: Operation) -> Result<()> {
         use Operation::*;
+        // For an operation that only an admin may do, what the error calls it.
         let admin_only = match operation {
             Claim | Check | Lookup | Remove | UseLease | Ack | Fail | Requeue | ReadSet
             | CreateSet | Monitor => None,

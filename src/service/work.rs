@@ -21,6 +21,10 @@ const DEFAULT_LIMIT: u64 = 100;
 /// How many set-aside keys a requeue reads at a time.
 const REQUEUE_STEP: usize = 1000;
 
+/// A list has at most one key for each this many bytes of the largest request. The keys then take a
+/// sixth of the request that acknowledges them, and `EngineOptions::reclaim_bytes` caps their text.
+const REQUEST_BYTES_PER_LISTED_KEY: usize = 2048;
+
 impl SetService<'_> {
     pub async fn open_lease(&self, ttl: Option<Duration>) -> Result<LeaseId> {
         self.role.authorise(Operation::UseLease)?;
@@ -34,11 +38,9 @@ impl SetService<'_> {
 
     pub async fn end_lease(&self, lease: LeaseId, ending: Ending) -> Result<()> {
         self.role.authorise(Operation::UseLease)?;
-        // The engine moves a first step of its keys to the queue.
-        let _permit = self
-            .budget
-            .reserve(cost::of_moving(self.limits, usize::MAX))
-            .await?;
+        // The engine moves a first step of the lease's keys to the queue.
+        let bytes = cost::of_moving(self.limits, usize::MAX);
+        let _permit = self.budget.reserve(bytes).await?;
         self.set.end_lease(lease, ending).await
     }
 
@@ -50,19 +52,26 @@ impl SetService<'_> {
         Ok(answer.with(acked))
     }
 
-    /// Counts an attempt at each key that the request's lease holds, and counts those keys.
+    /// Records a failed attempt at each key that the request's lease holds, and counts those keys.
     pub async fn fail<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
         self.role.authorise(Operation::Fail)?;
         let (answer, request) = self.admit(Operation::Fail, source).await?;
-        let no_lease =
-            || Error::Invalid("`lease` is missing: send the one that tried these keys".into());
-        let lease = request.lease.ok_or_else(no_lease)?;
+
+        let Some(lease) = request.lease else {
+            let detail = "`lease` is missing: send the one that tried these keys";
+            return Err(Error::Invalid(detail.into()).into());
+        };
         let failure = Failure {
             reason: request.reason.filter(|reason| !reason.is_empty()),
-            retry_after: (!request.no_retry).then_some(request.retry_after),
+            retry_after: if request.no_retry {
+                None
+            } else {
+                Some(request.retry_after)
+            },
         };
         let failed = match lease.parse() {
             Ok(lease) => self.set.fail(answer.keys.clone(), lease, failure).await?,
+            // Text that is not an id names no lease, and so holds no keys.
             Err(_) => 0,
         };
         Ok(answer.with(failed))
@@ -79,10 +88,13 @@ impl SetService<'_> {
         Ok(answer.with(requeued))
     }
 
-    /// One pass over the list, so a key that is set aside again meanwhile is not requeued twice.
+    /// Queues the selected keys among those that are set aside, and counts them. It makes one pass
+    /// over the list, so a key that is set aside again meanwhile is not requeued twice.
     pub async fn requeue_selected(&self, selection: &Selection) -> Result<u64> {
         self.role.authorise(Operation::Requeue)?;
-        let (rules, mut from, mut requeued) = (self.set.rules(), Some(Vec::new()), 0);
+        let rules = self.set.rules();
+        let mut requeued = 0;
+        let mut from = Some(Vec::new());
         while let Some(position) = from {
             let page = self.set.set_aside(position, REQUEUE_STEP).await?;
             let selected = page.keys.iter().filter(|key| match selection {
@@ -104,39 +116,46 @@ impl SetService<'_> {
         limit: Option<NonZeroU64>,
         idempotency_key: Option<&[u8]>,
     ) -> Result<(Vec<UnfinishedKey>, Permit)> {
+        self.role.authorise(Operation::UseLease)?;
         let asked = limit.map_or(DEFAULT_LIMIT, NonZeroU64::get);
-        let (limit, permit) = self.admit_list(Operation::UseLease, asked).await?;
+        let (limit, permit) = self.admit_list(asked).await?;
+
+        // The id has the limit as asked, because the cap depends on the server that takes the retry.
         let retry_id = idempotency_key.map(|idempotency_key| {
-            let (lease, limit) = (lease.0.get().to_le_bytes(), asked.to_le_bytes());
-            RetryId::of([idempotency_key, b"reclaim", &lease, &limit])
+            RetryId::of([
+                idempotency_key,
+                b"reclaim",
+                &lease.0.get().to_le_bytes(),
+                &asked.to_le_bytes(),
+            ])
         });
-        let terms = Reclaim {
+        let reclaim = Reclaim {
             lease,
             limit,
             retry_id,
         };
-        Ok((self.set.reclaim(terms).await?, permit))
+        Ok((self.set.reclaim(reclaim).await?, permit))
     }
 
-    /// `from` is empty, or an earlier page's `next`.
+    /// Lists a page of the keys that are set aside. `from` is empty, or an earlier page's `next`.
     pub async fn set_aside(
         &self,
         from: Vec<u8>,
         limit: Option<NonZeroU64>,
     ) -> Result<(SetAsidePage, Permit)> {
+        self.role.authorise(Operation::ListSetAside)?;
         let asked = limit.map_or(DEFAULT_LIMIT, NonZeroU64::get);
-        let (limit, permit) = self.admit_list(Operation::ListSetAside, asked).await?;
+        let (limit, permit) = self.admit_list(asked).await?;
         Ok((self.set.set_aside(from, limit).await?, permit))
     }
 
     /// Caps a list of unfinished keys at what one request may acknowledge, and reserves its memory.
-    async fn admit_list(&self, operation: Operation, asked: u64) -> Result<(usize, Permit)> {
-        self.role.authorise(operation)?;
-        // The keys take a sixth of that request, and `EngineOptions::reclaim_bytes` caps their text.
-        let most = self.budget.largest() / 2048;
-        let limit = asked.min(self.limits.max_keys.min(most) as u64) as usize;
-        let texts = limit.saturating_mul(self.limits.largest_entry());
-        let bytes = texts.min(MAX_WORK_BYTES).max(2 * ENTRY_BYTES * limit);
+    /// Returns the capped limit and the permit.
+    async fn admit_list(&self, asked: u64) -> Result<(usize, Permit)> {
+        let keys_that_fit = self.budget.largest() / REQUEST_BYTES_PER_LISTED_KEY;
+        let limit = asked.min(self.limits.max_keys.min(keys_that_fit) as u64) as usize;
+        let text_bytes = limit.saturating_mul(self.limits.largest_entry());
+        let bytes = text_bytes.min(MAX_WORK_BYTES).max(2 * ENTRY_BYTES * limit);
         Ok((limit, self.budget.reserve(bytes).await?))
     }
 }
