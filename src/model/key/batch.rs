@@ -35,34 +35,52 @@ const REJECTED: u32 = u32::MAX;
 /// keys, and a *position* counts the request's.
 #[derive(Debug, Clone, Default)]
 pub struct KeyBatch {
+    /// The keys in their stored form, end to end.
     bytes: Vec<u8>,
+    /// By index, where each key ends in `bytes`.
     ends: Vec<usize>,
+    /// By index.
     hashes: Vec<u64>,
     /// For each position, the key's index or `REJECTED`.
     indexes: Vec<u32>,
     rejected: Vec<Rejected>,
-    /// By ascending index, the first spelling of each key that was sent in another form.
-    spellings: Vec<(u32, Box<[u8]>)>,
+    /// Sorted by index. Only a key that was first sent in another form has one.
+    spellings: Vec<Spelling>,
+    /// Goes into retry ids, which are stored, so the way it is computed must never change.
     digest: u64,
-    /// By position, if the request has any.
+    /// The versions by position, if the request has any.
     versions: Option<Versions>,
     /// For each key, the first of its positions that has a version.
     version_positions: Vec<Option<u32>>,
 }
+
+/// How a URL was first sent.
+#[derive(Debug, Clone)]
+struct Spelling {
+    index: u32,
+    sent: Box<[u8]>,
+}
+
+/// Roughly the memory of a spelling beside its text.
+const SPELLING_OVERHEAD: usize = 32;
 
 impl KeyBatch {
     /// A batch of keys as sent, under the highest length limit.
     pub fn of<K: AsRef<[u8]>>(rules: &KeyRules, keys: impl IntoIterator<Item = K>) -> Self {
         let keys = keys.into_iter();
         let mut builder = BatchBuilder::new(rules, MAX_KEY_BYTES, keys.size_hint().0, 0);
-        keys.for_each(|key| builder.push(key.as_ref()));
+        for key in keys {
+            builder.push(key.as_ref());
+        }
         builder.finish()
     }
 
     /// A batch of keys that are already in their stored form.
     pub fn of_stored(rules: &KeyRules, keys: impl Iterator<Item: AsRef<[u8]>>) -> Self {
         let mut builder = BatchBuilder::new(rules, MAX_KEY_BYTES, keys.size_hint().0, 0);
-        keys.for_each(|key| builder.push_stored(key.as_ref()));
+        for key in keys {
+            builder.push_stored(key.as_ref());
+        }
         builder.finish()
     }
 
@@ -83,7 +101,7 @@ impl KeyBatch {
     /// A key's stored form.
     #[inline]
     pub fn key(&self, index: usize) -> &[u8] {
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        let start = if index == 0 { 0 } else { self.ends[index - 1] };
         &self.bytes[start..self.ends[index]]
     }
 
@@ -93,10 +111,11 @@ impl KeyBatch {
 
     /// How a URL was first sent, if that differs from its stored form.
     pub fn spelling(&self, index: usize) -> Option<&[u8]> {
-        let found = self
+        let at = self
             .spellings
-            .binary_search_by_key(&index, |s| s.0 as usize);
-        found.ok().map(|at| &*self.spellings[at].1)
+            .binary_search_by_key(&index, |spelling| spelling.index as usize)
+            .ok()?;
+        Some(&self.spellings[at].sent)
     }
 
     /// Adds a version, or none, for each position.
@@ -169,17 +188,25 @@ impl KeyBatch {
         self.bytes.len()
     }
 
-    /// The same with their spellings.
+    /// The length of all keys in their stored form, and of their spellings.
     pub fn text_bytes(&self) -> usize {
-        self.bytes.len() + self.spellings.iter().map(|s| s.1.len()).sum::<usize>()
+        self.bytes.len() + self.spelling_bytes()
     }
 
     /// Roughly the memory that the batch holds.
     pub fn memory_bytes(&self) -> usize {
-        let spelled: usize = self.spellings.iter().map(|s| s.1.len() + 32).sum();
+        // A key has an end and a hash, and a position has an index.
         let slots = 16 * self.ends.capacity() + 4 * self.indexes.capacity();
+        let spellings = self.spelling_bytes() + SPELLING_OVERHEAD * self.spellings.len();
         let versions = self.versions().map_or(0, Versions::memory_bytes);
-        self.bytes.capacity() + slots + spelled + versions
+        self.bytes.capacity() + slots + spellings + versions
+    }
+
+    fn spelling_bytes(&self) -> usize {
+        self.spellings
+            .iter()
+            .map(|spelling| spelling.sent.len())
+            .sum()
     }
 
     /// The key at each position, or `None` where it was rejected.
@@ -203,15 +230,17 @@ impl KeyBatch {
     }
 }
 
+/// Builds a [`KeyBatch`], one position at a time.
 pub struct BatchBuilder<'a> {
     rules: &'a KeyRules,
     max_key_bytes: usize,
+    /// The index of each key in `batch`, to find repeats.
     seen: HashTable<u32>,
     batch: KeyBatch,
 }
 
 impl<'a> BatchBuilder<'a> {
-    /// `keys` and `bytes` say how much room to reserve.
+    /// The batch starts with capacity for this many `keys`, of this many `bytes` together.
     pub fn new(rules: &'a KeyRules, max_key_bytes: usize, keys: usize, bytes: usize) -> Self {
         Self {
             rules,
@@ -255,11 +284,16 @@ impl<'a> BatchBuilder<'a> {
         if stored.len() > self.max_key_bytes && self.rules.kind != KeyKind::Integer {
             return self.reject_long(stored.len());
         }
+
         let hash = self.rules.hash(stored);
-        self.note(hash);
+        self.add_to_digest(hash);
+
+        // A repeat finds the index of its key, and any other key gets the next one.
         let batch = &mut self.batch;
-        let same = |&i: &u32| batch.hashes[i as usize] == hash && batch.key(i as usize) == stored;
-        let entry = self.seen.entry(hash, same, |&i| batch.hashes[i as usize]);
+        let is_same_key =
+            |&i: &u32| batch.hashes[i as usize] == hash && batch.key(i as usize) == stored;
+        let hash_of = |&i: &u32| batch.hashes[i as usize];
+        let entry = self.seen.entry(hash, is_same_key, hash_of);
         let index = *entry.or_insert(batch.len() as u32).get();
         if index as usize == batch.len() {
             batch.bytes.extend_from_slice(stored);
@@ -271,10 +305,12 @@ impl<'a> BatchBuilder<'a> {
 
     /// Takes up a position with a key that cannot be used.
     pub fn reject(&mut self, detail: impl Into<Cow<'static, str>>) {
-        let (index, detail) = (self.positions(), detail.into());
-        self.batch.rejected.push(Rejected { index, detail });
+        self.batch.rejected.push(Rejected {
+            index: self.positions(),
+            detail: detail.into(),
+        });
         self.batch.indexes.push(REJECTED);
-        self.note(0);
+        self.add_to_digest(0);
     }
 
     pub fn finish(self) -> KeyBatch {
@@ -283,12 +319,16 @@ impl<'a> BatchBuilder<'a> {
 
     fn push_url(&mut self, sent: &[u8]) {
         let stored = &*self.rules.stored_form(sent);
-        let index = self.batch.len();
+        let next_index = self.batch.len();
         self.push_stored(stored);
         if stored != sent {
-            self.note(xxh3_64_with_seed(sent, self.rules.seed));
-            if self.batch.len() > index {
-                self.batch.spellings.push((index as u32, sent.into()));
+            self.add_to_digest(xxh3_64_with_seed(sent, self.rules.seed));
+            let is_first_occurrence = self.batch.len() > next_index;
+            if is_first_occurrence {
+                self.batch.spellings.push(Spelling {
+                    index: next_index as u32,
+                    sent: sent.into(),
+                });
             }
         }
     }
@@ -302,7 +342,7 @@ impl<'a> BatchBuilder<'a> {
     }
 
     #[inline]
-    fn note(&mut self, hash: u64) {
+    fn add_to_digest(&mut self, hash: u64) {
         self.batch.digest = integer::mix(self.batch.digest.wrapping_add(1), hash);
     }
 }

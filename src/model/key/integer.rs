@@ -14,15 +14,17 @@ pub fn parse(text: &[u8]) -> Result<u64, &'static str> {
     if digits.is_empty() {
         return Err("the key is empty");
     }
-    digits.iter().try_fold(0u64, |number, byte| {
+    let mut number = 0u64;
+    for byte in digits {
         if !byte.is_ascii_digit() {
             return Err("the key is not an integer: write digits only, with no sign or fraction");
         }
-        number
+        number = number
             .checked_mul(10)
             .and_then(|tens| tens.checked_add(u64::from(byte - b'0')))
-            .ok_or("the key is above 18446744073709551615, the largest integer key")
-    })
+            .ok_or("the key is above 18446744073709551615, the largest integer key")?;
+    }
+    Ok(number)
 }
 
 #[inline]

@@ -55,10 +55,13 @@ impl KeyRules {
     /// unchanged.
     #[inline]
     pub fn stored_form<'a>(&self, sent: &'a [u8]) -> Cow<'a, [u8]> {
-        let url = str::from_utf8(sent)
-            .ok()
-            .filter(|_| self.kind == KeyKind::Url);
-        match url.and_then(|text| self.url.canonical(text)) {
+        if self.kind != KeyKind::Url {
+            return sent.into();
+        }
+        let Ok(text) = str::from_utf8(sent) else {
+            return sent.into();
+        };
+        match self.url.canonical(text) {
             Some(Cow::Borrowed(url)) => url.as_bytes().into(),
             Some(Cow::Owned(url)) => url.into_bytes().into(),
             None => sent.into(),

@@ -1,5 +1,8 @@
 //! The rules that make two spellings of a URL one key. Merging two different pages loses one, so
 //! only what cannot change the page is normalised by default.
+//!
+//! These rules are a stored format: a set's keys were written under them. Any change to a result
+//! needs a new [`UrlRules::version`].
 
 mod origin;
 mod plain;
@@ -12,10 +15,13 @@ use url::{Host, Position, Url, form_urlencoded};
 use crate::{Error, Result};
 pub use origin::{host, lacks_scheme, origin};
 
+/// How many more times a URL of another scheme than HTTP's is parsed, at most, until it stops changing.
+const MAX_REPARSES: usize = 4;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UrlRules {
     /// Stored with the set, so that later rules never change which of its keys are equal. Version 1
-    /// keeps an empty `#!`, and to it `;` does not part parameters.
+    /// keeps an empty `#!`, and does not treat `;` as a separator of parameters.
     pub version: u32,
     pub keep_fragment: bool,
     pub sort_query: bool,
@@ -65,7 +71,7 @@ impl UrlRules {
         if !matches!(url.scheme(), "http" | "https") {
             // In other schemes our changes can give the parser more to do: `file:///%43|/` comes to
             // name a drive, and `data:a #b` to end in a space.
-            for _ in 0..4 {
+            for _ in 0..MAX_REPARSES {
                 match Url::parse(&out).map(|again| self.serialise(&again)) {
                     Ok(again) if again != out => out = again,
                     _ => break,
@@ -75,12 +81,14 @@ impl UrlRules {
         Some(out)
     }
 
-    /// The stored form of a prefix, unless it would match keys that it does not spell.
+    /// The stored form of a prefix. Fails if the rules would change the prefix so that it matches keys
+    /// which it does not spell.
     pub fn canonical_prefix(&self, prefix: &str) -> Result<String> {
         // A prefix stops in mid-URL. With one more character after it, its last `.` is not taken
         // for a dot segment, nor its last space trimmed, nor its last `#` dropped.
         let more = if prefix.ends_with('#') { '/' } else { '~' };
         let longer = format!("{prefix}{more}");
+
         let lossless = Self {
             version: self.version,
             keep_fragment: true,
@@ -115,6 +123,7 @@ impl UrlRules {
     fn serialise(&self, url: &Url) -> String {
         let mut out = String::with_capacity(url.as_str().len());
         push_normalised(&mut out, &url[..Position::BeforePath]);
+
         let path_start = out.len();
         push_normalised(&mut out, url.path());
         if self.drops_at_semicolons() && url.has_host() && url.path().contains(';') {
@@ -122,6 +131,7 @@ impl UrlRules {
             let segments = path.split('/').map(|segment| self.path_segment(segment));
             out.push_str(&Vec::from_iter(segments).join("/"));
         }
+
         match url.query() {
             Some(query) if self.changes_queries() => {
                 let mut normalised = String::with_capacity(query.len());
@@ -130,15 +140,19 @@ impl UrlRules {
             }
             _ => push_normalised(&mut out, &url[Position::AfterPath..Position::AfterQuery]),
         }
-        // A fragment that starts with `/` or `!` is a route of a single-page application.
-        let is_route =
-            |text: &str| text.starts_with(['/', '!']) && (text != "!" || self.version < 2);
-        if let Some(fragment) = (url.fragment()).filter(|text| self.keep_fragment || is_route(text))
+
+        if let Some(fragment) = url.fragment()
+            && (self.keep_fragment || self.is_route(fragment))
         {
             out.push('#');
             push_normalised(&mut out, fragment);
         }
         out
+    }
+
+    /// A fragment that starts with `/` or `!` is a route of a single-page application.
+    fn is_route(&self, fragment: &str) -> bool {
+        fragment.starts_with(['/', '!']) && (fragment != "!" || self.version < 2)
     }
 
     fn changes_queries(&self) -> bool {
@@ -152,11 +166,19 @@ impl UrlRules {
     /// A segment of a path without the `;name=value` parameters that are to be dropped.
     fn path_segment(&self, segment: &str) -> String {
         // A `*` alone is how users drop the query, and `/cars;colour=red` is a page of its own.
-        let patterns = (self.drop_params.iter()).filter(|pattern| pattern.contains(|c| c != '*'));
-        let is_dropped = |part: &str| part.contains('=') && matches_any(patterns.clone(), part);
-        let parts = segment.split(';').enumerate();
-        let kept = parts.filter(|&(index, part)| index == 0 || !is_dropped(part));
-        let kept = Vec::from_iter(kept.map(|(_, part)| part)).join(";");
+        let patterns = self
+            .drop_params
+            .iter()
+            .filter(|pattern| pattern.contains(|c| c != '*'));
+        let mut kept = Vec::new();
+        for (index, part) in segment.split(';').enumerate() {
+            let is_parameter = index > 0 && part.contains('=');
+            if !(is_parameter && matches_any(patterns.clone(), part)) {
+                kept.push(part);
+            }
+        }
+        let kept = kept.join(";");
+
         // What is left of `..;sid=1` would step up to another folder.
         if matches!(&*kept, "." | "..") {
             return segment.into();
@@ -164,18 +186,25 @@ impl UrlRules {
         kept
     }
 
-    /// What is left of the text between two `&`. Some sites part their parameters with `;` too, so
+    /// What is left of the text between two `&`. Some sites separate parameters with `;` too, so
     /// what follows a dropped parameter's `;` may name the page.
     fn query_pair<'a>(&self, pair: &'a str) -> Option<Cow<'a, str>> {
-        let is_kept = |part: &&str| !matches_any(self.drop_params.iter(), part);
+        let is_dropped = |part: &str| matches_any(self.drop_params.iter(), part);
         if !(self.drops_at_semicolons() && pair.contains(';')) {
-            return Some(pair).filter(is_kept).map(Cow::from);
+            if is_dropped(pair) {
+                return None;
+            }
+            return Some(pair.into());
         }
+
         // After a part that stays, one with no `=` may be an item of its list, as in `cols=id;ref`.
-        let parts = pair.split(';').skip_while(|part| !is_kept(part));
-        let kept = parts.filter(|part| !part.contains('=') || is_kept(part));
+        let parts = pair.split(';').skip_while(|part| is_dropped(part));
+        let kept = parts.filter(|part| !part.contains('=') || !is_dropped(part));
         let kept = Vec::from_iter(kept).join(";");
-        (!kept.is_empty()).then_some(kept.into())
+        if kept.is_empty() {
+            return None;
+        }
+        Some(kept.into())
     }
 
     /// Drops and sorts the parameters of a query whose escapes are normalised.
@@ -198,13 +227,15 @@ fn name_of(parameter: &str) -> &str {
         .map_or(parameter, |(name, _)| name)
 }
 
-/// A pattern may spell a parameter's name with its escapes or without.
+/// Whether a pattern matches the parameter's name, which it may spell with its escapes or without.
 fn matches_any<'a>(patterns: impl Iterator<Item = &'a String> + Clone, parameter: &str) -> bool {
     let name = name_of(parameter);
     let matches = |name: &str| patterns.clone().any(|pattern| glob(pattern, name));
-    matches(name)
-        || name.contains('%')
-            && form_urlencoded::parse(name.as_bytes()).any(|(decoded, _)| matches(&decoded))
+    if matches(name) {
+        return true;
+    }
+    name.contains('%')
+        && form_urlencoded::parse(name.as_bytes()).any(|(decoded, _)| matches(&decoded))
 }
 
 /// Upper-cases escapes and decodes those of unreserved characters, except for a hex digit that
@@ -243,15 +274,24 @@ const fn is_unreserved(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_' | b'~')
 }
 
+/// Whether `name` matches a pattern in which `*` stands for any run of characters.
 fn glob(pattern: &str, name: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else {
         return pattern == name;
     };
     let (middle, last) = tail.rsplit_once('*').unwrap_or(("", tail));
-    let inner = name.strip_prefix(head).and_then(|n| n.strip_suffix(last));
-    inner
-        .and_then(|inner| {
-            (middle.split('*')).try_fold(inner, |rest, part| Some(rest.split_once(part)?.1))
-        })
-        .is_some()
+    let Some(mut rest) = name
+        .strip_prefix(head)
+        .and_then(|rest| rest.strip_suffix(last))
+    else {
+        return false;
+    };
+    // The pieces between the stars must appear in order in what is left.
+    for piece in middle.split('*') {
+        match rest.split_once(piece) {
+            Some((_, after)) => rest = after,
+            None => return false,
+        }
+    }
+    true
 }

@@ -6,20 +6,24 @@ use url::Url;
 
 use super::plain;
 
-/// The start of a key, through the `/`, `?` or `#` that follows its host. It decides the host.
+/// The start of a key, through the `/`, `?` or `#` that follows its host. Keys with the same origin
+/// have the same host.
 pub fn origin(key: &[u8]) -> Option<&[u8]> {
     let host_start = memchr::memchr(b'/', key)? + 2;
-    let rest = key
-        .get(host_start..)
-        .filter(|_| key[..host_start].ends_with(b"://"))?;
-    let end = memchr::memchr3(b'/', b'?', b'#', rest);
-    Some(end.map_or(key, |end| &key[..=host_start + end]))
+    let (scheme, rest) = key.split_at_checked(host_start)?;
+    if !scheme.ends_with(b"://") {
+        return None;
+    }
+    match memchr::memchr3(b'/', b'?', b'#', rest) {
+        Some(end) => Some(&key[..=host_start + end]),
+        None => Some(key),
+    }
 }
 
 /// The host of an [`origin`], as a browser would spell it.
 pub fn host(origin: &[u8]) -> Option<Cow<'_, [u8]>> {
-    if let Some((host, _)) = plain::host_and_rest(origin) {
-        return Some(host.into());
+    if let Some(parts) = plain::split_at_path(origin) {
+        return Some(parts.host.into());
     }
     let url = Url::parse(str::from_utf8(origin).ok()?).ok()?;
     Some(url.host_str()?.as_bytes().to_vec().into())

@@ -1,14 +1,15 @@
 //! Recognises, without parsing it, an ordinary URL that the parser would leave as it is. Most links
-//! are such. Anything in doubt is left to the parser.
+//! are *plain* in this sense. Anything in doubt is left to the parser.
 
 use super::{escaped_byte, is_unreserved};
 
+// The bits of a byte's class.
 const NOT_HOST: u8 = 1;
 const NOT_PATH: u8 = 2;
 const NOT_QUERY: u8 = 4;
 const PERCENT: u8 = 8;
 
-/// For each byte, the parts of a URL in which it may not stand as it is.
+/// For each byte, the parts of a plain URL in which it may not appear, and whether it is `%`.
 const CLASSES: [u8; 256] = {
     let mut classes = [0; 256];
     let mut index = 0;
@@ -27,9 +28,15 @@ const CLASSES: [u8; 256] = {
     classes
 };
 
-/// The host, and all from the path on, if the URL is canonical up to there.
+pub(super) struct HostAndRest<'a> {
+    pub host: &'a [u8],
+    /// The path, the query and the fragment.
+    pub rest: &'a [u8],
+}
+
+/// Splits a URL where its path starts, if it is canonical up to there.
 #[inline]
-pub(super) fn host_and_rest(url: &[u8]) -> Option<(&[u8], &[u8])> {
+pub(super) fn split_at_path(url: &[u8]) -> Option<HostAndRest<'_>> {
     let (rest, default_port) = match url {
         [b'h', b't', b't', b'p', b's', b':', b'/', b'/', rest @ ..] => (rest, 443),
         [b'h', b't', b't', b'p', b':', b'/', b'/', rest @ ..] => (rest, 80),
@@ -37,25 +44,35 @@ pub(super) fn host_and_rest(url: &[u8]) -> Option<(&[u8], &[u8])> {
     };
     let (host, rest) = rest.split_at(rest.iter().position(|&b| class(b) != 0)?);
     let (port, rest) = rest.split_at(rest.iter().position(|&b| b == b'/')?);
-    (is_plain_host(host) && is_plain_port(port, default_port)).then_some((host, rest))
+    if is_plain_host(host) && is_plain_port(port, default_port) {
+        Some(HostAndRest { host, rest })
+    } else {
+        None
+    }
 }
 
 /// The URL up to its fragment, if that much is canonical and the fragment is one to drop.
 #[inline]
 pub(super) fn without_fragment(text: &str, keep_fragment: bool) -> Option<&str> {
-    let (_, rest) = host_and_rest(text.as_bytes())?;
+    let rest = split_at_path(text.as_bytes())?.rest;
     let (rest, fragment) = rest.split_at(memchr::memchr(b'#', rest).unwrap_or(rest.len()));
     let (path, query) = rest.split_at(memchr::memchr(b'?', rest).unwrap_or(rest.len()));
+
+    // `fragment` includes its `#`. One that starts with a reserved character may be a route.
     let is_dropped = match *fragment {
         [] => true,
         [_] => !keep_fragment,
         [_, first, ..] => !keep_fragment && is_unreserved(first),
     };
+    // `/.` may start a dot segment, which the parser would resolve.
     let is_plain = is_dropped
         && is_plain_part(path, NOT_PATH)
         && is_plain_part(query, NOT_QUERY)
         && !has_pair(path, *b"/.");
-    is_plain.then(|| &text[..text.len() - fragment.len()])
+    if !is_plain {
+        return None;
+    }
+    Some(&text[..text.len() - fragment.len()])
 }
 
 #[inline]
@@ -63,7 +80,8 @@ fn class(byte: u8) -> u8 {
     CLASSES[usize::from(byte)]
 }
 
-/// With no early exit, so that it compiles to vector code.
+/// Whether `first` is ever followed by `second`. The loop has no early exit, so that it compiles to
+/// vector code.
 #[inline]
 fn has_pair(bytes: &[u8], [first, second]: [u8; 2]) -> bool {
     let pairs = bytes.iter().zip(bytes.get(1..).unwrap_or_default());
@@ -72,13 +90,15 @@ fn has_pair(bytes: &[u8], [first, second]: [u8; 2]) -> bool {
     })
 }
 
-/// A last label that starts with a digit may be an IPv4 address, and `xn--` starts Punycode.
+/// A host is not plain if its last label starts with a digit, as in an IPv4 address, or if it has
+/// the `--` of Punycode's `xn--`.
 #[inline]
 fn is_plain_host(host: &[u8]) -> bool {
     let last_label = host.rsplit(|&byte| byte == b'.').next().unwrap_or_default();
     last_label.first().is_some_and(u8::is_ascii_lowercase) && !has_pair(host, *b"--")
 }
 
+/// `port` includes its `:`. The parser would drop a default port and any leading zeros.
 #[inline]
 fn is_plain_port(port: &[u8], default: u16) -> bool {
     match port {
@@ -89,6 +109,7 @@ fn is_plain_port(port: &[u8], default: u16) -> bool {
     }
 }
 
+/// Whether a path or a query has no byte of the class `forbidden`, and only normalised escapes.
 #[inline]
 fn is_plain_part(part: &[u8], forbidden: u8) -> bool {
     let classes = part.iter().fold(0, |all, &byte| all | class(byte));
