@@ -8,13 +8,13 @@ use std::time::Duration;
 use super::key::RetryId;
 use crate::{Error, Result};
 
-/// Random, and written as 16 hexadecimal digits.
+/// A lease's id. It is random, and written as 16 hexadecimal digits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LeaseId(pub NonZeroU64);
 
 impl LeaseId {
     pub fn random() -> Result<Self> {
-        // Where a holder is stored, low numbers stand for those that are not leases.
+        // In a stored `Holder`, low numbers stand for the holders that are not leases.
         const HIGH: NonZeroU64 = NonZeroU64::new(1 << 63).unwrap();
         Ok(Self(HIGH | crate::util::random()?))
     }
@@ -29,7 +29,7 @@ impl fmt::Display for LeaseId {
 impl FromStr for LeaseId {
     type Err = Error;
 
-    /// Text that is no id names no lease, which callers treat like a lapsed one.
+    /// Text that is not an id names no lease, which callers treat like a lapsed one.
     fn from_str(text: &str) -> Result<Self> {
         let bits = u64::from_str_radix(text, 16).ok().and_then(NonZeroU64::new);
         bits.map(Self).ok_or(Error::LeaseLapsed)

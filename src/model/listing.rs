@@ -1,4 +1,4 @@
-//! What an operator asks and hears when looking into a set.
+//! The values in an operator's requests to list and count a set's keys, and in their answers.
 
 use serde::{Deserialize, Serialize};
 

@@ -9,6 +9,12 @@ use crate::{Error, Result};
 
 pub const DEFAULT_SET: &str = "default";
 
+const MAX_SET_NAME_BYTES: usize = 64;
+
+/// The limits on the number of names in `drop_params`, and on the length of each.
+const MAX_DROP_PARAMS: usize = 256;
+const MAX_DROP_PARAM_NAME_BYTES: usize = 256;
+
 /// The limit on the names in a new set's `drop_params` together.
 const MAX_DROP_PARAMS_BYTES: usize = 4096;
 
@@ -24,11 +30,11 @@ pub struct SetSettings {
 impl SetSettings {
     /// The filter to build. With no size it starts small, except in the set `default`.
     pub fn filter_spec(&self) -> FilterSpec {
-        let starts_small = !self.filter.is_sized() && self.name != DEFAULT_SET;
-        FilterSpec {
-            capacity: (self.filter.capacity).or(starts_small.then_some(SMALL_CAPACITY)),
-            ..self.filter
+        let mut spec = self.filter;
+        if !spec.is_sized() && self.name != DEFAULT_SET {
+            spec.capacity = Some(SMALL_CAPACITY);
         }
+        spec
     }
 }
 
@@ -93,7 +99,7 @@ pub struct SetChange {
     /// How long after its claim a key is forgotten. `Some(None)` takes the expiry away.
     #[serde(
         default,
-        deserialize_with = "present",
+        deserialize_with = "even_if_null",
         skip_serializing_if = "Option::is_none"
     )]
     pub ttl: Option<Option<Span>>,
@@ -105,14 +111,18 @@ pub struct SetChange {
     pub drop_params: Option<Vec<String>>,
 }
 
-fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Option<Span>>, D::Error> {
+/// Tells a field that is `null` from one that is left out, for which this is not called.
+fn even_if_null<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Option<Span>>, D::Error> {
     Option::deserialize(field).map(Some)
 }
 
 /// Names go into paths, metric labels and store keys, so they are kept plain.
 pub fn check_name(name: &str) -> Result<()> {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    if (1..=64).contains(&name.len()) && name.chars().all(plain) && !name.starts_with('.') {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if (1..=MAX_SET_NAME_BYTES).contains(&name.len())
+        && name.chars().all(is_plain)
+        && !name.starts_with('.')
+    {
         return Ok(());
     }
     Err(Error::Invalid(
@@ -134,6 +144,7 @@ impl SetChange {
                  stand for several, as in \"utm_*\""
             )));
         }
+
         let mut filter = FilterSpec::default();
         if kind == KeyKind::Integer {
             filter.kind = FilterKind::Bitmap;
@@ -163,16 +174,18 @@ impl SetChange {
                 .keep_fragment
                 .filter(|&keep| keep != shown.keep_fragment),
             sort_query: self.sort_query.filter(|&sort| sort != shown.sort_query),
-            drop_params: (self.drop_params).filter(|names| {
+            drop_params: self.drop_params.filter(|names| {
                 BTreeSet::from_iter(names) != BTreeSet::from_iter(&shown.drop_params)
             }),
         }
     }
 
-    /// Bounds the memory of a change, so call it before the change waits anywhere.
+    /// Bounds the memory that a change holds. Call it before the change waits anywhere.
     pub(crate) fn check_size(&self) -> Result<()> {
         let names = self.drop_params.as_deref().unwrap_or_default();
-        if names.len() > 256 || names.iter().any(|name| !(1..=256).contains(&name.len())) {
+        let has_valid_length =
+            |name: &String| (1..=MAX_DROP_PARAM_NAME_BYTES).contains(&name.len());
+        if names.len() > MAX_DROP_PARAMS || !names.iter().all(has_valid_length) {
             return Err(Error::Invalid(
                 "`drop_params` takes up to 256 names of 1 to 256 bytes, such as \"utm_*\"".into(),
             ));
@@ -191,6 +204,7 @@ impl SetChange {
                 set.name
             )));
         }
+
         let filter = self.filter_spec(set.filter);
         if filter.kind == FilterKind::Bitmap && kind != KeyKind::Integer {
             return Err(Error::Invalid(
@@ -230,13 +244,12 @@ impl SetChange {
     }
 
     fn url_rules(&self, kind: KeyKind, present: &UrlRules) -> Result<UrlRules> {
+        let drop_params = self.drop_params.as_ref().unwrap_or(&present.drop_params);
         let mut rules = UrlRules {
             version: present.version,
             keep_fragment: self.keep_fragment.unwrap_or(present.keep_fragment),
             sort_query: self.sort_query.unwrap_or(present.sort_query),
-            drop_params: (self.drop_params.as_ref())
-                .unwrap_or(&present.drop_params)
-                .clone(),
+            drop_params: drop_params.clone(),
         };
         rules.drop_params.sort();
         rules.drop_params.dedup();

@@ -9,7 +9,8 @@ use std::num::NonZeroU64;
 use super::{Ending, Failure, LeaseId, Row};
 use crate::util::{Millis, millis};
 
-/// By a key's number of lapses: a reclaim hands it out only while its lease holds fewer keys.
+/// Indexed by a key's number of lapses. A reclaim hands the key out only while the reclaiming lease
+/// holds fewer keys than this.
 const GROUP_SIZES: [u64; 6] = [u64::MAX, u64::MAX, 512, 64, 8, 1];
 
 /// A key with this many lapses is *isolated*: its lease reclaims no other key while it holds this
@@ -19,21 +20,29 @@ pub const MAX_LAPSES: u8 = GROUP_SIZES.len() as u8 - 1;
 /// The reason of a key that is blamed for a lapse.
 pub const LAPSE_REASON: &str = "lease_lapsed";
 
-/// How many keys a reclaim takes from the queue for each number of lapses, given how many wait
-/// there and how many the lease holds.
+/// How many keys a reclaim takes from each queue, as pairs of a number of lapses and a count. `held`
+/// is how many keys the lease holds, and `waiting` tells how many wait with a number of lapses.
 ///
-/// Those with most lapses go first. A lease that is small enough for their group gets nothing else
-/// until they are all out, or a worker that tops its lease up would never have room for the rest.
+/// The keys with most lapses go first. A lease that is small enough for their group gets nothing else
+/// until they are all out. Otherwise a worker that keeps topping its lease up would never hold few
+/// enough keys to take the rest.
 pub fn reclaim_quotas(limit: usize, held: u64, waiting: impl Fn(u8) -> u64) -> Vec<(u8, usize)> {
-    let (mut quotas, mut taken) = (Vec::new(), 0);
+    let mut quotas = Vec::new();
+    let mut taken = 0;
     for lapses in (0..=MAX_LAPSES).rev() {
-        let Some(room) = GROUP_SIZES[usize::from(lapses)].checked_sub(held + taken) else {
+        let group_size = GROUP_SIZES[usize::from(lapses)];
+        let Some(free_in_group) = group_size.checked_sub(held + taken) else {
             continue;
         };
-        let count = room.min(limit as u64 - taken).min(waiting(lapses));
-        quotas.extend((count > 0).then_some((lapses, count as usize)));
+        let count = free_in_group.min(limit as u64 - taken).min(waiting(lapses));
+        if count > 0 {
+            quotas.push((lapses, count as usize));
+        }
         taken += count;
-        if count < waiting(lapses) || (lapses == MAX_LAPSES && count > 0) {
+
+        let leaves_some = count < waiting(lapses);
+        let took_isolated_key = lapses == MAX_LAPSES && count > 0;
+        if leaves_some || took_isolated_key {
             break;
         }
     }
@@ -53,6 +62,7 @@ pub enum Holder {
 }
 
 impl Holder {
+    // A lease is stored as its id, `SetAside` as zero, and the other holders as these numbers.
     const DELAYED: u64 = 0x100;
     const FIRST_QUEUE: u64 = 0x200;
     const LAST_QUEUE: u64 = Self::FIRST_QUEUE + MAX_LAPSES as u64;
@@ -61,14 +71,23 @@ impl Holder {
         match stored {
             Self::DELAYED => Self::Delayed,
             Self::FIRST_QUEUE..=Self::LAST_QUEUE => Self::Queue((stored - Self::FIRST_QUEUE) as u8),
-            _ => NonZeroU64::new(stored).map_or(Self::SetAside, |id| Self::Lease(LeaseId(id))),
+            _ => match NonZeroU64::new(stored) {
+                Some(id) => Self::Lease(LeaseId(id)),
+                None => Self::SetAside,
+            },
         }
     }
 
     pub fn to_stored(self) -> u64 {
         match self {
             Self::Lease(id) => id.0.get(),
-            Self::Queue(lapses) => Self::FIRST_QUEUE + u64::from(lapses),
+            Self::Queue(lapses) => {
+                assert!(
+                    lapses <= MAX_LAPSES,
+                    "a queue past the last would be read back as a lease"
+                );
+                Self::FIRST_QUEUE + u64::from(lapses)
+            }
             Self::Delayed => Self::DELAYED,
             Self::SetAside => 0,
         }
@@ -81,7 +100,7 @@ impl Holder {
         }
     }
 
-    /// Whether its keys are kept in the order of their `turn`.
+    /// Whether this holder's keys are kept in the order of their `turn`.
     pub fn has_turns(self) -> bool {
         matches!(self, Self::Queue(_) | Self::Delayed)
     }
@@ -91,17 +110,17 @@ impl Holder {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Unfinished {
     pub holder: Holder,
-    /// When it became reclaimable, or will; or when it was set aside. Zero under a lease.
+    /// When the key became reclaimable, or will; or when it was set aside. Zero under a lease.
     pub turn: Millis,
-    /// The attempts that failed, and the one under way while a lease holds it.
+    /// The attempts that failed, and the one under way while a lease holds the key.
     pub attempts: u32,
-    /// How many leases have lapsed with it since it was last reported, up to `MAX_LAPSES`.
+    /// How many leases have lapsed with the key since a worker last reported on it, up to `MAX_LAPSES`.
     pub lapses: u8,
-    /// While it waits, the lease that held it last.
+    /// While the key waits, the lease that held it last.
     pub last_lease: Option<LeaseId>,
-    /// Why its last attempt failed.
+    /// Why the last attempt failed.
     pub reason: Option<Box<str>>,
-    /// How it was first sent, if that differs from its stored form.
+    /// How the key was first sent, if that differs from its stored form.
     pub spelling: Option<Vec<u8>>,
     /// JSON text.
     pub payload: Option<Box<str>>,
@@ -113,63 +132,77 @@ impl Unfinished {
         Self {
             holder,
             turn: 0,
-            attempts: matches!(holder, Holder::Lease(_)).into(),
+            attempts: match holder {
+                Holder::Lease(_) => 1,
+                _ => 0,
+            },
             lapses: 0,
             last_lease: None,
             reason: None,
-            spelling: (!spelling.is_empty()).then(|| spelling.into()),
-            payload: (!payload.is_empty()).then(|| payload.into()),
+            spelling: if spelling.is_empty() {
+                None
+            } else {
+                Some(spelling.into())
+            },
+            payload: text_unless_empty(payload),
         }
     }
 
     /// The spelling and the payload, as they are stored.
     pub fn stored_parts(&self) -> (&[u8], &[u8]) {
+        let spelling = self.spelling.as_deref().unwrap_or_default();
         let payload = self.payload.as_deref().unwrap_or_default();
-        (
-            self.spelling.as_deref().unwrap_or_default(),
-            payload.as_bytes(),
-        )
+        (spelling, payload.as_bytes())
     }
 
-    /// Whether it has lapses, a last lease or a reason, which are stored only if so.
+    /// Whether the key has a *history*: lapses, a last lease or a reason. An empty one is not stored.
     pub fn has_history(&self) -> bool {
         self.lapses > 0 || self.last_lease.is_some() || self.reason.is_some()
     }
 
     /// Sets the history from its stored parts, in which zero and empty stand for none.
     pub fn set_history(&mut self, lapses: u8, last_lease: u64, reason: &str) {
+        // A damaged store or backup may hold any number.
         self.lapses = lapses.min(MAX_LAPSES);
         self.last_lease = NonZeroU64::new(last_lease).map(LeaseId);
-        self.reason = (!reason.is_empty()).then(|| reason.into());
+        self.reason = text_unless_empty(reason);
     }
 
+    /// The lapses, the last lease and the reason, as `set_history` takes them.
     pub fn stored_history(&self) -> (u8, u64, &[u8]) {
         let last_lease = self.last_lease.map_or(0, |id| id.0.get());
         let reason = self.reason.as_deref().unwrap_or_default();
         (self.lapses, last_lease, reason.as_bytes())
     }
 
+    /// Hands the key to a lease, which starts an attempt.
     pub fn reclaim(&mut self, lease: LeaseId) {
         self.attempts = self.attempts.saturating_add(1);
         self.pass_to(Holder::Lease(lease), 0);
     }
 
+    /// Makes the key reclaimable.
     pub fn enqueue(&mut self, now: Millis) {
         self.pass_to(Holder::Queue(self.lapses), now);
     }
 
+    /// Makes a key that was set aside reclaimable, with all its attempts again.
     pub fn requeue(&mut self, now: Millis) {
-        (self.attempts, self.lapses, self.reason) = (0, 0, None);
+        self.attempts = 0;
+        self.lapses = 0;
+        self.reason = None;
         self.enqueue(now);
     }
 
+    /// Ends an attempt that a worker reported as failed. The key is tried again, or set aside.
     pub fn fail(&mut self, failure: &Failure, max_attempts: u32, now: Millis) {
         // The worker lived to report it, so this key does not kill workers.
         self.lapses = 0;
         self.reason.clone_from(&failure.reason);
-        let retry_after = failure.retry_after.filter(|_| self.attempts < max_attempts);
-        match retry_after.map(millis) {
+
+        match failure.retry_after.map(millis) {
             None => self.pass_to(Holder::SetAside, now),
+            Some(_) if self.attempts >= max_attempts => self.pass_to(Holder::SetAside, now),
             Some(0) => self.enqueue(now),
             Some(delay) => self.pass_to(Holder::Delayed, now + delay),
         }
@@ -189,18 +222,24 @@ impl Unfinished {
                 return self.pass_to(Holder::SetAside, now);
             }
         } else {
+            // The attempt under way does not count. `attempts` was read from the store, so it may be
+            // zero if that was damaged or edited.
             self.attempts = self.attempts.saturating_sub(1);
         }
         self.enqueue(now);
     }
 
     fn pass_to(&mut self, holder: Holder, turn: Millis) {
-        let last_lease = self.holder.lease().or(self.last_lease);
-        self.last_lease = last_lease.filter(|_| holder.has_turns());
-        (self.holder, self.turn) = (holder, turn);
+        self.last_lease = if holder.has_turns() {
+            self.holder.lease().or(self.last_lease)
+        } else {
+            None
+        };
+        self.holder = holder;
+        self.turn = turn;
     }
 
-    /// Whether a reclaim could take it now. `has_lapsed` is asked about its lease, if it has one.
+    /// Whether a reclaim could take the key now. `has_lapsed` is asked about its lease, if it has one.
     pub fn is_reclaimable(&self, now: Millis, has_lapsed: impl FnOnce(LeaseId) -> bool) -> bool {
         match self.holder {
             Holder::Lease(id) => has_lapsed(id),
@@ -208,6 +247,14 @@ impl Unfinished {
             Holder::Delayed => self.turn <= now,
             Holder::SetAside => false,
         }
+    }
+}
+
+fn text_unless_empty(text: &str) -> Option<Box<str>> {
+    if text.is_empty() {
+        None
+    } else {
+        Some(text.into())
     }
 }
 
@@ -223,7 +270,7 @@ pub struct UnfinishedKey {
 }
 
 impl UnfinishedKey {
-    /// `key` is how it is given if `state` has no spelling. A retried reclaim also lists keys that
+    /// `key` is used unless `state` has a spelling. A retried reclaim also lists keys that
     /// were finished since, which have no state.
     pub fn new(key: &[u8], row: Row, state: Option<Unfinished>) -> Self {
         let state = state.unwrap_or_else(|| Unfinished::new(Holder::SetAside, b"", ""));
@@ -236,7 +283,7 @@ impl UnfinishedKey {
         }
     }
 
-    /// Roughly what it adds to an answer.
+    /// Roughly what the key adds to an answer.
     pub fn bytes(&self) -> usize {
         let texts = [&self.payload, &self.version, &self.reason].into_iter();
         self.key.len() + texts.flatten().map(|text| text.len()).sum::<usize>()

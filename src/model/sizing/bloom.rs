@@ -27,7 +27,8 @@ pub fn k_for_rate(fpr: f64) -> u32 {
     better_k(-fpr.log2(), |k| cells_per_key(k, fpr))
 }
 
-/// The whole k with the lowest rate, but no more than reach [`MIN_FPR`]: each one costs a probe.
+/// The whole k with the lowest rate, or the least that reaches [`MIN_FPR`], since each hash function
+/// costs a probe.
 pub fn k_for_size(m: u64, n: u64) -> u32 {
     let best = better_k(m as f64 / n as f64 * LN_2, |k| rate(m, k, n));
     (1..best)
@@ -58,5 +59,10 @@ fn cells_per_key(k: u32, fpr: f64) -> f64 {
 /// Of the whole numbers on either side of `ideal`, the one that costs less.
 fn better_k(ideal: f64, cost: impl Fn(u32) -> f64) -> u32 {
     let below = (ideal as u32).clamp(1, MAX_K - 1);
-    below + u32::from(cost(below + 1) < cost(below))
+    let above = below + 1;
+    if cost(above) < cost(below) {
+        above
+    } else {
+        below
+    }
 }

@@ -10,10 +10,10 @@ pub const FINGERPRINT_BITS: RangeInclusive<u32> = 6..=32;
 /// The load at capacity. Inserts begin to fail near 95%; the rest is time for a rebuild.
 pub const LOAD: f64 = 0.9;
 
-/// A shard has room for this many standard deviations above its mean share of the keys.
+/// A shard is sized for this many standard deviations above its mean share of the keys.
 const DEVIATIONS: f64 = 4.0;
 
-/// A lookup compares with two buckets, and a fingerprint is never zero.
+/// The false-positive rate. A lookup compares with two buckets, and a fingerprint is never zero.
 pub fn rate(fingerprint_bits: u32, load: f64) -> f64 {
     let match_chance = 1.0 / (f64::from(fingerprint_bits).exp2() - 1.0);
     -(2.0 * BUCKET_SLOTS as f64 * load * (-match_chance).ln_1p()).exp_m1()

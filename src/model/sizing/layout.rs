@@ -8,7 +8,10 @@ pub const MAX_SHARDS: u32 = 64;
 /// 1% rises by about 0.005 points, so a small filter has fewer shards.
 const MIN_SHARD_KEYS: u64 = 2048;
 
-/// Sizes that bear on every probe. A bitmap has no fixed table, so its `bytes` and `k` are zero.
+const WORD_BYTES: u64 = 8;
+const CACHE_LINE_BYTES: u64 = 64;
+
+/// The sizes that every probe depends on. A bitmap has no fixed table, so its `bytes` and `k` are zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Layout {
     pub kind: FilterKind,
@@ -60,19 +63,24 @@ impl Layout {
 
     /// The layout with the highest capacity at `fpr` within `memory`.
     pub fn for_memory(kind: FilterKind, fpr: f64, memory: u64) -> Option<Self> {
+        // The number of shards depends on the capacity, so first scale that from a sample.
         const SAMPLE: u64 = 1 << 20;
         let sample = Self::for_rate(kind, SAMPLE, fpr)?;
         let roughly = (memory as f64 / sample.bytes as f64 * SAMPLE as f64) as u64;
         let mut layout = Self::filling(kind, roughly, memory)?;
         layout.k = sample.k;
+
         let capacity = match kind {
             FilterKind::Cuckoo => {
                 cuckoo::shard_keys(layout.shard_words(), layout.k) * u64::from(layout.shards)
             }
             _ => bloom::capacity(layout.cells(), layout.k, fpr),
         };
+        if capacity == 0 {
+            return None;
+        }
         layout.capacity = capacity.min(MAX_CAPACITY);
-        (capacity > 0).then_some(layout)
+        Some(layout)
     }
 
     /// The bits allocated.
@@ -80,7 +88,7 @@ impl Layout {
         self.bytes * 8
     }
 
-    /// Bits, counters or slots for fingerprints.
+    /// The number of bits, counters or slots for fingerprints.
     pub fn cells(&self) -> u64 {
         match self.kind {
             FilterKind::Cuckoo => {
@@ -92,7 +100,7 @@ impl Layout {
     }
 
     pub fn shard_words(&self) -> u64 {
-        self.bytes / u64::from(self.shards) / 8
+        self.bytes / u64::from(self.shards) / WORD_BYTES
     }
 
     /// The expected rate with this many keys.
@@ -106,20 +114,23 @@ impl Layout {
 
     /// Whether a table of this shape can be built and probed. For layouts read from a file.
     pub fn is_sound(&self) -> bool {
-        let sharded = self.shards.is_power_of_two() && self.shards <= MAX_SHARDS;
-        let sized = |unit: u32| {
-            (MIN_MEMORY..=MAX_MEMORY).contains(&self.bytes)
-                && self.bytes.is_multiple_of((unit * self.shards).into())
-        };
-        sharded
-            && (1..=MAX_CAPACITY).contains(&self.capacity)
-            && match self.kind {
-                FilterKind::Bitmap => (self.bytes, self.k) == (0, 0),
-                FilterKind::Cuckoo => {
-                    sized(8) && cuckoo::FINGERPRINT_BITS.contains(&self.k) && self.cells() > 0
-                }
-                _ => sized(1) && (1..=bloom::MAX_K).contains(&self.k),
+        if !self.shards.is_power_of_two() || self.shards > MAX_SHARDS {
+            return false;
+        }
+        if !(1..=MAX_CAPACITY).contains(&self.capacity) {
+            return false;
+        }
+        let has_whole_shards = (MIN_MEMORY..=MAX_MEMORY).contains(&self.bytes)
+            && self.bytes.is_multiple_of(size_step(self.kind, self.shards));
+        match self.kind {
+            FilterKind::Bitmap => self.bytes == 0 && self.k == 0,
+            FilterKind::Cuckoo => {
+                has_whole_shards && cuckoo::FINGERPRINT_BITS.contains(&self.k) && self.cells() > 0
             }
+            FilterKind::Bloom | FilterKind::Counting => {
+                has_whole_shards && (1..=bloom::MAX_K).contains(&self.k)
+            }
+        }
     }
 
     fn cuckoo(capacity: u64, fingerprint_bits: u32) -> Self {
@@ -128,7 +139,7 @@ impl Layout {
         Self {
             kind: FilterKind::Cuckoo,
             capacity,
-            bytes: words * 8 * u64::from(shards),
+            bytes: words * WORD_BYTES * u64::from(shards),
             shards,
             k: fingerprint_bits,
         }
@@ -136,16 +147,26 @@ impl Layout {
 
     /// As many whole shards' bytes as fit in `memory`, with `k` still to choose.
     fn filling(kind: FilterKind, capacity: u64, memory: u64) -> Option<Self> {
+        if memory < MIN_MEMORY || kind == FilterKind::Bitmap {
+            return None;
+        }
         let memory = memory.min(MAX_MEMORY);
         let shards = shards(capacity, memory);
-        let unit = u64::from(shards) * if kind == FilterKind::Cuckoo { 8 } else { 1 };
-        (memory >= MIN_MEMORY && kind != FilterKind::Bitmap).then_some(Self {
+        Some(Self {
             kind,
             capacity,
-            bytes: memory - memory % unit,
+            bytes: memory - memory % size_step(kind, shards),
             shards,
             k: 0,
         })
+    }
+}
+
+/// A table's size is a multiple of this. Its shards are equal, and a cuckoo shard has whole words.
+fn size_step(kind: FilterKind, shards: u32) -> u64 {
+    match kind {
+        FilterKind::Cuckoo => u64::from(shards) * WORD_BYTES,
+        _ => u64::from(shards),
     }
 }
 
@@ -153,8 +174,8 @@ fn cells_per_byte(kind: FilterKind) -> u64 {
     if kind == FilterKind::Counting { 2 } else { 8 }
 }
 
-/// A shard is also at least a cache line.
+/// The most shards that leave each one `MIN_SHARD_KEYS` keys and a cache line, as a power of two.
 fn shards(capacity: u64, bytes: u64) -> u32 {
-    let most = (capacity / MIN_SHARD_KEYS).min(bytes / 64);
+    let most = (capacity / MIN_SHARD_KEYS).min(bytes / CACHE_LINE_BYTES);
     1 << most.clamp(1, MAX_SHARDS.into()).ilog2()
 }

@@ -1,4 +1,4 @@
-//! From capacity, rate and memory to a filter's shape. Pure maths: nothing here allocates a filter.
+//! Computes a filter's shape from its capacity, rate and memory. Nothing here allocates a filter.
 
 pub mod bitmap;
 pub mod bloom;
@@ -23,8 +23,12 @@ pub const MIN_FPR: f64 = 1e-12;
 pub const MIN_MEMORY: u64 = 8;
 pub const MAX_MEMORY: u64 = 1 << 50;
 
-/// A filter that lets more than this through is no filter.
+/// A filter with this rate lets nearly every key through, so it is refused.
 const USELESS_FPR: f64 = 0.999;
+
+/// The rate of each Bloom layer, relative to that of the layer before it.
+const LAYER_FPR_RATIO: f64 = 0.4;
+const MIN_LAYER_CAPACITY: u64 = 64;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "client", derive(utoipa::ToSchema))]
@@ -43,12 +47,12 @@ pub struct FilterSpec {
     pub kind: FilterKind,
     pub capacity: Option<u64>,
     pub fpr: Option<f64>,
-    /// Bytes. Also caps growth.
+    /// In bytes. It also caps the filter's growth.
     pub memory: Option<u64>,
 }
 
 impl FilterSpec {
-    /// Whether it says how large the filter is. A rate alone does not.
+    /// Whether the spec says how large the filter is. A rate alone does not.
     pub fn is_sized(&self) -> bool {
         self.capacity.is_some() || self.memory.is_some()
     }
@@ -60,7 +64,7 @@ pub struct Sizing {
     pub spec: FilterSpec,
     /// The filter of an empty set.
     pub layout: Layout,
-    /// As asked for, or else what `capacity` and `memory` allow.
+    /// The rate that was asked for, or else the one that `capacity` and `memory` allow.
     pub target_fpr: f64,
     /// The most bytes that the filter may grow to.
     pub limit: u64,
@@ -76,6 +80,7 @@ impl Sizing {
         let by_rate = Layout::for_rate(kind, capacity, fpr).ok_or_else(|| {
             invalid("`fpr` is below what a cuckoo filter can reach, 2e-9: raise it, or use bloom")
         })?;
+
         let sized = |layout, target_fpr, limit| {
             Ok(Self {
                 spec,
@@ -90,6 +95,7 @@ impl Sizing {
         let Some(memory) = spec.memory else {
             return sized(by_rate, fpr, u64::MAX);
         };
+
         let too_small =
             |why: String| invalid(format!("`memory` of {} is too small {why}", Size(memory)));
         match (spec.capacity, spec.fpr) {
@@ -116,43 +122,56 @@ impl Sizing {
         }
     }
 
-    /// The table with the target rate that fills `room` bytes, or the limit.
-    pub fn largest_at_target(&self, room: u64) -> Option<Layout> {
-        Layout::for_memory(self.layout.kind, self.target_fpr, room.min(self.limit))
+    /// The table with the target rate that fills `available` bytes, or the limit.
+    pub fn largest_at_target(&self, available: u64) -> Option<Layout> {
+        Layout::for_memory(self.layout.kind, self.target_fpr, available.min(self.limit))
     }
 
-    /// The best single table for `keys` within `room` bytes and the limit. Once the set has
-    /// `outgrown` its filter or passed its capacity, the table has room for as many keys again, so
-    /// that all rebuilds together read each row about twice.
-    pub fn refit(&self, keys: u64, outgrown: bool, room: u64) -> Option<Layout> {
-        let (kind, room) = (self.layout.kind, room.min(self.limit));
+    /// The best single table for `keys` within `available` bytes and the limit. Once the set has
+    /// `outgrown` its filter or passed its capacity, the table is sized for twice its keys, so that
+    /// all rebuilds together read each row about twice.
+    pub fn refit(&self, keys: u64, outgrown: bool, available: u64) -> Option<Layout> {
+        let kind = self.layout.kind;
+        let available = available.min(self.limit);
         let keys = keys.clamp(1, MAX_CAPACITY);
-        let ideal = match outgrown || keys > self.layout.capacity {
-            true if 2 * keys > self.layout.capacity => {
-                Layout::for_rate(kind, 2 * keys, self.target_fpr)
-            }
-            _ => Some(self.layout),
+
+        // The first choice is the table that unlimited memory would allow.
+        let must_grow = outgrown || keys > self.layout.capacity;
+        let ideal = if must_grow && 2 * keys > self.layout.capacity {
+            Layout::for_rate(kind, 2 * keys, self.target_fpr)
+        } else {
+            Some(self.layout)
         };
-        // Past its capacity a Bloom filter only gets worse, but a cuckoo filter fails.
-        let least = keys
-            + if kind == FilterKind::Cuckoo {
-                keys / 4
-            } else {
-                0
-            };
-        let at_target = || self.largest_at_target(room);
-        (ideal.filter(|layout| layout.bytes <= room))
-            .or_else(|| at_target().filter(|layout| layout.capacity >= least))
-            .or_else(|| Layout::for_capacity(kind, least, room))
-            .or_else(|| Layout::for_capacity(kind, keys, room))
+        if let Some(layout) = ideal
+            && layout.bytes <= available
+        {
+            return Some(layout);
+        }
+
+        // The second keeps the target rate with less spare capacity. Past its capacity a Bloom filter
+        // only gets worse, but a cuckoo filter fails, so that needs a margin.
+        let least_capacity = match kind {
+            FilterKind::Cuckoo => keys + keys / 4,
+            _ => keys,
+        };
+        if let Some(layout) = self.largest_at_target(available)
+            && layout.capacity >= least_capacity
+        {
+            return Some(layout);
+        }
+
+        // The last gives up the target rate, and then the margin too.
+        Layout::for_capacity(kind, least_capacity, available)
+            .or_else(|| Layout::for_capacity(kind, keys, available))
     }
 
     /// The Bloom layer to add to `layers` full ones that hold `capacity` keys together. It is a
     /// little larger than they are, and its rate is two fifths of the last one's, so the rates sum
     /// to under 1.67 times the target: clear of twice, even where a small layer is unlucky.
     pub fn next_layer(&self, layers: usize, capacity: u64) -> Option<Layout> {
-        let fpr = self.target_fpr * 0.4f64.powf(layers as f64);
-        Layout::for_rate(FilterKind::Bloom, (capacity + capacity / 16).max(64), fpr)
+        let fpr = self.target_fpr * LAYER_FPR_RATIO.powf(layers as f64);
+        let capacity = (capacity + capacity / 16).max(MIN_LAYER_CAPACITY);
+        Layout::for_rate(FilterKind::Bloom, capacity, fpr)
     }
 }
 
@@ -163,13 +182,19 @@ impl Default for Sizing {
 }
 
 fn check_ranges(spec: FilterSpec) -> Result<()> {
-    if (spec.capacity).is_some_and(|capacity| !(1..=MAX_CAPACITY).contains(&capacity)) {
+    if let Some(capacity) = spec.capacity
+        && !(1..=MAX_CAPACITY).contains(&capacity)
+    {
         return Err(invalid("`capacity` must be from 1 to 1e15 keys"));
     }
-    if spec.fpr.is_some_and(|fpr| !(MIN_FPR..1.0).contains(&fpr)) {
+    if let Some(fpr) = spec.fpr
+        && !(MIN_FPR..1.0).contains(&fpr)
+    {
         return Err(invalid("`fpr` must be at least 1e-12 and below 1"));
     }
-    if (spec.memory).is_some_and(|memory| !(MIN_MEMORY..=MAX_MEMORY).contains(&memory)) {
+    if let Some(memory) = spec.memory
+        && !(MIN_MEMORY..=MAX_MEMORY).contains(&memory)
+    {
         return Err(invalid("`memory` must be from 8 bytes to 1 PiB"));
     }
     Ok(())
