@@ -44,6 +44,7 @@ impl Clock for SteadyClock {
     }
 }
 
+/// Whole milliseconds, or the largest number for a duration that has more.
 pub fn millis(duration: Duration) -> Millis {
     duration.as_millis().try_into().unwrap_or(Millis::MAX)
 }

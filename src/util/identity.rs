@@ -16,9 +16,12 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// Errors name the settings `{prefix}_cert` and `{prefix}_key`.
+    /// Reads both files, and checks that they belong together. Errors name the settings
+    /// `{prefix}_cert` and `{prefix}_key`.
     pub fn read(prefix: &str, cert: &Path, key: &Path) -> Result<Self> {
-        let (cert_setting, key_setting) = (format!("{prefix}_cert"), format!("{prefix}_key"));
+        let cert_setting = format!("{prefix}_cert");
+        let key_setting = format!("{prefix}_key");
+
         let (cert_pem, chain) = read_pem(&cert_setting, cert, "a certificate", |pem| {
             let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
             chain.ok().filter(|chain| !chain.is_empty())
@@ -26,6 +29,7 @@ impl Identity {
         let (key_pem, key) = read_pem(&key_setting, key, "an unencrypted private key", |pem| {
             PrivateKeyDer::from_pem_slice(pem).ok()
         })?;
+
         let pair = CertifiedKey::from_der(chain, key, &tls_provider()).map_err(|error| {
             Error::Invalid(if error.to_string().contains("UnsupportedCertVersion") {
                 format!(
@@ -44,7 +48,8 @@ impl Identity {
     }
 }
 
-/// A parser's message may quote the file, so only the system's is passed on.
+/// Returns a file's bytes, and what `parse` makes of them. The parser's error is left out of ours,
+/// because it may quote a private key.
 fn read_pem<T>(
     setting: &str,
     path: &Path,

@@ -18,32 +18,64 @@ use super::memory::prefetch_address;
 
 const CACHE_LINE: usize = 64;
 
-thread_local! {
-    /// The start and the length of the memory that this thread is copying.
-    static COPYING: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+/// A range of addresses.
+#[derive(Clone, Copy)]
+struct Addresses {
+    start: usize,
+    len: usize,
 }
 
-/// The size of a page, and what handled SIGBUS before.
-static HANDLER: OnceLock<(usize, libc::sigaction)> = OnceLock::new();
+impl Addresses {
+    const NONE: Self = Self { start: 0, len: 0 };
 
-type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+    fn contains(self, address: usize) -> bool {
+        address.wrapping_sub(self.start) < self.len
+    }
+}
 
+thread_local! {
+    /// The mapped memory that this thread is copying. The signal handler may read this, because it
+    /// has a constant initialiser and no destructor.
+    static COPYING: Cell<Addresses> = const { Cell::new(Addresses::NONE) };
+}
+
+/// What the signal handler needs to know. It is set before the first file is mapped.
+static HANDLER_STATE: OnceLock<HandlerState> = OnceLock::new();
+
+struct HandlerState {
+    page_size: usize,
+    /// What handled SIGBUS before.
+    previous: libc::sigaction,
+}
+
+/// The forms of a signal handler with `SA_SIGINFO`, and without.
+type InfoHandler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+type PlainHandler = extern "C" fn(c_int);
+
+/// A read-only mapping that is only ever copied from. It lends no reference, because its bytes can
+/// change: another process may write the file, and the handler may replace a page.
 pub struct MappedFile(MmapRaw);
 
 impl MappedFile {
     /// Maps the first `len` bytes.
     pub fn new(file: &File, len: usize) -> io::Result<Self> {
-        HANDLER.get_or_init(|| (rustix::param::page_size(), install_handler()));
+        HANDLER_STATE.get_or_init(|| HandlerState {
+            page_size: rustix::param::page_size(),
+            previous: install_handler(),
+        });
         let map = MmapOptions::new().len(len).map_raw_read_only(file)?;
         // Otherwise a page that is not cached would bring many neighbours with it.
         map.advise(Advice::Random)?;
         Ok(Self(map))
     }
 
+    /// Starts fetching a range of the file into the processor's cache.
     #[inline]
-    pub fn prefetch(&self, place: Range<usize>) {
-        let lines = (place.start / CACHE_LINE * CACHE_LINE..place.end).step_by(CACHE_LINE);
-        lines.for_each(|at| prefetch_address(self.0.as_ptr().wrapping_add(at)));
+    pub fn prefetch(&self, range: Range<usize>) {
+        let first_line = range.start / CACHE_LINE * CACHE_LINE;
+        for offset in (first_line..range.end).step_by(CACHE_LINE) {
+            prefetch_address(self.0.as_ptr().wrapping_add(offset));
+        }
     }
 
     /// Fills `into` from `offset` on. It waits for the disk if a page is not cached.
@@ -52,58 +84,84 @@ impl MappedFile {
     /// If the bytes are not all mapped.
     #[inline]
     pub fn copy(&self, offset: usize, into: &mut [u8]) {
-        assert!(offset <= self.0.len() && into.len() <= self.0.len() - offset);
+        assert!(
+            offset <= self.0.len() && into.len() <= self.0.len() - offset,
+            "a copy must stay inside the mapping"
+        );
         let from = self.0.as_ptr().wrapping_add(offset);
-        COPYING.set((from.addr(), into.len()));
+
+        // The fences keep the copy between the two writes, as a handler on this thread sees them.
+        COPYING.set(Addresses {
+            start: from.addr(),
+            len: into.len(),
+        });
         compiler_fence(SeqCst);
-        // SAFETY: the source is inside the mapping, which no reference ever points into, so it does
-        // not overlap `into`. Any bytes will do for the result, and `on_bus_error` mends a fault.
+        // SAFETY: the assertion keeps the source inside the mapping, which lives as long as `self`.
+        // No reference ever points into the mapping, so it does not overlap `into`. Any bytes are a
+        // valid result, and `on_bus_error` mends a page that faults.
         unsafe { from.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
         compiler_fence(SeqCst);
-        COPYING.set((0, 0));
+        COPYING.set(Addresses::NONE);
     }
 }
 
-/// Returns the previous action.
+/// Makes `on_bus_error` handle SIGBUS, and returns the previous action.
 fn install_handler() -> libc::sigaction {
-    let handler: Handler = on_bus_error;
-    // SAFETY: all zeros are a valid `sigaction`, and the handler has the form that SA_SIGINFO asks
+    // SAFETY: `sigaction` is a C struct of numbers and nullable pointers, so all zeros are valid.
+    let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+    let mut previous = action;
+    let handler: InfoHandler = on_bus_error;
+    action.sa_sigaction = handler as usize;
+    action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+    // SAFETY: both pointers are to live values, and the handler has the form that SA_SIGINFO asks
     // for. The call cannot fail for SIGBUS.
-    unsafe {
-        let [mut action, mut previous]: [libc::sigaction; 2] = std::mem::zeroed();
-        action.sa_sigaction = handler as usize;
-        action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
-        libc::sigaction(libc::SIGBUS, &action, &mut previous);
-        previous
-    }
+    unsafe { libc::sigaction(libc::SIGBUS, &action, &mut previous) };
+    previous
 }
 
-/// On return, the instruction that faulted runs again. Other faults go to the previous handler.
+/// Mends a fault in [`MappedFile::copy`], and passes any other to the previous handler. On return,
+/// the instruction that faulted runs again. As a signal handler, it must not allocate or lock.
 extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    let Some((page_size, previous)) = HANDLER.get() else {
+    let Some(HandlerState {
+        page_size,
+        previous,
+    }) = HANDLER_STATE.get()
+    else {
+        // The handler is still being installed. The fault will repeat, and find the state then.
         return;
     };
-    let (start, len) = COPYING.get();
-    // SAFETY: the system passes a valid `info`. Only a page of the mapping that this thread has
-    // borrowed is replaced, and that mapping still unmaps it. The calls are plain system calls,
-    // and the previous handler has the form that its flags say.
-    unsafe {
-        let address = (*info).si_addr();
+
+    // SAFETY: the system passes a valid `info` to a handler with SA_SIGINFO. The address is only
+    // compared and rounded, and never followed.
+    let address = unsafe { (*info).si_addr() };
+    if COPYING.get().contains(address.addr()) {
         let page = address.map_addr(|at| at / page_size * page_size);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-        let is_mended = address.addr().wrapping_sub(start) < len
-            && libc::mmap(page, *page_size, libc::PROT_READ, flags, -1, 0) == page;
-        match previous.sa_sigaction {
-            _ if is_mended => {}
-            // The signal stays blocked until this returns.
-            libc::SIG_DFL | libc::SIG_IGN => {
-                libc::signal(signal, libc::SIG_DFL);
-                libc::raise(signal);
-            }
-            other if previous.sa_flags & libc::SA_SIGINFO != 0 => {
-                transmute::<usize, Handler>(other)(signal, info, context);
-            }
-            other => transmute::<usize, extern "C" fn(c_int)>(other)(signal),
+        // SAFETY: the page is in the mapping that this thread has borrowed for its copy, so MAP_FIXED
+        // replaces nothing else, and no reference points into it. The mapping still unmaps the page
+        // when it is dropped. `mmap` is a plain system call, which a handler may make.
+        let zeros = unsafe { libc::mmap(page, *page_size, libc::PROT_READ, flags, -1, 0) };
+        if zeros == page {
+            return;
+        }
+    }
+
+    match previous.sa_sigaction {
+        // The raised signal stays blocked until this handler returns, and then ends the process.
+        // SAFETY: both calls are async-signal-safe, and neither is given a pointer to follow.
+        libc::SIG_DFL | libc::SIG_IGN => unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        },
+        handler if previous.sa_flags & libc::SA_SIGINFO != 0 => {
+            // SAFETY: any other value is a function's address, and SA_SIGINFO says it has this form.
+            let handler = unsafe { transmute::<usize, InfoHandler>(handler) };
+            handler(signal, info, context);
+        }
+        handler => {
+            // SAFETY: any other value is a function's address, and without SA_SIGINFO it has this form.
+            let handler = unsafe { transmute::<usize, PlainHandler>(handler) };
+            handler(signal);
         }
     }
 }
@@ -119,7 +177,8 @@ mod tests {
         const LEN: usize = 1 << 18;
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&[7; 2 * LEN]).unwrap();
-        let (mapped, mut read) = (MappedFile::new(&file, 2 * LEN).unwrap(), vec![1; 2 * LEN]);
+        let mapped = MappedFile::new(&file, 2 * LEN).unwrap();
+        let mut read = vec![1; 2 * LEN];
         file.set_len(LEN as u64).unwrap();
         mapped.copy(0, &mut read);
         assert!(read == [[7; LEN], [0; LEN]].concat());

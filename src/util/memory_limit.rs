@@ -11,36 +11,59 @@ const GUESS: u64 = 1 << 30;
 /// Version 1 of cgroups shows "no limit" as a number above this.
 const NO_LIMIT: u64 = 1 << 60;
 
-/// What was asked for, unless the machine, the process's cgroup or an ancestor of that has less.
+/// The memory that was asked for, unless the machine, the process's cgroup or an ancestor of that
+/// cgroup has less.
 pub fn memory_within(asked: Option<u64>) -> u64 {
-    let machine = System::new().ok().map(|mut system| {
-        system.refresh_memory();
-        system.total_memory()
-    });
-    let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let cgroup = cgroup_limit(Path::new("/sys/fs/cgroup"), &own);
-    let known = [asked, machine.filter(|&bytes| bytes > 0), cgroup];
-    known.into_iter().flatten().min().unwrap_or(GUESS)
+    let machine = machine_memory();
+    let own_cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let cgroup = cgroup_limit(Path::new("/sys/fs/cgroup"), &own_cgroups);
+    let limits = [asked, machine, cgroup];
+    limits.into_iter().flatten().min().unwrap_or(GUESS)
 }
 
-/// `own` is the text of `/proc/self/cgroup`.
-fn cgroup_limit(mount: &Path, own: &str) -> Option<u64> {
-    let lowest = |controller: &str, folder: &str, file: &str| {
-        let path = own.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-            let mut controllers = controllers.split(',');
-            controllers.any(|name| name == controller).then_some(path)
-        });
-        // A container may hide the path of its cgroup, and then shows it as the root.
-        let limits = Path::new(path.unwrap_or_default())
-            .ancestors()
-            .filter_map(|group| {
-                let text = fs::read_to_string(mount.join(folder).join(group).join(file)).ok()?;
-                text.trim().parse().ok().filter(|&bytes| bytes < NO_LIMIT)
-            });
-        limits.min()
+fn machine_memory() -> Option<u64> {
+    let mut system = System::new().ok()?;
+    system.refresh_memory();
+    match system.total_memory() {
+        0 => None,
+        bytes => Some(bytes),
+    }
+}
+
+/// The limit under version 2 of cgroups, or else under version 1. `own_cgroups` is the text of
+/// `/proc/self/cgroup`.
+fn cgroup_limit(mount: &Path, own_cgroups: &str) -> Option<u64> {
+    // Version 2 has one hierarchy, whose line names no controller.
+    let group = cgroup_path(own_cgroups, "");
+    if let Some(limit) = lowest_limit(mount, group, "memory.max") {
+        return Some(limit);
+    }
+    let group = cgroup_path(own_cgroups, "memory");
+    lowest_limit(&mount.join("memory"), group, "memory.limit_in_bytes")
+}
+
+/// The process's cgroup under a controller, relative to the root. Each line of `own_cgroups` has the
+/// form `id:controllers:/path`.
+fn cgroup_path<'a>(own_cgroups: &'a str, controller: &str) -> &'a Path {
+    for line in own_cgroups.lines() {
+        if let Some((_id, rest)) = line.split_once(':')
+            && let Some((controllers, path)) = rest.split_once(":/")
+            && controllers.split(',').any(|name| name == controller)
+        {
+            return Path::new(path);
+        }
+    }
+    Path::new("")
+}
+
+/// The lowest limit in the `file` of a cgroup and of its ancestors. A container may hide the path of
+/// its cgroup, and then shows that cgroup as the root, so a missing file is skipped.
+fn lowest_limit(root: &Path, group: &Path, file: &str) -> Option<u64> {
+    let limit_of = |group: &Path| {
+        let text = fs::read_to_string(root.join(group).join(file)).ok()?;
+        text.trim().parse().ok().filter(|&bytes| bytes < NO_LIMIT)
     };
-    lowest("", "", "memory.max").or_else(|| lowest("memory", "memory", "memory.limit_in_bytes"))
+    group.ancestors().filter_map(limit_of).min()
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! Plumbing that knows nothing of keys or sets.
+//! Helpers that know nothing of keys or sets: the clock, units, threads, memory and its limit, mapped
+//! files, random numbers and TLS identities.
 
 mod clock;
 #[cfg(feature = "cli")]
@@ -20,7 +21,7 @@ pub use units::*;
 
 use crate::{Error, Result};
 
-/// From the system's generator, for what nobody may guess or repeat.
+/// A number from the system's generator, for values that nobody may guess or repeat.
 pub fn random() -> Result<u64> {
     getrandom::u64()
         .map_err(|e| Error::Unavailable(format!("the system gave no random number: {e}")))

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+const DAY_SECONDS: u64 = 86_400;
+
 /// A whole number above zero: `100000000`, `100_000_000`, `1e8` or `100M`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub struct Count(pub u64);
@@ -26,7 +28,7 @@ pub struct Span(pub Duration);
 impl Span {
     /// The shortest and the longest.
     pub const RANGE: RangeInclusive<Duration> =
-        Duration::from_millis(1)..=Duration::from_secs(36_525 * 86_400);
+        Duration::from_millis(1)..=Duration::from_secs(36_525 * DAY_SECONDS);
 }
 
 impl FromStr for Count {
@@ -39,23 +41,38 @@ impl FromStr for Count {
                 "{text:?} could have a decimal point or a thousands mark: leave the `.` out"
             ));
         }
-        // A suffix becomes an exponent, so that `1.1M` is parsed exactly instead of multiplied.
-        let number = [("kK", "e3"), ("M", "e6"), ("BG", "e9"), ("T", "e12")]
-            .iter()
-            .find_map(|(units, power)| {
-                Some(plain.strip_suffix(|c| units.contains(c))?.to_owned() + power)
-            })
-            .unwrap_or(plain);
-        let scientific = || {
-            let value: f64 = number.parse().ok()?;
-            (value.fract() == 0.0 && value < u64::MAX as f64).then_some(value as u64)
-        };
-        match number.parse().ok().or_else(scientific) {
+        match parse_whole(&suffix_to_exponent(plain)) {
             Some(count) if count > 0 => Ok(Self(count)),
             _ => Err(format!(
                 "{text:?} is not a whole number above zero, such as 100000, 1e8 or 100M"
             )),
         }
+    }
+}
+
+/// Rewrites `1.1M` as `1.1e6`, so that it is parsed exactly instead of multiplied.
+fn suffix_to_exponent(mut number: String) -> String {
+    let exponent = match number.chars().next_back() {
+        Some('k' | 'K') => "e3",
+        Some('M') => "e6",
+        Some('B' | 'G') => "e9",
+        Some('T') => "e12",
+        _ => return number,
+    };
+    number.pop();
+    number + exponent
+}
+
+/// Reads a whole number, in digits or in scientific notation. A negative one reads as zero.
+fn parse_whole(number: &str) -> Option<u64> {
+    if let Ok(exact) = number.parse() {
+        return Some(exact);
+    }
+    let value: f64 = number.parse().ok()?;
+    if value.fract() == 0.0 && value < u64::MAX as f64 {
+        Some(value as u64)
+    } else {
+        None
     }
 }
 
@@ -113,14 +130,13 @@ impl fmt::Display for Size {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // The library's months and years are not whole days, so it would garble "90d".
-        const DAY: u64 = 86_400;
-        let days = self.0.as_secs() / DAY;
+        // humantime's months and years are not whole days, so it would garble "90d".
+        let days = self.0.as_secs() / DAY_SECONDS;
         if days < 30 {
             return humantime::format_duration(self.0).fmt(f);
         }
         write!(f, "{days}days")?;
-        match self.0 - Duration::from_secs(days * DAY) {
+        match self.0 - Duration::from_secs(days * DAY_SECONDS) {
             Duration::ZERO => Ok(()),
             rest => write!(f, " {}", humantime::format_duration(rest)),
         }
