@@ -215,7 +215,8 @@ impl Draft {
             in_flight: Allotment::of(share(16, 64 * MIB))
                 .at_least(MIB)
                 .costing(1.5),
-            // As much again holds the request's body, and the memtable that the request before it left.
+            // As much again holds the request's body, and the memtable that the request before it
+            // left.
             largest_request: Allotment::of(largest_request)
                 .at_least(8 * MIB)
                 .costing(2.0),
@@ -305,8 +306,8 @@ impl Draft {
         }))
     }
 
-    /// Makes the plan. If the parts cost too much, all that are not fixed shrink by the same fraction
-    /// towards their least.
+    /// Makes the plan. If the parts cost too much, all that are not fixed shrink by the same
+    /// fraction towards their least.
     fn fit(self) -> MemoryPlan {
         let cost: f64 = self.all().map(Allotment::cost).sum();
         let least_cost = self.least_cost();

@@ -1,5 +1,6 @@
-//! The values that every layer shares, and the pure rules about them: keys and batches, set settings,
-//! rows, leases and unfinished keys, the sizes of filters, and the memory plan. Nothing here does I/O.
+//! The values that every layer shares, and the pure rules about them: keys and batches, set
+//! settings, rows, leases and unfinished keys, the sizes of filters, and the memory plan. Nothing
+//! here does I/O.
 
 mod key;
 mod lease;

@@ -20,12 +20,13 @@ pub const MAX_LAPSES: u8 = GROUP_SIZES.len() as u8 - 1;
 /// The reason of a key that is blamed for a lapse.
 pub const LAPSE_REASON: &str = "lease_lapsed";
 
-/// How many keys a reclaim takes from each queue, as pairs of a number of lapses and a count. `held`
-/// is how many keys the lease holds, and `waiting` tells how many wait with a number of lapses.
+/// How many keys a reclaim takes from each queue, as pairs of a number of lapses and a count.
+/// `held` is how many keys the lease holds, and `waiting` tells how many wait with a number of
+/// lapses.
 ///
-/// The keys with most lapses go first. A lease that is small enough for their group gets nothing else
-/// until they are all out. Otherwise a worker that keeps topping its lease up would never hold few
-/// enough keys to take the rest.
+/// The keys with most lapses go first. A lease that is small enough for their group gets nothing
+/// else until they are all out. Otherwise a worker that keeps topping its lease up would never hold
+/// few enough keys to take the rest.
 pub fn reclaim_quotas(limit: usize, held: u64, waiting: impl Fn(u8) -> u64) -> Vec<(u8, usize)> {
     let mut quotas = Vec::new();
     let mut taken = 0;
@@ -114,7 +115,8 @@ pub struct Unfinished {
     pub turn: Millis,
     /// The attempts that failed, and the one under way while a lease holds the key.
     pub attempts: u32,
-    /// How many leases have lapsed with the key since a worker last reported on it, up to `MAX_LAPSES`.
+    /// How many leases have lapsed with the key since a worker last reported on it, up to
+    /// `MAX_LAPSES`.
     pub lapses: u8,
     /// While the key waits, the lease that held it last.
     pub last_lease: Option<LeaseId>,
@@ -155,7 +157,8 @@ impl Unfinished {
         (spelling, payload.as_bytes())
     }
 
-    /// Whether the key has a *history*: lapses, a last lease or a reason. An empty one is not stored.
+    /// Whether the key has a *history*: lapses, a last lease or a reason. An empty one is not
+    /// stored.
     pub fn has_history(&self) -> bool {
         self.lapses > 0 || self.last_lease.is_some() || self.reason.is_some()
     }
@@ -222,8 +225,8 @@ impl Unfinished {
                 return self.pass_to(Holder::SetAside, now);
             }
         } else {
-            // The attempt under way does not count. `attempts` was read from the store, so it may be
-            // zero if that was damaged or edited.
+            // The attempt under way does not count. `attempts` was read from the store, so it may
+            // be zero if that was damaged or edited.
             self.attempts = self.attempts.saturating_sub(1);
         }
         self.enqueue(now);
@@ -239,7 +242,8 @@ impl Unfinished {
         self.turn = turn;
     }
 
-    /// Whether a reclaim could take the key now. `has_lapsed` is asked about its lease, if it has one.
+    /// Whether a reclaim could take the key now. `has_lapsed` is asked about its lease, if it has
+    /// one.
     pub fn is_reclaimable(&self, now: Millis, has_lapsed: impl FnOnce(LeaseId) -> bool) -> bool {
         match self.holder {
             Holder::Lease(id) => has_lapsed(id),

@@ -1,7 +1,9 @@
-//! Admission: reserving the memory that a request with keys will expand to, and reading the request.
+//! Admission: reserving the memory that a request with keys will expand to, and reading the
+//! request.
 //!
-//! The memory is reserved first, on an estimate from the source's size. `cost.rs` does the sums, and
-//! `budget.rs` gives out the memory. Each operation authorises its caller before it admits anything.
+//! The memory is reserved first, on an estimate from the source's size. `cost.rs` does the sums,
+//! and `budget.rs` gives out the memory. Each operation authorises its caller before it admits
+//! anything.
 
 use std::future::ready;
 use std::sync::Arc;
@@ -76,9 +78,9 @@ impl SetService<'_> {
         self.reserve_and_read(estimate, read, cost_of).await
     }
 
-    /// Calls `read` under a permit for `reserved` bytes. If the result costs more than that, it gets
-    /// a larger permit. A request never waits while it holds memory, so if that permit is not free at
-    /// once, the result is dropped and read again after the wait.
+    /// Calls `read` under a permit for `reserved` bytes. If the result costs more than that, it
+    /// gets a larger permit. A request never waits while it holds memory, so if that permit is not
+    /// free at once, the result is dropped and read again after the wait.
     async fn reserve_and_read<T, E: From<Error>, F: Future<Output = Result<T, E>>>(
         &self,
         mut reserved: usize,
@@ -116,8 +118,8 @@ impl SetService<'_> {
         size_with(source.count())
     }
 
-    /// The bytes to reserve before these sources are read. It fails only if reading them cannot fit.
-    /// The cost of their work is still a guess, so that is capped and refuses no request.
+    /// The bytes to reserve before these sources are read. It fails only if reading them cannot
+    /// fit. The cost of their work is still a guess, so that is capped and refuses no request.
     fn estimate<S: KeySource>(
         &self,
         operation: Operation,

@@ -134,8 +134,8 @@ impl Budget {
         permit.map_err(|_| Error::Overloaded(busy.into()))
     }
 
-    /// Reserves memory for a removal or a count that scans a set. A scan may take minutes, so it uses
-    /// the answers' pool, which no other request waits for.
+    /// Reserves memory for a removal or a count that scans a set. A scan may take minutes, so it
+    /// uses the answers' pool, which no other request waits for.
     pub async fn reserve_scan(&self, bytes: usize) -> Result<Permit> {
         self.answers.take(bytes).await
     }

@@ -18,7 +18,8 @@ const CHECK_AND_ADD: &[u8] = b"check-and-add";
 const ADD: &[u8] = b"add";
 
 impl SetService<'_> {
-    /// Runs one claim. Returns an answer that has no value yet, and a verdict for each distinct key.
+    /// Runs one claim. Returns an answer that has no value yet, and a verdict for each distinct
+    /// key.
     async fn admit_and_claim<S: KeySource>(
         &self,
         operation_name: &[u8],
@@ -40,8 +41,8 @@ impl SetService<'_> {
         Ok((answer, verdicts))
     }
 
-    /// Claims keys, and answers with a verdict for each position. A repeated key is new at its first
-    /// position only. A retry under the same `idempotency_key` gets the same answer.
+    /// Claims keys, and answers with a verdict for each position. A repeated key is new at its
+    /// first position only. A retry under the same `idempotency_key` gets the same answer.
     pub async fn claim<S: KeySource>(
         &self,
         source: S,
@@ -64,8 +65,8 @@ impl SetService<'_> {
     }
 
     /// Runs several claims at once, each given as a source and its idempotency key. Each gets the
-    /// retry id that `claim` would give it, so it can be retried alone. The claims race for a common
-    /// key as separate requests do.
+    /// retry id that `claim` would give it, so it can be retried alone. The claims race for a
+    /// common key as separate requests do.
     ///
     /// The sources are read on this thread, so together they must be no longer than `LARGE_BODY`.
     pub async fn claim_merged<S: KeySource>(
@@ -75,7 +76,8 @@ impl SetService<'_> {
         self.role.authorise(Operation::Claim)?;
         let (requests, permit) = self.admit_merged(&sources).await?;
 
-        // No claim starts until all are read and built, so a mistake in one leaves the set as it was.
+        // No claim starts until all are read and built, so a mistake in one leaves the set as it
+        // was.
         let mut claims = Vec::with_capacity(sources.len());
         for ((_, idempotency_key), mut request) in sources.into_iter().zip(requests) {
             let answer = Answer::take_keys(&mut request, ());
@@ -228,8 +230,8 @@ mod tests {
         request.keys.set_versions(versions);
     }
 
-    /// Rows keep these ids. If one changed, a retry that spans an upgrade would be told that its own
-    /// keys are duplicates.
+    /// Rows keep these ids. If one changed, a retry that spans an upgrade would be told that its
+    /// own keys are duplicates.
     #[test]
     fn retry_ids_are_the_same_in_every_release() {
         let id = |name, request| RetryId::to_stored(claim_of(name, request).retry_id);

@@ -87,8 +87,8 @@ impl SetService<'_> {
         self.set.remove_prefix(prefix).await
     }
 
-    /// The stored form of a prefix. A `url` set may hold keys that are not URLs, so a prefix with no
-    /// scheme is a mistake only if it matches no key.
+    /// The stored form of a prefix. A `url` set may hold keys that are not URLs, so a prefix with
+    /// no scheme is a mistake only if it matches no key.
     async fn stored_prefix(&self, prefix: &str) -> Result<Vec<u8>> {
         let stored = self.set.rules().prefix(prefix)?;
         if self.key_kind() == KeyKind::Url

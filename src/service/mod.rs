@@ -1,8 +1,8 @@
 //! The operations of firstseen, independent of HTTP. The server and the library both call them.
 //!
 //! Each operation is one method, which authorises the caller, admits the request, calls the engine,
-//! and answers by position. Those on one set belong to [`SetService`], and `claim.rs` is the place to
-//! start reading.
+//! and answers by position. Those on one set belong to [`SetService`], and `claim.rs` is the place
+//! to start reading.
 //!
 //! | Files | Contents |
 //! |---|---|
@@ -74,7 +74,8 @@ impl Service {
         })
     }
 
-    /// Reserves the memory for a call of `sets` or `monitor`, and for the answer that is built from it.
+    /// Reserves the memory for a call of `sets` or `monitor`, and for the answer that is built from
+    /// it.
     pub async fn admit_listing(&self) -> Result<Permit> {
         self.budget.reserve_listing(self.stats().await?.sets).await
     }

@@ -1,7 +1,8 @@
 //! Reads the parameters of every set, for the metrics and the status page.
 //!
-//! Thousands of sets on a shared store take longer to ask than a scrape may last. So the sets with the
-//! oldest readings are asked first, and any that are not reached in time keep their last reading.
+//! Thousands of sets on a shared store take longer to ask than a scrape may last. So the sets with
+//! the oldest readings are asked first, and any that are not reached in time keep their last
+//! reading.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

@@ -120,7 +120,8 @@ impl SetService<'_> {
         let asked = limit.map_or(DEFAULT_LIMIT, NonZeroU64::get);
         let (limit, permit) = self.admit_list(asked).await?;
 
-        // The id has the limit as asked, because the cap depends on the server that takes the retry.
+        // The id has the limit as asked, because the cap depends on the server that takes the
+        // retry.
         let retry_id = idempotency_key.map(|idempotency_key| {
             RetryId::of([
                 idempotency_key,

@@ -137,9 +137,10 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *
     if COPYING.get().contains(address.addr()) {
         let page = address.map_addr(|at| at / page_size * page_size);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-        // SAFETY: the page is in the mapping that this thread has borrowed for its copy, so MAP_FIXED
-        // replaces nothing else, and no reference points into it. The mapping still unmaps the page
-        // when it is dropped. `mmap` is a plain system call, which a handler may make.
+        // SAFETY: the page is in the mapping that this thread has borrowed for its copy, so
+        // MAP_FIXED replaces nothing else, and no reference points into it. The mapping still
+        // unmaps the page when it is dropped. `mmap` is a plain system call, which a handler may
+        // make.
         let zeros = unsafe { libc::mmap(page, *page_size, libc::PROT_READ, flags, -1, 0) };
         if zeros == page {
             return;
@@ -154,12 +155,14 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *
             libc::raise(signal);
         },
         handler if previous.sa_flags & libc::SA_SIGINFO != 0 => {
-            // SAFETY: any other value is a function's address, and SA_SIGINFO says it has this form.
+            // SAFETY: any other value is a function's address, and SA_SIGINFO says it has this
+            // form.
             let handler = unsafe { transmute::<usize, InfoHandler>(handler) };
             handler(signal, info, context);
         }
         handler => {
-            // SAFETY: any other value is a function's address, and without SA_SIGINFO it has this form.
+            // SAFETY: any other value is a function's address, and without SA_SIGINFO it has this
+            // form.
             let handler = unsafe { transmute::<usize, PlainHandler>(handler) };
             handler(signal);
         }

@@ -1,5 +1,5 @@
-//! Allocating and prefetching the memory of large tables. It comes straight from the system, so that
-//! untouched pages cost nothing and freed ones go back at once.
+//! Allocating and prefetching the memory of large tables. It comes straight from the system, so
+//! that untouched pages cost nothing and freed ones go back at once.
 
 use memmap2::MmapMut;
 
@@ -24,15 +24,15 @@ pub fn prefetch<T>(items: &[T], index: usize) {
 
 #[inline(always)]
 pub(super) fn prefetch_address<T>(address: *const T) {
-    // SAFETY: a prefetch is a hint that cannot fault, so any address will do. The instruction is part
-    // of SSE, which every x86-64 processor has.
+    // SAFETY: a prefetch is a hint that cannot fault, so any address will do. The instruction is
+    // part of SSE, which every x86-64 processor has.
     #[cfg(target_arch = "x86_64")]
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
-    // SAFETY: a prefetch is a hint that cannot fault, so any address will do. It changes no register,
-    // flag or memory, as the options promise.
+    // SAFETY: a prefetch is a hint that cannot fault, so any address will do. It changes no
+    // register, flag or memory, as the options promise.
     #[cfg(target_arch = "aarch64")]
     unsafe {
         std::arch::asm!(

@@ -42,8 +42,8 @@ fn cgroup_limit(mount: &Path, own_cgroups: &str) -> Option<u64> {
     lowest_limit(&mount.join("memory"), group, "memory.limit_in_bytes")
 }
 
-/// The process's cgroup under a controller, relative to the root. Each line of `own_cgroups` has the
-/// form `id:controllers:/path`.
+/// The process's cgroup under a controller, relative to the root. Each line of `own_cgroups` has
+/// the form `id:controllers:/path`.
 fn cgroup_path<'a>(own_cgroups: &'a str, controller: &str) -> &'a Path {
     for line in own_cgroups.lines() {
         if let Some((_id, rest)) = line.split_once(':')
@@ -56,8 +56,8 @@ fn cgroup_path<'a>(own_cgroups: &'a str, controller: &str) -> &'a Path {
     Path::new("")
 }
 
-/// The lowest limit in the `file` of a cgroup and of its ancestors. A container may hide the path of
-/// its cgroup, and then shows that cgroup as the root, so a missing file is skipped.
+/// The lowest limit in the `file` of a cgroup and of its ancestors. A container may hide the path
+/// of its cgroup, and then shows that cgroup as the root, so a missing file is skipped.
 fn lowest_limit(root: &Path, group: &Path, file: &str) -> Option<u64> {
     let limit_of = |group: &Path| {
         let text = fs::read_to_string(root.join(group).join(file)).ok()?;

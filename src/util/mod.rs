@@ -1,5 +1,5 @@
-//! Helpers that know nothing of keys or sets: the clock, units, threads, memory and its limit, mapped
-//! files, random numbers and TLS identities.
+//! Helpers that know nothing of keys or sets: the clock, units, threads, memory and its limit,
+//! mapped files, random numbers and TLS identities.
 
 mod clock;
 #[cfg(feature = "cli")]

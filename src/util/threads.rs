@@ -23,7 +23,8 @@ pub fn spawn_background(
     work: impl FnOnce() + Send + 'static,
 ) -> Result<JoinHandle<()>> {
     spawn(name, || {
-        // Only Linux has a priority for each thread. At 5, a thread gets a third of the usual share.
+        // Only Linux has a priority for each thread. At 5, a thread gets a third of the usual
+        // share.
         #[cfg(target_os = "linux")]
         let _ = rustix::process::nice(5);
         work();
@@ -37,8 +38,8 @@ pub fn parallelism() -> usize {
     *PARTS
 }
 
-/// Does the first part on this thread, and each other on a thread of its own. Returns the results in
-/// order, or the first error, once every part has ended.
+/// Does the first part on this thread, and each other on a thread of its own. Returns the results
+/// in order, or the first error, once every part has ended.
 pub fn in_parallel<P: Send, T: Send>(
     parts: impl IntoIterator<Item = P>,
     work: impl Fn(P) -> Result<T> + Sync,

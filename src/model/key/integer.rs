@@ -67,7 +67,8 @@ mod tests {
     fn unmix_undoes_mix() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..1000 {
-            let (number, seed) = (rng.u64(..), rng.u64(..));
+            let number = rng.u64(..);
+            let seed = rng.u64(..);
             assert_eq!(unmix(mix(number, seed), seed), number);
         }
     }

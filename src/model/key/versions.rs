@@ -43,7 +43,8 @@ impl Versions {
         Some(&self.text[span])
     }
 
-    /// A hash of all the versions. It goes into retry ids, which are stored, so it must never change.
+    /// A hash of all the versions. It goes into retry ids, which are stored, so it must never
+    /// change.
     pub fn digest(&self) -> u64 {
         let mut hasher = Xxh3Default::new();
         hasher.update(self.text.as_bytes());

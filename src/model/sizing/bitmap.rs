@@ -2,8 +2,8 @@
 
 pub const CHUNK_BITS: u32 = 16;
 
-/// A bitmap's limit where `memory` is not given. It is enough for any set of numbers below 2^32, and
-/// keeps a sparse set from taking the memory of every other filter.
+/// A bitmap's limit where `memory` is not given. It is enough for any set of numbers below 2^32,
+/// and keeps a sparse set from taking the memory of every other filter.
 pub const DEFAULT_LIMIT: u64 = 1 << 30;
 
 /// A chunk's place in its table and its own small allocations.

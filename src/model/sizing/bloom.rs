@@ -27,8 +27,8 @@ pub fn k_for_rate(fpr: f64) -> u32 {
     better_k(-fpr.log2(), |k| cells_per_key(k, fpr))
 }
 
-/// The whole k with the lowest rate, or the least that reaches [`MIN_FPR`], since each hash function
-/// costs a probe.
+/// The whole k with the lowest rate, or the least that reaches [`MIN_FPR`], since each hash
+/// function costs a probe.
 pub fn k_for_size(m: u64, n: u64) -> u32 {
     let best = better_k(m as f64 / n as f64 * LN_2, |k| rate(m, k, n));
     (1..best)

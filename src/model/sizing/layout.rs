@@ -11,7 +11,8 @@ const MIN_SHARD_KEYS: u64 = 2048;
 const WORD_BYTES: u64 = 8;
 const CACHE_LINE_BYTES: u64 = 64;
 
-/// The sizes that every probe depends on. A bitmap has no fixed table, so its `bytes` and `k` are zero.
+/// The sizes that every probe depends on. A bitmap has no fixed table, so its `bytes` and `k` are
+/// zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Layout {
     pub kind: FilterKind,

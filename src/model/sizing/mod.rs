@@ -148,8 +148,8 @@ impl Sizing {
             return Some(layout);
         }
 
-        // The second keeps the target rate with less spare capacity. Past its capacity a Bloom filter
-        // only gets worse, but a cuckoo filter fails, so that needs a margin.
+        // The second keeps the target rate with less spare capacity. Past its capacity a Bloom
+        // filter only gets worse, but a cuckoo filter fails, so that needs a margin.
         let least_capacity = match kind {
             FilterKind::Cuckoo => keys + keys / 4,
             _ => keys,

@@ -15,7 +15,8 @@ use url::{Host, Position, Url, form_urlencoded};
 use crate::{Error, Result};
 pub use origin::{host, lacks_scheme, origin};
 
-/// How many more times a URL of another scheme than HTTP's is parsed, at most, until it stops changing.
+/// How many more times a URL of another scheme than HTTP's is parsed, at most, until it stops
+/// changing.
 const MAX_REPARSES: usize = 4;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,8 +82,8 @@ impl UrlRules {
         Some(out)
     }
 
-    /// The stored form of a prefix. Fails if the rules would change the prefix so that it matches keys
-    /// which it does not spell.
+    /// The stored form of a prefix. Fails if the rules would change the prefix so that it matches
+    /// keys which it does not spell.
     pub fn canonical_prefix(&self, prefix: &str) -> Result<String> {
         // A prefix stops in mid-URL. With one more character after it, its last `.` is not taken
         // for a dot segment, nor its last space trimmed, nor its last `#` dropped.
