@@ -1,296 +1,171 @@
-//! Admission: the cap on the memory of all requests under way.
+//! Admission: reserving the memory that a request with keys will expand to, and reading the
+//! request.
 //!
-//! A request is charged twice. While its body arrives, it is charged for the bytes received so far,
-//! so a client that announces a large body and sends little holds little. Once the body is whole,
-//! it is charged in one step for all the work that it will expand to. It never waits for the first
-//! kind of memory while it holds the second, so the two cannot deadlock. Small and large requests
-//! have separate pools, so a page's links never queue behind an import.
-//!
-//! A long answer moves to a pool of its own, so that a client which does not read holds up nobody.
+//! The memory is reserved first, on an estimate from the source's size. `cost.rs` does the sums,
+//! and `budget.rs` gives out the memory. Each operation authorises its caller before it admits
+//! anything.
 
+use std::future::ready;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
-use futures_util::stream::{BoxStream, StreamExt};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
-
-use crate::model::memory::{LISTED_SET_BYTES, RequestMemory};
-use crate::util::Size;
+use super::request::{Answer, BatchSpec, KeySource, KeysRequest, Limits, SourceSize};
+use super::roles::Operation;
+use super::set::SetService;
+use super::{columns, cost};
+use crate::model::KeyRules;
+use crate::util::blocking;
 use crate::{Error, Result};
 
-/// A body above this size is large.
-pub const LARGE_BODY: usize = 256 << 10;
+pub use super::budget::{BodyCharge, BodyPool, Budget, LARGE_BODY, Permit, overloaded, shrink};
 
-/// Work that expands past this size is large.
-const LARGE_WORK: usize = 2 << 20;
+impl SetService<'_> {
+    /// Reserves a request's memory and reads the request. The keys and the permit come back in an
+    /// answer that has no value yet, beside the rest of the request.
+    pub(super) async fn admit<S: KeySource>(
+        &self,
+        operation: Operation,
+        source: S,
+    ) -> Result<(Answer<()>, KeysRequest), S::Error> {
+        let size = self.measure(&source, self.budget.largest());
+        let estimate = self.estimate(operation, &[(&source, size)])?;
 
-/// A permit stands for this many bytes.
-const UNIT: usize = 256;
-
-pub type Permit = OwnedSemaphorePermit;
-
-pub struct Budget {
-    small_bodies: BodyPool,
-    large_bodies: BodyPool,
-    small_work: Pool,
-    large_work: Pool,
-    answers: Pool,
-    listings: Pool,
-    streams: Arc<Semaphore>,
-    pub memory: RequestMemory,
-}
-
-impl Budget {
-    pub fn new(memory: RequestMemory, patience: Duration) -> Self {
-        let eighths = |share: usize| Pool::new(memory.in_flight / 8 * share, patience);
-        Self {
-            small_bodies: BodyPool::new(eighths(1)),
-            large_bodies: BodyPool::new(eighths(2)),
-            small_work: eighths(3),
-            large_work: eighths(2),
-            answers: Pool::new(memory.answers, patience),
-            listings: Pool::new(memory.listings, patience),
-            streams: Arc::new(Semaphore::new(memory.streams)),
-            memory,
-        }
-    }
-
-    /// The pool that is charged while a body of this length is read.
-    pub fn body_pool(&self, length: usize) -> &BodyPool {
-        match length {
-            0..=LARGE_BODY => &self.small_bodies,
-            _ => &self.large_bodies,
-        }
-    }
-
-    /// The most that one request may expand to.
-    pub fn largest(&self) -> usize {
-        self.memory.largest
-    }
-
-    /// Fails if there can never be room for work of this size.
-    pub fn check_fits(&self, bytes: usize) -> Result<()> {
-        if bytes <= self.largest() {
-            return Ok(());
-        }
-        Err(Error::TooLarge(format!(
-            "the request needs {} or more, and the server's `memory` leaves {} for one: send \
-             smaller batches, or raise `memory`",
-            Size(bytes as u64),
-            Size(self.largest() as u64)
-        )))
-    }
-
-    /// Room for a request's work. One that is larger than its pool runs alone there.
-    pub async fn reserve(&self, bytes: usize) -> Result<Permit> {
-        self.check_fits(bytes)?;
-        self.work_pool(bytes).take(bytes).await
-    }
-
-    /// The same, if there is room at once.
-    pub fn try_reserve(&self, bytes: usize) -> Result<Option<Permit>> {
-        self.check_fits(bytes)?;
-        Ok(self.work_pool(bytes).try_take(bytes))
-    }
-
-    fn work_pool(&self, bytes: usize) -> &Pool {
-        match bytes {
-            0..=LARGE_WORK => &self.small_work,
-            _ => &self.large_work,
-        }
-    }
-
-    /// Room to describe every set. It is apart from the rest, so that an overload can be seen.
-    pub async fn reserve_listing(&self, sets: u64) -> Result<Permit> {
-        self.listings.take((sets * LISTED_SET_BYTES) as usize).await
-    }
-
-    /// Room for an answer to wait for its reader, if there is any.
-    pub fn try_reserve_answer(&self, bytes: usize) -> Option<Permit> {
-        let permits = self.answers.permits.clone();
-        permits.try_acquire_many_owned(units(bytes)).ok()
-    }
-
-    /// Whether requests are waiting for the pool that this permit is from.
-    pub fn is_wanted(&self, permit: &Permit) -> bool {
-        let pools = [&self.small_work, &self.large_work, &self.listings];
-        let is_its_own = |pool: &&Pool| Arc::ptr_eq(&pool.permits, permit.semaphore());
-        (pools.into_iter().find(is_its_own)).is_some_and(|pool| pool.waiting.load(Relaxed) > 0)
-    }
-
-    pub fn admit_stream(&self) -> Result<Permit> {
-        let busy = "as many exports and backups are under way as the server's `memory` allows: \
-                    retry when one ends";
-        (self.streams.clone().try_acquire_owned()).map_err(|_| Error::Overloaded(busy.into()))
-    }
-
-    /// Room for a removal or a count that scans a set. That may take minutes, so it is in the one
-    /// pool that no other request waits for.
-    pub async fn reserve_scan(&self, bytes: usize) -> Result<Permit> {
-        self.answers.take(bytes).await
-    }
-
-    pub fn used_bytes(&self) -> usize {
-        let used = |pool: &Pool| pool.units as usize - pool.permits.available_permits();
-        self.pools().map(used).iter().sum::<usize>() * UNIT
-    }
-
-    pub fn waiting(&self) -> usize {
-        self.pools().map(|p| p.waiting.load(Relaxed)).iter().sum()
-    }
-
-    fn pools(&self) -> [&Pool; 4] {
-        let (small, large) = (&self.small_bodies.pool, &self.large_bodies.pool);
-        [small, large, &self.small_work, &self.large_work]
-    }
-}
-
-struct Pool {
-    permits: Arc<Semaphore>,
-    units: u32,
-    waiting: AtomicUsize,
-    patience: Duration,
-}
-
-impl Pool {
-    fn new(bytes: usize, patience: Duration) -> Self {
-        let units = units(bytes).max(1);
-        Self {
-            permits: Arc::new(Semaphore::new(units as usize)),
-            units,
-            waiting: AtomicUsize::new(0),
-            patience,
-        }
-    }
-
-    fn try_take(&self, bytes: usize) -> Option<Permit> {
-        let units = units(bytes).min(self.units);
-        self.permits.clone().try_acquire_many_owned(units).ok()
-    }
-
-    async fn take(&self, bytes: usize) -> Result<Permit> {
-        if let Some(permit) = self.try_take(bytes) {
-            return Ok(permit);
-        }
-        let units = units(bytes).min(self.units);
-        Box::pin(self.wait(self.permits.clone().acquire_many_owned(units))).await
-    }
-
-    async fn wait<T, E>(&self, room: impl Future<Output = Result<T, E>>) -> Result<T> {
-        struct Waiter<'a>(&'a AtomicUsize);
-        impl Drop for Waiter<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(1, Relaxed);
-            }
-        }
-        self.waiting.fetch_add(1, Relaxed);
-        let _waiter = Waiter(&self.waiting);
-        let room = timeout(self.patience, room).await;
-        room.ok().and_then(Result::ok).ok_or_else(overloaded)
-    }
-}
-
-/// The memory for bodies that are arriving.
-pub struct BodyPool {
-    pool: Pool,
-    /// Half-read bodies could fill the pool and all wait for more, so one at a time may overdraw.
-    overdraft: Arc<Semaphore>,
-}
-
-/// What one body has taken from its pool.
-#[derive(Default)]
-pub struct BodyCharge {
-    paid: Option<Permit>,
-    overdraft: Option<Permit>,
-}
-
-impl BodyPool {
-    fn new(pool: Pool) -> Self {
-        let overdraft = Arc::new(Semaphore::new(1));
-        Self { pool, overdraft }
-    }
-
-    /// Whether requests are waiting for what others hold.
-    pub fn is_contended(&self) -> bool {
-        self.pool.waiting.load(Relaxed) > 0
-    }
-
-    /// Raises a charge to `bytes` in all.
-    pub async fn grow(&self, charge: &mut BodyCharge, bytes: usize) -> Result<()> {
-        if charge.overdraft.is_some() {
-            return Ok(());
-        }
-        // The pool serves in order, so a wait that it can never meet must not join its queue.
-        let fits = units(bytes) <= self.pool.units;
-        let held = charge.paid.as_ref().map_or(0, Permit::num_permits);
-        let (permits, units) = (&self.pool.permits, units(bytes).saturating_sub(held as u32));
-        if let Ok(more) = permits.clone().try_acquire_many_owned(units) {
-            charge.add(more);
-            return Ok(());
-        }
-        let room = async {
-            tokio::select! {
-                biased;
-                more = permits.clone().acquire_many_owned(units), if fits => {
-                    more.map(|more| charge.add(more))
+        let source = Arc::new(source);
+        let read = || {
+            let source = source.clone();
+            let set = self.set.clone();
+            let limits = *self.limits;
+            let read_now = move || read_request(&*source, set.rules(), &limits, size);
+            async move {
+                if size.bytes <= LARGE_BODY {
+                    return read_now();
                 }
-                turn = self.overdraft.clone().acquire_owned() => {
-                    turn.map(|turn| charge.overdraft = Some(turn))
-                }
+                // The permits bound how many large sources are read at once.
+                blocking(move || Ok(read_now())).await?
             }
         };
-        Box::pin(self.pool.wait(room)).await
-    }
-}
+        let cost_of = |request: &KeysRequest| cost::of_request(operation, self.limits, request);
 
-impl BodyCharge {
-    fn add(&mut self, more: Permit) {
-        match &mut self.paid {
-            Some(paid) => paid.merge(more),
-            None => self.paid = Some(more),
+        let (mut request, permit) = self.reserve_and_read(estimate, read, cost_of).await?;
+        Ok((Answer::take_keys(&mut request, permit), request))
+    }
+
+    /// Admits the claims of a merged request, and reads them on this thread. They share one permit,
+    /// because claims that each held a part of the memory could wait for each other.
+    pub(super) async fn admit_merged<S: KeySource>(
+        &self,
+        claims: &[(S, String)],
+    ) -> Result<(Vec<KeysRequest>, Permit), S::Error> {
+        let memory_each = self.budget.largest() / claims.len().max(1);
+        let mut sources = Vec::with_capacity(claims.len());
+        for (source, _idempotency_key) in claims {
+            sources.push((source, self.measure(source, memory_each)));
+        }
+        let estimate = self.estimate(Operation::Claim, &sources)?;
+
+        let read = || {
+            let requests = sources
+                .iter()
+                .map(|&(source, size)| read_request(source, self.set.rules(), self.limits, size));
+            ready(requests.collect())
+        };
+        let cost_of = |requests: &Vec<KeysRequest>| {
+            requests
+                .iter()
+                .map(|request| cost::of_request(Operation::Claim, self.limits, request))
+                .sum()
+        };
+
+        self.reserve_and_read(estimate, read, cost_of).await
+    }
+
+    /// Calls `read` under a permit for `reserved` bytes. If the result costs more than that, it
+    /// gets a larger permit. A request never waits while it holds memory, so if that permit is not
+    /// free at once, the result is dropped and read again after the wait.
+    async fn reserve_and_read<T, E: From<Error>, F: Future<Output = Result<T, E>>>(
+        &self,
+        mut reserved: usize,
+        read: impl Fn() -> F,
+        cost_of: impl Fn(&T) -> usize,
+    ) -> Result<(T, Permit), E> {
+        loop {
+            let permit = self.budget.reserve(reserved).await?;
+            let request = read().await?;
+            let needed = cost_of(&request);
+            if needed <= reserved {
+                return Ok((request, permit));
+            }
+
+            drop(permit);
+            if let Some(permit) = self.budget.try_reserve(needed)? {
+                return Ok((request, permit));
+            }
+            reserved = needed;
         }
     }
+
+    /// A source's size. Its keys are counted exactly only where that may decide whether it fits in
+    /// `memory` bytes. Otherwise the source's quick bound is used.
+    fn measure(&self, source: &impl KeySource, memory: usize) -> SourceSize {
+        let (bytes, quick_bound) = source.size();
+        let size_with = |keys: usize| SourceSize {
+            bytes,
+            keys: keys.min(self.limits.max_keys),
+        };
+        let fits_with = |keys| cost::of_reading(self.key_kind(), size_with(keys)) <= memory;
+        if fits_with(quick_bound) || !fits_with(0) {
+            return size_with(quick_bound);
+        }
+        size_with(source.count())
+    }
+
+    /// The bytes to reserve before these sources are read. It fails only if reading them cannot
+    /// fit. The cost of their work is still a guess, so that is capped and refuses no request.
+    fn estimate<S: KeySource>(
+        &self,
+        operation: Operation,
+        sources: &[(&S, SourceSize)],
+    ) -> Result<usize> {
+        let kind = self.key_kind();
+        let mut for_reading = 0;
+        let mut total = 0;
+        for &(source, size) in sources {
+            for_reading += cost::of_reading(kind, size);
+            total += cost::estimate(operation, kind, self.limits, size, source.extras());
+        }
+        self.budget.check_fits(for_reading)?;
+        Ok(total.min(self.budget.largest()))
+    }
 }
 
-pub fn overloaded() -> Error {
-    Error::Overloaded(
-        "the server is overloaded and did nothing with this request: retry in a moment, send \
-         less at once, or raise `max_in_flight_bytes` or `memory`"
-            .into(),
-    )
-}
+/// Reads a source into a batch, and checks the payloads and versions that come with its keys.
+fn read_request<S: KeySource>(
+    source: &S,
+    rules: &KeyRules,
+    limits: &Limits,
+    source_size: SourceSize,
+) -> Result<KeysRequest, S::Error> {
+    let mut spec = BatchSpec {
+        rules,
+        limits,
+        source_size,
+        refusals: &[],
+    };
+    let mut request = source.read(spec)?;
 
-/// Keeps a permit for as long as a stream lives.
-pub fn hold<T: 'static>(permit: Permit, stream: BoxStream<'static, T>) -> BoxStream<'static, T> {
-    stream
-        .inspect(move |_| {
-            let _held = &permit;
-        })
-        .boxed()
-}
+    // A bad payload or version rejects its key. It may come after the keys in the source, when the
+    // key is already in the batch, so the source is read again with the refusals known.
+    let refusals = columns::refusals(&request, limits.max_payload_bytes)?;
+    if !refusals.is_empty() {
+        drop(request);
+        spec.refusals = &refusals;
+        request = source.read(spec)?;
+    }
 
-/// Gives back all of a permit but what pays for `bytes`.
-pub fn shrink(mut permit: Permit, bytes: usize) -> Option<Permit> {
-    permit.split(permit.num_permits().min(units(bytes) as usize))
-}
-
-fn units(bytes: usize) -> u32 {
-    bytes.div_ceil(UNIT).try_into().unwrap_or(u32::MAX)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::memory::MemoryPlan;
-    use crate::service::cost::REMOVAL_BYTES;
-
-    #[tokio::test]
-    async fn a_removal_by_prefix_holds_up_neither_another_nor_other_work() {
-        let budget = Budget::new(MemoryPlan::within(128 << 20).requests, Duration::ZERO);
-        let _long = budget.reserve_scan(REMOVAL_BYTES).await.unwrap();
-        let _short = budget.reserve_scan(REMOVAL_BYTES).await.unwrap();
-        assert_eq!(budget.used_bytes(), 0);
+    if let Some(versions) = request.versions.take() {
+        request.keys.set_versions(versions);
+    }
+    match request.keys.rejected() {
+        [rejected] if request.single => Err(Error::Invalid(rejected.detail.to_string()).into()),
+        _ => Ok(request),
     }
 }

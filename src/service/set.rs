@@ -1,26 +1,20 @@
-//! The operations on one set, except those that scan it and those on leases and unfinished keys.
+//! [`SetService`], with the operations that check, look up and remove keys or describe the set.
 
-use std::future::ready;
 use std::sync::Arc;
 
-use futures_util::future::join_all;
-
-use super::admission::{Budget, LARGE_BODY, Permit};
-use super::request::{Answer, BatchSpec, ByPosition, KeySource, KeysRequest, Limits};
+use super::budget::Budget;
+use super::request::{Answer, ByPosition, KeySource, Limits};
 use super::roles::{Operation, Role};
-use super::{columns, cost};
-use crate::engine::{Claim, Entry, KeySet, MAX_WORK_BYTES, Params, Verdict};
-use crate::model::{Holder, KeyBatch, KeyKind, KeyRules, LeaseId, RetryId, SetInfo};
-use crate::util::{blocking, millis};
+use crate::engine::{Entry, KeySet, MAX_WORK_BYTES, Params};
+use crate::model::{KeyBatch, KeyKind, SetInfo};
 use crate::{Error, Result};
 
 /// Any key may bring a payload with it, so a lookup asks the engine for at most this many at a
 /// time.
 const LOOKUP_STEP: usize = 128;
 
-/// The operation's name in a retry id.
-const CHECK_AND_ADD: &[u8] = b"check-and-add";
-
+/// One set, as one caller may use it. Its other operations are in `claim.rs`, `work.rs` and
+/// `inspect.rs`.
 pub struct SetService<'a> {
     pub(super) set: Arc<dyn KeySet>,
     pub(super) role: Role,
@@ -29,95 +23,12 @@ pub struct SetService<'a> {
 }
 
 impl SetService<'_> {
-    /// What each key is to this claim. A retry under the same `idempotency_key` gets the same
-    /// answer. A repeated key is new at its first position only.
-    pub async fn claim<S: KeySource>(
-        &self,
-        source: S,
-        idempotency_key: Option<&[u8]>,
-    ) -> Result<Answer<ByPosition<Verdict>>, S::Error> {
-        let (answer, verdicts) = self
-            .admit_and_claim(CHECK_AND_ADD, source, idempotency_key)
-            .await?;
-        Ok(answer.new_at_first_position(&verdicts))
-    }
-
-    /// Runs several claims at once, each with the retry id that `claim` would give it, so that any
-    /// of them can be retried alone. They race for a common key as separate requests do.
-    ///
-    /// They are read on this thread, so together they must be no longer than `LARGE_BODY`.
-    pub async fn claim_merged<S: KeySource>(
-        &self,
-        sources: Vec<(S, String)>,
-    ) -> Result<(Vec<Answer<ByPosition<Verdict>, ()>>, Permit), S::Error> {
-        self.role.authorise(Operation::Claim)?;
-        // One reservation, since claims that each held a part could wait for each other.
-        let room = self.budget.largest() / sources.len().max(1);
-        let sizes = Vec::from_iter(sources.iter().map(|(source, _)| self.size(source, room)));
-        let each = sources.iter().map(|(source, _)| source);
-        let estimate = self.estimate(Operation::Claim, each.zip(sizes.iter().copied()))?;
-        // None starts until all have been read, so a mistake in one leaves the set as it was.
-        let read_all = || {
-            let each = sources.iter().zip(&sizes);
-            let each =
-                each.map(|((source, _), &size)| read(source, self.set.rules(), self.limits, size));
-            ready(each.collect::<Result<Vec<_>, _>>())
-        };
-        let cost = |one: &KeysRequest| cost::of(Operation::Claim, self.limits, one);
-        let cost = |all: &Vec<_>| all.iter().map(cost).sum();
-        let (requests, permit) = self.reserve_and_read(estimate, read_all, cost).await?;
-
-        let mut claiming = Vec::with_capacity(sources.len());
-        for ((_, idempotency_key), mut request) in sources.into_iter().zip(requests) {
-            let answer = Answer::take_keys(&mut request, ());
-            let idempotency_key = Some(idempotency_key.as_bytes());
-            let claim = terms(CHECK_AND_ADD, &answer.keys, request, idempotency_key)?;
-            claiming.push(async move {
-                let verdicts = self.run_claim(&answer.keys, claim).await?;
-                Ok(answer.new_at_first_position(&verdicts))
-            });
-        }
-        let answers: Result<_> = join_all(claiming).await.into_iter().collect();
-        Ok((answers?, permit))
-    }
-
-    /// The same claim, answered with the number of new keys.
-    pub async fn add<S: KeySource>(
-        &self,
-        source: S,
-        idempotency_key: Option<&[u8]>,
-    ) -> Result<Answer<u64>, S::Error> {
-        let (answer, new) = self
-            .admit_and_claim(b"add", source, idempotency_key)
-            .await?;
-        Ok(answer.with(count(&new) as u64))
-    }
-
-    /// Returns the admitted keys, and whether each distinct one is new.
-    async fn admit_and_claim<S: KeySource>(
-        &self,
-        name: &[u8],
-        source: S,
-        idempotency_key: Option<&[u8]>,
-    ) -> Result<(Answer<()>, Vec<Verdict>), S::Error> {
-        let (answer, request) = self.admit(Operation::Claim, source).await?;
-        let claim = terms(name, &answer.keys, request, idempotency_key)?;
-        let new = self.run_claim(&answer.keys, claim).await?;
-        Ok((answer, new))
-    }
-
-    async fn run_claim(&self, keys: &Arc<KeyBatch>, claim: Claim) -> Result<Vec<Verdict>> {
-        let new = self.set.claim(keys.clone(), claim).await?;
-        let valid = keys.positions() - keys.rejected().len();
-        self.set.counters().claimed(valid, count(&new));
-        Ok(new)
-    }
-
     /// Whether each key is stored. Exact.
     pub async fn check<S: KeySource>(
         &self,
         source: S,
     ) -> Result<Answer<ByPosition<bool>>, S::Error> {
+        self.role.authorise(Operation::Check)?;
         let (answer, _) = self.admit(Operation::Check, source).await?;
         let present = self.set.check(answer.keys.clone()).await?;
         Ok(answer.by_position(&present))
@@ -128,6 +39,7 @@ impl SetService<'_> {
         &self,
         source: S,
     ) -> Result<Answer<ByPosition<bool>>, S::Error> {
+        self.role.authorise(Operation::Check)?;
         let (answer, _) = self.admit(Operation::Check, source).await?;
         let maybe = self.set.maybe(answer.keys.clone()).await?;
         Ok(answer.by_position(&maybe))
@@ -138,41 +50,37 @@ impl SetService<'_> {
         &self,
         source: S,
     ) -> Result<Answer<ByPosition<Option<Arc<Entry>>>>, S::Error> {
+        self.role.authorise(Operation::Lookup)?;
         let (answer, _) = self.admit(Operation::Lookup, source).await?;
         let keys = &answer.keys;
-        let mut repeats = vec![0; keys.len()];
-        keys.places()
-            .flatten()
-            .for_each(|(index, _)| repeats[index] += 1);
 
-        let (mut entries, mut payload_bytes) = (Vec::with_capacity(keys.len()), 0);
-        let step_keys =
-            (self.budget.largest() / 2 / self.limits.largest_entry()).clamp(1, LOOKUP_STEP);
+        // The answer repeats a key's entry at each of its positions.
+        let mut times_sent = vec![0; keys.len()];
+        for occurrence in keys.occurrences().flatten() {
+            times_sent[occurrence.index] += 1;
+        }
+
+        let entries_that_fit = self.budget.largest() / 2 / self.limits.largest_entry();
+        let step_keys = entries_that_fit.clamp(1, LOOKUP_STEP);
+        let mut entries = Vec::with_capacity(keys.len());
+        let mut answer_bytes = 0;
         for start in (0..keys.len()).step_by(step_keys) {
-            let step = (start..keys.len())
-                .take(step_keys)
-                .map(|index| keys.key(index));
-            let step = KeyBatch::of_stored(self.set.rules(), step);
+            let indexes = start..keys.len().min(start + step_keys);
+            let step = KeyBatch::of_stored(self.set.rules(), indexes.map(|index| keys.key(index)));
             for mut entry in self.set.lookup(Arc::new(step)).await? {
-                if let Some(unfinished) = entry.as_mut().and_then(|entry| entry.unfinished.as_mut())
-                {
-                    unfinished.spelling = None;
-                    let texts = [&unfinished.payload, &unfinished.reason]
-                        .into_iter()
-                        .flatten();
-                    payload_bytes +=
-                        texts.map(|text| text.len()).sum::<usize>() * repeats[entries.len()];
+                if let Some(entry) = &mut entry {
+                    // The answer does not show the spelling, so free it now.
+                    if let Some(unfinished) = &mut entry.unfinished {
+                        unfinished.spelling = None;
+                    }
+                    answer_bytes += text_bytes(entry) * times_sent[entries.len()];
                 }
-                let version = entry
-                    .as_ref()
-                    .and_then(|entry| entry.row.version.as_deref());
-                payload_bytes += version.map_or(0, str::len) * repeats[entries.len()];
                 entries.push(entry.map(Arc::new));
             }
-            if payload_bytes > MAX_WORK_BYTES {
-                Err(Error::TooLarge(format!(
+            if answer_bytes > MAX_WORK_BYTES {
+                return Err(Error::TooLarge(format!(
                     "these keys' payloads, versions and reasons come to more than {MAX_WORK_BYTES} bytes: look up fewer at once"
-                )))?;
+                )).into());
             }
         }
         Ok(answer.by_position(&entries))
@@ -180,10 +88,13 @@ impl SetService<'_> {
 
     /// Forgets the request's keys, or all under its prefix, and counts those that were stored.
     pub async fn remove<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
+        self.role.authorise(Operation::Remove)?;
         let (mut answer, request) = self.admit(Operation::Remove, source).await?;
         let removed = match &request.prefix {
             Some(prefix) => {
-                // It has room of its own, and a request that needs this whole pool must not wait.
+                // Removing a prefix reserves its own memory and may take long. Release this
+                // request's permit first, so that a request which needs the whole pool does not
+                // wait.
                 drop(answer.permit.split(answer.permit.num_permits()));
                 self.remove_prefix(prefix).await?
             }
@@ -197,7 +108,7 @@ impl SetService<'_> {
         self.set.rebuild().await
     }
 
-    /// Like `info`, it needs only `ReadSet`, which `Service::set` has checked.
+    /// Like `info`, this needs only `ReadSet`, which `Service::set` has checked.
     pub async fn params(&self) -> Result<Params> {
         self.set.params().await
     }
@@ -209,162 +120,14 @@ impl SetService<'_> {
     pub fn key_kind(&self) -> KeyKind {
         self.set.rules().kind
     }
-
-    /// Authorises the caller, reserves the memory that the request will expand to, and reads it.
-    /// The keys come back in an answer that has no value yet, beside the rest of the request.
-    pub(super) async fn admit<S: KeySource>(
-        &self,
-        operation: Operation,
-        source: S,
-    ) -> Result<(Answer<()>, KeysRequest), S::Error> {
-        self.role.authorise(operation)?;
-        let size @ (bytes, _) = self.size(&source, self.budget.largest());
-        let estimate = self.estimate(operation, [(&source, size)])?;
-        let source = Arc::new(source);
-        let read_once = || {
-            let (source, set, limits) = (source.clone(), self.set.clone(), *self.limits);
-            let read = move || read(&*source, set.rules(), &limits, size);
-            async move {
-                if bytes <= LARGE_BODY {
-                    return read();
-                }
-                // The permits bound how many of these run at once.
-                blocking(move || Ok(read())).await?
-            }
-        };
-        let cost = |request: &KeysRequest| cost::of(operation, self.limits, request);
-        let (mut request, permit) = self.reserve_and_read(estimate, read_once, cost).await?;
-        Ok((Answer::take_keys(&mut request, permit), request))
-    }
-
-    /// Reads under a permit for `reserved` bytes, and gets a larger one if the `cost` of what was read
-    /// is more. It never waits while it holds memory, so it may have to read again.
-    async fn reserve_and_read<T, E: From<Error>, F: Future<Output = Result<T, E>>>(
-        &self,
-        mut reserved: usize,
-        read: impl Fn() -> F,
-        cost: impl Fn(&T) -> usize,
-    ) -> Result<(T, Permit), E> {
-        loop {
-            let permit = self.budget.reserve(reserved).await?;
-            let request = read().await?;
-            let needed = cost(&request);
-            if needed <= reserved {
-                return Ok((request, permit));
-            }
-            drop(permit);
-            if let Some(permit) = self.budget.try_reserve(needed)? {
-                return Ok((request, permit));
-            }
-            reserved = needed;
-        }
-    }
-
-    /// A source's bytes, and the most keys that will be read from it. They are counted exactly if a
-    /// quick bound would not fit in `room`.
-    fn size(&self, source: &impl KeySource, room: usize) -> (usize, usize) {
-        let (bytes, keys) = source.size();
-        let size = |keys: usize| (bytes, keys.min(self.limits.max_keys));
-        let fits = |keys| cost::of_reading(self.key_kind(), size(keys)) <= room;
-        if fits(keys) || !fits(0) {
-            return size(keys);
-        }
-        size(source.count())
-    }
-
-    /// What to reserve for reading sources of these sizes. A guess at their work refuses none.
-    fn estimate<'s, S: KeySource>(
-        &self,
-        operation: Operation,
-        sources: impl IntoIterator<Item = (&'s S, (usize, usize))>,
-    ) -> Result<usize> {
-        let (kind, mut reading, mut all) = (self.key_kind(), 0, 0);
-        for (source, size) in sources {
-            reading += cost::of_reading(kind, size);
-            all += cost::estimate(operation, kind, self.limits, size, source.extras());
-        }
-        self.budget.check_fits(reading)?;
-        Ok(all.min(self.budget.largest()))
-    }
 }
 
-/// What a request asks of the engine. `name` goes into the retry id, which is stored.
-fn terms(
-    name: &[u8],
-    keys: &KeyBatch,
-    request: KeysRequest,
-    idempotency_key: Option<&[u8]>,
-) -> Result<Claim> {
-    if request.queue && request.lease.is_some() {
-        Err(Error::Invalid(
-            "send `lease` or `queue`, not both: queued keys wait for whichever lease reclaims them"
-                .into(),
-        ))?;
+/// The length of an entry's version, payload and reason together.
+fn text_bytes(entry: &Entry) -> usize {
+    let mut bytes = entry.row.version.as_deref().map_or(0, str::len);
+    if let Some(unfinished) = &entry.unfinished {
+        bytes += unfinished.payload.as_deref().map_or(0, str::len);
+        bytes += unfinished.reason.as_deref().map_or(0, str::len);
     }
-    let lease: Option<LeaseId> = request.lease.as_deref().map(str::parse).transpose()?;
-    let payloads = request.payloads.unwrap_or_default();
-
-    let retry_id = idempotency_key.map(|idempotency_key| {
-        let digest = keys.digest().to_le_bytes();
-        let lease = lease.map_or(0, |id| id.0.get()).to_le_bytes();
-        let ttl = request.ttl.map_or(0, millis).to_le_bytes();
-        let payloads = (payloads.iter()).map(|json| json.as_deref().unwrap_or("null").as_bytes());
-        let parts = [idempotency_key, name, &digest, &lease, &ttl];
-        let versions = keys.versions().map(|all| all.digest().to_le_bytes());
-        let options = [
-            request.queue.then_some(&b"queue"[..]),
-            versions.as_ref().map(|digest| &digest[..]),
-        ];
-        RetryId::of(
-            parts
-                .into_iter()
-                .chain(payloads)
-                .chain(options.into_iter().flatten()),
-        )
-    });
-    // A repeated key keeps the payload of its first position.
-    let payloads = (payloads.into_iter().zip(keys.places()))
-        .filter_map(|(payload, place)| matches!(place, Some((_, true))).then_some(payload));
-    Ok(Claim {
-        retry_id,
-        ttl: request.ttl,
-        holder: lease
-            .map(Holder::Lease)
-            .or(request.queue.then_some(Holder::Queue(0))),
-        payloads: payloads.collect(),
-    })
-}
-
-fn read<S: KeySource>(
-    source: &S,
-    rules: &KeyRules,
-    limits: &Limits,
-    size: (usize, usize),
-) -> Result<KeysRequest, S::Error> {
-    let mut spec = BatchSpec {
-        rules,
-        limits,
-        size,
-        refusals: &[],
-    };
-    let mut request = source.read(spec)?;
-    // A bad payload or version rejects its key. It may follow the keys, so that takes a second
-    // reading.
-    let refusals = columns::refusals(&request, limits.max_payload_bytes)?;
-    if !refusals.is_empty() {
-        drop(request);
-        spec.refusals = &refusals;
-        request = source.read(spec)?;
-    }
-    if let Some(versions) = request.versions.take() {
-        request.keys.set_versions(versions);
-    }
-    match request.keys.rejected() {
-        [rejected] if request.single => Err(Error::Invalid(rejected.detail.to_string()).into()),
-        _ => Ok(request),
-    }
-}
-
-fn count(verdicts: &[Verdict]) -> usize {
-    verdicts.iter().filter(|verdict| verdict.is_new()).count()
+    bytes
 }

@@ -1,26 +1,27 @@
-//! Plumbing that knows nothing of keys or sets.
+//! Helpers that know nothing of keys or sets: the clock, units, threads, memory and its limit,
+//! mapped files, random numbers and TLS identities.
 
 mod clock;
 #[cfg(feature = "cli")]
 mod identity;
-mod limit;
 mod mapped;
 mod memory;
+mod memory_limit;
 mod threads;
 mod units;
 
 pub use clock::*;
 #[cfg(feature = "cli")]
 pub use identity::*;
-pub use limit::*;
 pub use mapped::*;
 pub use memory::*;
+pub use memory_limit::*;
 pub use threads::*;
 pub use units::*;
 
 use crate::{Error, Result};
 
-/// From the system's generator, for what nobody may guess or repeat.
+/// A number from the system's generator, for values that nobody may guess or repeat.
 pub fn random() -> Result<u64> {
     getrandom::u64()
         .map_err(|e| Error::Unavailable(format!("the system gave no random number: {e}")))

@@ -1,6 +1,10 @@
 //! Integer keys. They are stored as 8 big-endian bytes, and their hash can be undone, so a bitmap
 //! filter recovers the number from the same `u64` that every other filter probes with.
 
+/// The length of an integer key in its stored form.
+pub const STORED_BYTES: usize = size_of::<u64>();
+
+/// The multipliers of [`mix`].
 const FIRST: u64 = 0xbf58_476d_1ce4_e5b9;
 const SECOND: u64 = 0x94d0_49bb_1331_11eb;
 
@@ -10,15 +14,17 @@ pub fn parse(text: &[u8]) -> Result<u64, &'static str> {
     if digits.is_empty() {
         return Err("the key is empty");
     }
-    digits.iter().try_fold(0u64, |number, byte| {
+    let mut number = 0u64;
+    for byte in digits {
         if !byte.is_ascii_digit() {
             return Err("the key is not an integer: write digits only, with no sign or fraction");
         }
-        number
+        number = number
             .checked_mul(10)
             .and_then(|tens| tens.checked_add(u64::from(byte - b'0')))
-            .ok_or("the key is above 18446744073709551615, the largest integer key")
-    })
+            .ok_or("the key is above 18446744073709551615, the largest integer key")?;
+    }
+    Ok(number)
 }
 
 #[inline]
@@ -61,7 +67,8 @@ mod tests {
     fn unmix_undoes_mix() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..1000 {
-            let (number, seed) = (rng.u64(..), rng.u64(..));
+            let number = rng.u64(..);
+            let seed = rng.u64(..);
             assert_eq!(unmix(mix(number, seed), seed), number);
         }
     }
