@@ -78,7 +78,7 @@ impl Reserve {
     }
 
     /// The bytes that new data could take at the last `balance`; negative if the reserve is short.
-    pub fn room(&self) -> i64 {
+    pub fn surplus(&self) -> i64 {
         self.room.load(Relaxed)
     }
 

@@ -20,7 +20,7 @@ use super::{Garbage, LsmOptions};
 use crate::{Error, Result};
 
 /// With less room than this, the disk counts as full.
-const MIN_ROOM: i64 = 64 << 10;
+const MIN_FREE_DISK: i64 = 64 << 10;
 
 pub struct State {
     pub context: Arc<TableContext>,
@@ -92,7 +92,7 @@ impl State {
             version: Arc::new(version).into(),
             closing: false.into(),
         };
-        state.load_summaries();
+        state.load_indexes();
         state.balance_reserve();
         state
     }
@@ -138,7 +138,7 @@ impl State {
         manifest::write(&self.context, commit, &runs, &old)?;
         *last_flushed = commit;
         *self.footprint.lock() = Footprint::of(&runs);
-        self.choose_summaries(&mut runs);
+        self.choose_indexes(&mut runs);
         let runs = Runs::new(runs);
         self.change_version(|version| {
             version.runs = runs;
@@ -160,21 +160,21 @@ impl State {
     }
 
     /// Loads the summaries that there was no memory for while older snapshots held it.
-    pub fn load_summaries(&self) {
+    pub fn load_indexes(&self) {
         let _unchanging = self.flushed.lock();
         let mut runs = self.runs().to_vec();
-        if self.choose_summaries(&mut runs) {
+        if self.choose_indexes(&mut runs) {
             self.change_version(|version| version.runs = Runs::new(runs));
         }
     }
 
     /// Gives the memory for indexes to the newest runs, which most reads pass through. Returns
     /// whether it loaded any.
-    fn choose_summaries(&self, runs: &mut [Run]) -> bool {
+    fn choose_indexes(&self, runs: &mut [Run]) -> bool {
         let limit = self.options.index_memory;
         let (mut left, mut has_loaded, mut chosen) = (limit, false, HashMap::new());
         for extent in runs.iter_mut().flat_map(|run| &mut run.extents) {
-            let (table, present) = (&extent.table, extent.summary.take());
+            let (table, present) = (&extent.table, extent.cached_index.take());
             let summary = chosen.entry(table.meta.id).or_insert_with(|| {
                 left = left.checked_sub(table.summary_bytes())?;
                 present.or_else(|| {
@@ -185,7 +185,7 @@ impl State {
                     Some(Arc::new(summary))
                 })
             });
-            extent.summary = summary.clone();
+            extent.cached_index = summary.clone();
         }
         has_loaded
     }
@@ -218,17 +218,17 @@ impl State {
     }
 
     /// The bytes that new data may take.
-    pub fn room(&self) -> u64 {
-        (self.reserve.room() - MIN_ROOM).max(0) as u64
+    pub fn free_disk(&self) -> u64 {
+        (self.reserve.surplus() - MIN_FREE_DISK).max(0) as u64
     }
 
     /// Whether the disk has room for several merges at once, and for runs that wait to be merged.
-    pub fn has_ample_room(&self) -> bool {
-        self.room() > 16 * (self.options.write_buffer).max(self.table_limit().bytes)
+    pub fn has_ample_disk(&self) -> bool {
+        self.free_disk() > 16 * (self.options.write_buffer).max(self.table_limit().bytes)
     }
 
     pub fn table_limit(&self) -> TableLimit {
-        TableLimit::new(self.footprint().table_bytes, self.room(), self.options)
+        TableLimit::new(self.footprint().table_bytes, self.free_disk(), self.options)
     }
 
     /// Waits before a retry. Only closing cuts it short, or two failing workers would wake each

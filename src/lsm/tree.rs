@@ -38,7 +38,7 @@ const LOG_LIFE_ON_A_FULL_DISK: Duration = Duration::from_millis(500);
 /// A commit of this size, such as a set's deletion, may take the last of the reserve.
 const SMALL_COMMIT: u64 = 4 << 10;
 /// How long a larger one waits on a full disk for merges to free some.
-const ROOM_WAIT: Duration = Duration::from_secs(20);
+const FREED_DISK_WAIT: Duration = Duration::from_secs(20);
 const RECHECK: Duration = Duration::from_millis(100);
 
 pub struct LsmTree {
@@ -91,7 +91,7 @@ impl LsmTree {
 
     /// On a small disk, logs and the reserve to flush them must leave room for the tables.
     fn log_limit(&self) -> u64 {
-        let capacity = self.state.footprint().table_bytes + self.state.room();
+        let capacity = self.state.footprint().table_bytes + self.state.free_disk();
         (capacity / 48)
             .max(256 << 10)
             .min(self.state.options.write_buffer)
@@ -128,12 +128,12 @@ impl LsmTree {
 
     /// Keeps commits that free data from using up the room that flushing and merging them takes:
     /// they wait until what they have freed so far is back.
-    fn wait_for_room(&self, tail: &mut Tail, bytes: u64) -> Result<()> {
-        let (state, deadline) = (&self.state, Instant::now() + ROOM_WAIT);
+    fn wait_for_freed_disk(&self, tail: &mut Tail, bytes: u64) -> Result<()> {
+        let (state, deadline) = (&self.state, Instant::now() + FREED_DISK_WAIT);
         // Once in the log, and once in the table that it is flushed to.
         let fits = || {
             let allowance = state.footprint().for_commits(state.version().log_bytes());
-            state.reserve.room() + allowance as i64 >= 2 * bytes as i64
+            state.reserve.surplus() + allowance as i64 >= 2 * bytes as i64
         };
         while bytes > SMALL_COMMIT && !fits() {
             state.check_open()?;
@@ -162,7 +162,7 @@ impl LsmTree {
     fn append(&self, wal: &mut Wal, commit: u64, batch: &WriteBatch) -> Result<()> {
         let padding = MAX_PADDING
             .min(self.log_limit() / 16)
-            .min(self.state.room() / 2);
+            .min(self.state.free_disk() / 2);
         let is_full = |error: &io::Error| {
             matches!(
                 error.kind(),
@@ -205,7 +205,7 @@ impl OrderedMap for LsmTree {
         let mut tail = self.tail.lock();
         let tail = tail.as_mut().ok_or_else(closed)?;
         self.state.check_open()?;
-        self.wait_for_room(tail, bytes as u64)?;
+        self.wait_for_freed_disk(tail, bytes as u64)?;
         let mut active = self.state.version().active.clone();
         let is_long = active.committed() as u64 > self.log_limit() && self.may_end_log();
         if tail.ended || !active.has_room(batch) || is_long {
@@ -234,7 +234,7 @@ impl OrderedMap for LsmTree {
     }
 
     fn check_free_disk(&self, bytes: usize) -> Result<()> {
-        if self.state.room() <= bytes as u64 {
+        if self.state.free_disk() <= bytes as u64 {
             return Err(self.disk_full());
         }
         Ok(())
@@ -265,7 +265,7 @@ impl OrderedMap for LsmTree {
         tail.mark.sync();
         self.state.balance_reserve();
         let active = self.state.version().active.clone();
-        let life = if self.state.room() == 0 {
+        let life = if self.state.free_disk() == 0 {
             LOG_LIFE_ON_A_FULL_DISK
         } else if active.frees_data() || self.has_new_garbage.load(Ordering::Relaxed) {
             LOG_LIFE_WITH_DEAD_DATA
@@ -292,7 +292,7 @@ impl OrderedMap for LsmTree {
     fn disk_use(&self) -> DiskUse {
         DiskUse {
             used_bytes: self.state.context.folder.used_bytes(),
-            free_bytes: self.state.room(),
+            free_bytes: self.state.free_disk(),
         }
     }
 

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::merge_step::Merge;
 use super::scrub::Scrub;
 use super::{survey, tiers};
-use crate::lsm::state::State;
 use crate::lsm::encoding::keys;
 use crate::lsm::run::extents::{self, Extent, Run};
+use crate::lsm::state::State;
 use crate::util::in_parallel;
 use crate::{Error, Result};
 
@@ -51,7 +51,7 @@ pub fn compact_until_closed(state: &State) {
         work.is_freeing = outcome == Ok(true);
         work.merge_failure = failure;
         state.changed.notify_all();
-        let is_urgent = work.wants_survey && state.room() == 0;
+        let is_urgent = work.wants_survey && state.free_disk() == 0;
         match outcome {
             Err(_) => state.pause(&mut work, PAUSE),
             Ok(false) if !is_urgent && state.check_open().is_ok() => {
@@ -69,7 +69,7 @@ pub fn compact_until_closed(state: &State) {
 
 /// The reserve covers a merge only if each step's inputs are gone before the next.
 fn waits_for_readers(state: &State) -> bool {
-    state.room() == 0 && state.has_retired_tables()
+    state.free_disk() == 0 && state.has_retired_tables()
 }
 
 struct Compactor<'a> {
@@ -118,7 +118,7 @@ impl Compactor<'_> {
             extents::extents(&state.runs()).for_each(|extent| extent.table.recheck_blocks());
             self.next_recheck = Instant::now() + RECHECK;
         }
-        state.load_summaries();
+        state.load_indexes();
         Ok(has_worked || !self.purges.is_empty())
     }
 
@@ -135,12 +135,12 @@ impl Compactor<'_> {
             large => self.tiers.extend(large.map(|(tier, _)| tier)),
         }
         // Each merge under way takes room, so on a full disk purges go on alone.
-        let has_turn = self.purges.is_empty() || state.room() > 0;
+        let has_turn = self.purges.is_empty() || state.free_disk() > 0;
         if self.tiers.is_empty() || !has_turn {
             return Ok(Step::None);
         }
         // They have no run in common.
-        let threads = if state.has_ample_room() {
+        let threads = if state.has_ample_disk() {
             state.options.threads
         } else {
             1
@@ -169,7 +169,7 @@ impl Compactor<'_> {
     fn survey_if_due(&mut self) {
         let (state, began) = (self.state, Instant::now());
         let mut work = state.background.lock();
-        let is_time = began >= self.next_survey || state.room() == 0;
+        let is_time = began >= self.next_survey || state.free_disk() == 0;
         if !(work.wants_survey && is_time && self.purges.is_empty()) {
             return;
         }
@@ -186,10 +186,10 @@ impl Compactor<'_> {
     /// Passes over the tables that a merge under way is about to use up.
     fn next_rewrite(&self) -> Option<Merge> {
         let merges = self.tiers.iter().chain(self.purges.front());
-        let scrub = self.scrub.frontier().filter(|_| self.state.room() > 0);
+        let scrub = self.scrub.frontier().filter(|_| self.state.free_disk() > 0);
         let frontiers = Vec::from_iter(merges.map(|merge| &merge.keys.start).chain(scrub));
         // A table with a damaged block stays on the disk beside its copy.
-        let has_room = self.state.room() > self.state.footprint().table_bytes / 8;
+        let has_room = self.state.free_disk() > self.state.footprint().table_bytes / 8;
         let is_due = |extent: &&Extent| {
             if extent.table.has_lost_blocks() {
                 return has_room && !extent.unreadable_ranges().contains(&extent.keys);
@@ -216,7 +216,7 @@ impl Compactor<'_> {
         let sizes = Vec::from_iter(runs.iter().take_while(is_free).map(size));
         let last_flush = self.state.background.lock().last_flush;
         let is_bulk =
-            last_flush.is_some_and(|last| last.elapsed() < BULK_GAP) && self.state.has_ample_room();
+            last_flush.is_some_and(|last| last.elapsed() < BULK_GAP) && self.state.has_ample_disk();
         let width = if is_bulk {
             tiers::BULK_WIDTH
         } else {

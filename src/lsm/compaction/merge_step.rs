@@ -57,7 +57,7 @@ impl Merge {
 
         // Each step costs several syncs, so steps are larger while the disk has room.
         let (limit, garbage) = (state.table_limit(), state.garbage());
-        let budget = (state.room() / 8).min(state.options.write_buffer);
+        let budget = (state.free_disk() / 8).min(state.options.write_buffer);
         let most_read = 16 * budget.max(limit.bytes);
         let mut writer = RunWriter::new(&state.context, limit, is_oldest);
         self.keys.start = state.borrow_reserve(budget + 2 * limit.bytes, || {

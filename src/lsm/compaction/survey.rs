@@ -31,7 +31,7 @@ pub fn zones(state: &State, runs: &[Run]) -> Vec<KeyRange> {
 /// The ranges that are worth purging. The less room the disk has, the less dead data it takes.
 pub fn survey(state: &State) -> Vec<KeyRange> {
     let (runs, garbage, used) = (state.runs(), state.garbage(), state.footprint().table_bytes);
-    let one_in = match state.room() {
+    let one_in = match state.free_disk() {
         0 => 64,
         room if room < used / 2 => 8,
         _ => 3,

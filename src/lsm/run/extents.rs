@@ -27,7 +27,7 @@ pub struct Extent {
     /// No later commit wrote any of its entries.
     pub last_commit: u64,
     /// There if the memory for indexes allows.
-    pub summary: Option<Arc<CachedIndex>>,
+    pub cached_index: Option<Arc<CachedIndex>>,
 }
 
 impl Extent {
@@ -47,7 +47,7 @@ impl Extent {
             is_cut,
             blocks,
             last_commit: u64::MAX,
-            summary: None,
+            cached_index: None,
         }
     }
 
@@ -77,7 +77,7 @@ impl Extent {
     pub fn part(&self, keys: KeyRange) -> Self {
         Self {
             last_commit: self.last_commit,
-            summary: self.summary.clone(),
+            cached_index: self.cached_index.clone(),
             ..Self::new(self.table.clone(), keys, true)
         }
     }

@@ -97,11 +97,13 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
     fn find_blocks(&mut self) -> Result<Vec<BlockRead<'a>>> {
         let candidates = self.pass_filters();
         let ties = Vec::from_iter(candidates.iter().map(|(wanted, extent, search)| {
-            let summary = extent.summary.as_ref();
+            let summary = extent.cached_index.as_ref();
             summary.map_or_else(Ties::default, |summary| summary.narrow(*search, wanted.key))
         }));
         let prefetch = |nth: usize| {
-            let summary = candidates.get(nth).and_then(|it| it.1.summary.as_ref());
+            let summary = candidates
+                .get(nth)
+                .and_then(|it| it.1.cached_index.as_ref());
             summary.inspect(|summary| summary.prefetch_groups(&ties[nth]));
         };
         (0..AHEAD).for_each(prefetch);
@@ -109,7 +111,7 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
         for (nth, (&(wanted, extent, _), ties)) in candidates.iter().zip(&ties).enumerate() {
             prefetch(nth + AHEAD);
             let table = &*extent.table;
-            let place = match &extent.summary {
+            let place = match &extent.cached_index {
                 Some(summary) => table.parsed(summary.find(ties, wanted.key))?,
                 None => table.find(wanted.key)?,
             };
@@ -134,7 +136,8 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
             extents.extend(self.wanted.iter().map(|wanted| {
                 let extent =
                     (wanted.next_run <= run).then(|| self.runs.reaching(run, wanted.key))??;
-                (extent.summary.as_ref()).inspect(|summary| summary.prefetch_filter(wanted.hash));
+                (extent.cached_index.as_ref())
+                    .inspect(|summary| summary.prefetch_filter(wanted.hash));
                 Some(extent)
             }));
             let mut extents = extents.drain(..);
@@ -143,7 +146,7 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
                     return true;
                 };
                 let is_inside = || *extent.keys.start <= *wanted.key;
-                let search = match &extent.summary {
+                let search = match &extent.cached_index {
                     Some(summary) if summary.may_hold(wanted.hash) && is_inside() => {
                         summary.begin(wanted.key)
                     }
