@@ -9,8 +9,8 @@ use crate::lsm::encoding::merge::Cursor;
 use crate::lsm::table::{SsTableWriter, TableContext};
 use crate::lsm::{Garbage, LsmOptions};
 
-/// Tables are about this small a part of the store, which bounds both their number and the room
-/// that a merge needs.
+/// Tables are about this small a part of the store, which bounds both their number and the disk
+/// space that a merge needs.
 const TABLES_PER_STORE: u64 = 128;
 const MIN_TABLE_BYTES: u64 = 8 << 10;
 const MIN_WRITER_MEMORY: u64 = 2 << 20;
@@ -20,11 +20,13 @@ const MOST_TABLES: u64 = 1024;
 const LARGE_TABLE_BYTES: u64 = 64 << 20;
 
 /// A lookup reads, checks and walks one block. While the tables are mapped, that is most of its
-/// cost. Past that a read costs far more, and longer blocks save disk and memory.
+/// cost. In a store too large to map, a read costs far more, and longer blocks save disk and
+/// memory.
 const MAPPED_BLOCK_BYTES: usize = 640;
 const BLOCK_BYTES: usize = 1536;
 
-/// The outer ends of a run's range need not be tight, and a manifest has them many times.
+/// The outer bounds of what a writer writes are cut to this length. They need not be tight, and a
+/// manifest has many of them.
 const EDGE_BYTES: usize = 64;
 
 /// Where a table ends: at this size, or once writing it takes this much memory.
@@ -36,15 +38,15 @@ pub struct TableLimit {
 }
 
 impl TableLimit {
-    /// For a store of `used` bytes.
+    /// For a store of `used` bytes, on a disk with `free` bytes to spare.
     pub fn new(used: u64, free: u64, options: LsmOptions) -> Self {
-        let most = used.saturating_add(free) / TABLES_PER_STORE;
-        let for_few_syncs = most.min(options.write_buffer / 16);
+        let largest = LARGE_TABLE_BYTES.max(used / MOST_TABLES);
+        let for_store = (used / TABLES_PER_STORE).min(largest);
+        // Each table costs a sync, so a small store has larger ones, as far as its disk allows.
+        let for_whole_disk = used.saturating_add(free) / TABLES_PER_STORE;
+        let for_few_syncs = for_whole_disk.min(options.write_buffer / 16);
         Self {
-            bytes: (used / TABLES_PER_STORE)
-                .min(LARGE_TABLE_BYTES.max(used / MOST_TABLES))
-                .max(for_few_syncs)
-                .max(MIN_TABLE_BYTES),
+            bytes: for_store.max(for_few_syncs).max(MIN_TABLE_BYTES),
             block_bytes: if used <= options.mapped_bytes {
                 MAPPED_BLOCK_BYTES
             } else {
@@ -59,9 +61,16 @@ pub struct RunWriter {
     context: Arc<TableContext>,
     limit: TableLimit,
     is_oldest: bool,
-    /// The table that is being written, and the start of its range.
-    table: Option<(SsTableWriter, Vec<u8>)>,
+    open: Option<OpenTable>,
+    /// The tables that are finished.
     extents: Vec<Extent>,
+}
+
+/// The table that is being written. It has at least one entry.
+struct OpenTable {
+    writer: SsTableWriter,
+    /// The start of its extent's range.
+    start: Vec<u8>,
 }
 
 impl RunWriter {
@@ -72,7 +81,7 @@ impl RunWriter {
             context: context.clone(),
             limit,
             is_oldest,
-            table: None,
+            open: None,
             extents: Vec::new(),
         }
     }
@@ -80,33 +89,42 @@ impl RunWriter {
     /// If `key` would start the next table: where that one's range would start.
     #[inline]
     pub fn next_table_at<'a>(&self, key: &'a [u8]) -> Option<&'a [u8]> {
-        let (table, _) = self.table.as_ref()?;
+        let table = &self.open.as_ref()?.writer;
         let is_full =
             table.block_bytes() >= self.limit.bytes || table.memory_bytes() >= self.limit.memory;
-        (is_full && table.ends_block_before(key)).then(|| separator(table.last_key(), key))
+        if is_full && table.ends_block_before(key) {
+            Some(separator(table.last_key(), key))
+        } else {
+            None
+        }
     }
 
     pub fn written_bytes(&self) -> u64 {
-        let open = self.table.iter().map(|(table, _)| table.block_bytes());
-        self.extents.iter().map(Extent::bytes).chain(open).sum()
+        let finished: u64 = self.extents.iter().map(Extent::bytes).sum();
+        let open = self.open.as_ref();
+        finished + open.map_or(0, |open| open.writer.block_bytes())
     }
 
+    /// Adds an entry; a `value` of `None` is a deletion.
+    ///
+    /// The order of keys is not asserted here, because a repair calls this with keys from the
+    /// ranges of damaged blocks, and a failing disk can make those ranges overlap.
     #[inline]
     pub fn add(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
         if value.is_none() && self.is_oldest {
             return Ok(());
         }
-        if self.table.is_none() {
+        if self.open.is_none() {
             self.begin_table(&key[..key.len().min(EDGE_BYTES)])?;
         } else if let Some(start) = self.next_table_at(key) {
             self.end_table(|_| start.into())?;
             self.begin_table(start)?;
         }
-        let (table, _) = self.table.as_mut().expect("a table has been begun");
-        table.add(key, value)
+        let open = self.open.as_mut().expect("a table has been begun");
+        open.writer.add(key, value)
     }
 
-    /// Adds what must be kept of a cursor's present entry.
+    /// Adds what must be kept of a cursor's present entry, for a flush or a merge.
     #[inline]
     pub fn add_live(
         &mut self,
@@ -114,9 +132,17 @@ impl RunWriter {
         garbage: &dyn Garbage,
     ) -> Result<()> {
         let key = entry.key();
+        debug_assert!(
+            self.open
+                .as_ref()
+                .is_none_or(|open| open.writer.last_key() < key),
+            "a run's keys must be written in ascending order"
+        );
         match entry.value() {
             Some(_) if garbage.covers(key, key) => Ok(()),
-            value => self.add(key, value.filter(|value| !garbage.has_expired(key, value))),
+            // An expired value becomes a deletion, which still hides the key in older runs.
+            Some(value) if garbage.has_expired(key, value) => self.add(key, None),
+            value => self.add(key, value),
         }
     }
 
@@ -128,30 +154,33 @@ impl RunWriter {
         Ok(())
     }
 
-    /// All that was added lies `within` this range, and so will the extents.
+    /// Ends the last table, and returns the extents. Every key that was added must lie `within`
+    /// this range, and so will the extents.
     pub fn finish(mut self, within: &KeyRange) -> Result<Vec<Extent>> {
         self.end_table(|last| match last.get(..EDGE_BYTES) {
             Some(start) => past_prefix(start),
             None => successor(last),
         })?;
         for extent in &mut self.extents {
-            extent.keys = overlap(&extent.keys, within).expect("it has a key in both");
+            extent.keys =
+                overlap(&extent.keys, within).expect("a table's keys lie within the range");
         }
         Ok(self.extents)
     }
 
     fn begin_table(&mut self, start: &[u8]) -> Result<()> {
-        let table = SsTableWriter::create(&self.context, self.limit.block_bytes, !self.is_oldest)?;
-        self.table = Some((table, start.into()));
+        let writer = SsTableWriter::create(&self.context, self.limit.block_bytes, !self.is_oldest)?;
+        let start = start.into();
+        self.open = Some(OpenTable { writer, start });
         Ok(())
     }
 
-    /// `end_after` gives the end of its range from its last key.
+    /// `end_after` gives the end of the table's range from its last key.
     fn end_table(&mut self, end_after: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
-        if let Some((table, start)) = self.table.take() {
-            let keys = start..end_after(table.last_key());
-            self.extents
-                .push(Extent::new(Arc::new(table.finish()?), keys, false));
+        if let Some(OpenTable { writer, start }) = self.open.take() {
+            let keys = start..end_after(writer.last_key());
+            let table = Arc::new(writer.finish()?);
+            self.extents.push(Extent::new(table, keys, false));
         }
         Ok(())
     }
