@@ -11,13 +11,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::compaction;
-use super::compaction::flush;
 use super::files::folder::{Folder, cannot};
 use super::log::mark::Mark;
 use super::log::wal::{MAX_PADDING, Wal};
 use super::memtable::Memtable;
 use super::recovery::open::recover;
-use super::run::extents;
+use super::run::extents::{self, Extent};
 use super::state::{State, closed};
 use super::version::TreeSnapshot;
 use super::{Damage, DiskUse, Garbage, LsmOptions, OrderedMap, Snapshot, WriteBatch};
@@ -27,7 +26,7 @@ use crate::{Error, Result};
 /// The sizes that a memtable may have.
 pub const WRITE_BUFFER: RangeInclusive<u64> = 4 << 10..=1 << 30;
 
-/// A log's frames and a memtable's offsets have 32 bits.
+/// The length of a log's frame and the offsets in a memtable have 32 bits.
 const MAX_COMMIT_BYTES: usize = 2 << 30;
 
 /// A log ends at this age, so that what it makes dead leaves the disk even on an idle server.
@@ -35,10 +34,16 @@ const LOG_LIFE: Duration = Duration::from_secs(1800);
 const LOG_LIFE_WITH_DEAD_DATA: Duration = Duration::from_secs(5);
 const LOG_LIFE_ON_A_FULL_DISK: Duration = Duration::from_millis(500);
 
-/// A commit of this size, such as a set's deletion, may take the last of the reserve.
+/// A log ends at the size that this many of them would fill the store's disk, within
+/// `MIN_LOG_LIMIT` and the size of a memtable.
+const LOGS_PER_DISK: u64 = 48;
+const MIN_LOG_LIMIT: u64 = 256 << 10;
+
+/// A commit of up to this size, such as a set's deletion, may take the last of the reserve.
 const SMALL_COMMIT: u64 = 4 << 10;
-/// How long a larger one waits on a full disk for merges to free some.
+/// How long a larger commit waits on a full disk for merges to free some space.
 const FREED_DISK_WAIT: Duration = Duration::from_secs(20);
+/// How often a commit that waits for background work looks again without being woken.
 const RECHECK: Duration = Duration::from_millis(100);
 
 pub struct LsmTree {
@@ -50,20 +55,24 @@ pub struct LsmTree {
     workers: Mutex<Vec<JoinHandle<()>>>,
 }
 
+/// The end of the log, where commits are appended.
 struct Tail {
     wal: Wal,
     mark: Mark,
+    /// When the log got its first commit.
     begun: Instant,
-    /// The last memtable, whose memory the next one takes unless it still has readers.
+    /// The previous memtable, whose memory the next one takes unless it still has readers.
     spare: Option<Arc<Memtable>>,
-    /// The next log's file may exist, and recovery would then ignore further frames in this one.
-    ended: bool,
+    /// Whether a rotation has failed. The next log's file may then exist, and recovery would ignore
+    /// further frames in this one.
+    must_rotate: bool,
 }
 
 impl LsmTree {
     pub fn open(folder: impl Into<Arc<Folder>>, mut options: LsmOptions) -> Result<Self> {
-        options.write_buffer =
-            (options.write_buffer).clamp(*WRITE_BUFFER.start(), *WRITE_BUFFER.end());
+        options.write_buffer = options
+            .write_buffer
+            .clamp(*WRITE_BUFFER.start(), *WRITE_BUFFER.end());
         let (state, wal, mark) = recover(folder.into(), options)?;
         let tree = Self {
             state: Arc::new(state),
@@ -72,65 +81,85 @@ impl LsmTree {
                 mark,
                 begun: Instant::now(),
                 spare: None,
-                ended: false,
+                must_rotate: false,
             })),
             has_new_garbage: false.into(),
             workers: Mutex::default(),
         };
-        let flush: fn(&State) = flush::flush_until_closed;
-        for (name, work) in [
-            ("flush", flush),
-            ("compact", compaction::compact_until_closed),
-        ] {
-            let state = tree.state.clone();
-            let worker = spawn_background(name, move || work(&state))?;
-            tree.workers.lock().push(worker);
-        }
+        tree.start_worker("flush", compaction::flush_until_closed)?;
+        tree.start_worker("compact", compaction::compact_until_closed)?;
         Ok(tree)
     }
 
-    /// On a small disk, logs and the reserve to flush them must leave room for the tables.
+    fn start_worker(&self, name: &str, work: fn(&State)) -> Result<()> {
+        let state = self.state.clone();
+        let worker = spawn_background(name, move || work(&state))?;
+        self.workers.lock().push(worker);
+        Ok(())
+    }
+
+    /// The size at which a log ends. On a small disk, the logs and the reserve to flush them must
+    /// leave space for the tables.
     fn log_limit(&self) -> u64 {
         let capacity = self.state.footprint().table_bytes + self.state.free_disk();
-        (capacity / 48)
-            .max(256 << 10)
+        (capacity / LOGS_PER_DISK)
+            .max(MIN_LOG_LIMIT)
             .min(self.state.options.write_buffer)
     }
 
-    /// Starts a log and a memtable with room for `batch`, once the last sealed one is on disk.
+    /// Seals the active memtable, and starts a log and a memtable that can take `batch`.
     fn rotate_wal(&self, tail: &mut Tail, batch: &WriteBatch) -> Result<()> {
+        self.wait_for_flush()?;
+
         let state = &self.state;
-        let mut work = state.background.lock();
-        while !state.version().sealed.is_empty() {
-            state.check_open()?;
-            work.flush_failure.clone().map_or(Ok(()), Err)?;
-            state.changed.wait_for(&mut work, RECHECK);
-        }
-        drop(work);
-        let (full, salt) = (state.version().active.clone(), state.context.salt);
-        let (first, capacity) = (full.next_commit(), state.options.write_buffer as usize);
-        let mut next = Memtable::new(first, capacity, std::slice::from_ref(batch), salt)?;
+        let salt = state.context.salt;
+        let capacity = state.options.write_buffer as usize;
+        let full = state.version().active.clone();
+        let first_commit = full.next_commit();
+        let mut next = Memtable::new(first_commit, capacity, std::slice::from_ref(batch), salt)?;
         if let Some(old) = tail.spare.take().and_then(Arc::into_inner) {
             next.reuse(old);
         }
-        tail.ended = true;
-        tail.wal = state.borrow_reserve(0, || Wal::open(&state.context.folder, first, 0, salt))?;
-        tail.ended = false;
+
+        tail.must_rotate = true;
+        let open_log = || Wal::open(&state.context.folder, first_commit, 0, salt);
+        tail.wal = state.borrow_reserve(0, open_log)?;
+        tail.must_rotate = false;
+
         self.has_new_garbage.store(false, Ordering::Relaxed);
-        tail.spare = (full.capacity() == capacity).then(|| full.clone());
+        if full.capacity() == capacity {
+            tail.spare = Some(full.clone());
+        }
         state.change_version(|version| {
             version.active = Arc::new(next);
             // An empty memtable that is too small gives way to one under the same log's name.
-            version.sealed.extend((!full.is_empty()).then_some(full));
+            if !full.is_empty() {
+                version.sealed.push(full);
+            }
         });
         Ok(())
     }
 
-    /// Keeps commits that free data from using up the room that flushing and merging them takes:
+    /// Waits until no memtable is sealed. Fails if flushing one fails.
+    fn wait_for_flush(&self) -> Result<()> {
+        let state = &self.state;
+        let mut background = state.background.lock();
+        while !state.version().sealed.is_empty() {
+            state.check_open()?;
+            if let Some(failure) = &background.flush_failure {
+                return Err(failure.clone());
+            }
+            state.changed.wait_for(&mut background, RECHECK);
+        }
+        Ok(())
+    }
+
+    /// Keeps commits that free data from using up the space that flushing and merging them takes:
     /// they wait until what they have freed so far is back.
     fn wait_for_freed_disk(&self, tail: &mut Tail, bytes: u64) -> Result<()> {
-        let (state, deadline) = (&self.state, Instant::now() + FREED_DISK_WAIT);
-        // Once in the log, and once in the table that it is flushed to.
+        let state = &self.state;
+        let deadline = Instant::now() + FREED_DISK_WAIT;
+        // A commit takes space twice: in the log, and in the table that it is flushed to.
         let fits = || {
             let allowance = state.footprint().for_commits(state.version().log_bytes());
             state.reserve.surplus() + allowance as i64 >= 2 * bytes as i64
@@ -143,12 +172,16 @@ impl LsmTree {
             if self.may_end_log() {
                 self.rotate_wal(tail, &WriteBatch::default())?;
             }
-            let mut work = state.background.lock();
-            let is_busy = work.wants_survey || work.is_freeing || work.merge_failure.is_some();
-            if !is_busy && state.version().sealed.is_empty() {
+
+            let mut background = state.background.lock();
+            let may_free_more = background.wants_survey
+                || background.is_freeing
+                || background.merge_failure.is_some()
+                || !state.version().sealed.is_empty();
+            if !may_free_more {
                 break;
             }
-            state.changed.wait_for(&mut work, RECHECK);
+            state.changed.wait_for(&mut background, RECHECK);
         }
         Ok(())
     }
@@ -159,24 +192,18 @@ impl LsmTree {
         !version.active.is_empty() && version.sealed.is_empty()
     }
 
+    /// Appends to the log. If the disk is full, tries again on the reserve and without padding.
     fn append(&self, wal: &mut Wal, commit: u64, batch: &WriteBatch) -> Result<()> {
         let padding = MAX_PADDING
             .min(self.log_limit() / 16)
             .min(self.state.free_disk() / 2);
-        let is_full = |error: &io::Error| {
-            matches!(
-                error.kind(),
-                ErrorKind::StorageFull | ErrorKind::QuotaExceeded
-            )
-        };
-        let appended = match wal.append(commit, batch, padding) {
-            Err(error) if is_full(&error) => self
+        let mut appended = wal.append(commit, batch, padding);
+        if appended.as_ref().is_err_and(is_out_of_space) {
+            let bytes = batch.as_bytes().len() as u64;
+            appended = self
                 .state
-                .borrow_reserve(batch.as_bytes().len() as u64, || {
-                    wal.append(commit, batch, 0)
-                }),
-            outcome => outcome,
-        };
+                .borrow_reserve(bytes, || wal.append(commit, batch, 0));
+        }
         appended.map_err(cannot("commit to", &wal.path))
     }
 
@@ -187,6 +214,13 @@ impl LsmTree {
             self.state.context.folder.path().display()
         ))
     }
+}
+
+fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+    )
 }
 
 impl OrderedMap for LsmTree {
@@ -202,16 +236,19 @@ impl OrderedMap for LsmTree {
                 "a commit may not exceed {most}: send less at once"
             )));
         }
+
         let mut tail = self.tail.lock();
         let tail = tail.as_mut().ok_or_else(closed)?;
         self.state.check_open()?;
         self.wait_for_freed_disk(tail, bytes as u64)?;
+
         let mut active = self.state.version().active.clone();
         let is_long = active.committed() as u64 > self.log_limit() && self.may_end_log();
-        if tail.ended || !active.has_room(batch) || is_long {
+        if tail.must_rotate || !active.has_room(batch) || is_long {
             self.rotate_wal(tail, batch)?;
             active = self.state.version().active.clone();
         }
+
         let commit = active.next_commit();
         if commit == active.first_commit {
             tail.begun = Instant::now();
@@ -219,6 +256,10 @@ impl OrderedMap for LsmTree {
         self.append(&mut tail.wal, commit, batch)?;
         tail.mark.advance(commit);
         active.apply(batch);
+
+        // This costs an `fstatvfs` for each commit, which a count of our own writes cannot replace:
+        // another program may have filled the disk. A commit into the log's padding still succeeds
+        // then, so only measuring makes `check_free_disk` refuse the next one.
         self.state.balance_reserve();
         Ok(())
     }
@@ -230,7 +271,7 @@ impl OrderedMap for LsmTree {
     fn bytes_after(&self, commit: u64) -> u64 {
         let runs = self.state.runs();
         let later = extents::extents(&runs).filter(|extent| extent.last_commit > commit);
-        later.map(extents::Extent::bytes).sum()
+        later.map(Extent::bytes).sum()
     }
 
     fn check_free_disk(&self, bytes: usize) -> Result<()> {
@@ -242,18 +283,16 @@ impl OrderedMap for LsmTree {
 
     fn set_garbage(&self, garbage: Arc<dyn Garbage>) {
         self.has_new_garbage.store(true, Ordering::Relaxed);
-        let mut work = self.state.background.lock();
-        (work.garbage, work.wants_survey) = (garbage, true);
+        let mut background = self.state.background.lock();
+        background.garbage = garbage;
+        background.wants_survey = true;
         self.state.changed.notify_all();
     }
 
     fn damage(&self) -> Vec<Damage> {
         let runs = self.state.runs();
-        let mut all = Vec::from_iter(
-            extents::extents(&runs)
-                .flat_map(|it| it.damage())
-                .map(|it| it.1),
-        );
+        let found = extents::extents(&runs).flat_map(Extent::damage);
+        let mut all: Vec<Damage> = found.map(|found| found.damage).collect();
         all.dedup();
         all
     }
@@ -281,8 +320,10 @@ impl OrderedMap for LsmTree {
     fn health(&self) -> Result<()> {
         self.state.check_open()?;
         self.check_free_disk(0)?;
-        let failure = self.state.background.lock().flush_failure.clone();
-        failure.map_or(Ok(()), Err)
+        match &self.state.background.lock().flush_failure {
+            Some(failure) => Err(failure.clone()),
+            None => Ok(()),
+        }
     }
 
     fn dir(&self) -> PathBuf {
@@ -298,9 +339,14 @@ impl OrderedMap for LsmTree {
 
     fn close(&self) {
         self.state.closing.store(true, Ordering::Relaxed);
+        // This wakes the workers under the lock that they wait with, so that none misses it.
         self.state.change_version(|_| {});
+
+        // The guard lives to the end, so that a second `close` waits for this one.
         let mut workers = self.workers.lock();
-        workers.drain(..).for_each(|worker| drop(worker.join()));
+        for worker in workers.drain(..) {
+            let _ = worker.join();
+        }
         if let Some(mut tail) = self.tail.lock().take() {
             tail.mark.sync();
             tail.wal.trim();

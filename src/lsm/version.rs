@@ -12,9 +12,9 @@ use crate::Result;
 
 #[derive(Clone)]
 pub struct Version {
-    /// The only one that still grows.
+    /// The memtable that takes new commits.
     pub active: Arc<Memtable>,
-    /// Full memtables that are being written to tables.
+    /// Full memtables that are being written to tables, newest first.
     pub sealed: Vec<Arc<Memtable>>,
     pub runs: Arc<Runs>,
 }
@@ -30,6 +30,7 @@ impl Version {
 #[derive(Clone)]
 pub struct TreeSnapshot {
     version: Arc<Version>,
+    /// How much of the active memtable the snapshot sees.
     instant: usize,
 }
 
@@ -41,23 +42,34 @@ impl TreeSnapshot {
         }
     }
 
-    /// `keys` lie within one space.
+    /// Scans the memtables and `runs`. All of `keys` must start with the same byte, since a
+    /// memtable sorts each such space of keys by itself.
     fn merged(&self, keys: KeyRange, runs: &[Run], skips_damage: bool) -> Scan {
         let memtables = self
             .memtables()
-            .flat_map(|(memtable, at)| memtable.scan(&keys.start, at));
+            .flat_map(|(memtable, instant)| memtable.scan(&keys.start, instant));
         let runs = runs
             .iter()
-            .filter_map(|run| Some(run.scan(&keys, skips_damage)? as _));
-        let mut merge = Some(MergingCursor::new(memtables.chain(runs).collect()));
+            .filter_map(|run| Some(run.scan(&keys, skips_damage)? as Box<dyn Cursor>));
+        let mut cursor = Some(MergingCursor::new(memtables.chain(runs).collect()));
         Box::new(std::iter::from_fn(move || {
-            let next = next_live(merge.as_mut()?, &keys.end).transpose();
-            // An error ends the scan, as reading on would skip keys.
-            merge.take_if(|_| !matches!(next, Some(Ok(_))));
+            let next = next_live(cursor.as_mut()?, &keys.end).transpose();
+            // An error ends the scan too, as reading on would skip keys.
+            if !matches!(next, Some(Ok(_))) {
+                cursor = None;
+            }
             next
         }))
     }
 
+    /// Whether a damaged block may hide a newer entry of `key`. A point read fails in that case.
+    fn may_be_hidden_by_damage(&self, key: &[u8]) -> bool {
+        // Any table can answer for the whole store.
+        let any_extent = extents::extents(&self.version.runs).next();
+        any_extent.is_some_and(|it| it.table.has_store_met_damage()) && self.get(key).is_err()
+    }
+
+    /// The memtables, newest first, each with the instant at which to read it.
     fn memtables(&self) -> impl Iterator<Item = (&Arc<Memtable>, usize)> {
         let sealed = self.version.sealed.iter().map(|full| (full, usize::MAX));
         std::iter::once((&self.version.active, self.instant)).chain(sealed)
@@ -69,24 +81,35 @@ impl Snapshot for TreeSnapshot {
         let Version { active, runs, .. } = &*self.version;
         // Memtables and tables hash alike, with the store's salt.
         let wanted = |(index, &key)| Wanted::new(index, key, active.hash(key));
-        let mut wanted = Vec::from_iter(keys.iter().enumerate().map(wanted));
-        let mut found = |index, value: Option<&[u8]>| value.map_or(Ok(()), |it| found(index, it));
+        let mut wanted: Vec<_> = keys.iter().enumerate().map(wanted).collect();
+        // A deletion ends the search for its key, but is not reported.
+        let mut found_entry = |index, value: Option<&[u8]>| match value {
+            Some(value) => found(index, value),
+            None => Ok(()),
+        };
+
         for (memtable, instant) in self.memtables() {
-            wanted.iter().for_each(|key| memtable.prefetch(key.hash()));
-            wanted
-                .iter()
-                .for_each(|key| memtable.prefetch_record(key.hash()));
+            for key in &wanted {
+                memtable.prefetch(key.hash());
+            }
+            for key in &wanted {
+                memtable.prefetch_record(key.hash());
+            }
+            // The keys that this memtable lacks move to the front, and stay wanted.
             let mut kept = 0;
             for nth in 0..wanted.len() {
                 let key = wanted[nth];
                 match memtable.get(key.key, key.hash(), instant) {
-                    Some(value) => found(key.index, value)?,
-                    None => (wanted[kept], kept) = (key, kept + 1),
+                    Some(value) => found_entry(key.index, value)?,
+                    None => {
+                        wanted[kept] = key;
+                        kept += 1;
+                    }
                 }
             }
             wanted.truncate(kept);
         }
-        find_each((runs, runs.len()), wanted, reach, found)
+        find_each(runs, runs.len(), wanted, reach, found_entry)
     }
 
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan {
@@ -95,33 +118,28 @@ impl Snapshot for TreeSnapshot {
 
     fn scan_in_parts(&self, prefix: &[u8], after_commit: u64, parts: usize) -> Vec<Scan> {
         let mut runs = self.version.runs.to_vec();
-        (runs.iter_mut()).for_each(|run| run.extents.retain(|it| it.last_commit > after_commit));
+        for run in &mut runs {
+            run.extents.retain(|it| it.last_commit > after_commit);
+        }
+        let keys = prefix.into()..past_prefix(prefix);
         let starts = extents::extents(&runs).map(|extent| &extent.keys.start[..]);
-        let parts = divide(
-            &(prefix.into()..past_prefix(prefix)),
-            starts.collect(),
-            parts,
-        );
-        parts
+        divide(&keys, starts.collect(), parts)
             .into_iter()
-            .map(|keys| self.merged(keys, &runs, false))
+            .map(|part| self.merged(part, &runs, false))
             .collect()
     }
 
     fn scan_readable(&self, prefix: &[u8], from: &[u8]) -> Scan {
         let snapshot = self.clone();
-        // A point read fails if a damaged block may hide the entry.
-        let is_certain = move |key: &[u8]| {
-            let table = extents::extents(&snapshot.version.runs)
-                .next()
-                .map(|extent| &extent.table);
-            !table.is_some_and(|table| table.has_store_met_damage()) || snapshot.get(key).is_ok()
-        };
         let pairs = self.merged(from.into()..past_prefix(prefix), &self.version.runs, true);
-        Box::new(pairs.filter(move |pair| pair.as_ref().map_or(true, |(key, _)| is_certain(key))))
+        Box::new(pairs.filter(move |pair| match pair {
+            Ok((key, _)) => !snapshot.may_be_hidden_by_damage(key),
+            Err(_) => true,
+        }))
     }
 }
 
+/// The next key below `end` that is not deleted, with its value.
 fn next_live(merge: &mut MergingCursor, end: &[u8]) -> Result<Option<(Slice, Slice)>> {
     while merge.advance()? && merge.key() < end {
         if let Some(value) = merge.value() {

@@ -10,16 +10,25 @@ use crate::lsm::state::State;
 use crate::lsm::{Garbage, Reach};
 
 const SAMPLES: u64 = 4096;
+/// The least distance between two samples, in bytes.
 const MIN_SAMPLE_GAP: u64 = 256;
+/// This many wasteful zones in a row are purged together with the zone on either side.
+const LONG_STRETCH: usize = 4;
 
 /// The ranges in which dead data is judged and purged: about one table of the oldest run each.
+/// Together they cover all keys.
 pub fn zones(state: &State, runs: &[Run]) -> Vec<KeyRange> {
-    let (mut zones, mut start, mut bytes) = (Vec::new(), Vec::new(), 0);
-    let least = state.table_limit().bytes / 2;
-    for extent in runs.last().into_iter().flat_map(|run| &run.extents) {
-        if bytes >= least {
-            let end = extent.keys.start.clone();
-            zones.push(std::mem::replace(&mut start, end.clone())..end);
+    let Some(oldest) = runs.last() else {
+        return vec![keys::everything()];
+    };
+    let least_bytes = state.table_limit().bytes / 2;
+    let mut zones = Vec::new();
+    let mut start = Vec::new();
+    let mut bytes = 0;
+    for extent in &oldest.extents {
+        if bytes >= least_bytes {
+            zones.push(start..extent.keys.start.clone());
+            start = extent.keys.start.clone();
             bytes = 0;
         }
         bytes += extent.bytes();
@@ -28,77 +37,111 @@ pub fn zones(state: &State, runs: &[Run]) -> Vec<KeyRange> {
     zones
 }
 
-/// The ranges that are worth purging. The less room the disk has, the less dead data it takes.
-pub fn survey(state: &State) -> Vec<KeyRange> {
-    let (runs, garbage, used) = (state.runs(), state.garbage(), state.footprint().table_bytes);
-    let one_in = match state.free_disk() {
-        0 => 64,
-        room if room < used / 2 => 8,
-        _ => 3,
-    };
-    let (zones, lost) = (zones(state, &runs), extents::unreadable_ranges(&runs));
-    let mut tallies = vec![(0, 0); zones.len()];
-    let gap = (used / SAMPLES).max(MIN_SAMPLE_GAP);
-    for (place, run) in runs.iter().enumerate() {
-        for extent in run
-            .extents
-            .iter()
-            .take_while(|_| state.check_open().is_ok())
-        {
+/// The ranges to purge. A zone is wasteful if one in `dead_one_in` of its samples is dead.
+pub fn wasteful_ranges(state: &State, dead_one_in: u64) -> Vec<KeyRange> {
+    let runs = state.runs();
+    let zones = zones(state, &runs);
+    let is_wasteful: Vec<bool> = sample_zones(state, &runs, &zones)
+        .iter()
+        .map(|samples| samples.dead > 0 && samples.dead * dead_one_in >= samples.all)
+        .collect();
+    join_zones(&zones, &is_wasteful)
+}
+
+#[derive(Clone, Copy, Default)]
+struct ZoneSamples {
+    all: u64,
+    dead: u64,
+}
+
+/// Samples every extent at even gaps from a random start, and counts the samples of each zone.
+fn sample_zones(state: &State, runs: &Runs, zones: &[KeyRange]) -> Vec<ZoneSamples> {
+    let garbage = state.garbage();
+    let unreadable = extents::unreadable_ranges(runs);
+    let gap = (state.footprint().table_bytes / SAMPLES).max(MIN_SAMPLE_GAP);
+
+    let mut counts = vec![ZoneSamples::default(); zones.len()];
+    for (newer_runs, run) in runs.iter().enumerate() {
+        for extent in &run.extents {
+            if !state.is_open() {
+                return counts;
+            }
             let first = extent.blocks.start + fastrand::u64(..gap);
             for offset in (first..extent.blocks.end).step_by(gap as usize) {
-                if let Some((key, is_dead)) =
-                    sample(state, extent, offset, (&runs, place), &*garbage)
-                    && !lost.iter().any(|lost| lost.contains(&key))
-                    && let Some((all, dead)) =
-                        tallies.get_mut(zones.partition_point(|it| it.end <= key))
-                {
-                    (*all, *dead) = (*all + 1, *dead + u64::from(is_dead));
+                let Some(sample) = sample(state, extent, offset, runs, newer_runs, &*garbage)
+                else {
+                    continue;
+                };
+                if unreadable.iter().any(|range| range.contains(&sample.key)) {
+                    continue;
+                }
+                let zone = zones.partition_point(|zone| zone.end <= sample.key);
+                if let Some(count) = counts.get_mut(zone) {
+                    count.all += 1;
+                    if sample.is_dead {
+                        count.dead += 1;
+                    }
                 }
             }
         }
     }
-    let is_wasteful = |&(all, dead): &(u64, u64)| dead > 0 && dead * one_in >= all;
-    let wasteful = Vec::from_iter(tallies.iter().map(is_wasteful));
-    // Each gap leaves every run with tables to rewrite, so one pass is cheaper than many pieces.
-    if 2 * wasteful.iter().filter(|&&is| is).count() > zones.len() {
+    counts
+}
+
+/// Joins the wasteful zones into ranges to purge.
+fn join_zones(zones: &[KeyRange], is_wasteful: &[bool]) -> Vec<KeyRange> {
+    // Each gap between purges leaves every run with cut tables to rewrite, so if most zones are
+    // wasteful, one pass over everything is cheaper.
+    let wasteful_zones = is_wasteful.iter().filter(|&&is| is).count();
+    if 2 * wasteful_zones > zones.len() {
         return vec![keys::everything()];
     }
-    let (mut ranges, mut start) = (Vec::new(), 0);
-    for stretch in wasteful.chunk_by(|a, b| a == b) {
+
+    let mut ranges = Vec::new();
+    let mut start = 0;
+    for stretch in is_wasteful.chunk_by(|a, b| a == b) {
         let end = start + stretch.len();
-        // A long stretch of dead data ends somewhere inside the zones beside it.
-        let margin = usize::from(stretch.len() >= 4);
-        let (first, last) = (
-            start.saturating_sub(margin),
-            (end + margin).min(zones.len()) - 1,
-        );
-        ranges.extend(stretch[0].then(|| zones[first].start.clone()..zones[last].end.clone()));
+        if is_wasteful[start] {
+            // A long stretch of dead data ends somewhere inside the zones beside it.
+            let margin = if stretch.len() >= LONG_STRETCH { 1 } else { 0 };
+            let first = start.saturating_sub(margin);
+            let last = (end + margin).min(zones.len()) - 1;
+            ranges.push(zones[first].start.clone()..zones[last].end.clone());
+        }
         start = end;
     }
     keys::coalesce(ranges)
 }
 
-/// The key of the entry at `offset`, and whether that entry is dead. Damage yields no sample.
+struct SampledEntry {
+    key: Vec<u8>,
+    is_dead: bool,
+}
+
+/// The entry at `offset` in the extent's table, which the first `newer_runs` of `runs` may hide.
+/// Damage yields no sample, nor does an entry that was cut off the extent.
 fn sample(
     state: &State,
     extent: &Extent,
     offset: u64,
-    newer: (&Runs, usize),
+    runs: &Runs,
+    newer_runs: usize,
     garbage: &dyn Garbage,
-) -> Option<(Vec<u8>, bool)> {
-    let entry = extent.table.entry_at(offset).ok();
-    let (key, value) = entry.filter(|(key, _)| extent.keys.contains(key))?;
+) -> Option<SampledEntry> {
+    let (key, value) = extent.table.entry_at(offset).ok()?;
+    if !extent.keys.contains(&key) {
+        return None;
+    }
     let mut is_dead = is_dead(garbage, &key, value.as_deref());
     if !is_dead {
         let wanted = vec![Wanted::new(0, &key, state.context.hash(&key))];
-        let hidden = find_each(newer, wanted, Reach::Disk, |_, _| {
+        let found_newer = |_, _: Option<&[u8]>| {
             is_dead = true;
             Ok(())
-        });
-        hidden.ok()?;
+        };
+        find_each(runs, newer_runs, wanted, Reach::Disk, found_newer).ok()?;
     }
-    Some((key, is_dead))
+    Some(SampledEntry { key, is_dead })
 }
 
 /// Whether an entry is dead even if no newer one hides it.

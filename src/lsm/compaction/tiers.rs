@@ -5,30 +5,29 @@ use std::ops::Range;
 /// Fewer runs than this are not worth merging.
 pub const WIDTH: usize = 4;
 
-/// The same while flushes follow each other closely. A bulk load then rewrites its keys less often.
+/// The width while flushes follow each other closely, so that a bulk load rewrites its keys less.
 pub const BULK_WIDTH: usize = 8;
 
-/// Picks neighbours to merge, from sizes listed newest first. A run that has nothing to give has
-/// the size 0, and one that is smaller than `least` counts as that large.
+/// Picks at least `least_width` neighbours to merge, from sizes listed newest first. A run that has
+/// nothing to give has the size 0, and does not count towards the width. The newest run of a group
+/// counts as at least `least_size`.
 ///
 /// A run joins the newer ones once they together are about its size. So a key is rewritten once
 /// for each doubling of the store, at most, and the number of runs grows as slowly.
-pub fn choose(sizes: &[u64], least: u64, least_width: usize) -> Option<Range<usize>> {
-    (0..sizes.len()).find_map(|start| {
-        let mut total = sizes[start].max(least);
-        let joins = |&&size: &&u64| {
-            size <= total + total / 4 && {
-                total += size;
-                true
-            }
-        };
-        let group = start..start + 1 + sizes[start + 1..].iter().take_while(joins).count();
-        let width = sizes[group.clone()]
-            .iter()
-            .filter(|&&size| size > 0)
-            .count();
-        (width >= least_width).then_some(group)
-    })
+pub fn choose(sizes: &[u64], least_size: u64, least_width: usize) -> Option<Range<usize>> {
+    for start in 0..sizes.len() {
+        let mut total = sizes[start].max(least_size);
+        let mut end = start + 1;
+        while end < sizes.len() && sizes[end] <= total + total / 4 {
+            total += sizes[end];
+            end += 1;
+        }
+        let width = sizes[start..end].iter().filter(|&&size| size > 0).count();
+        if width >= least_width {
+            return Some(start..end);
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -37,7 +36,9 @@ mod tests {
 
     #[test]
     fn runs_stay_few_and_keys_are_rewritten_seldom() {
-        let (mut sizes, mut flushed, mut rewritten) = (Vec::new(), 0, 0);
+        let mut sizes = Vec::new();
+        let mut flushed = 0;
+        let mut rewritten = 0;
         let mut rng = fastrand::Rng::with_seed(3);
         for _ in 0..2000 {
             let size = if rng.u8(..) < 20 {

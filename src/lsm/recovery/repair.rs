@@ -16,19 +16,23 @@ use crate::lsm::files::damage::{Damage, Loss};
 use crate::lsm::files::folder::{self, Folder, LOG, TABLE, cannot};
 use crate::lsm::log::mark::Mark;
 use crate::lsm::reserve::Footprint;
-use crate::lsm::run::extents::{self, Extent, Run};
+use crate::lsm::run::extents::{self, Extent, ExtentDamage, Run};
 use crate::lsm::run::manifest::{FORMAT, ManifestText};
+use crate::lsm::run::unreadable;
 use crate::lsm::run::writer::{RunWriter, TableLimit};
-use crate::lsm::table::TableCursor;
+use crate::lsm::table::{TableContext, TableCursor};
 use crate::{Error, Result};
 
-/// Takes the bytes that have been read, and their total.
+/// While a table is read, progress is reported after this many entries.
+const ENTRIES_PER_REPORT: u64 = 100_000;
+
+/// Takes the number of bytes that have been read, and the number to read in all.
 pub type Progress<'a> = &'a dyn Fn(u64, u64);
 
 pub struct Repair<'a> {
     pub options: LsmOptions,
     pub progress: Progress<'a>,
-    /// Hears of each piece of damage before anything is changed on its account.
+    /// Called with each piece of damage before anything is changed on its account.
     pub report: &'a mut dyn FnMut(&Damage) -> Result<()>,
     /// Whether a key is better lost than taken back to an older value.
     pub prefers_loss: fn(&[u8]) -> bool,
@@ -36,22 +40,26 @@ pub struct Repair<'a> {
 
 /// Reads every file, and changes nothing.
 pub fn verify(folder: &Arc<Folder>, progress: Progress<'_>) -> Result<Vec<Damage>> {
-    let (text, damaged_manifest) = match read_manifest(folder) {
+    let manifest = match read_manifest(folder) {
+        Ok(manifest) => manifest,
         Err(error) => return Ok(vec![Damage::from_error(error, Loss::Commits)?]),
-        Ok(read) => read,
     };
-    let contents = ScannedFolder::read(folder, &text, false)?;
-    read_tables(&contents.runs, progress)?;
-    let in_tables = extents::extents(&contents.runs).flat_map(Extent::damage);
-    let mut all = Vec::from_iter(damaged_manifest.into_iter().chain(contents.damage));
-    all.extend(in_tables.map(|(_, damage)| damage));
+    let scanned = ScannedFolder::read(folder, &manifest.text, false)?;
+    read_tables(&scanned.runs, progress)?;
+
+    let mut all = scanned.damage;
+    if let Some(damage) = manifest.damage {
+        all.insert(0, damage);
+    }
+    let in_tables = extents::extents(&scanned.runs).flat_map(Extent::damage);
+    all.extend(in_tables.map(|found| found.damage));
     all.dedup();
     Ok(all)
 }
 
 /// Makes the folder sound, and keeps the damaged files in [`Folder::damaged`].
 pub fn repair(folder: &Arc<Folder>, how: Repair<'_>) -> Result<()> {
-    let (text, damaged_manifest) = read_manifest(folder).map_err(|error| match error {
+    let manifest = read_manifest(folder).map_err(|error| match error {
         Error::Damaged { file, detail } => Error::Conflict(format!(
             "{} is damaged or missing ({detail}) and has no sound copy, so the tables cannot be \
              read: run `firstseen restore` with a backup into an empty folder",
@@ -59,46 +67,34 @@ pub fn repair(folder: &Arc<Folder>, how: Repair<'_>) -> Result<()> {
         )),
         other => other,
     })?;
-    let mut contents = ScannedFolder::read(folder, &text, true)?;
-    read_tables(&contents.runs, how.progress)?;
-    let mut found = std::mem::take(&mut contents.damage);
-    if let Some(damage) = damaged_manifest {
-        // The copy may be older than the manifest was, and the next start would delete these.
-        for id in contents.unlisted_tables()? {
+    let mut scanned = ScannedFolder::read(folder, &manifest.text, true)?;
+    read_tables(&scanned.runs, how.progress)?;
+
+    let mut found = std::mem::take(&mut scanned.damage);
+    if let Some(damage) = manifest.damage {
+        // The copy may be older than the manifest was, and the next start would delete the tables
+        // that it does not list.
+        for id in scanned.unlisted_tables()? {
             keep(folder, &folder.numbered(id, TABLE))?;
         }
         found.insert(0, damage);
     }
-
-    let is_damaged =
-        |extent: &Extent| extent.table.has_flaws() || extent.table.check_length().is_err();
-    if found.is_empty() && !extents::extents(&contents.runs).any(is_damaged) {
+    if found.is_empty() && !extents::extents(&scanned.runs).any(is_damaged) {
         return Ok(());
     }
-    folder::remove(&folder.reserve())?;
 
-    let (old, free) = (
-        contents.runs.clone(),
-        folder.free_bytes().unwrap_or(u64::MAX),
-    );
-    let used = Footprint::of(&old).table_bytes;
-    let limit = TableLimit::new(used, free, how.options);
-    // Oldest first, so that the runs under a damaged block are sound when it is their turn.
-    for place in (0..old.len()).rev() {
-        for extent in &old[place].extents {
-            if is_damaged(extent) {
-                let older = &contents.runs[place + 1..];
-                let mut writer = RunWriter::new(&contents.context, limit, older.is_empty());
-                let doubt = |key: &[u8]| {
-                    let may_hold = extent.table.may_hold(contents.context.hash(key))?;
-                    Some(may_hold && (how.prefers_loss)(key))
-                };
-                found.extend(salvage(extent, older, doubt, &mut writer)?);
-                contents.runs[place].replace(&extent.keys, writer.finish(&extent.keys)?);
-            }
-        }
-    }
+    folder::remove(&folder.reserve())?;
+    let old = scanned.runs.clone();
+    let free = folder.free_bytes().unwrap_or(u64::MAX);
+    let limit = TableLimit::new(Footprint::of(&old).table_bytes, free, how.options);
+    found.extend(rewrite_damaged_extents(
+        &mut scanned,
+        &old,
+        limit,
+        how.prefers_loss,
+    )?);
     found.dedup();
+
     for damage in &found {
         keep(folder, &damage.file)?;
         (how.report)(damage)?;
@@ -108,47 +104,49 @@ pub fn repair(folder: &Arc<Folder>, how: Repair<'_>) -> Result<()> {
             keep(folder, &folder.numbered(first, LOG))?;
         }
     }
-    contents.flush_logs(limit, contents.format < FORMAT)?;
-    Mark::create(folder, contents.context.salt, contents.last_commit)?;
-    contents.commit(&old)
+
+    scanned.flush_logs(limit, scanned.format < FORMAT)?;
+    Mark::create(folder, scanned.context.salt, scanned.last_commit)?;
+    scanned.commit(&old)
 }
 
-/// The manifest, or else its copy and what is wrong with the manifest.
-fn read_manifest(folder: &Folder) -> Result<(ManifestText, Option<Damage>)> {
+fn is_damaged(extent: &Extent) -> bool {
+    extent.table.has_flaws() || extent.table.check_length().is_err()
+}
+
+struct UsableManifest {
+    text: ManifestText,
+    /// What is wrong with the manifest, if `text` had to come from its copy.
+    damage: Option<Damage>,
+}
+
+fn read_manifest(folder: &Folder) -> Result<UsableManifest> {
     match ManifestText::read(&folder.manifest()) {
-        Ok(text) => Ok((text, None)),
+        Ok(text) => Ok(UsableManifest { text, damage: None }),
         Err(error) => {
-            let damage = Damage::from_error(error.clone(), Loss::Nothing)?;
-            let copy = ManifestText::read(&folder.manifest_copy()).map_err(|_| error)?;
-            Ok((copy, Some(damage)))
+            let damage = Some(Damage::from_error(error.clone(), Loss::Nothing)?);
+            let text = ManifestText::read(&folder.manifest_copy()).map_err(|_| error)?;
+            Ok(UsableManifest { text, damage })
         }
     }
 }
 
 /// Reads all that is in use, so that each table knows its flaws.
 fn read_tables(runs: &[Run], progress: Progress<'_>) -> Result<()> {
-    let (total, mut done) = (Footprint::of(runs).table_bytes, 0);
+    let total = Footprint::of(runs).table_bytes;
+    let mut done = 0;
     for extent in extents::extents(runs) {
         extent.table.check_summary();
+        let reached = |offset| progress(done + offset - extent.blocks.start, total);
         let mut keys = extent.keys.clone();
-        while !keys.is_empty() {
-            let mut entries = TableCursor::new(extent.table.clone(), keys.clone());
-            let mut read_all = || {
-                for count in 0u64.. {
-                    if !entries.advance()? {
-                        break;
-                    } else if count % 100_000 == 0 {
-                        progress(done + entries.offset() - extent.blocks.start, total);
-                    }
-                }
-                Ok::<_, Error>(())
-            };
-            let Err(error) = read_all() else { break };
-            let lost = extent
-                .unreadable_ranges()
-                .into_iter()
-                .find(|lost| lost.end > keys.start);
-            keys.start = lost.ok_or(error)?.end;
+        while !keys.is_empty()
+            && let Err(error) = read_entries(extent, &keys, reached)
+        {
+            // If a damaged block was the cause, its table now knows of it. Go on behind it.
+            match unreadable::next_range(&extent.unreadable_ranges(), &keys.start) {
+                Some(range) => keys.start = range.end.clone(),
+                None => return Err(error),
+            }
         }
         done += extent.bytes();
         progress(done, total);
@@ -156,61 +154,139 @@ fn read_tables(runs: &[Run], progress: Progress<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Writes what can be had of an extent, and returns its damage.
-///
-/// A lost block may have deleted or replaced an entry of the `older` runs. Where `doubt` says that
-/// it may have, that key is deleted. Where it cannot tell, the older entry stays.
-fn salvage(
-    extent: &Extent,
-    older: &[Run],
-    doubt: impl Fn(&[u8]) -> Option<bool>,
-    writer: &mut RunWriter,
+/// Reads a range of an extent, and now and then tells `reached` the offset in the file.
+fn read_entries(extent: &Extent, keys: &KeyRange, reached: impl Fn(u64)) -> Result<()> {
+    let mut entries = TableCursor::new(extent.table.clone(), keys.clone());
+    let mut count = 0;
+    while entries.advance()? {
+        if count % ENTRIES_PER_REPORT == 0 {
+            reached(entries.offset());
+        }
+        count += 1;
+    }
+    Ok(())
+}
+
+/// Replaces each damaged extent in `scanned.runs`, of which `old` is a copy. Returns their damage.
+fn rewrite_damaged_extents(
+    scanned: &mut ScannedFolder,
+    old: &[Run],
+    limit: TableLimit,
+    prefers_loss: fn(&[u8]) -> bool,
 ) -> Result<Vec<Damage>> {
-    let copy = |writer: &mut RunWriter, keys: KeyRange| match keys.is_empty() {
-        true => Ok(()),
-        false => writer.add_all(&mut TableCursor::new(extent.table.clone(), keys)),
-    };
-    let (mut flaws, mut next) = (Vec::from_iter(extent.damage()), extent.keys.start.clone());
-    flaws.sort_by_key(|(place, _)| place.start);
-    let mut found: Vec<Damage> = Vec::new();
-    for (place, mut damage) in flaws {
-        if let Loss::Keys(lost) = damage.loss.clone() {
-            copy(
-                writer,
-                std::mem::replace(&mut next, lost.end.clone())..lost.start.clone(),
-            )?;
-            if let Some(block) = extent.table.mended_block(place) {
-                let (mut reader, mut key) = (BlockReader::default(), Vec::new());
-                while let Ok(Some(_)) = reader.step_key(&block, &mut key) {
-                    if lost.contains(&key) {
-                        writer.add(&key, reader.value(&block))?;
-                    }
-                }
+    let mut found = Vec::new();
+    // Oldest first, so that the runs under a damaged block are sound when it is their turn.
+    for (place, run) in old.iter().enumerate().rev() {
+        for extent in run.extents.iter().filter(|extent| is_damaged(extent)) {
+            let older = &scanned.runs[place + 1..];
+            let mut salvage = Salvage {
+                extent,
+                older,
+                context: &scanned.context,
+                prefers_loss,
+                writer: RunWriter::new(&scanned.context, limit, older.is_empty()),
+            };
+            found.extend(salvage.write_all()?);
+            let written = salvage.writer.finish(&extent.keys)?;
+            scanned.runs[place].replace(&extent.keys, written);
+        }
+    }
+    Ok(found)
+}
+
+/// Writes what can be saved of one damaged extent.
+struct Salvage<'a> {
+    extent: &'a Extent,
+    /// The runs under the extent's own.
+    older: &'a [Run],
+    context: &'a TableContext,
+    prefers_loss: fn(&[u8]) -> bool,
+    writer: RunWriter,
+}
+
+impl Salvage<'_> {
+    /// Returns the extent's damage, with what each piece has cost in the end.
+    fn write_all(&mut self) -> Result<Vec<Damage>> {
+        let mut flaws = self.extent.damage();
+        flaws.sort_by_key(|flaw| flaw.place.start);
+
+        let mut found: Vec<Damage> = Vec::new();
+        let mut next_key = self.extent.keys.start.clone();
+        for ExtentDamage { place, mut damage } in flaws {
+            let Loss::Keys(unreadable) = damage.loss.clone() else {
+                found.push(damage);
+                continue;
+            };
+            self.copy_sound(next_key..unreadable.start.clone())?;
+            next_key = unreadable.end.clone();
+
+            if let Some(block) = self.extent.table.mended_block(place) {
+                self.copy_mended(&block, &unreadable)?;
                 damage.loss = Loss::Nothing;
             } else {
-                let mut hidden = extents::merged(older, &lost);
-                while hidden.advance()? {
-                    match doubt(hidden.key()) {
-                        Some(true) => writer.add(hidden.key(), None)?,
-                        Some(false) => {}
-                        None => damage.loss = Loss::Changes(lost.clone()),
-                    }
-                }
-                // Neighbouring blocks make one loss.
+                damage.loss = self.give_up(&unreadable)?;
                 if let Some(earlier) = found.last_mut()
-                    && let (Loss::Keys(last), Loss::Keys(_)) | (Loss::Changes(last), _) =
-                        (&mut earlier.loss, &damage.loss)
-                    && let [joined] = &keys::coalesce(vec![last.clone(), lost])[..]
+                    && join_losses(&mut earlier.loss, &damage.loss, unreadable)
                 {
-                    *last = joined.clone();
                     continue;
                 }
             }
+            found.push(damage);
         }
-        found.push(damage);
+        self.copy_sound(next_key..self.extent.keys.end.clone())?;
+        Ok(found)
     }
-    copy(writer, next..extent.keys.end.clone())?;
-    Ok(found)
+
+    fn copy_sound(&mut self, keys: KeyRange) -> Result<()> {
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let mut entries = TableCursor::new(self.extent.table.clone(), keys);
+        self.writer.add_all(&mut entries)
+    }
+
+    fn copy_mended(&mut self, block: &[u8], keys: &KeyRange) -> Result<()> {
+        let mut reader = BlockReader::default();
+        let mut key = Vec::new();
+        while let Ok(Some(_)) = reader.step_key(block, &mut key) {
+            if keys.contains(&key) {
+                self.writer.add(&key, reader.value(block))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives up a block that cannot be mended, and returns what that costs.
+    ///
+    /// The block may have deleted or replaced an entry of the older runs. If the table's filter
+    /// says so, and the key is better lost, the key is deleted. If the filter cannot be read, the
+    /// older entry stays.
+    fn give_up(&mut self, keys: &KeyRange) -> Result<Loss> {
+        let mut loss = Loss::Keys(keys.clone());
+        let mut older = extents::merged(self.older, keys);
+        while older.advance()? {
+            let key = older.key();
+            match self.extent.table.may_hold(self.context.hash(key)) {
+                Some(true) if (self.prefers_loss)(key) => self.writer.add(key, None)?,
+                Some(_) => {}
+                None => loss = Loss::Changes(keys.clone()),
+            }
+        }
+        Ok(loss)
+    }
+}
+
+/// Neighbouring blocks make one loss. Extends `earlier` over `keys`, the range of the `later` loss,
+/// if the two touch and `earlier` is at least as grave. Returns whether it did.
+fn join_losses(earlier: &mut Loss, later: &Loss, keys: KeyRange) -> bool {
+    let ((Loss::Keys(range), Loss::Keys(_)) | (Loss::Changes(range), _)) = (earlier, later) else {
+        return false;
+    };
+    let [joined] = &keys::coalesce(vec![range.clone(), keys])[..] else {
+        return false;
+    };
+    *range = joined.clone();
+    true
 }
 
 /// Gives a file a second name among the damaged ones, unless it is missing.
@@ -221,6 +297,8 @@ fn keep(folder: &Folder, file: &Path) -> Result<()> {
     if !file.exists() || kept.exists() || file == folder.mark() {
         return Ok(());
     }
-    let linked = fs::hard_link(file, &kept).or_else(|_| fs::copy(file, &kept).map(drop));
-    linked.map_err(cannot("create", &kept))
+    if fs::hard_link(file, &kept).is_err() {
+        fs::copy(file, &kept).map_err(cannot("create", &kept))?;
+    }
+    Ok(())
 }

@@ -22,18 +22,25 @@ pub struct Extent {
     pub keys: KeyRange,
     /// Whether the table may have entries outside `keys`.
     pub is_cut: bool,
-    /// Where the blocks for those keys are.
+    /// Where the blocks for `keys` are in the file.
     pub blocks: Range<u64>,
     /// No later commit wrote any of its entries.
     pub last_commit: u64,
-    /// There if the memory for indexes allows.
+    /// The table's index and filter, if the memory for indexes allows.
     pub cached_index: Option<Arc<CachedIndex>>,
+}
+
+/// A damaged part of a table. A loss of keys is limited to the range of one extent.
+pub struct ExtentDamage {
+    /// Where the part is in the file.
+    pub place: Range<u64>,
+    pub damage: Damage,
 }
 
 impl Extent {
     pub fn new(table: Arc<SsTable>, keys: KeyRange, is_cut: bool) -> Self {
         let all = 0..table.meta.block_bytes;
-        // The blocks only weigh the extent, so a guess will do where the index fails.
+        // `blocks` only gives the extent's size, so a guess will do where the index fails.
         let find = |key| table.find(key).ok().flatten();
         let blocks = if is_cut {
             let start = find(&keys.start).map_or(all.end, |first| first.start);
@@ -56,24 +63,34 @@ impl Extent {
     }
 
     /// The table's known damage that matters to this extent.
-    pub fn damage(&self) -> impl Iterator<Item = (Range<u64>, Damage)> {
-        self.table.flaws().into_iter().filter_map(|mut flaw| {
-            if let Loss::Keys(lost) = &mut flaw.damage.loss {
-                *lost = keys::overlap(lost, &self.keys)?;
+    pub fn damage(&self) -> Vec<ExtentDamage> {
+        let mut found = Vec::new();
+        for flaw in self.table.flaws() {
+            let mut damage = flaw.damage;
+            if let Loss::Keys(unreadable) = &mut damage.loss {
+                let Some(within_extent) = keys::overlap(unreadable, &self.keys) else {
+                    continue;
+                };
+                *unreadable = within_extent;
             }
-            Some((flaw.place, flaw.damage))
-        })
+            let place = flaw.place;
+            found.push(ExtentDamage { place, damage });
+        }
+        found
     }
 
-    /// The ranges of its damaged blocks.
+    /// The key ranges of the extent's damaged blocks, in order and without overlaps.
     pub fn unreadable_ranges(&self) -> Vec<KeyRange> {
-        let lost = self.damage().filter_map(|(_, damage)| match damage.loss {
-            Loss::Keys(keys) => Some(keys),
-            _ => None,
-        });
-        keys::coalesce(lost.collect())
+        let mut ranges = Vec::new();
+        for found in self.damage() {
+            if let Loss::Keys(range) = found.damage.loss {
+                ranges.push(range);
+            }
+        }
+        keys::coalesce(ranges)
     }
 
+    /// This extent, cut down to `keys`.
     pub fn part(&self, keys: KeyRange) -> Self {
         Self {
             last_commit: self.last_commit,
@@ -85,9 +102,9 @@ impl Extent {
 
 #[derive(Clone)]
 pub struct Run {
-    /// Not stored. A newer run has a higher one.
+    /// A newer run has a higher id. Ids are not stored.
     pub id: u64,
-    /// In order of key.
+    /// In order of key, and without overlaps.
     pub extents: Vec<Extent>,
 }
 
@@ -96,7 +113,8 @@ impl Run {
         &self.extents[self.places_of(keys)]
     }
 
-    /// The cursor lets go of each table once it has passed it.
+    /// A cursor over `keys`, unless the run has nothing there. The cursor lets go of each table
+    /// once it has passed it.
     pub fn scan(&self, keys: &KeyRange, skips_damage: bool) -> Option<Box<RunCursor>> {
         let part = |extent: &Extent| {
             let keys = keys::overlap(&extent.keys, keys)?;
@@ -112,33 +130,69 @@ impl Run {
         }))
     }
 
-    /// Puts `new`, which lie within `keys`, in the place of what it has there.
-    pub fn replace(&mut self, keys: &KeyRange, new: impl IntoIterator<Item = Extent>) {
+    /// Puts the `new` extents, which lie within `keys`, in the place of what the run has there.
+    pub fn replace(&mut self, keys: &KeyRange, mut new: Vec<Extent>) {
         let places = self.places_of(keys);
         let old = &self.extents[places.clone()];
-        let before = old.first().filter(|first| first.keys.start < keys.start);
-        let before = before.map(|first| first.part(first.keys.start.clone()..keys.start.clone()));
-        let after = old.last().filter(|last| last.keys.end > keys.end);
-        let after = after.map(|last| last.part(keys.end.clone()..last.keys.end.clone()));
-        self.extents
-            .splice(places, before.into_iter().chain(new).chain(after));
+        // The extents at either end keep their parts outside `keys`.
+        if let Some(first) = old.first()
+            && first.keys.start < keys.start
+        {
+            new.insert(0, first.part(first.keys.start.clone()..keys.start.clone()));
+        }
+        if let Some(last) = old.last()
+            && last.keys.end > keys.end
+        {
+            new.push(last.part(keys.end.clone()..last.keys.end.clone()));
+        }
+        self.extents.splice(places, new);
+        self.assert_ordered();
     }
 
-    fn places_of(&self, keys: &KeyRange) -> Range<usize> {
-        let first = (self.extents).partition_point(|extent| extent.keys.end <= keys.start);
-        first..first + self.extents[first..].partition_point(|extent| extent.keys.start < keys.end)
+    /// Every search of a run relies on this order. A manifest that breaks it is refused when it is
+    /// read, so only a bug can break it here.
+    #[track_caller]
+    pub fn assert_ordered(&self) {
+        assert!(
+            are_ordered(self.extents.iter().map(|extent| &extent.keys)),
+            "a run's extents must be in order of key, not empty, and without overlaps"
+        );
     }
+
+    /// The places of the extents that overlap `keys`.
+    fn places_of(&self, keys: &KeyRange) -> Range<usize> {
+        let extents = &self.extents;
+        let first = extents.partition_point(|extent| extent.keys.end <= keys.start);
+        let count = extents[first..].partition_point(|extent| extent.keys.start < keys.end);
+        first..first + count
+    }
+}
+
+/// Whether no range is empty, and each starts at or after the end of the one before.
+pub fn are_ordered<'a>(ranges: impl IntoIterator<Item = &'a KeyRange>) -> bool {
+    let mut previous_end: &[u8] = &[];
+    for range in ranges {
+        if range.is_empty() || *range.start < *previous_end {
+            return false;
+        }
+        previous_end = &range.end;
+    }
+    true
 }
 
 /// A store's runs, newest first, ready to be searched.
 pub struct Runs {
     runs: Vec<Run>,
-    /// Of the ends of each run's extents.
+    /// For each run, a search structure over the ends of its extents.
     ends: Vec<Fences>,
 }
 
 impl Runs {
     pub fn new(runs: Vec<Run>) -> Arc<Self> {
+        debug_assert!(
+            runs.is_sorted_by(|newer, older| newer.id > older.id),
+            "merges find their runs by id, so ids must fall from the newest run to the oldest"
+        );
         let ends = |run: &Run| Fences::new(run.extents.len(), |nth| &run.extents[nth].keys.end);
         let ends = runs.iter().map(ends).collect();
         Arc::new(Self { runs, ends })
@@ -147,7 +201,8 @@ impl Runs {
     /// The first extent of the run at `place` that ends above `key`.
     #[inline]
     pub fn reaching(&self, place: usize, key: &[u8]) -> Option<&Extent> {
-        let (extents, ends) = (&self.runs[place].extents, &self.ends[place]);
+        let extents = &self.runs[place].extents;
+        let ends = &self.ends[place];
         let ties = ends.ties(ends.begin(key), key);
         extents.get(ties.count_up_to(key, |nth| &extents[nth].keys.end))
     }
@@ -165,18 +220,15 @@ pub fn extents(runs: &[Run]) -> impl Iterator<Item = &Extent> {
     runs.iter().flat_map(|run| &run.extents)
 }
 
-/// The ranges of the blocks that are known to be damaged.
+/// The key ranges of the blocks that are known to be damaged, in order and without overlaps.
 pub fn unreadable_ranges(runs: &[Run]) -> Vec<KeyRange> {
     keys::coalesce(extents(runs).flat_map(Extent::unreadable_ranges).collect())
 }
 
 /// A cursor over what `runs` have in a range.
 pub fn merged(runs: &[Run], keys: &KeyRange) -> MergingCursor<RunCursor> {
-    MergingCursor::new(
-        runs.iter()
-            .filter_map(|run| run.scan(keys, false))
-            .collect(),
-    )
+    let cursors = runs.iter().filter_map(|run| run.scan(keys, false));
+    MergingCursor::new(cursors.collect())
 }
 
 /// Puts a new run on top of `runs`, which are listed newest first.
@@ -186,9 +238,11 @@ pub fn push_newest(runs: &mut Vec<Run>, extents: Vec<Extent>) {
     runs.insert(0, Run { id, extents });
 }
 
+/// Reads a range of a run, one table after another.
 pub struct RunCursor {
     skips_damage: bool,
     present: TableCursor,
+    /// The tables still to read, each with the range to read of it.
     ahead: VecDeque<(Arc<SsTable>, KeyRange)>,
 }
 

@@ -26,24 +26,23 @@ const STALL_READS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Wanted<'a> {
-    /// What the caller knows it by.
+    /// The key's index in the caller's list.
     pub index: usize,
     pub key: &'a [u8],
     hash: u64,
-    /// The newer runs do not have it.
+    /// The first run that may have the key. The newer ones do not.
     next_run: usize,
 }
 
 impl<'a> Wanted<'a> {
-    /// `hash` is under the store's salt.
+    /// `hash` is the key's hash, seeded with the store's salt.
     #[inline]
     pub fn new(index: usize, key: &'a [u8], hash: u64) -> Self {
-        let next_run = 0;
         Self {
             index,
             key,
             hash,
-            next_run,
+            next_run: 0,
         }
     }
 
@@ -53,16 +52,33 @@ impl<'a> Wanted<'a> {
     }
 }
 
+/// A key, and the next extent that may hold it.
+struct FilterHit<'a> {
+    wanted: Wanted<'a>,
+    extent: &'a Extent,
+    /// The search of the extent's cached index, if it has one.
+    search: Search,
+}
+
+/// A key, and the block that may hold it.
 struct BlockRead<'a> {
     wanted: Wanted<'a>,
     table: &'a SsTable,
     place: Range<u64>,
 }
 
+impl BlockRead<'_> {
+    #[inline]
+    fn is_of_same_block(&self, other: &Self) -> bool {
+        self.place == other.place && ptr::eq(self.table, other.table)
+    }
+}
+
 /// Calls `found` with the newest entry that the first `depth` runs have for each key; `None` is a
-/// deletion. Returns the keys that are out of `reach`.
+/// deletion. Returns the indexes of the keys that are out of `reach`.
 pub fn find_each<'a>(
-    (runs, depth): (&'a Runs, usize),
+    runs: &'a Runs,
+    depth: usize,
     wanted: Vec<Wanted<'a>>,
     reach: Reach,
     found: impl FnMut(usize, Option<&[u8]>) -> Result<()>,
@@ -95,24 +111,31 @@ struct Lookup<'a, F> {
 impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
     /// Takes the wanted keys, and gives each one's next block.
     fn find_blocks(&mut self) -> Result<Vec<BlockRead<'a>>> {
-        let candidates = self.pass_filters();
-        let ties = Vec::from_iter(candidates.iter().map(|(wanted, extent, search)| {
-            let summary = extent.cached_index.as_ref();
-            summary.map_or_else(Ties::default, |summary| summary.narrow(*search, wanted.key))
-        }));
+        let hits = self.pass_filters();
+        let ties: Vec<Ties> = hits
+            .iter()
+            .map(|hit| match &hit.extent.cached_index {
+                Some(index) => index.narrow(hit.search, hit.wanted.key),
+                None => Ties::default(),
+            })
+            .collect();
         let prefetch = |nth: usize| {
-            let summary = candidates
-                .get(nth)
-                .and_then(|it| it.1.cached_index.as_ref());
-            summary.inspect(|summary| summary.prefetch_groups(&ties[nth]));
+            if let Some(hit) = hits.get(nth)
+                && let Some(index) = &hit.extent.cached_index
+            {
+                index.prefetch_groups(&ties[nth]);
+            }
         };
-        (0..AHEAD).for_each(prefetch);
-        let mut reads = Vec::with_capacity(candidates.len());
-        for (nth, (&(wanted, extent, _), ties)) in candidates.iter().zip(&ties).enumerate() {
+        for nth in 0..AHEAD {
+            prefetch(nth);
+        }
+
+        let mut reads = Vec::with_capacity(hits.len());
+        for (nth, (&FilterHit { wanted, extent, .. }, ties)) in hits.iter().zip(&ties).enumerate() {
             prefetch(nth + AHEAD);
             let table = &*extent.table;
             let place = match &extent.cached_index {
-                Some(summary) => table.parsed(summary.find(ties, wanted.key))?,
+                Some(index) => table.parsed(index.find(ties, wanted.key))?,
                 None => table.find(wanted.key)?,
             };
             match place {
@@ -127,19 +150,25 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
         Ok(reads)
     }
 
-    /// Takes the wanted keys, and gives the next extent that may hold each, with the search of
-    /// its summary begun.
-    fn pass_filters(&mut self) -> Vec<(Wanted<'a>, &'a Extent, Search)> {
-        let mut candidates = Vec::with_capacity(self.wanted.len());
+    /// Takes the wanted keys, and gives the next extent that may hold each. A key that no run may
+    /// hold is dropped.
+    fn pass_filters(&mut self) -> Vec<FilterHit<'a>> {
+        let mut hits = Vec::with_capacity(self.wanted.len());
         let mut extents = Vec::with_capacity(self.wanted.len());
         for run in 0..self.depth {
+            // First find each key's extent in this run, and start fetching its filter.
             extents.extend(self.wanted.iter().map(|wanted| {
-                let extent =
-                    (wanted.next_run <= run).then(|| self.runs.reaching(run, wanted.key))??;
-                (extent.cached_index.as_ref())
-                    .inspect(|summary| summary.prefetch_filter(wanted.hash));
+                if run < wanted.next_run {
+                    return None;
+                }
+                let extent = self.runs.reaching(run, wanted.key)?;
+                if let Some(index) = &extent.cached_index {
+                    index.prefetch_filter(wanted.hash);
+                }
                 Some(extent)
             }));
+
+            // Then ask the filters. A key stays wanted, for the next run, unless it passes.
             let mut extents = extents.drain(..);
             self.wanted.retain(|&wanted| {
                 let Some(Some(extent)) = extents.next() else {
@@ -147,8 +176,8 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
                 };
                 let is_inside = || *extent.keys.start <= *wanted.key;
                 let search = match &extent.cached_index {
-                    Some(summary) if summary.may_hold(wanted.hash) && is_inside() => {
-                        summary.begin(wanted.key)
+                    Some(index) if index.may_hold(wanted.hash) && is_inside() => {
+                        index.begin(wanted.key)
                     }
                     Some(_) => return true,
                     None if !is_inside() => return true,
@@ -160,50 +189,73 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
                     None => Search::default(),
                 };
                 let next_run = run + 1;
-                candidates.push((Wanted { next_run, ..wanted }, extent, search));
+                hits.push(FilterHit {
+                    wanted: Wanted { next_run, ..wanted },
+                    extent,
+                    search,
+                });
                 false
             });
         }
         self.wanted.clear();
-        candidates
+        hits
     }
 
+    /// Searches the blocks that are in the page cache, and then reads the others from the disk.
     fn read_blocks(&mut self, reads: &[BlockRead<'a>]) -> Result<()> {
-        let (mut buffer, mut len, mut missed) = (Vec::new(), None, Vec::new());
         let may_map = self.reach == Reach::Disk && reads.len() > MIN_MAPPED_READS;
+        // When the present series of mapped reads began. `None` while reads are not mapped.
         let mut mapping_since = None;
+        let mut buffer = Vec::new();
+        // The length of the block in `buffer`, if it has one.
+        let mut len = None;
+        let mut missed = Vec::new();
         for (nth, read) in reads.iter().enumerate() {
-            let BlockRead { table, place, .. } = read;
             // Mapped reads would wait for the disk one at a time. So they pause after a stall, and
             // end once a block turns out not to be cached.
             if may_map && (nth == 1 || nth % STALL_READS == 0) {
                 let now = Instant::now();
                 let has_stalled = mapping_since.is_some_and(|since| now - since > STALL);
-                mapping_since = (!has_stalled && missed.is_empty()).then_some(now);
+                mapping_since = if has_stalled || !missed.is_empty() {
+                    None
+                } else {
+                    Some(now)
+                };
             }
-            // The links of one page are often neighbours in the store too.
-            let is_same =
-                |last: &BlockRead<'_>| last.place == *place && ptr::eq(last.table, *table);
-            len = len.filter(|_| is_same(&reads[nth - 1]));
-            let copy = |_| {
-                (reads.get(nth + AHEAD)).inspect(|later| later.table.prefetch_block(&later.place));
-                table.copy_block(place, &mut buffer)
-            };
-            len = len.or_else(|| mapping_since.and_then(copy));
-            len = len.or_else(|| table.try_read_block(place, &mut buffer));
+
+            // The links of one web page are often neighbours in the store too, and share a block.
+            if len.is_some() && !read.is_of_same_block(&reads[nth - 1]) {
+                len = None;
+            }
+            if len.is_none() && mapping_since.is_some() {
+                if let Some(later) = reads.get(nth + AHEAD) {
+                    later.table.prefetch_block(&later.place);
+                }
+                len = read.table.copy_block(&read.place, &mut buffer);
+            }
+            if len.is_none() {
+                len = read.table.try_read_block(&read.place, &mut buffer);
+            }
+
             match len {
                 Some(len) => self.search(read, &buffer[..len])?,
                 None if self.reach == Reach::Memory => self.out_of_reach.push(read.wanted.index),
                 None => missed.push(read),
             }
         }
-        (missed.iter().skip(1)).for_each(|read| read.table.request_block(&read.place));
+
+        // The system fetches the later blocks while this thread waits for the first.
+        for read in missed.iter().skip(1) {
+            read.table.request_block(&read.place);
+        }
         for read in missed {
-            self.search(read, read.table.block(read.place.clone(), &mut buffer)?)?;
+            let block = read.table.block(read.place.clone(), &mut buffer)?;
+            self.search(read, block)?;
         }
         Ok(())
     }
 
+    /// Reports the key if the block has it. Otherwise the key is wanted again, from the next run.
     #[inline]
     fn search(&mut self, read: &BlockRead<'a>, block: &[u8]) -> Result<()> {
         let mut reader = BlockReader::default();

@@ -1,0 +1,42 @@
+//! Describes the live store in the plain terms that the planner takes.
+
+use super::situation::{Disk, ExtentFacts, RunFacts, TableHealth};
+use crate::lsm::Garbage;
+use crate::lsm::run::extents::{Extent, Run};
+use crate::lsm::state::State;
+
+pub fn disk(state: &State) -> Disk {
+    Disk {
+        free_bytes: state.free_disk(),
+        table_bytes: state.footprint().table_bytes,
+        has_retired_tables: state.has_retired_tables(),
+        options: state.options,
+    }
+}
+
+pub fn run<'a>(run: &'a Run, garbage: &dyn Garbage) -> RunFacts<'a> {
+    RunFacts {
+        id: run.id,
+        extents: run.extents.iter().map(|it| extent(it, garbage)).collect(),
+    }
+}
+
+fn extent<'a>(extent: &'a Extent, garbage: &dyn Garbage) -> ExtentFacts<'a> {
+    // Blocks are asked about last, so that one which a reader finds meanwhile is not taken for
+    // damaged metadata.
+    let table = if !extent.table.has_flaws() {
+        TableHealth::Sound
+    } else if extent.table.has_lost_blocks() {
+        TableHealth::DamagedBlocks
+    } else {
+        TableHealth::DamagedMetadata
+    };
+    ExtentFacts {
+        keys: &extent.keys,
+        bytes: extent.bytes(),
+        is_cut: extent.is_cut,
+        is_garbage: garbage.covers(&extent.keys.start, &extent.keys.end),
+        table,
+        unreadable: extent.unreadable_ranges(),
+    }
+}
