@@ -4,6 +4,23 @@
 //! On disk it is a log-structured merge tree. A commit is one synced append to a log, mirrored in a
 //! memtable. A full memtable is flushed to a sorted *run*, and runs are merged in the background.
 //! A run is cut into tables of bounded size, so a merge frees its inputs as it goes.
+//!
+//! Each part imports only from those above it, and from the traits and types in this file.
+//!
+//! | Part | Contents |
+//! |---|---|
+//! | `encoding/` | Blocks, indexes, key ranges, write batches and the merging of cursors, without I/O |
+//! | `files/` | The data folder, its errors, and what is known of damage |
+//! | `log/` | The write-ahead log, its replay, and the mark of the last commit |
+//! | `memtable/` | One log's commits in memory |
+//! | `table/` | One sorted, immutable file |
+//! | `run/` | Runs of tables: writing them, searching them, and the manifest that lists them |
+//! | `version` | The memtables and runs at one instant, and snapshots of them |
+//! | `reserve` | The disk space that is kept for flushes, merges and removals |
+//! | `state` | What the committing thread and the background threads share, and its locks |
+//! | `compaction/` | The two background threads, which flush memtables and merge runs |
+//! | `recovery/` | Opening, upgrading, verifying and repairing a folder |
+//! | `tree` | [`LsmTree`], which commits and owns the threads |
 
 mod compaction;
 mod encoding;
@@ -37,7 +54,7 @@ pub type Slice = Box<[u8]>;
 /// Keys with their values, in ascending order of key. Its first error ends it.
 pub type Scan = Box<dyn Iterator<Item = Result<(Slice, Slice)>> + Send>;
 
-/// No key is empty or starts with the byte 255.
+/// The store, as the engine sees it. No key is empty or starts with the byte 255.
 pub trait OrderedMap: Send + Sync {
     /// Everything committed so far, and nothing later. Cheap.
     fn snapshot(&self) -> Box<dyn Snapshot>;
@@ -48,7 +65,7 @@ pub trait OrderedMap: Send + Sync {
     /// once a later commit has succeeded.
     fn commit(&self, batch: &WriteBatch) -> Result<()>;
 
-    /// The number of the last commit. They are numbered in order, over the store's whole life.
+    /// The number of the last commit. Commits are numbered in order, over the store's whole life.
     fn last_commit(&self) -> u64;
 
     /// About how much [`Snapshot::scan_in_parts`] would read for what came after a commit.
@@ -58,8 +75,8 @@ pub trait OrderedMap: Send + Sync {
     /// does not ask, and may use the reserve. Cheap.
     fn check_free_disk(&self, bytes: usize) -> Result<()>;
 
-    /// Replaces the rule for what merges may drop, and has the store look for such data. Until it
-    /// is dropped, reads still find it.
+    /// Replaces the rule for what merges may drop, and has the store look for such data. Until that
+    /// data is dropped, reads still find it.
     fn set_garbage(&self, garbage: Arc<dyn Garbage>);
 
     /// The damage that reads, merges and the scrub have found, and that is still there.
@@ -73,7 +90,7 @@ pub trait OrderedMap: Send + Sync {
 
     fn disk_use(&self) -> DiskUse;
 
-    /// The folder that it is in.
+    /// The store's data folder.
     fn dir(&self) -> PathBuf;
 
     /// Stops background work and lets another process in. Later commits fail.
@@ -83,7 +100,7 @@ pub trait OrderedMap: Send + Sync {
 /// How far a read may go.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
-    /// It never waits for the disk.
+    /// The read never waits for the disk.
     Memory,
     Disk,
 }
@@ -109,13 +126,14 @@ pub trait Snapshot: Send + Sync {
     /// starts with it.
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan;
 
-    /// The same without what damaged blocks hold or may hide, for work that must go on.
+    /// Like `scan_from`, but leaves out what damaged blocks hold or may hide, for work that must
+    /// go on.
     fn scan_readable(&self, prefix: &[u8], from: &[u8]) -> Scan {
         self.scan_from(prefix, from)
     }
 
     /// Up to `parts` scans that together give the keys with `prefix` that were put after a commit.
-    /// Unless that is 0, they may give others too.
+    /// Unless that commit is 0, they may give other keys too.
     fn scan_in_parts(&self, prefix: &[u8], _after_commit: u64, _parts: usize) -> Vec<Scan> {
         vec![self.scan(prefix)]
     }
@@ -142,7 +160,7 @@ pub struct LsmOptions {
     pub index_memory: u64,
     /// How much of the tables may be mapped. The rest is read with system calls.
     pub mapped_bytes: u64,
-    /// How many threads a flush may use, and how many the merges.
+    /// How many threads a flush may use. The merges may use as many again.
     pub threads: usize,
 }
 
