@@ -1,4 +1,4 @@
-//! Reads the files of format 1, and rewrites them.
+//! Reads the files of format 1.
 //!
 //! Today's readers know its blocks, index and filter. But each table is a whole run, with one checksum for
 //! its index and one for its filter. A frame of its logs lacks the commit's number.
@@ -11,30 +11,27 @@ use std::sync::Arc;
 use serde::Deserialize;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
-use super::scanned_folder::{Listed, ScannedFolder};
+use super::listing::Listed;
+use crate::Result;
+use crate::lsm::WriteBatch;
 use crate::lsm::encoding::{index, keys};
 use crate::lsm::files::folder::{Folder, TABLE};
-use crate::lsm::run::extents;
 use crate::lsm::run::manifest::ManifestText;
-use crate::lsm::run::writer::TableLimit;
 use crate::lsm::table::directory::{Directory, is_page_full};
 use crate::lsm::table::{FILTER_PAGE_BYTES, SsTable, TableContext, TableMeta};
-use crate::lsm::{LsmOptions, WriteBatch};
-use crate::util::Size;
-use crate::{Error, Result};
 
 #[derive(Deserialize)]
-struct Manifest {
+pub struct Manifest {
     salt: u64,
     flushed: u64,
-    tables: Vec<Table>,
+    pub tables: Vec<Table>,
 }
 
 #[derive(Deserialize)]
-struct Table {
+pub struct Table {
     id: u64,
-    entries: u64,
-    deletions: u64,
+    pub entries: u64,
+    pub deletions: u64,
     block_bytes: u64,
     index_bytes: u64,
     filter_bytes: u64,
@@ -145,53 +142,4 @@ fn sound_frame(bytes: &[u8], salt: u64, mut commits: RangeInclusive<u64>) -> Opt
     let batch = batch.filter(|batch| !batch.is_empty() && WriteBatch::decode(batch).is_some())?;
     let is_its = |commit: &u64| xxh3_64_with_seed(batch, salt ^ commit).to_le_bytes() == *checksum;
     Some((12 + batch.len(), commits.find(is_its)?))
-}
-
-/// Writes all that the folder holds as one run of today's format. Until the manifest is replaced,
-/// the folder is still of format 1, with some tables that it does not list.
-pub fn upgrade(
-    mut contents: ScannedFolder,
-    text: &ManifestText,
-    options: LsmOptions,
-) -> Result<()> {
-    let folder = contents.context.folder.clone();
-    let tables = text.parse::<Manifest>(&folder)?.tables;
-    let sum = |of: fn(&Table) -> u64| tables.iter().map(of).sum::<u64>();
-    // Each deletion takes an older entry with it.
-    let dead_share = 2.0 * sum(|table| table.deletions) as f64 / sum(|t| t.entries).max(1) as f64;
-    let stored = extents::extents(&contents.runs).map(|extent| extent.table.meta.file_bytes());
-    let live_bytes = (stored.sum::<u64>() as f64 * (1.0 - dead_share)) as u64;
-    let batches = contents.logs.iter().flat_map(|log| &log.batches);
-    let needed = live_bytes
-        + batches
-            .map(|it| it.as_bytes().len() as u64 / 2)
-            .sum::<u64>();
-
-    let free = folder.free_bytes().unwrap_or(u64::MAX);
-    let not_upgraded = |why: String| {
-        Error::Unavailable(format!(
-            "{} has format 1 and was left as it was, because its upgrade {why}",
-            folder.path().display()
-        ))
-    };
-    if needed > free {
-        return Err(not_upgraded(format!(
-            "needs about {} of free disk and there is {}: free some space, or move the folder to \
-             a larger disk",
-            Size(needed),
-            Size(free)
-        )));
-    }
-    tracing::info!(
-        "upgrading the data folder from format 1: rewriting {}",
-        Size(needed)
-    );
-    let limit = TableLimit::new(needed, free, options);
-    let old = contents
-        .flush_logs(limit, true)
-        .map_err(|error| match error {
-            Error::Unavailable(why) => not_upgraded(format!("failed: {why}")),
-            other => other,
-        })?;
-    contents.commit(&old)
 }

@@ -2,6 +2,8 @@
 
 pub mod foreign_files;
 pub mod format_1;
+mod listing;
 pub mod open;
 pub mod repair;
 pub mod scanned_folder;
+mod upgrade;

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use super::format_1;
 use super::scanned_folder::ScannedFolder;
+use super::upgrade::upgrade;
 use crate::Result;
 use crate::lsm::LsmOptions;
 use crate::lsm::files::folder::{Folder, LOG, cannot};
@@ -29,7 +29,7 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, 
     folder.sync()?;
     contents.delete_leftovers()?;
     if contents.format < FORMAT {
-        format_1::upgrade(contents, &text, options)?;
+        upgrade(contents, &text, options)?;
         return recover(folder, options);
     }
     manifest::refresh_copy(&folder);

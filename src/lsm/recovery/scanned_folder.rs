@@ -5,11 +5,12 @@ use std::fs::File;
 use std::sync::Arc;
 
 use super::format_1;
+use super::listing::{Listed, listed_runs};
 use crate::Result;
-use crate::lsm::encoding::keys::{self, KeyRange};
+use crate::lsm::encoding::keys;
 use crate::lsm::encoding::merge::{Cursor, MergingCursor};
 use crate::lsm::files::damage::{Damage, Loss};
-use crate::lsm::files::folder::{self, Folder, LOG, TABLE, cannot, damaged};
+use crate::lsm::files::folder::{self, Folder, LOG, TABLE, cannot};
 use crate::lsm::log::mark::Mark;
 use crate::lsm::log::replay::{Log, Replay};
 use crate::lsm::memtable::Memtable;
@@ -17,14 +18,6 @@ use crate::lsm::run::extents::{self, Extent, Run};
 use crate::lsm::run::manifest::{self, FORMAT, Manifest, ManifestText};
 use crate::lsm::run::writer::{RunWriter, TableLimit};
 use crate::lsm::table::{SsTable, TableContext, TableMeta};
-
-/// An extent as a manifest lists it.
-pub struct Listed {
-    pub table: TableMeta,
-    pub keys: KeyRange,
-    pub is_cut: bool,
-    pub last_commit: u64,
-}
 
 pub struct ScannedFolder {
     pub format: u32,
@@ -159,22 +152,6 @@ impl ScannedFolder {
         ids.retain(|id| !listed.contains(id));
         Ok(ids)
     }
-}
-
-fn listed_runs(folder: &Folder, manifest: Manifest) -> Result<(u64, u64, Vec<Vec<Listed>>)> {
-    let listed = |run: &Vec<manifest::ExtentMeta>| {
-        let extents = run.iter().zip(manifest::ranges(run)?);
-        let listed = |(it, keys): (&manifest::ExtentMeta, _)| Listed {
-            table: it.table,
-            keys,
-            is_cut: it.cut,
-            last_commit: it.last_commit,
-        };
-        Some(extents.map(listed).collect())
-    };
-    let runs = manifest.runs.iter().map(listed).collect::<Option<_>>();
-    let runs = runs.ok_or_else(|| damaged(&folder.manifest(), "a key in it is malformed"))?;
-    Ok((manifest.salt, manifest.flushed, runs))
 }
 
 fn open_runs(
