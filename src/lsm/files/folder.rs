@@ -12,6 +12,9 @@ use crate::{Error, Result};
 pub const LOG: &str = "log";
 pub const TABLE: &str = "table";
 
+pub const RESTORING: &str = "restoring";
+pub const FILTERS: &str = "filters";
+
 /// A data folder that this process alone may use.
 ///
 /// Both the folder and its `mark` are locked: a new folder has no `mark` yet, and on NFS only the
@@ -88,6 +91,25 @@ impl Folder {
 
     pub fn mark(&self) -> PathBuf {
         self.path.join("mark")
+    }
+
+    /// An empty file that is there while a restore is unfinished.
+    pub fn restore_marker(&self) -> PathBuf {
+        self.path().join(RESTORING)
+    }
+
+    /// A file that is there while a repair is unfinished.
+    pub fn repair_marker(&self) -> PathBuf {
+        self.path().join("repairing")
+    }
+
+    /// Where a repair keeps the files that it could not read whole.
+    pub fn damaged(&self) -> PathBuf {
+        self.path().join("damaged")
+    }
+
+    pub fn filters(&self) -> PathBuf {
+        self.path().join(FILTERS)
     }
 
     pub fn numbered(&self, number: u64, extension: &str) -> PathBuf {

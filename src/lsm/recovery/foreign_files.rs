@@ -2,37 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use crate::lsm::files::folder::{Folder, LOG, TABLE, cannot};
+use crate::lsm::files::folder::{FILTERS, Folder, LOG, RESTORING, TABLE, cannot};
 use crate::lsm::run::manifest::HEADER;
 use crate::{Error, Result};
 
-const RESTORING: &str = "restoring";
-const FILTERS: &str = "filters";
-
 impl Folder {
-    /// An empty file that is there while a restore is unfinished.
-    pub fn restore_marker(&self) -> PathBuf {
-        self.path().join(RESTORING)
-    }
-
     pub fn is_restoring(&self) -> bool {
         start_of(&self.restore_marker()).is_some_and(|bytes| bytes.is_empty())
-    }
-
-    /// A file that is there while a repair is unfinished.
-    pub fn repair_marker(&self) -> PathBuf {
-        self.path().join("repairing")
-    }
-
-    /// Where a repair keeps the files that it could not read whole.
-    pub fn damaged(&self) -> PathBuf {
-        self.path().join("damaged")
-    }
-
-    pub fn filters(&self) -> PathBuf {
-        self.path().join(FILTERS)
     }
 
     /// Refuses a folder with no store in which something else has one of a store's names.
