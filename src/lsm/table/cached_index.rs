@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use memmap2::MmapMut;
 
-use super::{FILTER_PAGE_BYTES, SsTable, TableContext, filter};
+use super::context::TableContext;
+use super::filter::{self, PAGE_BYTES as FILTER_PAGE_BYTES};
+use super::sstable::SsTable;
 use crate::lsm::encoding::block::Malformed;
 use crate::lsm::encoding::fences::{Fences, Search, Ties};
 use crate::lsm::encoding::index::Groups;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{IndexPage, SsTable};
+use super::sstable::{IndexPage, SsTable};
 use crate::Result;
 use crate::lsm::encoding::block::BlockReader;
 use crate::lsm::encoding::index::Blocks;

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::{IndexPage, MAX_BLOCK_BYTES, SsTable};
+use super::read::MAX_BLOCK_BYTES;
+use super::sstable::{Flaw, IndexPage, SsTable};
 use crate::Error;
 use crate::lsm::encoding::block::BlockReader;
 use crate::lsm::encoding::index::{Groups, IndexWriter};
@@ -18,13 +19,6 @@ use crate::lsm::files::damage::{Damage, Loss, mend_one_bit};
 
 /// Long enough for whoever watches the damage to notice one that passes.
 const SHORTEST_FLAW: Duration = Duration::from_secs(5);
-
-#[derive(Clone)]
-pub struct Flaw {
-    pub place: Range<u64>,
-    pub damage: Damage,
-    found: Instant,
-}
 
 impl SsTable {
     pub fn flaws(&self) -> Vec<Flaw> {

@@ -5,8 +5,11 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::context::TableContext;
 use super::directory::{Directory, is_page_full};
-use super::{FILTER_PAGE_BYTES, SsTable, TableContext, TableFile, TableMeta, filter};
+use super::file::{TableFile, TableMeta};
+use super::filter::{self, PAGE_BYTES as FILTER_PAGE_BYTES};
+use super::sstable::SsTable;
 use crate::Result;
 use crate::lsm::encoding::block::BlockWriter;
 use crate::lsm::encoding::index::IndexWriter;

@@ -2,27 +2,15 @@
 //! ordinary read says why.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{MAX_BLOCK_BYTES, SsTable, TableContext};
+use super::mapping::Mapping;
+use super::read::MAX_BLOCK_BYTES;
+use super::sstable::SsTable;
 use crate::util::MappedFile;
 
 /// The processor fetches the rest of a longer block by itself.
 const PREFETCHED_BYTES: u64 = 2 << 10;
-
-/// A table's blocks, which count against the store's `mappable_bytes`.
-pub struct Mapping {
-    file: MappedFile,
-    bytes: u64,
-    context: Arc<TableContext>,
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        self.context.mappable_bytes.fetch_add(self.bytes, Relaxed);
-    }
-}
 
 impl SsTable {
     #[inline]

@@ -1,0 +1,51 @@
+//! What all of a store's tables share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::lsm::files::folder::Folder;
+
+/// What all of a store's tables share.
+pub struct TableContext {
+    pub folder: Arc<Folder>,
+    pub salt: u64,
+    pub next_id: AtomicU64,
+    /// The memory of all summaries, including those that only an old snapshot still holds.
+    pub summary_bytes: AtomicU64,
+    /// How many more bytes of blocks may be mapped.
+    pub mappable_bytes: AtomicU64,
+    /// Whether any block has failed a read.
+    pub has_met_damage: AtomicBool,
+}
+
+impl TableContext {
+    pub fn new(folder: &Arc<Folder>, salt: u64, next_id: u64) -> Self {
+        Self {
+            folder: folder.clone(),
+            salt,
+            next_id: next_id.into(),
+            summary_bytes: 0.into(),
+            mappable_bytes: 0.into(),
+            has_met_damage: false.into(),
+        }
+    }
+
+    /// What every table's filter is probed with.
+    #[inline]
+    pub fn hash(&self, key: &[u8]) -> u64 {
+        xxh3_64_with_seed(key, self.salt)
+    }
+
+    /// Also covers where the bytes belong, so that a misplaced block fails it too.
+    #[inline]
+    pub fn checksum(&self, table: u64, offset: u64, bytes: &[u8]) -> u64 {
+        xxh3_64_with_seed(bytes, self.seed(table, offset))
+    }
+
+    #[inline]
+    pub fn seed(&self, table: u64, offset: u64) -> u64 {
+        self.salt ^ table.rotate_right(24) ^ offset
+    }
+}

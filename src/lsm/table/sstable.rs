@@ -1,0 +1,117 @@
+//! An open table, and what it keeps in memory.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::context::TableContext;
+use super::directory::Directory;
+use super::file::{TableFile, TableMeta};
+use super::mapping::Mapping;
+use crate::Result;
+use crate::lsm::encoding::index::Groups;
+use crate::lsm::encoding::keys::END;
+use crate::lsm::files::damage::Damage;
+use crate::lsm::files::folder::{TABLE, cannot_read, damaged};
+
+#[derive(Clone)]
+pub struct Flaw {
+    pub place: Range<u64>,
+    pub damage: Damage,
+    pub(super) found: Instant,
+}
+
+pub(super) struct IndexPage {
+    pub(super) bytes: Vec<u8>,
+    pub(super) groups: Groups,
+}
+
+pub struct SsTable {
+    pub meta: TableMeta,
+    pub(super) context: Arc<TableContext>,
+    pub(super) file: TableFile,
+    pub(super) directory: Directory,
+    pub(super) mapping: OnceLock<Option<Mapping>>,
+    pub(super) flaws: Mutex<Vec<Flaw>>,
+    /// Damaged pages of the index, as worked out again from their blocks.
+    pub(super) rebuilt_pages: Mutex<HashMap<usize, Arc<IndexPage>>>,
+}
+
+impl SsTable {
+    /// Reads the directory. If that is damaged, the table is still whole, but slow to search.
+    pub fn open(context: &Arc<TableContext>, meta: TableMeta) -> Result<Self> {
+        let mut table = Self::with_directory(context, meta, None)?;
+        if let Some(directory) = table.read_directory() {
+            table.directory = directory;
+        }
+        Ok(table)
+    }
+
+    /// Without a directory, all blocks count as covered by one damaged page.
+    pub fn with_directory(
+        context: &Arc<TableContext>,
+        meta: TableMeta,
+        directory: Option<Directory>,
+    ) -> Result<Self> {
+        let path = context.folder.numbered(meta.id, TABLE);
+        let file = TableFile {
+            file: File::open(&path).map_err(cannot_read(&path))?,
+            path,
+            listed: true.into(),
+        };
+        let directory = directory.unwrap_or_else(|| {
+            let mut directory = Directory::default();
+            directory.push(END, meta.block_bytes, 0, 0);
+            directory
+        });
+        Ok(Self::new(context, meta, file, directory))
+    }
+
+    pub(super) fn new(
+        context: &Arc<TableContext>,
+        meta: TableMeta,
+        file: TableFile,
+        directory: Directory,
+    ) -> Self {
+        Self {
+            meta,
+            context: context.clone(),
+            file,
+            directory,
+            mapping: OnceLock::new(),
+            flaws: Mutex::default(),
+            rebuilt_pages: Mutex::default(),
+        }
+    }
+
+    /// Whether a block of any of the store's tables has failed a read.
+    pub fn has_store_met_damage(&self) -> bool {
+        self.context.has_met_damage.load(Ordering::Relaxed)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    pub fn check_length(&self) -> Result<()> {
+        let about = self.file.file.metadata();
+        if about.map_err(cannot_read(self.path()))?.len() != self.meta.file_bytes() {
+            return Err(damaged(self.path(), "its length is not what was written"));
+        }
+        Ok(())
+    }
+
+    pub fn is_listed(&self) -> bool {
+        self.file.listed.load(Ordering::Relaxed)
+    }
+
+    pub fn set_listed(&self, listed: bool) {
+        self.file.listed.store(listed, Ordering::Relaxed);
+    }
+}
