@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use serde::de::IgnoredAny;
 
-use super::codec::Flaw;
+use super::codec::Defect;
 use crate::model::sizing::Sizing;
 use crate::model::{
     Holder, KeyKind, LeaseId, MAX_KEY_BYTES, MAX_REASON_BYTES, MAX_VERSION_BYTES, Record, Row,
@@ -27,7 +27,7 @@ struct OpenSet {
 }
 
 impl Checker {
-    pub fn check(&mut self, record: &Record) -> Result<(), Flaw> {
+    pub fn check(&mut self, record: &Record) -> Result<(), Defect> {
         match (record, &mut self.set) {
             (Record::Set(settings), _) => {
                 check_settings(settings)?;
@@ -38,7 +38,7 @@ impl Checker {
                 });
                 require(self.names.insert(settings.name.clone()), "a set twice")
             }
-            (_, None) => Err(Flaw("a record before any set")),
+            (_, None) => Err(Defect("a record before any set")),
             (Record::Lease(id, ttl), Some(set)) => {
                 require(!set.past_leases, "a lease after its set's keys")?;
                 require(set.leases.insert(*id), "a lease twice")?;
@@ -62,7 +62,7 @@ impl Checker {
     }
 }
 
-fn check_settings(set: &SetSettings) -> Result<(), Flaw> {
+fn check_settings(set: &SetSettings) -> Result<(), Defect> {
     require(check_name(&set.name).is_ok(), "a set with a bad name")?;
     require(
         (1..=UrlRules::default().version).contains(&set.rules.url.version),
@@ -72,7 +72,7 @@ fn check_settings(set: &SetSettings) -> Result<(), Flaw> {
     require(sensible, "a set with impossible settings")
 }
 
-fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Flaw> {
+fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Defect> {
     check_length(key)?;
     require(
         kind != KeyKind::Integer || key.len() == size_of::<u64>(),
@@ -89,7 +89,7 @@ fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Flaw> {
     require(latest <= END_OF_TIME, "a key with an impossible time")
 }
 
-fn check_unfinished(work: &Unfinished) -> Result<(), Flaw> {
+fn check_unfinished(work: &Unfinished) -> Result<(), Defect> {
     work.spelling.as_deref().map_or(Ok(()), check_length)?;
     let is_in_place = match work.holder {
         _ if work.turn > END_OF_TIME => false,
@@ -110,13 +110,13 @@ fn check_unfinished(work: &Unfinished) -> Result<(), Flaw> {
     )
 }
 
-fn check_length(key: &[u8]) -> Result<(), Flaw> {
+fn check_length(key: &[u8]) -> Result<(), Defect> {
     require(
         (1..=MAX_KEY_BYTES).contains(&key.len()),
         "a key that is empty or too long",
     )
 }
 
-fn require(holds: bool, otherwise: &'static str) -> Result<(), Flaw> {
-    holds.then_some(()).ok_or(Flaw(otherwise))
+fn require(holds: bool, otherwise: &'static str) -> Result<(), Defect> {
+    holds.then_some(()).ok_or(Defect(otherwise))
 }

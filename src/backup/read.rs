@@ -5,7 +5,7 @@ use std::io::Read;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::check::Checker;
-use super::codec::{self, Flaw};
+use super::codec::{self, Defect};
 use super::{FRAME_BYTES, MAGIC, MAX_FRAME_BYTES, VERSION, header_checksum};
 use crate::model::Record;
 use crate::{Error, Result};
@@ -42,7 +42,7 @@ impl<R: Read> BackupReader<R> {
         let version = u32::from_le_bytes(reader.array()?);
         reader.checksum = u64::from_le_bytes(reader.array()?);
         if reader.checksum != header_checksum(version) || version == 0 {
-            return Err(damaged(0, Flaw("a wrong checksum")));
+            return Err(damaged(0, Defect("a wrong checksum")));
         }
         if version > VERSION {
             return Err(Error::Invalid(format!(
@@ -57,30 +57,32 @@ impl<R: Read> BackupReader<R> {
         let start = self.offset;
         let length = u32::from_le_bytes(self.array()?) as usize;
         if length > MAX_FRAME_BYTES {
-            return Err(damaged(start, Flaw("an impossible length")));
+            return Err(damaged(start, Defect("an impossible length")));
         }
         // If the body is short, there is no checksum to read after it.
         let body = self.up_to(length)?;
         self.checksum = xxh3_64_with_seed(&body, self.checksum);
         if u64::from_le_bytes(self.array()?) != self.checksum {
-            return Err(damaged(start, Flaw("a wrong checksum")));
+            return Err(damaged(start, Defect("a wrong checksum")));
         }
         if length > 0 {
-            let records = self.records(&body).map_err(|flaw| damaged(start, flaw))?;
+            let records = self
+                .records(&body)
+                .map_err(|defect| damaged(start, defect))?;
             return Ok(Some(records));
         }
         if self.up_to(1)?.is_empty() {
             Ok(None)
         } else {
-            Err(damaged(start, Flaw("more bytes after its end")))
+            Err(damaged(start, Defect("more bytes after its end")))
         }
     }
 
-    fn records(&mut self, body: &[u8]) -> Result<Vec<Record>, Flaw> {
+    fn records(&mut self, body: &[u8]) -> Result<Vec<Record>, Defect> {
         let (mut rest, mut records) = (body, Vec::new());
         while !rest.is_empty() {
             if body.len() - rest.len() >= FRAME_BYTES {
-                return Err(Flaw("an overfull frame"));
+                return Err(Defect("an overfull frame"));
             }
             let record = codec::take(&mut rest)?;
             self.checker.check(&record)?;
@@ -124,9 +126,9 @@ impl<R: Read> Iterator for BackupReader<R> {
     }
 }
 
-fn damaged(offset: u64, Flaw(flaw): Flaw) -> Error {
+fn damaged(offset: u64, Defect(defect): Defect) -> Error {
     Error::Invalid(format!(
-        "the backup is damaged: from byte {offset} on it holds {flaw}. Use a good copy, or take \
+        "the backup is damaged: from byte {offset} on it holds {defect}. Use a good copy, or take \
          another backup"
     ))
 }

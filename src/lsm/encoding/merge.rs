@@ -28,13 +28,13 @@ pub struct MergingCursor<C: ?Sized = dyn Cursor> {
     /// Newest first.
     sources: Vec<Box<C>>,
     /// The sources that are not exhausted, by ascending current key. No two are on the same key.
-    order: Vec<Head>,
+    order: Vec<Ranked>,
     started: bool,
     hidden_bytes: u64,
 }
 
 #[derive(Clone, Copy)]
-struct Head {
+struct Ranked {
     source: usize,
     /// What its key shares with the one before it in `order`.
     shared: usize,
@@ -96,7 +96,7 @@ impl<C: Cursor + ?Sized> MergingCursor<C> {
                 }
                 (self.order[at], at) = (passed, at + 1);
             }
-            self.order[at] = Head { source, shared };
+            self.order[at] = Ranked { source, shared };
             return Ok(());
         }
         self.order.remove(at);
@@ -114,7 +114,7 @@ impl<C: Cursor + ?Sized> Cursor for MergingCursor<C> {
     fn advance(&mut self) -> Result<bool> {
         if !std::mem::replace(&mut self.started, true) {
             for source in 0..self.sources.len() {
-                self.order.insert(0, Head { source, shared: 0 });
+                self.order.insert(0, Ranked { source, shared: 0 });
                 self.advance_front()?;
             }
         } else if !self.order.is_empty() {

@@ -18,7 +18,7 @@ use crate::util::{prefetch, zeroed};
 
 /// Before each operation: the offset of the record that it supersedes (`u32`, zero for none), and
 /// whether the key is known to be absent from everything older than this table.
-const LINK: usize = 5;
+const LINK_BYTES: usize = 5;
 
 /// Keys are grouped by their first byte.
 const SPACES: usize = 256;
@@ -35,7 +35,7 @@ pub struct Memtable {
     /// Open addressing. A slot is 32 bits of the key's hash above its newest record's offset.
     slots: MmapRaw,
     seed: u64,
-    summary: Mutex<Summary>,
+    tally: Mutex<Tally>,
     /// For each space, the records that scans have sorted so far: in runs, oldest first.
     sorted: Vec<Mutex<Vec<Arc<[u32]>>>>,
     /// The first commit, which names the log.
@@ -43,7 +43,7 @@ pub struct Memtable {
 }
 
 #[derive(Clone, Default)]
-struct Summary {
+struct Tally {
     commits: u64,
     records: usize,
     deletes: usize,
@@ -56,7 +56,7 @@ struct Summary {
 #[derive(Clone, Copy)]
 struct ArenaRecord<'a> {
     previous: usize,
-    fresh: bool,
+    is_fresh: bool,
     op: Op<'a>,
 }
 
@@ -77,9 +77,9 @@ impl Memtable {
             committed: FIRST_OFFSET.into(),
             slots: zeroed(slots * 8)?.into(),
             seed,
-            summary: Mutex::new(Summary {
+            tally: Mutex::new(Tally {
                 by_space: vec![Vec::new(); SPACES],
-                ..Summary::default()
+                ..Tally::default()
             }),
             sorted: (0..SPACES).map(|_| Mutex::default()).collect(),
             first_commit,
@@ -98,21 +98,21 @@ impl Memtable {
     }
 
     pub fn has_room(&self, batch: &WriteBatch) -> bool {
-        self.fits(&self.summary.lock(), batch)
+        self.fits(&self.tally.lock(), batch)
     }
 
-    fn fits(&self, summary: &Summary, batch: &WriteBatch) -> bool {
+    fn fits(&self, tally: &Tally, batch: &WriteBatch) -> bool {
         let end = self.written.load(Ordering::Relaxed) + arena_bytes(batch);
         end <= self.arena.len().min(u32::MAX as usize)
-            && summary.records + batch.op_count() <= self.slots().len() / 4 * 3
+            && tally.records + batch.op_count() <= self.slots().len() / 4 * 3
     }
 
     /// # Panics
     /// Unless it has room.
     pub fn apply(&self, batch: &WriteBatch) {
-        let mut summary = self.summary.lock();
+        let mut tally = self.tally.lock();
         assert!(
-            self.fits(&summary, batch),
+            self.fits(&tally, batch),
             "a batch was applied without room for it"
         );
         let hashes: Vec<u64> = batch.ops().map(|op| self.hash(op.key)).collect();
@@ -120,31 +120,31 @@ impl Memtable {
         for (at, op) in batch.ops().enumerate() {
             hashes.get(at + 8).inspect(|&&later| self.prefetch(later));
             let (slot, previous) = self.find(op.key, hashes[at]);
-            let fresh = previous.map_or(op.kind == OpKind::Insert, |offset| {
-                self.record(offset).fresh
+            let is_fresh = previous.map_or(op.kind == OpKind::Insert, |offset| {
+                self.record(offset).is_fresh
             });
             let [a, b, c, d] = (previous.unwrap_or(0) as u32).to_ne_bytes();
             let offset = self.written.load(Ordering::Relaxed);
             let (bytes, rest) = encoded.split_at(op.encoded_len());
             // SAFETY: `fits` showed that the batch ends inside the arena. Nobody reads past
-            // `written`, and holding `summary` makes this the only thread that writes.
+            // `written`, and holding `tally` makes this the only thread that writes.
             let free = unsafe {
                 std::slice::from_raw_parts_mut(
                     self.arena.as_mut_ptr().add(offset),
-                    LINK + bytes.len(),
+                    LINK_BYTES + bytes.len(),
                 )
             };
-            free[..LINK].copy_from_slice(&[a, b, c, d, fresh.into()]);
-            free[LINK..].copy_from_slice(bytes);
+            free[..LINK_BYTES].copy_from_slice(&[a, b, c, d, is_fresh.into()]);
+            free[LINK_BYTES..].copy_from_slice(bytes);
             self.written.store(offset + free.len(), Ordering::Release);
             self.slots()[slot].store(hashes[at] >> 32 << 32 | offset as u64, Ordering::Release);
-            summary.by_space[usize::from(op.key[0])].push(offset as u32);
-            summary.deletes += usize::from(op.kind == OpKind::Delete);
-            summary.overwrites += usize::from(op.kind == OpKind::Put && previous.is_none());
+            tally.by_space[usize::from(op.key[0])].push(offset as u32);
+            tally.deletes += usize::from(op.kind == OpKind::Delete);
+            tally.overwrites += usize::from(op.kind == OpKind::Put && previous.is_none());
             encoded = rest;
         }
-        summary.records += batch.op_count();
-        summary.commits += 1;
+        tally.records += batch.op_count();
+        tally.commits += 1;
         self.committed
             .store(self.written.load(Ordering::Relaxed), Ordering::Release);
     }
@@ -155,7 +155,7 @@ impl Memtable {
     }
 
     pub fn next_commit(&self) -> u64 {
-        self.first_commit + self.summary.lock().commits
+        self.first_commit + self.tally.lock().commits
     }
 
     pub fn is_empty(&self) -> bool {
@@ -164,8 +164,8 @@ impl Memtable {
 
     /// Whether it makes a notable amount of data dead. Every commit overwrites a few totals.
     pub fn frees_data(&self) -> bool {
-        let summary = self.summary.lock();
-        summary.deletes > 0 || summary.overwrites > 64 + summary.records / 64
+        let tally = self.tally.lock();
+        tally.deletes > 0 || tally.overwrites > 64 + tally.records / 64
     }
 
     #[inline]
@@ -220,15 +220,15 @@ impl Memtable {
 
     #[inline]
     fn key(&self, offset: u32) -> &[u8] {
-        Op::decode_key(&self.records()[offset as usize + LINK..])
+        Op::decode_key(&self.records()[offset as usize + LINK_BYTES..])
     }
 
     #[inline]
     fn record(&self, offset: usize) -> ArenaRecord<'_> {
-        let (link, op) = self.records()[offset..].split_at(LINK);
+        let (link, op) = self.records()[offset..].split_at(LINK_BYTES);
         ArenaRecord {
             previous: bytemuck::pod_read_unaligned::<u32>(&link[..4]) as usize,
-            fresh: link[4] != 0,
+            is_fresh: link[4] != 0,
             op: Op::decode(op).expect("a record that apply wrote"),
         }
     }
@@ -251,5 +251,5 @@ impl Memtable {
 }
 
 fn arena_bytes(batch: &WriteBatch) -> usize {
-    batch.as_bytes().len() + LINK * batch.op_count()
+    batch.as_bytes().len() + LINK_BYTES * batch.op_count()
 }

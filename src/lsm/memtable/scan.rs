@@ -22,7 +22,7 @@ impl Memtable {
     /// Cursors over the space of `from`, starting at that key. The newest comes first.
     pub fn scan(self: &Arc<Self>, from: &[u8], instant: usize) -> Vec<Box<dyn Cursor>> {
         let cursor = |offsets: Arc<[u32]>| {
-            Box::new(RunCursor {
+            Box::new(MemtableCursor {
                 table: self.clone(),
                 next: offsets.partition_point(|&offset| self.key(offset) < from),
                 offsets,
@@ -31,15 +31,15 @@ impl Memtable {
                 is_whole: false,
             }) as Box<dyn Cursor>
         };
-        let runs = self.runs_of(from[0].into());
+        let runs = self.sorted_lists(from[0].into());
         runs.into_iter().rev().map(cursor).collect()
     }
 
     /// At most `parts` ranges that cover all keys, with about as many records in each.
     pub fn divide(&self, parts: usize) -> Vec<KeyRange> {
-        let summary = self.summary.lock();
-        let offsets = summary.by_space.iter().flatten();
-        let sample = offsets.step_by(summary.records / (SAMPLES_PER_PART * parts) + 1);
+        let tally = self.tally.lock();
+        let offsets = tally.by_space.iter().flatten();
+        let sample = offsets.step_by(tally.records / (SAMPLES_PER_PART * parts) + 1);
         let sample = sample.map(|&offset| self.key(offset)).collect();
         keys::divide(&keys::everything(), sample, parts)
     }
@@ -58,7 +58,7 @@ impl Memtable {
             }
         }
         self.sort(&mut offsets);
-        Box::new(RunCursor {
+        Box::new(MemtableCursor {
             table: self.clone(),
             offsets: offsets.into(),
             next: 0,
@@ -69,17 +69,17 @@ impl Memtable {
     }
 
     fn offsets_from(&self, space: usize, at: usize) -> Option<Vec<u32>> {
-        let summary = self.summary.lock();
-        summary.by_space[space][at..]
+        let tally = self.tally.lock();
+        tally.by_space[space][at..]
             .chunks(16 << 10)
             .next()
             .map(<[u32]>::to_vec)
     }
 
-    fn runs_of(&self, space: usize) -> Vec<Arc<[u32]>> {
+    fn sorted_lists(&self, space: usize) -> Vec<Arc<[u32]>> {
         let mut runs = self.sorted[space].lock();
         let covered: usize = runs.iter().map(|run| run.len()).sum();
-        let mut newest = self.summary.lock().by_space[space][covered..].to_vec();
+        let mut newest = self.tally.lock().by_space[space][covered..].to_vec();
         if !newest.is_empty() {
             self.sort(&mut newest);
             while let Some(older) = runs.pop_if(|older| older.len() <= 2 * newest.len()) {
@@ -147,7 +147,7 @@ impl Memtable {
 }
 
 /// Each key's newest record in one run.
-struct RunCursor {
+struct MemtableCursor {
     table: Arc<Memtable>,
     offsets: Arc<[u32]>,
     next: usize,
@@ -157,7 +157,7 @@ struct RunCursor {
     is_whole: bool,
 }
 
-impl RunCursor {
+impl MemtableCursor {
     fn record(&self) -> ArenaRecord<'_> {
         let offset = self
             .present
@@ -166,7 +166,7 @@ impl RunCursor {
     }
 }
 
-impl Cursor for RunCursor {
+impl Cursor for MemtableCursor {
     fn advance(&mut self) -> Result<bool> {
         let table = &self.table;
         while let Some(&offset) = self.offsets.get(self.next) {
@@ -175,14 +175,14 @@ impl Cursor for RunCursor {
                 prefetch(table.records(), later as usize + 64);
             }
             self.next += 1;
-            let ArenaRecord { fresh, op, .. } = table.record(offset as usize);
+            let ArenaRecord { is_fresh, op, .. } = table.record(offset as usize);
             let is_superseded = self.present.is_some_and(|newer| table.key(newer) == op.key);
             if offset as usize >= self.instant || is_superseded {
                 continue;
             }
             self.present = Some(offset);
             // A deletion with nothing older to hide need not outlive this table.
-            if !(self.is_whole && fresh && op.kind == OpKind::Delete) {
+            if !(self.is_whole && is_fresh && op.kind == OpKind::Delete) {
                 return Ok(true);
             }
         }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
-use super::listing::Listed;
+use super::listing::ListedExtent;
 use crate::Result;
 use crate::lsm::WriteBatch;
 use crate::lsm::encoding::{index, keys};
@@ -21,14 +21,14 @@ use crate::lsm::table::directory::{Directory, is_page_full};
 use crate::lsm::table::{FILTER_PAGE_BYTES, SsTable, TableContext, TableMeta};
 
 #[derive(Deserialize)]
-pub struct Manifest {
+pub struct OldManifest {
     salt: u64,
     flushed: u64,
-    pub tables: Vec<Table>,
+    pub tables: Vec<OldTable>,
 }
 
 #[derive(Deserialize)]
-pub struct Table {
+pub struct OldTable {
     id: u64,
     pub entries: u64,
     pub deletions: u64,
@@ -39,9 +39,12 @@ pub struct Table {
     checksums: [u64; 2],
 }
 
-pub fn listed_runs(folder: &Folder, text: &ManifestText) -> Result<(u64, u64, Vec<Vec<Listed>>)> {
-    let manifest: Manifest = text.parse(folder)?;
-    let run = |table: &Table| {
+pub fn listed_runs(
+    folder: &Folder,
+    text: &ManifestText,
+) -> Result<(u64, u64, Vec<Vec<ListedExtent>>)> {
+    let manifest: OldManifest = text.parse(folder)?;
+    let run = |table: &OldTable| {
         let meta = TableMeta {
             id: table.id,
             block_bytes: table.block_bytes,
@@ -49,7 +52,7 @@ pub fn listed_runs(folder: &Folder, text: &ManifestText) -> Result<(u64, u64, Ve
             filter_bytes: table.filter_bytes,
             ..TableMeta::default()
         };
-        vec![Listed {
+        vec![ListedExtent {
             table: meta,
             keys: keys::everything(),
             is_cut: false,
@@ -65,14 +68,14 @@ pub fn open_table(
     text: &ManifestText,
     meta: TableMeta,
 ) -> Result<SsTable> {
-    let manifest: Manifest = text.parse(&context.folder)?;
+    let manifest: OldManifest = text.parse(&context.folder)?;
     let table = manifest.tables.iter().find(|table| table.id == meta.id);
     let directory = table.and_then(|table| read_directory(context, table).ok());
     SsTable::with_directory(context, meta, directory)
 }
 
 /// Cuts the index and the filter into pages. It fails unless both are sound.
-fn read_directory(context: &TableContext, table: &Table) -> io::Result<Directory> {
+fn read_directory(context: &TableContext, table: &OldTable) -> io::Result<Directory> {
     let mut file = BufReader::new(File::open(context.folder.numbered(table.id, TABLE))?);
     let mut offset = file.seek(SeekFrom::Start(table.block_bytes))?;
     let mut sums = [0; 2].map(|_| Xxh3::with_seed(context.seed(table.id, 0)));

@@ -7,17 +7,20 @@ use crate::lsm::run::manifest::{self, Manifest};
 use crate::lsm::table::TableMeta;
 
 /// An extent as a manifest lists it.
-pub struct Listed {
+pub struct ListedExtent {
     pub table: TableMeta,
     pub keys: KeyRange,
     pub is_cut: bool,
     pub last_commit: u64,
 }
 
-pub fn listed_runs(folder: &Folder, manifest: Manifest) -> Result<(u64, u64, Vec<Vec<Listed>>)> {
+pub fn listed_runs(
+    folder: &Folder,
+    manifest: Manifest,
+) -> Result<(u64, u64, Vec<Vec<ListedExtent>>)> {
     let listed = |run: &Vec<manifest::ExtentMeta>| {
         let extents = run.iter().zip(manifest::ranges(run)?);
-        let listed = |(it, keys): (&manifest::ExtentMeta, _)| Listed {
+        let listed = |(it, keys): (&manifest::ExtentMeta, _)| ListedExtent {
             table: it.table,
             keys,
             is_cut: it.cut,

@@ -21,34 +21,34 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, 
         create(&folder)?;
     }
     let text = ManifestText::read(&folder.manifest())?;
-    let mut contents = ScannedFolder::read(&folder, &text, false)?;
-    if let Some(damage) = contents.damage.first() {
+    let mut scanned = ScannedFolder::read(&folder, &text, false)?;
+    if let Some(damage) = scanned.damage.first() {
         return Err(damage.to_error());
     }
     // The manifest that was read must outlast the files that are deleted on its word.
     folder.sync()?;
-    contents.delete_leftovers()?;
-    if contents.format < FORMAT {
-        upgrade(contents, &text, options)?;
+    scanned.delete_leftovers()?;
+    if scanned.format < FORMAT {
+        upgrade(scanned, &text, options)?;
         return recover(folder, options);
     }
     manifest::refresh_copy(&folder);
 
-    let salt = contents.context.salt;
-    let last = contents.logs.pop().expect("there is a log");
+    let salt = scanned.context.salt;
+    let last = scanned.logs.pop().expect("there is a log");
     let wal = Wal::open(&folder, last.first_commit, last.end, salt)?;
     let mut mark = Mark::open(&folder, salt)?;
-    mark.advance(contents.last_commit);
+    mark.advance(scanned.last_commit);
     let mut sealed = Vec::new();
-    while let Some(log) = contents.logs.pop() {
-        sealed.push(Arc::new(contents.memtable(log, 0)?));
+    while let Some(log) = scanned.logs.pop() {
+        sealed.push(Arc::new(scanned.memtable(log, 0)?));
     }
     let version = Version {
-        active: Arc::new(contents.memtable(last, options.write_buffer as usize)?),
+        active: Arc::new(scanned.memtable(last, options.write_buffer as usize)?),
         sealed,
-        runs: Runs::new(contents.runs),
+        runs: Runs::new(scanned.runs),
     };
-    let state = State::new(contents.context, version, contents.flushed, options);
+    let state = State::new(scanned.context, version, scanned.flushed, options);
     Ok((state, wal, mark))
 }
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use super::format_1;
-use super::listing::{Listed, listed_runs};
+use super::listing::{ListedExtent, listed_runs};
 use crate::Result;
 use crate::lsm::encoding::keys;
 use crate::lsm::encoding::merge::{Cursor, MergingCursor};
@@ -155,14 +155,14 @@ impl ScannedFolder {
 }
 
 fn open_runs(
-    listed: Vec<Vec<Listed>>,
+    listed: Vec<Vec<ListedExtent>>,
     open: impl Fn(TableMeta) -> Result<SsTable>,
     damage: &mut Vec<Damage>,
 ) -> Result<Vec<Run>> {
     let (mut runs, mut tables) = (Vec::new(), HashMap::new());
     for run in listed.into_iter().rev() {
         let mut extents = Vec::new();
-        for Listed {
+        for ListedExtent {
             table: meta,
             keys,
             is_cut,

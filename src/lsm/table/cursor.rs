@@ -74,7 +74,7 @@ impl TableCursor {
             {
                 return Ok(Some(place));
             }
-            let Some(page) = table.page(self.next_page) else {
+            let Some(page) = table.index_page(self.next_page) else {
                 return Ok(None);
             };
             self.next_page += 1;

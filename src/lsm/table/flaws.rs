@@ -41,7 +41,7 @@ impl SsTable {
         if self.meta.directory_bytes > 0 {
             self.read_directory();
         }
-        (0..self.directory.pages.len()).for_each(|number| drop(self.page(number)));
+        (0..self.directory.pages.len()).for_each(|number| drop(self.index_page(number)));
         (0..self.directory.filter_checksums.len()).for_each(|page| drop(self.filter_page(page)));
     }
 

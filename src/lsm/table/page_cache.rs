@@ -25,7 +25,7 @@ impl SsTable {
     #[inline]
     pub fn copy_block(&self, place: &Range<u64>, buffer: &mut Vec<u8>) -> Option<usize> {
         let mapped = self.mapped()?;
-        mapped.copy(place.start as usize, self.room_for(place, buffer)?);
+        mapped.copy(place.start as usize, self.sized_for(place, buffer)?);
         self.checked(place.start, buffer).map(<[u8]>::len)
     }
 
@@ -34,7 +34,7 @@ impl SsTable {
     #[inline]
     pub fn try_read_block(&self, place: &Range<u64>, buffer: &mut Vec<u8>) -> Option<usize> {
         use rustix::io::{ReadWriteFlags, preadv2};
-        let into = &mut [std::io::IoSliceMut::new(self.room_for(place, buffer)?)];
+        let into = &mut [std::io::IoSliceMut::new(self.sized_for(place, buffer)?)];
         let read = preadv2(&self.file.file, into, place.start, ReadWriteFlags::NOWAIT).ok()?;
         self.checked(place.start, &buffer[..read]).map(<[u8]>::len)
     }
@@ -60,7 +60,7 @@ impl SsTable {
     pub fn request_block(&self, _: &Range<u64>) {}
 
     #[inline]
-    fn room_for<'a>(&self, place: &Range<u64>, buffer: &'a mut Vec<u8>) -> Option<&'a mut [u8]> {
+    fn sized_for<'a>(&self, place: &Range<u64>, buffer: &'a mut Vec<u8>) -> Option<&'a mut [u8]> {
         let len = place.end - place.start;
         (len <= MAX_BLOCK_BYTES && place.end <= self.meta.block_bytes).then(|| {
             buffer.resize(len as usize, 0);

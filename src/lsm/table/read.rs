@@ -27,7 +27,7 @@ impl SsTable {
 
     /// The place of the block that may hold `key`, by the index on the disk.
     pub fn find(&self, key: &[u8]) -> Result<Option<Range<u64>>> {
-        match self.page(self.directory.page_of(key)) {
+        match self.index_page(self.directory.page_of(key)) {
             Some(page) => self.parsed(page.groups.find(&page.bytes, key)),
             None => Ok(None),
         }
@@ -51,7 +51,7 @@ impl SsTable {
     pub(super) fn block_at(&self, offset: u64) -> Result<(Range<u64>, Bounds), Malformed> {
         let pages = &self.directory.pages;
         let number = pages.partition_point(|page| page.blocks.end <= offset);
-        let page = self.page(number).ok_or(Malformed)?;
+        let page = self.index_page(number).ok_or(Malformed)?;
         let mut before = number.checked_sub(1).map(|last| pages[last].bound.to_vec());
         let mut start = pages[number].blocks.start;
         for (bound, len) in index::bounds(&page.bytes)? {
@@ -64,11 +64,11 @@ impl SsTable {
     }
 
     /// A page of the index, unless there are fewer.
-    pub(super) fn page(&self, number: usize) -> Option<Arc<IndexPage>> {
+    pub(super) fn index_page(&self, number: usize) -> Option<Arc<IndexPage>> {
         let entry = self.directory.pages.get(number)?;
         let [start, end] = [entry.place.start, entry.place.end].map(|at| at as u64);
         let place = self.meta.block_bytes + start..self.meta.block_bytes + end;
-        let read = self.checked_part(place, entry.checksum, "index");
+        let read = self.read_checked_part(place, entry.checksum, "index");
         let page = read.and_then(|bytes| {
             let groups = Groups::read(&bytes, entry.blocks.start).ok()?;
             Some(Arc::new(IndexPage { bytes, groups }))
@@ -80,19 +80,19 @@ impl SsTable {
         let &checksum = self.directory.filter_checksums.get(number)?;
         let start = self.meta.filter_offset() + (number * FILTER_PAGE_BYTES) as u64;
         let end = (start + FILTER_PAGE_BYTES as u64).min(self.meta.directory_place().start);
-        self.checked_part(start..end, checksum, "filter")
+        self.read_checked_part(start..end, checksum, "filter")
     }
 
     pub(super) fn read_directory(&self) -> Option<Directory> {
         let meta = self.meta;
-        let bytes = self.checked_part(meta.directory_place(), meta.checksum, "directory")?;
+        let bytes = self.read_checked_part(meta.directory_place(), meta.checksum, "directory")?;
         let filter_pages = (meta.filter_bytes as usize).div_ceil(FILTER_PAGE_BYTES);
         let directory = Directory::decode(&bytes, filter_pages).ok();
         directory.filter(|read| read.lengths() == (meta.block_bytes, meta.index_bytes as usize))
     }
 
     /// Reads a part that the blocks can stand in for, and notes a flaw if it is not sound.
-    fn checked_part(&self, place: Range<u64>, checksum: u64, part: &str) -> Option<Vec<u8>> {
+    fn read_checked_part(&self, place: Range<u64>, checksum: u64, part: &str) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         let read = self.read(place.clone(), &mut bytes);
         if read.is_ok() && self.context.checksum(self.meta.id, place.start, &bytes) == checksum {
