@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::lsm::encoding::keys::KeyRange;
 
-/// Trying every bit takes time in the square of the length: seconds, at this one.
+/// Trying every bit takes time in the square of the length: seconds, at this length.
 const MAX_MENDED_BYTES: usize = 128 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Damage {
     pub file: PathBuf,
-    /// What is wrong with it. It quotes no key.
+    /// What is wrong with the file. The text quotes no key.
     pub detail: String,
     pub loss: Loss,
 }
@@ -21,11 +21,11 @@ pub struct Damage {
 /// What a piece of damage costs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Loss {
-    /// It can be worked out from the rest.
+    /// The damaged part can be worked out from the rest.
     Nothing,
     /// Some entries in this range. Its bounds need not be whole keys.
     Keys(KeyRange),
-    /// As `Keys`, and nothing tells which, so older entries of those keys have taken their place.
+    /// Like `Keys`, but nothing tells which keys were lost, so their older entries show again.
     Changes(KeyRange),
     /// Whole commits, whose keys are unknown.
     Commits,
@@ -41,11 +41,13 @@ impl Damage {
     }
 
     pub fn to_error(&self) -> Error {
-        let (file, detail) = (self.file.clone(), self.detail.clone());
-        Error::Damaged { file, detail }
+        Error::Damaged {
+            file: self.file.clone(),
+            detail: self.detail.clone(),
+        }
     }
 
-    /// Passes on any other error, such as a lack of permission.
+    /// Converts `Error::Damaged`, and passes on any other error, such as a lack of permission.
     pub(in crate::lsm) fn from_error(error: Error, loss: Loss) -> Result<Self, Error> {
         match error {
             Error::Damaged { file, detail } => Ok(Self { file, detail, loss }),
@@ -57,12 +59,17 @@ impl Damage {
 /// Looks among the first `len` bytes for one bit whose flipping makes `bytes` sound, and flips it.
 /// Under a 64-bit checksum, a wrong bit passes less than once in 10^13 repairs.
 pub fn mend_one_bit(bytes: &mut [u8], len: usize, is_sound: impl Fn(&[u8]) -> bool) -> bool {
-    len <= MAX_MENDED_BYTES
-        && (0..8 * len.min(bytes.len())).any(|bit| {
-            bytes[bit / 8] ^= 1 << (bit % 8);
-            is_sound(bytes) || {
-                bytes[bit / 8] ^= 1 << (bit % 8);
-                false
+    if len > MAX_MENDED_BYTES {
+        return false;
+    }
+    for at in 0..len.min(bytes.len()) {
+        for bit in 0..8 {
+            bytes[at] ^= 1 << bit;
+            if is_sound(bytes) {
+                return true;
             }
-        })
+            bytes[at] ^= 1 << bit;
+        }
+    }
+    false
 }

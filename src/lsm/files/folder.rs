@@ -1,5 +1,6 @@
 //! The data folder: its lock, the names of its files, and errors that name them.
 
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::{Error, Result};
 
+// The extensions of numbered files.
 pub const LOG: &str = "log";
 pub const TABLE: &str = "table";
 
@@ -36,7 +38,7 @@ impl Folder {
             locked_mark: Mutex::default(),
         };
         folder.try_lock(&folder.handle)?;
-        // Whoever needs a `mark` that cannot be opened will say so.
+        // If `mark` cannot be opened, the code that reads it later reports that.
         if let Ok(mark) = File::options().write(true).open(folder.mark()) {
             folder.try_lock(&mark)?;
             *folder.locked_mark.lock() = Some(mark);
@@ -46,8 +48,9 @@ impl Folder {
 
     /// Creates and locks `mark`, unless it is locked already.
     pub(in crate::lsm) fn lock_new_mark(&self) -> Result<()> {
-        let (mut locked, path) = (self.locked_mark.lock(), self.mark());
+        let mut locked = self.locked_mark.lock();
         if locked.is_none() {
+            let path = self.mark();
             let mark = File::create_new(&path).map_err(cannot("create", &path))?;
             self.try_lock(&mark)?;
             *locked = Some(mark);
@@ -68,7 +71,9 @@ impl Folder {
 
     pub fn unlock(&self) {
         // Closing the handles would do the same, but a child process may have copies of them.
-        let _ = self.locked_mark.lock().take().map(|mark| mark.unlock());
+        if let Some(mark) = self.locked_mark.lock().take() {
+            let _ = mark.unlock();
+        }
         let _ = self.handle.unlock();
     }
 
@@ -80,7 +85,7 @@ impl Folder {
         self.path.join("manifest")
     }
 
-    /// The manifest once more, for a repair.
+    /// A copy of the manifest, which only a repair reads.
     pub fn manifest_copy(&self) -> PathBuf {
         self.path.join("manifest.copy")
     }
@@ -108,10 +113,12 @@ impl Folder {
         self.path().join("damaged")
     }
 
+    /// The folder of the saved filters.
     pub fn filters(&self) -> PathBuf {
         self.path().join(FILTERS)
     }
 
+    /// The path of a log or a table.
     pub fn numbered(&self, number: u64, extension: &str) -> PathBuf {
         self.path.join(format!("{number:016}.{extension}"))
     }
@@ -121,46 +128,62 @@ impl Folder {
         let mut numbers = Vec::new();
         for entry in fs::read_dir(&self.path).map_err(cannot("list", &self.path))? {
             let path = entry.map_err(cannot("list", &self.path))?.path();
-            let number = path
-                .file_stem()
-                .and_then(|stem| stem.to_str()?.parse().ok());
-            numbers.extend(number.filter(|&number| self.numbered(number, extension) == path));
+            if let Some(stem) = path.file_stem().and_then(OsStr::to_str)
+                && let Ok(number) = stem.parse()
+                && self.numbered(number, extension) == path
+            {
+                numbers.push(number);
+            }
         }
         numbers.sort_unstable();
         Ok(numbers)
     }
 
-    /// False for a new folder, and for what a crash while making one leaves.
+    /// False for a new folder, and for what a crash leaves while a store is being created: an empty
+    /// first log, and no manifest.
     pub fn has_store(&self) -> Result<bool> {
-        let written = |&number: &u64| {
-            number > 1 || !fs::metadata(self.numbered(number, LOG)).is_ok_and(|wal| wal.len() == 0)
-        };
         let manifest = self.manifest();
-        Ok(manifest.try_exists().map_err(cannot("read", &manifest))?
+        if manifest.try_exists().map_err(cannot("read", &manifest))?
             || !self.list(TABLE)?.is_empty()
-            || self.list(LOG)?.iter().any(written))
+        {
+            return Ok(true);
+        }
+        let is_empty =
+            |number| fs::metadata(self.numbered(number, LOG)).is_ok_and(|log| log.len() == 0);
+        let logs = self.list(LOG)?;
+        Ok(logs
+            .into_iter()
+            .any(|number| number > 1 || !is_empty(number)))
     }
 
-    /// Some may be missing.
+    /// The paths of the store's files, some of which may not exist.
     pub fn store_files(&self) -> Result<Vec<PathBuf>> {
-        let staged = self.manifest().with_extension("new");
-        let mut files = vec![self.manifest(), staged, self.mark()];
-        files.extend([self.manifest_copy(), self.reserve()]);
+        let mut files = vec![
+            self.manifest(),
+            self.manifest().with_extension("new"),
+            self.mark(),
+            self.manifest_copy(),
+            self.reserve(),
+        ];
         for extension in [LOG, TABLE] {
-            let numbers = self.list(extension)?.into_iter();
-            files.extend(numbers.map(|number| self.numbered(number, extension)));
+            for number in self.list(extension)? {
+                files.push(self.numbered(number, extension));
+            }
         }
         Ok(files)
     }
 
-    /// Leaves `mark`, which holds the lock, empty.
+    /// Deletes the store's files. `mark` holds the lock, so it is only emptied.
     pub fn delete_store(&self) -> Result<()> {
         if let Some(mark) = &*self.locked_mark.lock() {
             mark.set_len(0).map_err(cannot("write", &self.mark()))?;
         }
-        let mut files = self.store_files()?;
-        files.retain(|file| *file != self.mark());
-        files.iter().try_for_each(|file| remove(file))
+        for file in self.store_files()? {
+            if file != self.mark() {
+                remove(&file)?;
+            }
+        }
+        Ok(())
     }
 
     /// Makes the creation, renaming and removal of files durable.
@@ -173,21 +196,32 @@ impl Folder {
         Some(disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
-    /// The size of its files, but for the reserve.
+    /// The size of the folder's files and saved filters, without the reserve. What cannot be read
+    /// is not counted.
     pub fn used_bytes(&self) -> u64 {
-        let folders = [&self.path, &self.filters()].map(fs::read_dir);
-        let files = folders.into_iter().flatten().flatten().flatten();
-        let data = files.filter(|file| file.path() != self.reserve());
-        data.filter_map(|file| Some(file.metadata().ok()?.len()))
-            .sum()
+        let mut bytes = 0;
+        for folder in [&self.path, &self.filters()] {
+            let Ok(files) = fs::read_dir(folder) else {
+                continue;
+            };
+            for file in files.flatten() {
+                if file.path() != self.reserve()
+                    && let Ok(metadata) = file.metadata()
+                {
+                    bytes += metadata.len();
+                }
+            }
+        }
+        bytes
     }
 }
 
 /// Refuses to make a folder whose name is surely a mistake.
 fn check_meant(path: &Path) -> Result<()> {
-    let why = if path.exists() {
+    if path.exists() {
         return Ok(());
-    } else if path.starts_with("~") {
+    }
+    let why = if path.starts_with("~") {
         "starts with a `~` that no shell has expanded: write the whole path"
     } else if path.to_string_lossy().contains("://") {
         "is a URL: a shared store goes in --store"
@@ -210,10 +244,15 @@ fn create(path: &Path) -> io::Result<()> {
         .recursive(true)
         .mode(0o700)
         .create(&path)?;
-    let mut parents = missing.iter().filter_map(|folder| folder.parent());
-    parents.try_for_each(|parent| File::open(parent)?.sync_all())
+    for folder in missing {
+        if let Some(parent) = folder.parent() {
+            File::open(parent)?.sync_all()?;
+        }
+    }
+    Ok(())
 }
 
+/// Deletes a file, unless it is missing already.
 pub fn remove(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(cannot("delete", path)(error)),
@@ -221,6 +260,7 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
+/// For `map_err`: words an I/O error with the file, what was tried, and the remedy.
 pub fn cannot(verb: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |error| {
         let remedy = match error.kind() {
@@ -234,7 +274,7 @@ pub fn cannot(verb: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Erro
     }
 }
 
-/// For a file that must be there, whole.
+/// Like `cannot`, for a file that must be there and whole: a missing or short one is damage.
 pub fn cannot_read(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |error| match error.kind() {
         ErrorKind::NotFound => damaged(path, "it is not there"),

@@ -1,4 +1,5 @@
-//! The data folder as a place for files, and the record of a file's unreadable parts.
+//! Files, whatever they hold: the data folder with its lock and names, paced syncs, and the record
+//! of a file's unreadable parts.
 
 pub mod damage;
 pub mod folder;

@@ -1,4 +1,5 @@
-//! Syncs a large file in steps as it is written, so that a commit's sync never queues behind much.
+//! Syncs a large file in steps as it is written, so that a commit's sync never has to wait for
+//! much of that file's data.
 
 use std::fs::File;
 use std::io::{self, Write};
