@@ -1,4 +1,4 @@
-//! Finds a key's place among sorted keys by comparing numbers.
+//! Finds a key's place among sorted keys, the *fences*, by comparing numbers.
 //!
 //! Keys share long prefixes, so a binary search would spend its time on bytes that cannot differ.
 //! This is a trie whose nodes skip what all their keys share, and branch on the next [`digit`].
@@ -6,58 +6,84 @@
 use std::ops::Range;
 
 use super::block::shared_len;
-use super::keys::{DIGIT_BYTES, digit};
+use super::keys::{DIGIT_BYTES, digit, goes_on};
 use crate::util::prefetch;
 
 /// Up to this many keys with the same digit are compared whole.
 const MAX_TIES: usize = 2;
 
-/// A search picks this many branches by their samples, and fetches them together.
+/// A node's branches are sampled in stretches of this many. A search picks one stretch by the
+/// samples, and fetches all of it at once.
 const STRETCH: usize = 8;
+const BRANCHES_PER_CACHE_LINE: usize = 4;
 
-/// It does not hold the keys, so each search is given them again.
+/// The root is no branch's child, so its number can mean none.
+const NO_CHILD: u32 = 0;
+
+// No key has a digit as high as these two, since a digit ends in 8 at most.
+/// The digit of the extra branch that ends each node.
+const END_DIGIT: u64 = u64::MAX;
+/// Stands for a key that is above all of a node's keys, and leads to the extra branch.
+const ABOVE_ALL: u64 = END_DIGIT - 1;
+
+/// The trie. It does not hold the fences themselves, so each search is given them again.
 #[derive(Default)]
 pub struct Fences {
+    /// The root comes first.
     nodes: Vec<Node>,
+    /// For each node, the bytes that all its fences share.
     prefixes: Vec<u8>,
-    /// For each node, the digit of every `STRETCH`th branch.
+    /// For each node, the last digit of each whole stretch.
     samples: Vec<u64>,
-    /// Each node's in order, and then one that is above them all.
+    /// For each node, its branches in order, and then an extra one that is above them all.
     branches: Vec<Branch>,
 }
 
+/// A node's parts of the vectors in [`Fences`].
 struct Node {
     prefix: Range<u32>,
     samples: Range<u32>,
+    /// Without the extra branch.
     branches: Range<u32>,
 }
 
-/// The keys that have one digit.
+/// A node that is still to be built.
+#[derive(Clone)]
+struct NodePlan {
+    fences: Range<usize>,
+    /// How many bytes of those fences the node's ancestors cover.
+    depth: usize,
+}
+
+/// The fences of a node that have one digit.
 #[derive(Clone, Copy)]
 struct Branch {
     digit: u64,
+    /// The first of those fences. They end where the next branch's start.
     first: u32,
-    /// The node that tells them apart, or 0.
+    /// The node that tells them apart, or `NO_CHILD`.
     child: u32,
 }
 
 /// A search that has come to a stretch of branches.
 #[derive(Clone, Copy, Default)]
 pub struct Search {
-    /// The key's, or one that leads to the node's first or last branch.
+    /// The key's digit, or one that leads to the node's first or last branch.
     digit: u64,
-    /// Where in the key it starts.
+    /// Where the digit starts in the key.
     depth: u32,
+    /// The stretch's first branch.
     stretch: u32,
 }
 
-/// The fences before these are below a key, and those after them are above it.
+/// The fences that digits cannot tell from a key. Those before them are below the key, and those
+/// after them are above it.
 #[derive(Clone, Default)]
 pub struct Ties(Range<u32>);
 
 impl Ties {
     pub fn range(&self) -> Range<usize> {
-        self.0.start as usize..self.0.end as usize
+        widen(&self.0)
     }
 
     /// How many fences are at most the key.
@@ -68,118 +94,149 @@ impl Ties {
 }
 
 impl Fences {
-    /// `fence` gives each of `count` keys, which strictly ascend.
+    /// `fence` gives each of `count` keys, which strictly ascend. That is not asserted, since they
+    /// come from files.
     pub fn new<'a>(count: usize, fence: impl Fn(usize) -> &'a [u8]) -> Self {
-        let mut this = Self::default();
-        // Each node's keys, and how many bytes of them its ancestors cover.
-        let mut nodes = Vec::from_iter((count > 0).then_some((0..count, 0)));
-        while let Some((keys, depth)) = nodes.get(this.nodes.len()).cloned() {
-            let rest = |nth| fence(nth).get(depth..).unwrap_or_default();
-            let shared = shared_len(rest(keys.start), rest(keys.end - 1));
-            let digit_of = |nth| digit(rest(nth).get(shared..).unwrap_or_default());
-            let starts = [this.prefixes.len(), this.samples.len(), this.branches.len()]
-                .map(|len| len as u32);
-            this.prefixes.extend(&rest(keys.start)[..shared]);
-            let mut first = keys.start;
-            while first < keys.end {
-                let digit = digit_of(first);
-                let end = (first..keys.end).find(|&nth| digit_of(nth) != digit);
-                let ties = first..end.unwrap_or(keys.end);
-                let has_child = ties.len() > MAX_TIES && usize::from(digit as u8) > DIGIT_BYTES;
-                this.push(digit, first, if has_child { nodes.len() } else { 0 });
-                first = ties.end;
-                nodes.extend(has_child.then_some((ties, depth + shared + DIGIT_BYTES)));
-            }
-            let branches = this.branches[starts[2] as usize..].chunks_exact(STRETCH);
-            this.samples
-                .extend(branches.map(|stretch| stretch[STRETCH - 1].digit));
-            this.nodes.push(Node {
-                prefix: starts[0]..this.prefixes.len() as u32,
-                samples: starts[1]..this.samples.len() as u32,
-                branches: starts[2]..this.branches.len() as u32,
+        let mut trie = Self::default();
+        // Nodes are built in the order in which they are planned, so the two share their numbers.
+        let mut plans = Vec::new();
+        if count > 0 {
+            plans.push(NodePlan {
+                fences: 0..count,
+                depth: 0,
             });
-            this.push(u64::MAX, keys.end, 0);
         }
-        this.branches.shrink_to_fit();
-        this
+        while let Some(plan) = plans.get(trie.nodes.len()).cloned() {
+            trie.build_node(plan, &fence, &mut plans);
+        }
+        trie.branches.shrink_to_fit();
+        trie
     }
 
-    fn push(&mut self, digit: u64, first: usize, child: usize) {
-        let (first, child) = (first as u32, child as u32);
+    /// Adds one node with its branches, and adds its children to `plans`.
+    fn build_node<'a>(
+        &mut self,
+        plan: NodePlan,
+        fence: impl Fn(usize) -> &'a [u8],
+        plans: &mut Vec<NodePlan>,
+    ) {
+        let NodePlan { fences, depth } = plan;
+        let rest = |nth| fence(nth).get(depth..).unwrap_or_default();
+        let shared = shared_len(rest(fences.start), rest(fences.end - 1));
+        let first_prefix_byte = self.prefixes.len();
+        self.prefixes.extend(&rest(fences.start)[..shared]);
+
+        let digit_of = |nth| digit(rest(nth).get(shared..).unwrap_or_default());
+        let first_branch = self.branches.len();
+        let mut first = fences.start;
+        while first < fences.end {
+            let digit = digit_of(first);
+            let next_digit_at = (first..fences.end).find(|&nth| digit_of(nth) != digit);
+            let end = next_digit_at.unwrap_or(fences.end);
+            let mut child = NO_CHILD;
+            if end - first > MAX_TIES && goes_on(digit) {
+                child = plans.len() as u32;
+                plans.push(NodePlan {
+                    fences: first..end,
+                    depth: depth + shared + DIGIT_BYTES,
+                });
+            }
+            self.branches.push(Branch {
+                digit,
+                first: first as u32,
+                child,
+            });
+            first = end;
+        }
+
+        let first_sample = self.samples.len();
+        let stretches = self.branches[first_branch..].chunks_exact(STRETCH);
+        self.samples
+            .extend(stretches.map(|stretch| stretch[STRETCH - 1].digit));
+
+        self.nodes.push(Node {
+            prefix: first_prefix_byte as u32..self.prefixes.len() as u32,
+            samples: first_sample as u32..self.samples.len() as u32,
+            branches: first_branch as u32..self.branches.len() as u32,
+        });
         self.branches.push(Branch {
-            digit,
-            first,
-            child,
+            digit: END_DIGIT,
+            first: fences.end as u32,
+            child: NO_CHILD,
         });
     }
 
-    /// Prefetches what `ties` will read first.
+    /// Starts a search, and prefetches what `ties` will read first.
     #[inline]
     pub fn begin(&self, key: &[u8]) -> Search {
-        let root = self.nodes.first();
-        let search = root.map_or_else(Search::default, |root| self.enter(root, key, 0));
-        (0..STRETCH + 1)
-            .step_by(4)
-            .for_each(|nth| prefetch(&self.branches, search.stretch as usize + nth));
+        let search = match self.nodes.first() {
+            Some(root) => self.enter(root, key, 0),
+            None => Search::default(),
+        };
+        for nth in (0..STRETCH + 1).step_by(BRANCHES_PER_CACHE_LINE) {
+            prefetch(&self.branches, search.stretch as usize + nth);
+        }
         search
     }
 
-    /// The few fences that must be compared whole.
+    /// Finishes a search, and returns the few fences that must be compared whole.
     #[inline]
     pub fn ties(&self, mut search: Search, key: &[u8]) -> Ties {
+        // Only a trie without fences has no branches.
         while let stretch @ [_, ..] = &self.branches[search.stretch as usize..] {
-            // This stops at the node's last branch at the latest, and takes no branch on the data.
-            let count_below = |(count, goes_on), branch: &Branch| {
-                let goes_on = goes_on & (branch.digit < search.digit);
-                (count + usize::from(goes_on), goes_on)
-            };
-            let (at, _) = stretch
-                .iter()
-                .take(STRETCH - 1)
-                .fold((0, true), count_below);
-            let Branch {
-                digit,
-                first,
-                child,
-            } = stretch[at];
-            if digit != search.digit {
-                return Ties(first..first);
+            // Count the leading branches that are below the digit. The count stops at the node's
+            // extra branch at the latest. It is arithmetic, as a jump would be mispredicted.
+            let mut at = 0;
+            let mut is_below = true;
+            for branch in stretch.iter().take(STRETCH - 1) {
+                is_below &= branch.digit < search.digit;
+                at += usize::from(is_below);
             }
-            if child == 0 {
-                return Ties(first..stretch[at + 1].first);
+
+            let branch = stretch[at];
+            if branch.digit != search.digit {
+                return Ties(branch.first..branch.first);
+            }
+            if branch.child == NO_CHILD {
+                return Ties(branch.first..stretch[at + 1].first);
             }
             let depth = search.depth as usize + DIGIT_BYTES;
-            search = self.enter(&self.nodes[child as usize], key, depth);
+            search = self.enter(&self.nodes[branch.child as usize], key, depth);
         }
         Ties::default()
     }
 
+    /// Picks the stretch of `node` for a key, of which the node's ancestors cover `depth` bytes.
     #[inline]
     fn enter(&self, node: &Node, key: &[u8], depth: usize) -> Search {
-        let wide = |range: &Range<u32>| range.start as usize..range.end as usize;
-        let (rest, prefix) = (&key[depth..], &self.prefixes[wide(&node.prefix)]);
+        let rest = &key[depth..];
+        let prefix = &self.prefixes[widen(&node.prefix)];
         let shared = shared_len(rest, prefix);
-        // No key has a digit that ends in 9 or more.
-        if shared < prefix.len() && rest.get(shared) > prefix.get(shared) {
-            let (digit, depth, stretch) = (u64::MAX - 1, 0, node.branches.end);
-            return Search {
-                digit,
-                depth,
-                stretch,
-            };
-        }
-        let digit = if shared < prefix.len() {
-            0
-        } else {
+        let digit = if shared >= prefix.len() {
             digit(&rest[shared..])
+        } else if rest.get(shared) > prefix.get(shared) {
+            return Search {
+                digit: ABOVE_ALL,
+                depth: 0,
+                stretch: node.branches.end,
+            };
+        } else {
+            // The key is below all of the node's fences.
+            0
         };
-        let passed = self.samples[wide(&node.samples)].partition_point(|&last| last < digit);
+
+        let passed = self.samples[widen(&node.samples)].partition_point(|&last| last < digit);
         Search {
             digit,
             depth: (depth + shared) as u32,
             stretch: node.branches.start + (passed * STRETCH) as u32,
         }
     }
+}
+
+#[inline]
+fn widen(range: &Range<u32>) -> Range<usize> {
+    range.start as usize..range.end as usize
 }
 
 #[cfg(test)]
@@ -200,8 +257,9 @@ mod tests {
             let keys = Vec::from_iter(BTreeSet::from_iter((0..count).map(|_| some_key())));
             let fences = Fences::new(keys.len(), |nth| &keys[nth]);
             for key in (0..2000).map(|_| some_key()).chain(keys.clone()) {
+                let ties = fences.ties(fences.begin(&key), &key);
                 assert_eq!(
-                    (fences.ties(fences.begin(&key), &key)).count_up_to(&key, |nth| &keys[nth]),
+                    ties.count_up_to(&key, |nth| &keys[nth]),
                     keys.partition_point(|other| *other <= key)
                 );
             }

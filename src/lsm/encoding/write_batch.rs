@@ -1,11 +1,12 @@
 //! The writes of one commit, held in the form that a memtable stores.
 
 use super::block::{BlockReader, BlockWriter, MARKER};
+use super::keys::END;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OpKind {
-    /// A put of a key that the caller knows to be absent, or garbage. If the key is deleted soon after,
-    /// neither write needs to reach a table.
+    /// A put of a key that the caller knows to be absent, or garbage. If the key is deleted soon
+    /// after, neither write needs to reach a table.
     Insert = 1,
     Put = 2,
     Delete = 3,
@@ -18,7 +19,7 @@ pub struct Op<'a> {
     pub value: &'a [u8],
 }
 
-/// The kind, the key's length (`u16`) and the value's (`u32`).
+/// An operation starts with its kind, the key's length (`u16`) and the value's length (`u32`).
 const OP_HEADER: usize = 7;
 
 impl<'a> Op<'a> {
@@ -34,13 +35,18 @@ impl<'a> Op<'a> {
         };
         let (key, rest) = rest.split_at_checked(u16::from_le_bytes([k0, k1]).into())?;
         let value = rest.get(..u32::from_le_bytes([v0, v1, v2, v3]) as usize)?;
-        (!key.is_empty()).then_some(Self { kind, key, value })
+        if key.is_empty() {
+            return None;
+        }
+        Some(Self { kind, key, value })
     }
 
     /// The key of an operation that is known to be sound.
     #[inline]
     pub fn decode_key(bytes: &'a [u8]) -> &'a [u8] {
-        &bytes[OP_HEADER..][..u16::from_le_bytes([bytes[1], bytes[2]]).into()]
+        let rest = &bytes[OP_HEADER..];
+        let key_len = u16::from_le_bytes([bytes[1], bytes[2]]);
+        &rest[..key_len.into()]
     }
 
     pub fn encoded_len(&self) -> usize {
@@ -49,11 +55,14 @@ impl<'a> Op<'a> {
 
     /// The key's value after this operation.
     pub fn outcome(&self) -> Option<&'a [u8]> {
-        (self.kind != OpKind::Delete).then_some(self.value)
+        match self.kind {
+            OpKind::Insert | OpKind::Put => Some(self.value),
+            OpKind::Delete => None,
+        }
     }
 }
 
-/// Later operations on a key win over earlier ones.
+/// The operations of one commit. Later operations on a key win over earlier ones.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct WriteBatch {
     bytes: Vec<u8>,
@@ -65,32 +74,42 @@ impl WriteBatch {
     /// insert comes back as a put.
     pub fn encode(&self) -> Vec<u8> {
         let mut block = BlockWriter::default();
+        // An entry's header is at most 4 bytes longer than an operation's, and the marker takes 1.
         block.bytes.reserve(self.bytes.len() + 4 * self.ops + 1);
-        self.ops().for_each(|op| block.add(op.key, op.outcome()));
+        for op in self.ops() {
+            block.add(op.key, op.outcome());
+        }
         block.bytes
     }
 
     /// Reads what `encode` wrote, or the plain operations of format 1.
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
         let mut batch = Self::default();
-        let mut push = |key: &[u8], value: Option<&[u8]>| {
-            let kind = value.map_or(OpKind::Delete, |_| OpKind::Put);
-            let is_sound = (1..=u16::MAX.into()).contains(&key.len());
-            is_sound.then(|| batch.push(kind, key, &[], value.unwrap_or_default()))
-        };
         if bytes.first() == Some(&MARKER) {
-            let (mut reader, mut key) = (BlockReader::default(), Vec::new());
+            let mut reader = BlockReader::default();
+            let mut key = Vec::new();
             while reader.step_key(bytes, &mut key).ok()?.is_some() {
-                push(&key, reader.value(bytes))?;
+                if key.is_empty() || key.len() > usize::from(u16::MAX) {
+                    return None;
+                }
+                batch.push_decoded(&key, reader.value(bytes));
             }
         } else {
             while !bytes.is_empty() {
                 let op = Op::decode(bytes)?;
-                push(op.key, op.outcome())?;
+                batch.push_decoded(op.key, op.outcome());
                 bytes = &bytes[op.encoded_len()..];
             }
         }
         Some(batch)
+    }
+
+    /// Unlike `push`, this asserts nothing of the key's first byte, which comes from a file.
+    fn push_decoded(&mut self, key: &[u8], value: Option<&[u8]>) {
+        match value {
+            Some(value) => self.append(OpKind::Put, key, &[], value),
+            None => self.append(OpKind::Delete, key, &[], &[]),
+        };
     }
 
     /// Adds an operation on the key made of `head` and `tail`, and returns its offset.
@@ -99,13 +118,22 @@ impl WriteBatch {
     /// If the key is empty or over 65,535 bytes; `MAX_KEY_BYTES` keeps users' keys below that.
     #[inline]
     pub fn push(&mut self, kind: OpKind, head: &[u8], tail: &[u8], value: &[u8]) -> usize {
-        let key_len = u16::try_from(head.len() + tail.len())
-            .ok()
-            .filter(|&len| len > 0);
-        let [k0, k1] = key_len
-            .expect("a store key is 1 to 65,535 bytes")
-            .to_le_bytes();
+        debug_assert!(
+            head.first().or(tail.first()) != END.first(),
+            "no store key starts with the byte 255"
+        );
+        self.append(kind, head, tail, value)
+    }
+
+    #[inline]
+    fn append(&mut self, kind: OpKind, head: &[u8], tail: &[u8], value: &[u8]) -> usize {
+        let Ok(key_len @ 1..) = u16::try_from(head.len() + tail.len()) else {
+            panic!("a store key is 1 to 65,535 bytes");
+        };
+        let [k0, k1] = key_len.to_le_bytes();
+        // A value too long for this field makes a batch that the store refuses to commit.
         let [v0, v1, v2, v3] = (value.len() as u32).to_le_bytes();
+
         let offset = self.bytes.len();
         self.bytes
             .extend_from_slice(&[kind as u8, k0, k1, v0, v1, v2, v3]);
@@ -132,7 +160,11 @@ impl WriteBatch {
 
     pub fn ops(&self) -> impl Iterator<Item = Op<'_>> {
         let mut rest = &self.bytes[..];
-        std::iter::from_fn(move || Op::decode(rest).inspect(|op| rest = &rest[op.encoded_len()..]))
+        std::iter::from_fn(move || {
+            let op = Op::decode(rest)?;
+            rest = &rest[op.encoded_len()..];
+            Some(op)
+        })
     }
 
     pub fn op_count(&self) -> usize {
