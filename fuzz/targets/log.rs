@@ -4,20 +4,20 @@
 #![no_main]
 
 use firstseen::internals::lsm::WriteBatch;
-use firstseen::internals::lsm::wal::{decode_frame, find_later_frame, frame_header};
+use firstseen::internals::lsm::wal::{LaterFrame, decode_frame, find_later_frame, frame_header};
 
 const SALT: u64 = 1 << 40;
 const COMMIT: u64 = 7;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let _ = decode_frame(&mut &input[..], SALT, COMMIT);
-
     let _ = find_later_frame(input, SALT, COMMIT);
 
     let frame = [&frame_header(SALT, COMMIT, input)[..], input].concat();
     let mut rest = &frame[..];
     let Some(batch) = decode_frame(&mut rest, SALT, COMMIT) else {
-        return assert_eq!(rest, frame);
+        assert_eq!(rest, frame);
+        return;
     };
     assert!(rest.is_empty());
     assert_eq!(WriteBatch::decode(&batch.encode()).as_ref(), Some(&batch));
@@ -29,7 +29,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let after_damage = [input, &frame].concat();
     assert_eq!(
         find_later_frame(&after_damage, SALT, COMMIT - 1),
-        Some((input.len(), COMMIT))
+        Some(LaterFrame {
+            skipped: input.len(),
+            commit: COMMIT
+        })
     );
     assert_eq!(find_later_frame(&after_damage, SALT, COMMIT), None);
 });

@@ -31,5 +31,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         assert_eq!(schema::encode_receipt(&keys), input);
     }
     let _ = schema::decode_number(input);
-    let _ = (schema::set_of(input), schema::number_in(input, 1));
+    let _ = schema::set_of(input);
+    let _ = schema::number_in(input, 1);
 });

@@ -39,6 +39,7 @@ fn spec(choice: u8) -> FilterSpec {
     }
 }
 
+/// Writes the checksum of the bytes before `at` there, if the file is long enough.
 fn seal(file: &mut [u8], at: usize) {
     let sum = xxh3_64(&file[..at.min(file.len())]);
     if let Some(place) = file.get_mut(at..at + 8) {
@@ -47,17 +48,17 @@ fn seal(file: &mut [u8], at: usize) {
 }
 
 fn altered(spec: FilterSpec, growth: i16, noise: &[u8]) -> Vec<u8> {
-    let (filter, mut file) = (
-        LiveFilter::new(spec, SEED, &MemoryBudget::new(MEMORY)),
-        vec![],
-    );
-    let filter = filter.unwrap();
+    let filter = LiveFilter::new(spec, SEED, &MemoryBudget::new(MEMORY)).unwrap();
     filter.insert(&hashes(0));
+    let mut file = Vec::new();
     assert!(filter.save(NONCE, &mut file).unwrap());
 
     let length = file.len().saturating_add_signed(growth.into());
     file.resize(length.max(IDENTITY_BYTES + 8), 0);
-    (file[IDENTITY_BYTES..].iter_mut().zip(noise)).for_each(|(byte, noise)| *byte ^= noise);
+    for (byte, noise) in file[IDENTITY_BYTES..].iter_mut().zip(noise) {
+        *byte ^= noise;
+    }
+
     let layers = usize::from(file[IDENTITY_BYTES]);
     seal(&mut file, IDENTITY_BYTES + 8 + layers * LAYER_BYTES);
     let end = file.len() - 8;
@@ -69,7 +70,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [choice, low, high, noise @ ..] = input else {
         return;
     };
-    let (spec, growth) = (spec(*choice), i16::from_le_bytes([*low, *high]));
+    let spec = spec(*choice);
+    let growth = i16::from_le_bytes([*low, *high]);
     let mut file = &altered(spec, growth, noise)[..];
 
     let budget = MemoryBudget::new(MEMORY);

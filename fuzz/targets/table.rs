@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use firstseen::internals::lsm::block::{BlockReader, BlockWriter};
-use firstseen::internals::lsm::index::{Groups, IndexWriter, bounds};
+use firstseen::internals::lsm::index::{self, Groups, IndexWriter};
 use firstseen::internals::lsm::table::directory::Directory;
 
 type Entries<'a> = BTreeMap<&'a [u8], Option<&'a [u8]>>;
@@ -17,20 +17,23 @@ fn read_anything(bytes: &[u8], key: &[u8]) {
     while let Ok(Some(_)) = reader.step(bytes) {
         reader.value(bytes);
     }
-    let _ = bounds(bytes);
+    let _ = index::entries(bytes);
     if let Ok(directory) = Directory::decode(bytes, key.len()) {
         assert_eq!(directory.encode(), bytes);
     }
-    if let Ok(mut blocks) = Groups::read(bytes, 0).and_then(|groups| groups.seek(bytes, key)) {
+    if let Ok(groups) = Groups::read(bytes, 0)
+        && let Ok(mut blocks) = groups.seek(bytes, key)
+    {
         while let Ok(Some(_)) = blocks.next(bytes) {}
     }
 }
 
 fn seek_in_block(entries: &Entries, key: &[u8]) {
-    let (mut block, mut reader) = (BlockWriter::default(), BlockReader::default());
+    let mut block = BlockWriter::default();
     for (key, value) in entries {
         block.add(key, *value);
     }
+    let mut reader = BlockReader::default();
     let found = reader.seek(&block.bytes, key, |_| {}).unwrap();
     let next = entries.range(key..).next();
     assert_eq!(
@@ -41,22 +44,26 @@ fn seek_in_block(entries: &Entries, key: &[u8]) {
 
 /// Each key is the bound of a block.
 fn seek_in_index(entries: &Entries, key: &[u8]) {
-    let (mut index, mut offset, mut expected) = (IndexWriter::default(), 0, Vec::new());
+    let mut writer = IndexWriter::default();
+    let mut offset = 0;
+    let mut expected = Vec::new();
     for (bound, value) in entries {
         let length = 9 + 100 * value.map_or(0, <[u8]>::len);
-        index.add(bound, offset..offset + length as u64);
-        expected.extend((*bound >= key).then_some(offset..offset + length as u64));
-        offset += length as u64;
+        let place = offset..offset + length as u64;
+        offset = place.end;
+        writer.add(bound, place.clone());
+        if *bound >= key {
+            expected.push(place);
+        }
     }
-    let index = index.finish();
-    let listed = bounds(&index).unwrap();
-    assert!(
-        listed
-            .iter()
-            .map(|block| &block.0[..])
-            .eq(entries.keys().copied())
-    );
-    let mut blocks = (Groups::read(&index, 0).unwrap().seek(&index, key)).unwrap();
+    let index = writer.finish();
+
+    let listed = index::entries(&index).unwrap();
+    let bounds = listed.iter().map(|entry| &entry.bound[..]);
+    assert!(bounds.eq(entries.keys().copied()));
+
+    let groups = Groups::read(&index, 0).unwrap();
+    let mut blocks = groups.seek(&index, key).unwrap();
     let found = std::iter::from_fn(|| blocks.next(&index).unwrap());
     assert_eq!(Vec::from_iter(found), expected);
 }
@@ -78,9 +85,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let key = lines.next().unwrap_or_default();
     read_anything(input.get(key.len() + 1..).unwrap_or_default(), key);
 
-    let pairs = lines.map(|line| line.splitn(2, |byte| *byte == b'='));
-    let entries = pairs.filter_map(|mut pair| Some((pair.next()?, pair.next())));
-    let entries: Entries = entries.collect();
+    let mut entries = Entries::new();
+    for line in lines {
+        let mut parts = line.splitn(2, |byte| *byte == b'=');
+        entries.insert(parts.next().unwrap_or_default(), parts.next());
+    }
     seek_in_block(&entries, key);
     seek_in_index(&entries, key);
     seek_in_directory(&entries, key);

@@ -13,6 +13,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::Result;
 use crate::lsm::files::folder::{Folder, cannot, cannot_read, damaged};
 
+/// The file holds a commit's number and its checksum.
+pub const MARK_BYTES: usize = 16;
+
 pub struct Mark {
     file: File,
     salt: u64,
@@ -23,18 +26,20 @@ impl Mark {
     pub fn create(folder: &Folder, salt: u64, commit: u64) -> Result<()> {
         folder.lock_new_mark()?;
         let path = folder.mark();
-        let written = File::create(&path).and_then(|file| {
-            file.write_all_at(&encode(commit, salt), 0)?;
-            file.sync_all()
-        });
-        written.map_err(cannot("write", &path))
+        let file = File::create(&path).map_err(cannot("write", &path))?;
+        file.write_all_at(&encode(commit, salt), 0)
+            .map_err(cannot("write", &path))?;
+        file.sync_all().map_err(cannot("write", &path))
     }
 
-    /// The commit that it marks.
+    /// The commit that the folder's mark names.
     pub fn read(folder: &Folder, salt: u64) -> Result<u64> {
-        let (path, mut bytes) = (folder.mark(), [0; 16]);
-        let read = File::open(&path).and_then(|file| file.read_exact_at(&mut bytes, 0));
-        read.map_err(cannot_read(&path))?;
+        let path = folder.mark();
+        let mut bytes = [0; MARK_BYTES];
+        let file = File::open(&path).map_err(cannot_read(&path))?;
+        file.read_exact_at(&mut bytes, 0)
+            .map_err(cannot_read(&path))?;
+
         let commit = u64::from_le_bytes(bytemuck::pod_read_unaligned(&bytes[..8]));
         if encode(commit, salt) != bytes {
             return Err(damaged(&path, "its checksum does not match"));
@@ -52,18 +57,23 @@ impl Mark {
         })
     }
 
-    /// The commit is durable whatever happens here, and a mark that lags is still true.
+    /// Ignores a failure: the commit is durable already, and a mark that lags is still true.
     pub fn advance(&mut self, commit: u64) {
         let written = self.file.write_all_at(&encode(commit, self.salt), 0);
-        self.unsynced |= written.is_ok();
+        if written.is_ok() {
+            self.unsynced = true;
+        }
     }
 
+    /// After a failure, the next call tries again.
     pub fn sync(&mut self) {
-        self.unsynced = self.unsynced && self.file.sync_data().is_err();
+        if self.unsynced && self.file.sync_data().is_ok() {
+            self.unsynced = false;
+        }
     }
 }
 
-fn encode(commit: u64, salt: u64) -> [u8; 16] {
+fn encode(commit: u64, salt: u64) -> [u8; MARK_BYTES] {
     let number = commit.to_le_bytes();
     bytemuck::cast([number, xxh3_64_with_seed(&number, salt).to_le_bytes()])
 }

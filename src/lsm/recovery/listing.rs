@@ -3,8 +3,16 @@
 use crate::Result;
 use crate::lsm::encoding::keys::KeyRange;
 use crate::lsm::files::folder::{Folder, damaged};
-use crate::lsm::run::manifest::{self, Manifest};
+use crate::lsm::run::manifest::{self, Manifest, ManifestText};
 use crate::lsm::table::TableMeta;
+
+pub struct Listing {
+    pub salt: u64,
+    /// The last commit that the runs hold.
+    pub flushed: u64,
+    /// Newest first.
+    pub runs: Vec<Vec<ListedExtent>>,
+}
 
 /// An extent as a manifest lists it.
 pub struct ListedExtent {
@@ -14,21 +22,27 @@ pub struct ListedExtent {
     pub last_commit: u64,
 }
 
-pub fn listed_runs(
-    folder: &Folder,
-    manifest: Manifest,
-) -> Result<(u64, u64, Vec<Vec<ListedExtent>>)> {
-    let listed = |run: &Vec<manifest::ExtentMeta>| {
-        let extents = run.iter().zip(manifest::ranges(run)?);
-        let listed = |(it, keys): (&manifest::ExtentMeta, _)| ListedExtent {
-            table: it.table,
-            keys,
-            is_cut: it.cut,
-            last_commit: it.last_commit,
-        };
-        Some(extents.map(listed).collect())
-    };
-    let runs = manifest.runs.iter().map(listed).collect::<Option<_>>();
-    let runs = runs.ok_or_else(|| damaged(&folder.manifest(), "a key in it is malformed"))?;
-    Ok((manifest.salt, manifest.flushed, runs))
+impl Listing {
+    /// Parses a manifest of the current format.
+    pub fn parse(folder: &Folder, text: &ManifestText) -> Result<Self> {
+        let manifest: Manifest = text.parse(folder)?;
+        let mut runs = Vec::new();
+        for run in &manifest.runs {
+            let Some(ranges) = manifest::ranges(run) else {
+                return Err(damaged(&folder.manifest(), "a key in it is malformed"));
+            };
+            let extents = run.iter().zip(ranges).map(|(extent, keys)| ListedExtent {
+                table: extent.table,
+                keys,
+                is_cut: extent.cut,
+                last_commit: extent.last_commit,
+            });
+            runs.push(extents.collect());
+        }
+        Ok(Self {
+            salt: manifest.salt,
+            flushed: manifest.flushed,
+            runs,
+        })
+    }
 }

@@ -1,4 +1,4 @@
-//! Opens a data folder. Nothing that it holds changes until all that is read has been found sound.
+//! Opens a data folder. Nothing in it changes until all that was read has been found sound.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use crate::lsm::state::State;
 use crate::lsm::table::TableContext;
 use crate::lsm::version::Version;
 
+/// Opens the store in a folder, after creating or upgrading it if need be.
 pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, Mark)> {
     if !folder.has_store()? {
         create(&folder)?;
@@ -25,7 +26,8 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, 
     if let Some(damage) = scanned.damage.first() {
         return Err(damage.to_error());
     }
-    // The manifest that was read must outlast the files that are deleted on its word.
+
+    // Make the manifest that was read durable before deleting the files that it does not list.
     folder.sync()?;
     scanned.delete_leftovers()?;
     if scanned.format < FORMAT {
@@ -35,16 +37,17 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, 
     manifest::refresh_copy(&folder);
 
     let salt = scanned.context.salt;
-    let last = scanned.logs.pop().expect("there is a log");
-    let wal = Wal::open(&folder, last.first_commit, last.end, salt)?;
+    let last_log = scanned.logs.pop().expect("there is a log");
+    let wal = Wal::open(&folder, last_log.first_commit, last_log.end, salt)?;
     let mut mark = Mark::open(&folder, salt)?;
     mark.advance(scanned.last_commit);
+
     let mut sealed = Vec::new();
     while let Some(log) = scanned.logs.pop() {
         sealed.push(Arc::new(scanned.memtable(log, 0)?));
     }
     let version = Version {
-        active: Arc::new(scanned.memtable(last, options.write_buffer as usize)?),
+        active: Arc::new(scanned.memtable(last_log, options.write_buffer as usize)?),
         sealed,
         runs: Runs::new(scanned.runs),
     };
@@ -52,7 +55,7 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, 
     Ok((state, wal, mark))
 }
 
-/// The manifest comes last: until it is there, the folder counts as new.
+/// Creates an empty store. The manifest comes last: until it is there, the folder counts as new.
 fn create(folder: &Arc<Folder>) -> Result<()> {
     let context = TableContext::new(folder, crate::util::random()?, 1);
     Mark::create(folder, context.salt, 0)?;

@@ -15,51 +15,40 @@ use crate::lsm::encoding::fences::{Fences, Search, Ties};
 use crate::lsm::encoding::index::Groups;
 use crate::util::{prefetch, zeroed};
 
+/// Memory is mapped in pages of this size.
+const MEMORY_PAGE_BYTES: u64 = 4096;
+
 pub struct CachedIndex {
     /// The index, then the filter.
     bytes: MmapMut,
     index_bytes: usize,
     groups: Groups,
-    /// Of the groups' first bounds.
+    /// The fences are the groups' first bounds.
     fences: Fences,
+    /// What this adds to the context's count of the memory in cached indexes.
     charged: u64,
     context: Arc<TableContext>,
 }
 
 impl SsTable {
-    /// What its summary takes in memory.
+    /// The memory that the table's `CachedIndex` takes.
     pub fn summary_bytes(&self) -> u64 {
-        let (index, filter) = (self.meta.index_bytes, self.meta.filter_bytes);
-        (index + filter).next_multiple_of(4096) + index / 3
+        let stored = self.meta.index_bytes + self.meta.filter_bytes;
+        let groups_and_fences = self.meta.index_bytes / 3;
+        stored.next_multiple_of(MEMORY_PAGE_BYTES) + groups_and_fences
     }
 
-    /// `None` if a page is not sound. Reads then go page by page, and find out which.
+    /// Reads the index and the filter into memory. `None` if that fails or a page is not sound, and
+    /// lookups then read them from the disk, page by page.
     pub fn load_summary(&self) -> Option<CachedIndex> {
-        let (meta, index_bytes) = (self.meta, self.meta.index_bytes as usize);
-        let mut bytes = zeroed(index_bytes + meta.filter_bytes as usize).ok()?;
-        let read = self.file.file.read_exact_at(&mut bytes, meta.block_bytes);
-        let sound = |place: Range<usize>, checksum| {
-            let (offset, page) = (meta.block_bytes + place.start as u64, bytes.get(place)?);
-            (read.is_ok() && self.context.checksum(meta.id, offset, page) == checksum)
-                .then_some(page)
-        };
-        let mut checksums = self.directory.filter_checksums.iter();
-        let is_filter_sound = (index_bytes..bytes.len())
-            .step_by(FILTER_PAGE_BYTES)
-            .all(|at| {
-                let place = at..bytes.len().min(at + FILTER_PAGE_BYTES);
-                checksums
-                    .next()
-                    .is_some_and(|&sum| sound(place, sum).is_some())
-            });
-        let mut pages = self.directory.pages.iter();
-        let is_index_sound = pages.all(|page| sound(page.place.clone(), page.checksum).is_some());
-        let groups =
-            (is_filter_sound && is_index_sound).then(|| Groups::read(&bytes[..index_bytes], 0));
-        let Some(Ok(groups)) = groups else {
+        let index_bytes = self.meta.index_bytes as usize;
+        let mut bytes = zeroed(index_bytes + self.meta.filter_bytes as usize).ok()?;
+        let Some(groups) = self.read_index_and_filter(&mut bytes) else {
+            // Find out which pages are damaged, and note them.
             self.check_summary();
             return None;
         };
+
         let charged = self.summary_bytes();
         self.context.summary_bytes.fetch_add(charged, Relaxed);
         Some(CachedIndex {
@@ -70,6 +59,37 @@ impl SsTable {
             charged,
             context: self.context.clone(),
         })
+    }
+
+    /// Fills `bytes`, and returns the index's groups if every page is sound.
+    fn read_index_and_filter(&self, bytes: &mut [u8]) -> Option<Groups> {
+        let start = self.meta.block_bytes;
+        self.file.file.read_exact_at(bytes, start).ok()?;
+        let checksum_of = |place: Range<usize>| {
+            let offset = start + place.start as u64;
+            Some(
+                self.context
+                    .checksum(self.meta.id, offset, bytes.get(place)?),
+            )
+        };
+
+        let index_bytes = self.meta.index_bytes as usize;
+        for (number, at) in (index_bytes..bytes.len())
+            .step_by(FILTER_PAGE_BYTES)
+            .enumerate()
+        {
+            let &expected = self.directory.filter_checksums.get(number)?;
+            let end = bytes.len().min(at + FILTER_PAGE_BYTES);
+            if checksum_of(at..end) != Some(expected) {
+                return None;
+            }
+        }
+        for page in &self.directory.pages {
+            if checksum_of(page.place.clone()) != Some(page.checksum) {
+                return None;
+            }
+        }
+        Groups::read(&bytes[..index_bytes], 0).ok()
     }
 }
 
@@ -86,12 +106,14 @@ impl CachedIndex {
         prefetch(words, filter::word_at(words.len(), hash));
     }
 
-    /// The first of four steps to a key's block. Each prefetches what the next one reads.
+    /// The first of four steps to a key's block, before `narrow`, `prefetch_groups` and `find`.
+    /// Each step prefetches what the next one reads.
     #[inline]
     pub fn begin(&self, key: &[u8]) -> Search {
         self.fences.begin(key)
     }
 
+    /// Narrows the search to a few groups: those that are tied with the key, and the one before.
     #[inline]
     pub fn narrow(&self, search: Search, key: &[u8]) -> Ties {
         let ties = self.fences.ties(search, key);
@@ -103,7 +125,9 @@ impl CachedIndex {
     #[inline]
     pub fn prefetch_groups(&self, ties: &Ties) {
         let groups = ties.range().start.saturating_sub(1)..ties.range().end;
-        groups.for_each(|group| self.groups.prefetch(&self.bytes, group));
+        for group in groups {
+            self.groups.prefetch(&self.bytes, group);
+        }
     }
 
     /// The place of the block that may hold `key`.
@@ -111,12 +135,17 @@ impl CachedIndex {
     pub fn find(&self, ties: &Ties, key: &[u8]) -> Result<Option<Range<u64>>, Malformed> {
         let index = &self.bytes[..self.index_bytes];
         let begun = ties.count_up_to(key, |group| self.groups.first_bound(index, group));
-        (self.groups.seek_from(begun.saturating_sub(1), index, key)?).next(index)
+        let mut blocks = self.groups.seek_from(begun.saturating_sub(1), index, key)?;
+        blocks.next(index)
     }
 }
 
 impl Drop for CachedIndex {
     fn drop(&mut self) {
-        self.context.summary_bytes.fetch_sub(self.charged, Relaxed);
+        let in_use = self.context.summary_bytes.fetch_sub(self.charged, Relaxed);
+        debug_assert!(
+            in_use >= self.charged,
+            "a cached index is counted until it is dropped"
+        );
     }
 }

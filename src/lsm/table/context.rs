@@ -7,12 +7,12 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::lsm::files::folder::Folder;
 
-/// What all of a store's tables share.
 pub struct TableContext {
     pub folder: Arc<Folder>,
     pub salt: u64,
+    /// The id of the next table to be written.
     pub next_id: AtomicU64,
-    /// The memory of all summaries, including those that only an old snapshot still holds.
+    /// The memory of all cached indexes, including those that only an old snapshot still holds.
     pub summary_bytes: AtomicU64,
     /// How many more bytes of blocks may be mapped.
     pub mappable_bytes: AtomicU64,
@@ -32,18 +32,19 @@ impl TableContext {
         }
     }
 
-    /// What every table's filter is probed with.
+    /// The hash of a key for every table's filter.
     #[inline]
     pub fn hash(&self, key: &[u8]) -> u64 {
         xxh3_64_with_seed(key, self.salt)
     }
 
-    /// Also covers where the bytes belong, so that a misplaced block fails it too.
+    /// The checksum also covers where the bytes belong, so that a misplaced block fails it too.
     #[inline]
     pub fn checksum(&self, table: u64, offset: u64, bytes: &[u8]) -> u64 {
         xxh3_64_with_seed(bytes, self.seed(table, offset))
     }
 
+    /// The seed of the checksum for the bytes at `offset` in a table.
     #[inline]
     pub fn seed(&self, table: u64, offset: u64) -> u64 {
         self.salt ^ table.rotate_right(24) ^ offset

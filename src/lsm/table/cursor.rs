@@ -18,6 +18,7 @@ pub struct TableCursor {
     keys: KeyRange,
     skips_damage: bool,
     next_page: usize,
+    /// The present page of the index, and the place in it.
     page: Option<(Arc<IndexPage>, Blocks)>,
     /// Where the range's last block starts, once its page has been read.
     last_block: u64,
@@ -28,8 +29,9 @@ pub struct TableCursor {
     block: Range<usize>,
     reader: BlockReader,
     key: Vec<u8>,
-    /// Whether it has reached its range.
+    /// Whether the cursor has reached the start of `keys`.
     has_begun: bool,
+    /// The answer for [`Cursor::shared`].
     shared: Option<usize>,
 }
 
@@ -53,7 +55,7 @@ impl TableCursor {
         }
     }
 
-    /// Has it pass over damaged blocks, where it would fail.
+    /// Sets whether the cursor passes over a damaged block instead of failing.
     pub fn skipping_damage(self, skips_damage: bool) -> Self {
         Self {
             skips_damage,
@@ -61,11 +63,12 @@ impl TableCursor {
         }
     }
 
-    /// How far into the file it has come.
+    /// How far into the file the cursor has come.
     pub fn offset(&self) -> u64 {
         self.buffer_offset
     }
 
+    /// Where the next block is, by the index.
     fn next_place(&mut self) -> Result<Option<Range<u64>>> {
         let table = &self.table;
         loop {
@@ -78,6 +81,8 @@ impl TableCursor {
                 return Ok(None);
             };
             self.next_page += 1;
+
+            // A range that ends at the successor of a key needs no block after that key.
             let last_key = self.keys.end.strip_suffix(&[0]).unwrap_or(&self.keys.end);
             let last = table.parsed(page.groups.find(&page.bytes, last_key))?;
             self.last_block = last.map_or(u64::MAX, |last| last.start);
@@ -86,6 +91,7 @@ impl TableCursor {
         }
     }
 
+    /// Moves to the start of the next block, and returns false if the range has no more.
     #[inline(never)]
     fn next_block(&mut self) -> Result<bool> {
         if self.in_last_block {
@@ -94,22 +100,33 @@ impl TableCursor {
         let Some(place) = self.next_place()? else {
             return Ok(false);
         };
-        let table = &self.table;
         self.in_last_block = place.start >= self.last_block;
         if place.end > self.buffer_offset + self.buffer.len() as u64 {
-            let ahead = (2 * self.buffer.len() as u64).min(MAX_READ_AHEAD);
-            let end = (place.start + ahead).min(table.meta.block_bytes);
-            self.buffer_offset = place.start;
-            // The disk's error may lie beyond this block.
-            if (table.read(place.start..end.max(place.end), &mut self.buffer)).is_err() {
-                table.block(place.clone(), &mut self.buffer)?;
-            }
+            self.fill_buffer(place.clone())?;
         }
-        let [start, end] = [place.start, place.end].map(|at| (at - self.buffer_offset) as usize);
-        let block = table.checked(place.start, &self.buffer[start..end]);
-        self.block = start..start + block.ok_or_else(|| table.damaged_block(place, None))?.len();
+
+        let start = (place.start - self.buffer_offset) as usize;
+        let end = (place.end - self.buffer_offset) as usize;
+        let Some(block) = self.table.checked(place.start, &self.buffer[start..end]) else {
+            return Err(self.table.damaged_block(place, None));
+        };
+        self.block = start..start + block.len();
         self.reader = BlockReader::default();
         Ok(true)
+    }
+
+    /// Reads the block at `place`, and ahead of it.
+    fn fill_buffer(&mut self, place: Range<u64>) -> Result<()> {
+        let ahead = (2 * self.buffer.len() as u64).min(MAX_READ_AHEAD);
+        let end = (place.start + ahead)
+            .min(self.table.meta.block_bytes)
+            .max(place.end);
+        self.buffer_offset = place.start;
+        if self.table.read(place.start..end, &mut self.buffer).is_err() {
+            // The disk's error may lie beyond this block, so try the block alone.
+            self.table.block(place, &mut self.buffer)?;
+        }
+        Ok(())
     }
 }
 
@@ -121,20 +138,23 @@ impl Cursor for TableCursor {
             let stepped = self.reader.step_key(block, &mut self.key);
             if let Some(shared) = self.table.parsed(stepped)? {
                 if self.has_begun || self.key >= self.keys.start {
-                    // A block's first entry has all of its key, whatever it shares.
-                    self.shared = (self.has_begun && shared > 0).then_some(shared);
+                    // A block's first entry states zero, whatever it shares with the key before.
+                    let is_known = self.has_begun && shared > 0;
+                    self.shared = if is_known { Some(shared) } else { None };
                     self.has_begun = true;
                     return Ok(!self.in_last_block || self.key < self.keys.end);
                 }
                 continue;
             }
+
             match self.next_block() {
                 Ok(true) => {}
                 Err(_) if self.skips_damage && self.table.has_lost_blocks() => {
                     self.buffer.clear();
                     self.block = 0..0;
                 }
-                ended => return ended,
+                Ok(false) => return Ok(false),
+                Err(error) => return Err(error),
             }
         }
     }

@@ -16,13 +16,14 @@ pub struct Directory {
     pub filter_checksums: Vec<u64>,
 }
 
+/// What the directory says of one page of the index.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PageEntry {
-    /// The bound of its last block.
+    /// The bound of the page's last block.
     pub bound: Box<[u8]>,
-    /// Where its blocks are in the file.
+    /// Where the page's blocks are in the file.
     pub blocks: Range<u64>,
-    /// Where it is in the index.
+    /// Where the page is in the index.
     pub place: Range<usize>,
     pub checksum: u64,
 }
@@ -34,19 +35,24 @@ pub fn is_page_full(page_bytes: usize, bound: &[u8]) -> bool {
 impl Directory {
     /// Adds the page that follows the last one.
     pub fn push(&mut self, bound: &[u8], block_bytes: u64, page_bytes: usize, checksum: u64) {
-        let (blocks, place) = self.lengths();
+        let first_block = self.block_bytes();
+        let start = self.index_bytes();
         self.pages.push(PageEntry {
             bound: bound.into(),
-            blocks: blocks..blocks + block_bytes,
-            place: place..place + page_bytes,
+            blocks: first_block..first_block + block_bytes,
+            place: start..start + page_bytes,
             checksum,
         });
     }
 
-    /// The bytes of the blocks and of the index that it covers.
-    pub fn lengths(&self) -> (u64, usize) {
-        let last = self.pages.last();
-        last.map_or((0, 0), |page| (page.blocks.end, page.place.end))
+    /// The length of the blocks that the pages cover.
+    pub fn block_bytes(&self) -> u64 {
+        self.pages.last().map_or(0, |page| page.blocks.end)
+    }
+
+    /// The length of all pages of the index.
+    pub fn index_bytes(&self) -> usize {
+        self.pages.last().map_or(0, |page| page.place.end)
     }
 
     /// The number of the page that covers `key`; past the last if none does.
@@ -56,11 +62,18 @@ impl Directory {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::from_iter(self.filter_checksums.iter().flat_map(|c| c.to_le_bytes()));
+        let mut bytes = Vec::new();
+        for checksum in &self.filter_checksums {
+            bytes.extend(checksum.to_le_bytes());
+        }
         for page in &self.pages {
-            let block_bytes = (page.blocks.end - page.blocks.start) as usize;
-            for length in [block_bytes, page.place.len(), page.bound.len()] {
-                bytes.extend((length as u32).to_le_bytes());
+            // Large values could overflow this field, so it is not asserted. The directory would
+            // then disagree with the manifest, and the table would be read without it.
+            let block_bytes = (page.blocks.end - page.blocks.start) as u32;
+            bytes.extend(block_bytes.to_le_bytes());
+            for length in [page.place.len(), page.bound.len()] {
+                let length = u32::try_from(length).expect("a page and a bound fit their fields");
+                bytes.extend(length.to_le_bytes());
             }
             bytes.extend(page.checksum.to_le_bytes());
             bytes.extend(&page.bound);
@@ -69,23 +82,26 @@ impl Directory {
     }
 
     pub fn decode(mut bytes: &[u8], filter_pages: usize) -> Result<Self, Malformed> {
-        fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Malformed> {
-            let (taken, rest) = bytes.split_first_chunk().ok_or(Malformed)?;
-            *bytes = rest;
-            Ok(*taken)
-        }
         let mut directory = Self::default();
         for _ in 0..filter_pages {
             let checksum = u64::from_le_bytes(take(&mut bytes)?);
             directory.filter_checksums.push(checksum);
         }
         while !bytes.is_empty() {
-            let mut length = || take(&mut bytes).map(|bytes| u32::from_le_bytes(bytes) as usize);
-            let (block_bytes, page_bytes, bound_bytes) = (length()?, length()?, length()?);
+            let block_bytes = u32::from_le_bytes(take(&mut bytes)?);
+            let page_bytes = u32::from_le_bytes(take(&mut bytes)?) as usize;
+            let bound_bytes = u32::from_le_bytes(take(&mut bytes)?) as usize;
             let checksum = u64::from_le_bytes(take(&mut bytes)?);
             let bound = bytes.split_off(..bound_bytes).ok_or(Malformed)?;
-            directory.push(bound, block_bytes as u64, page_bytes, checksum);
+            directory.push(bound, block_bytes.into(), page_bytes, checksum);
         }
         Ok(directory)
     }
+}
+
+/// Takes `N` bytes off the front of `bytes`.
+fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Malformed> {
+    let (taken, rest) = bytes.split_first_chunk().ok_or(Malformed)?;
+    *bytes = rest;
+    Ok(*taken)
 }

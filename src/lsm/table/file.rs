@@ -7,16 +7,19 @@ use std::sync::atomic::AtomicBool;
 
 use serde::{Deserialize, Serialize};
 
+/// The size of the checksum that ends each block.
+pub const CHECKSUM_BYTES: usize = size_of::<u64>();
+
 /// What the manifest says of a table.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableMeta {
     pub id: u64,
-    /// The lengths of the file's four parts, in order.
+    // The lengths of the file's four parts, in order.
     pub block_bytes: u64,
     pub index_bytes: u64,
     pub filter_bytes: u64,
     pub directory_bytes: u64,
-    /// Of the directory.
+    /// The checksum of the directory.
     pub checksum: u64,
 }
 

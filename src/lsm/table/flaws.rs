@@ -9,16 +9,32 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::directory::PageEntry;
+use super::file::CHECKSUM_BYTES;
 use super::read::MAX_BLOCK_BYTES;
 use super::sstable::{Flaw, IndexPage, SsTable};
 use crate::Error;
-use crate::lsm::encoding::block::BlockReader;
+use crate::lsm::encoding::block::{BlockReader, Malformed};
 use crate::lsm::encoding::index::{Groups, IndexWriter};
-use crate::lsm::encoding::keys::{self, END, KeyRange};
+use crate::lsm::encoding::keys::{self, END};
 use crate::lsm::files::damage::{Damage, Loss, mend_one_bit};
 
-/// Long enough for whoever watches the damage to notice one that passes.
+/// A damaged block is remembered for at least this long, so that whoever watches the damage notices
+/// even a passing fault.
 const SHORTEST_FLAW: Duration = Duration::from_secs(5);
+
+/// The search for a block's end reads this much at first, and four times as much on each retry.
+const FIRST_WINDOW: u64 = 2 << 10;
+
+/// No block has more entries. Format 1 has the most: 1,536 bytes of the shortest.
+const MAX_BLOCK_ENTRIES: usize = 512;
+
+/// A sound block that was found without the index.
+struct FoundBlock {
+    last_key: Vec<u8>,
+    /// Its length with the checksum.
+    len: u64,
+}
 
 impl SsTable {
     pub fn flaws(&self) -> Vec<Flaw> {
@@ -41,64 +57,90 @@ impl SsTable {
         if self.meta.directory_bytes > 0 {
             self.read_directory();
         }
-        (0..self.directory.pages.len()).for_each(|number| drop(self.index_page(number)));
-        (0..self.directory.filter_checksums.len()).for_each(|page| drop(self.filter_page(page)));
+        for number in 0..self.directory.pages.len() {
+            self.index_page(number);
+        }
+        for number in 0..self.directory.filter_checksums.len() {
+            self.filter_page(number);
+        }
     }
 
     /// Forgets the damaged blocks that read well now, as after a passing fault of the disk.
     pub fn recheck_blocks(&self) {
         let mut lost = self.flaws();
-        lost.retain(|it| it.damage.loss != Loss::Nothing && it.found.elapsed() >= SHORTEST_FLAW);
+        lost.retain(|flaw| {
+            flaw.damage.loss != Loss::Nothing && flaw.found.elapsed() >= SHORTEST_FLAW
+        });
         if !lost.is_empty() {
             // A page that was rebuilt during the fault has taken many blocks for one.
             self.rebuilt_pages.lock().clear();
         }
         for Flaw { place, .. } in lost {
-            let mut stored = Vec::new();
-            let is_sound = self.block_at(place.start).is_ok_and(|(block, _)| {
-                self.read(block.clone(), &mut stored).is_ok()
-                    && self.checked(block.start, &stored).is_some()
-            });
-            if is_sound {
+            if self.is_block_sound(place.start) {
                 self.flaws.lock().retain(|flaw| flaw.place != place);
             }
         }
+    }
+
+    /// Reads the block that has this byte, without noting a flaw in it.
+    fn is_block_sound(&self, offset: u64) -> bool {
+        let Ok(block) = self.block_at(offset) else {
+            return false;
+        };
+        let mut stored = Vec::new();
+        self.read(block.place.clone(), &mut stored).is_ok()
+            && self.checked(block.place.start, &stored).is_some()
     }
 
     /// A damaged block as it was written, if one bit is all that is wrong with it.
     pub fn mended_block(&self, place: Range<u64>) -> Option<Vec<u8>> {
         let mut stored = Vec::new();
         self.read(place.clone(), &mut stored).ok()?;
-        let (len, is_sound) = (stored.len(), |it: &[u8]| {
-            self.checked(place.start, it).is_some()
-        });
-        let is_mended = is_sound(&stored) || mend_one_bit(&mut stored, len, is_sound);
-        is_mended.then(|| stored[..len - 8].into())
+        let len = stored.len();
+        let is_sound = |stored: &[u8]| self.checked(place.start, stored).is_some();
+        if !is_sound(&stored) && !mend_one_bit(&mut stored, len, is_sound) {
+            return None;
+        }
+        stored.truncate(len - CHECKSUM_BYTES);
+        Some(stored)
     }
 
+    /// Notes that a block failed a read, and returns the error for that read.
     #[cold]
     pub(super) fn damaged_block(&self, place: Range<u64>, cause: Option<io::Error>) -> Error {
-        let bounds = self.block_at(place.start).map(|(_, bounds)| bounds);
-        let (before, bound) = bounds.unwrap_or((None, END.into()));
-        let start = before.map_or(Vec::new(), |before| keys::successor(&before));
-        let keys = start..keys::successor(&bound);
+        let keys = match self.block_at(place.start) {
+            Ok(block) => {
+                let start = match &block.previous_bound {
+                    Some(previous) => keys::successor(previous),
+                    None => Vec::new(),
+                };
+                start..keys::successor(&block.bound)
+            }
+            // For all that is known, the block may hold any key.
+            Err(Malformed) => Vec::new()..keys::successor(END),
+        };
         self.context.has_met_damage.store(true, Relaxed);
-        self.note_flaw(place, "block", cause, Some(keys)).to_error()
+        self.note_flaw(place, "block", cause, Loss::Keys(keys))
+            .to_error()
     }
 
+    /// Records and logs a flaw, unless it is known already. Without a `cause`, the part was read
+    /// but failed its checksum.
     #[cold]
     pub(super) fn note_flaw(
         &self,
         place: Range<u64>,
         part: &str,
         cause: Option<io::Error>,
-        keys: Option<KeyRange>,
+        loss: Loss,
     ) -> Damage {
-        let fault = cause.map_or("fails its checksum".into(), |cause| {
-            format!("cannot be read: {cause}")
-        });
+        let fault = match cause {
+            Some(cause) => format!("cannot be read: {cause}"),
+            None => "fails its checksum".into(),
+        };
         let detail = format!("the {part} at byte {} {fault}", place.start);
-        let damage = Damage::new(self.path(), detail, keys.map_or(Loss::Nothing, Loss::Keys));
+        let damage = Damage::new(self.path(), detail, loss);
+
         let mut flaws = self.flaws.lock();
         if !flaws.iter().any(|flaw| flaw.place == place) {
             match damage.loss {
@@ -109,60 +151,77 @@ impl SsTable {
                 ),
                 _ => tracing::error!("{}", damage.to_error()),
             }
-            let damage = damage.clone();
             flaws.push(Flaw {
                 place,
-                damage,
+                damage: damage.clone(),
                 found: Instant::now(),
             });
         }
         damage
     }
 
-    /// If a block is damaged too, it and the rest of the page's blocks count as one.
+    /// The stand-in for a damaged page of the index, which is built on first use and then kept.
     #[cold]
     pub(super) fn rebuilt_page(&self, number: usize) -> Arc<IndexPage> {
         let mut rebuilt = self.rebuilt_pages.lock();
-        let page = rebuilt.entry(number).or_insert_with(|| {
-            let entry = &self.directory.pages[number];
-            let (mut index, mut rest) = (IndexWriter::default(), entry.blocks.clone());
-            while let Some((last_key, len)) = self.first_block_in(rest.clone()) {
-                let place = rest.start..rest.start + len as u64;
-                rest.start = place.end;
-                let is_last = rest.is_empty();
-                index.add(if is_last { &entry.bound } else { &last_key }, place);
-            }
-            if !rest.is_empty() {
-                index.add(&entry.bound, rest);
-            }
-            let bytes = index.finish();
-            let groups = Groups::read(&bytes, entry.blocks.start).expect("an index just written");
-            Arc::new(IndexPage { bytes, groups })
-        });
-        page.clone()
+        let build = || Arc::new(self.index_blocks(&self.directory.pages[number]));
+        rebuilt.entry(number).or_insert_with(build).clone()
     }
 
-    /// The last key and the length of the sound block that starts `place`.
-    fn first_block_in(&self, place: Range<u64>) -> Option<(Vec<u8>, usize)> {
-        let end = place.end.min(self.file.file.metadata().ok()?.len());
-        let (mut window, mut bytes) = (2 << 10, Vec::new());
+    /// Works a page out from its blocks. If a block is damaged too, it and the rest of the page's
+    /// blocks count as one.
+    fn index_blocks(&self, page: &PageEntry) -> IndexPage {
+        let mut index = IndexWriter::default();
+        let mut rest = page.blocks.clone();
+        while let Some(block) = self.first_block_in(rest.clone()) {
+            let place = rest.start..rest.start + block.len;
+            rest.start = place.end;
+            if rest.is_empty() {
+                index.add(&page.bound, place);
+            } else {
+                index.add(&block.last_key, place);
+            }
+        }
+        if !rest.is_empty() {
+            index.add(&page.bound, rest);
+        }
+
+        let bytes = index.finish();
+        let groups = Groups::read(&bytes, page.blocks.start).expect("an index just written");
+        IndexPage { bytes, groups }
+    }
+
+    /// The block that starts `place`, if it is sound.
+    fn first_block_in(&self, place: Range<u64>) -> Option<FoundBlock> {
+        let file_len = self.file.file.metadata().ok()?.len();
+        let end = place.end.min(file_len);
+        let mut window = FIRST_WINDOW;
+        let mut bytes = Vec::new();
         while (bytes.len() as u64) < end.saturating_sub(place.start) && window <= MAX_BLOCK_BYTES {
-            self.read(place.start..end.min(place.start + window), &mut bytes)
-                .ok()?;
-            let (mut reader, mut key) = (BlockReader::default(), Vec::new());
-            // Format 1 has the most entries in a block: 1,536 bytes of the shortest.
-            for _ in 0..512 {
-                let stepped = reader.step_key(&bytes, &mut key);
-                let stored = bytes.get(..reader.position() + 8);
-                match stored.filter(|_| matches!(stepped, Ok(Some(_)))) {
-                    Some(stored) if self.checked(place.start, stored).is_some() => {
-                        return Some((key, stored.len()));
-                    }
-                    Some(_) => {}
-                    None => break,
-                }
+            let window_end = end.min(place.start + window);
+            self.read(place.start..window_end, &mut bytes).ok()?;
+            if let Some(block) = self.find_block_end(place.start, &bytes) {
+                return Some(block);
             }
             window *= 4;
+        }
+        None
+    }
+
+    /// Tries the end of each entry as the end of the block that `bytes`, read at `offset`, start
+    /// with.
+    fn find_block_end(&self, offset: u64, bytes: &[u8]) -> Option<FoundBlock> {
+        let mut reader = BlockReader::default();
+        let mut last_key = Vec::new();
+        for _ in 0..MAX_BLOCK_ENTRIES {
+            let Ok(Some(_)) = reader.step_key(bytes, &mut last_key) else {
+                return None;
+            };
+            let stored = bytes.get(..reader.position() + CHECKSUM_BYTES)?;
+            if self.checked(offset, stored).is_some() {
+                let len = stored.len() as u64;
+                return Some(FoundBlock { last_key, len });
+            }
         }
         None
     }

@@ -1,16 +1,35 @@
 //! A table's blocks, mapped into memory.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::context::TableContext;
 use crate::util::MappedFile;
 
-/// A table's blocks, which count against the store's `mappable_bytes`.
+/// While it lives, a mapping counts against the store's `mappable_bytes`.
 pub struct Mapping {
-    pub(super) file: MappedFile,
-    pub(super) bytes: u64,
-    pub(super) context: Arc<TableContext>,
+    pub file: MappedFile,
+    bytes: u64,
+    context: Arc<TableContext>,
+}
+
+impl Mapping {
+    /// Maps the first `bytes` of a file, unless the system refuses or the store may not map that
+    /// much more.
+    pub fn new(file: &File, bytes: u64, context: &Arc<TableContext>) -> Option<Self> {
+        let file = MappedFile::new(file, bytes.try_into().ok()?).ok()?;
+        let take = |left: u64| left.checked_sub(bytes);
+        context
+            .mappable_bytes
+            .fetch_update(Relaxed, Relaxed, take)
+            .ok()?;
+        Some(Self {
+            file,
+            bytes,
+            context: context.clone(),
+        })
+    }
 }
 
 impl Drop for Mapping {

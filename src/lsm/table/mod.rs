@@ -1,7 +1,11 @@
 //! One sorted, immutable file: blocks, an index and a filter in pages, and a directory of those.
 //!
-//! Every part is checked against its checksum whenever it is read. With the table's `CachedIndex` in
-//! memory, finding a key takes one small read; without, up to three.
+//! Every part is checked against its checksum whenever it is read. With the table's `CachedIndex`
+//! in memory, finding a key takes one small read; without, up to three.
+//!
+//! `writer` makes a table, and `sstable` defines the open one. Its methods are grouped by job:
+//! `read` for ordinary reads, `page_cache` for quick ones, `cached_index` for the index in memory,
+//! and `flaws` for damage. `cursor` reads a range in order.
 
 mod cached_index;
 mod context;

@@ -21,7 +21,8 @@ impl SsTable {
         }
     }
 
-    /// Copies a block into `buffer`, and returns its length. It waits if that is not cached.
+    /// Copies a block from the mapping into `buffer`, and returns its length. This waits for the
+    /// disk if the block is not in the page cache.
     #[inline]
     pub fn copy_block(&self, place: &Range<u64>, buffer: &mut Vec<u8>) -> Option<usize> {
         let mapped = self.mapped()?;
@@ -59,33 +60,29 @@ impl SsTable {
     #[cfg(not(target_os = "linux"))]
     pub fn request_block(&self, _: &Range<u64>) {}
 
+    /// Sizes `buffer` for a block, unless no block can be at `place`.
     #[inline]
     fn sized_for<'a>(&self, place: &Range<u64>, buffer: &'a mut Vec<u8>) -> Option<&'a mut [u8]> {
         let len = place.end - place.start;
-        (len <= MAX_BLOCK_BYTES && place.end <= self.meta.block_bytes).then(|| {
-            buffer.resize(len as usize, 0);
-            &mut buffer[..]
-        })
+        if len > MAX_BLOCK_BYTES || place.end > self.meta.block_bytes {
+            return None;
+        }
+        buffer.resize(len as usize, 0);
+        Some(buffer)
     }
 
-    /// Maps the blocks at their first use, if there is room for them then.
+    /// Maps the blocks at the first use at which the store may map that much more. If that attempt
+    /// fails, there is no other.
     #[inline]
     fn mapped(&self) -> Option<&MappedFile> {
-        let (bytes, mappable) = (self.meta.block_bytes, &self.context.mappable_bytes);
-        let map = || {
-            let file = MappedFile::new(&self.file.file, bytes.try_into().ok()?).ok()?;
-            let context = self.context.clone();
-            let taken = mappable.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes));
-            taken.ok().map(|_| Mapping {
-                file,
-                bytes,
-                context,
-            })
-        };
+        let bytes = self.meta.block_bytes;
         let mapping = match self.mapping.get() {
-            None if mappable.load(Relaxed) >= bytes => self.mapping.get_or_init(map),
-            mapping => mapping?,
+            Some(mapping) => mapping,
+            None if self.context.mappable_bytes.load(Relaxed) < bytes => return None,
+            None => self
+                .mapping
+                .get_or_init(|| Mapping::new(&self.file.file, bytes, &self.context)),
         };
-        mapping.as_ref().map(|mapping| &mapping.file)
+        Some(&mapping.as_ref()?.file)
     }
 }

@@ -6,19 +6,29 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use super::directory::Directory;
+use super::file::CHECKSUM_BYTES;
 use super::filter::{self, PAGE_BYTES as FILTER_PAGE_BYTES};
 use super::sstable::{IndexPage, SsTable};
 use crate::Result;
 use crate::lsm::Slice;
 use crate::lsm::encoding::block::{BlockReader, Malformed};
-use crate::lsm::encoding::index::{self, Groups};
+use crate::lsm::encoding::index::{self, Groups, IndexEntry};
+use crate::lsm::files::damage::Loss;
 use crate::lsm::files::folder::damaged;
 
 /// No sound block is this long, as the largest values have a few megabytes.
 pub const MAX_BLOCK_BYTES: u64 = 32 << 20;
 
+/// A block as the index describes it. Its keys are above `previous_bound`, and at most `bound`.
+pub(super) struct IndexedBlock {
+    pub place: Range<u64>,
+    /// `None` for the table's first block.
+    pub previous_bound: Option<Vec<u8>>,
+    pub bound: Vec<u8>,
+}
+
 impl SsTable {
-    /// The filter's answer, read from the disk, unless the filter is damaged or there is none.
+    /// The filter's answer, read from the disk. `None` if the filter is damaged or there is none.
     pub fn may_hold(&self, hash: u64) -> Option<bool> {
         let at = filter::word_at(self.meta.filter_bytes as usize, hash);
         let page = self.filter_page(at / FILTER_PAGE_BYTES)?;
@@ -33,49 +43,59 @@ impl SsTable {
         }
     }
 
-    /// The entry that this byte of the blocks belongs to.
+    /// The key and the value of the entry that this byte of the blocks belongs to.
     pub fn entry_at(&self, offset: u64) -> Result<(Vec<u8>, Option<Slice>)> {
-        let (place, _) = self.parsed(self.block_at(offset))?;
-        let (mut buffer, mut key) = (Vec::new(), Vec::new());
-        let (block, mut reader) = (
-            self.block(place.clone(), &mut buffer)?,
-            BlockReader::default(),
-        );
-        while self.parsed(reader.step_key(block, &mut key))?.is_some()
-            && (reader.position() as u64) <= offset - place.start
-        {}
+        let place = self.parsed(self.block_at(offset))?.place;
+        let mut buffer = Vec::new();
+        let block = self.block(place.clone(), &mut buffer)?;
+
+        let mut reader = BlockReader::default();
+        let mut key = Vec::new();
+        while self.parsed(reader.step_key(block, &mut key))?.is_some() {
+            if reader.position() as u64 > offset - place.start {
+                break;
+            }
+        }
         Ok((key, reader.value(block).map(Slice::from)))
     }
 
-    /// The place of the block that has this byte, with its bound and the one before, if any.
-    pub(super) fn block_at(&self, offset: u64) -> Result<(Range<u64>, Bounds), Malformed> {
+    /// The block that has this byte.
+    pub(super) fn block_at(&self, offset: u64) -> Result<IndexedBlock, Malformed> {
         let pages = &self.directory.pages;
         let number = pages.partition_point(|page| page.blocks.end <= offset);
         let page = self.index_page(number).ok_or(Malformed)?;
-        let mut before = number.checked_sub(1).map(|last| pages[last].bound.to_vec());
+
+        let mut previous_bound = pages[..number].last().map(|page| page.bound.to_vec());
         let mut start = pages[number].blocks.start;
-        for (bound, len) in index::bounds(&page.bytes)? {
-            if offset < start + len {
-                return Ok((start..start + len, (before, bound)));
+        for IndexEntry { bound, block_len } in index::entries(&page.bytes)? {
+            let end = start + block_len;
+            if offset < end {
+                return Ok(IndexedBlock {
+                    place: start..end,
+                    previous_bound,
+                    bound,
+                });
             }
-            (before, start) = (Some(bound), start + len);
+            previous_bound = Some(bound);
+            start = end;
         }
         Err(Malformed)
     }
 
-    /// A page of the index, unless there are fewer.
+    /// A page of the index, which is rebuilt if it is damaged. `None` past the last page.
     pub(super) fn index_page(&self, number: usize) -> Option<Arc<IndexPage>> {
         let entry = self.directory.pages.get(number)?;
-        let [start, end] = [entry.place.start, entry.place.end].map(|at| at as u64);
-        let place = self.meta.block_bytes + start..self.meta.block_bytes + end;
-        let read = self.read_checked_part(place, entry.checksum, "index");
-        let page = read.and_then(|bytes| {
-            let groups = Groups::read(&bytes, entry.blocks.start).ok()?;
-            Some(Arc::new(IndexPage { bytes, groups }))
-        });
-        Some(page.unwrap_or_else(|| self.rebuilt_page(number)))
+        let start = self.meta.block_bytes + entry.place.start as u64;
+        let end = self.meta.block_bytes + entry.place.end as u64;
+        if let Some(bytes) = self.read_checked_part(start..end, entry.checksum, "index")
+            && let Ok(groups) = Groups::read(&bytes, entry.blocks.start)
+        {
+            return Some(Arc::new(IndexPage { bytes, groups }));
+        }
+        Some(self.rebuilt_page(number))
     }
 
+    /// A page of the filter. `None` if it is damaged, or past the last page.
     pub(super) fn filter_page(&self, number: usize) -> Option<Vec<u8>> {
         let &checksum = self.directory.filter_checksums.get(number)?;
         let start = self.meta.filter_offset() + (number * FILTER_PAGE_BYTES) as u64;
@@ -83,22 +103,28 @@ impl SsTable {
         self.read_checked_part(start..end, checksum, "filter")
     }
 
+    /// `None` if the directory is damaged, or does not agree with the manifest.
     pub(super) fn read_directory(&self) -> Option<Directory> {
         let meta = self.meta;
         let bytes = self.read_checked_part(meta.directory_place(), meta.checksum, "directory")?;
         let filter_pages = (meta.filter_bytes as usize).div_ceil(FILTER_PAGE_BYTES);
-        let directory = Directory::decode(&bytes, filter_pages).ok();
-        directory.filter(|read| read.lengths() == (meta.block_bytes, meta.index_bytes as usize))
+        let directory = Directory::decode(&bytes, filter_pages).ok()?;
+        if directory.block_bytes() != meta.block_bytes
+            || directory.index_bytes() != meta.index_bytes as usize
+        {
+            return None;
+        }
+        Some(directory)
     }
 
-    /// Reads a part that the blocks can stand in for, and notes a flaw if it is not sound.
+    /// Reads any part but a block, and notes a flaw if it is not sound. Such a flaw loses no key.
     fn read_checked_part(&self, place: Range<u64>, checksum: u64, part: &str) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         let read = self.read(place.clone(), &mut bytes);
         if read.is_ok() && self.context.checksum(self.meta.id, place.start, &bytes) == checksum {
             return Some(bytes);
         }
-        self.note_flaw(place, part, read.err(), None);
+        self.note_flaw(place, part, read.err(), Loss::Nothing);
         None
     }
 
@@ -112,17 +138,17 @@ impl SsTable {
             .ok_or_else(|| self.damaged_block(place, None))
     }
 
+    /// The block that was `stored` at `offset`, without its checksum. `None` if it fails that.
     #[inline]
     pub(super) fn checked<'a>(&self, offset: u64, stored: &'a [u8]) -> Option<&'a [u8]> {
-        let (block, &checksum) = stored.split_last_chunk()?;
-        let is_sound = self
-            .context
-            .checksum(self.meta.id, offset, block)
-            .to_le_bytes()
-            == checksum;
-        is_sound.then_some(block)
+        let (block, &checksum) = stored.split_last_chunk::<CHECKSUM_BYTES>()?;
+        if self.context.checksum(self.meta.id, offset, block) != u64::from_le_bytes(checksum) {
+            return None;
+        }
+        Some(block)
     }
 
+    /// Fills `buffer` with the file's bytes at `place`, unchecked.
     #[inline]
     pub(super) fn read(&self, place: Range<u64>, buffer: &mut Vec<u8>) -> io::Result<()> {
         if place.end - place.start > MAX_BLOCK_BYTES {
@@ -132,11 +158,9 @@ impl SsTable {
         self.file.file.read_exact_at(buffer, place.start)
     }
 
+    /// Turns a failure to parse a part of this table into an error that names the file.
     #[inline]
     pub fn parsed<T>(&self, outcome: Result<T, Malformed>) -> Result<T> {
         outcome.map_err(|_| damaged(self.path(), "a part with a good checksum is malformed"))
     }
 }
-
-/// A block holds keys above the first of these, and up to the second.
-type Bounds = (Option<Vec<u8>>, Vec<u8>);

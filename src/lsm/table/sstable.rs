@@ -20,13 +20,16 @@ use crate::lsm::encoding::keys::END;
 use crate::lsm::files::damage::Damage;
 use crate::lsm::files::folder::{TABLE, cannot_read, damaged};
 
+/// A part of a table that failed a read.
 #[derive(Clone)]
 pub struct Flaw {
+    /// Where the part is in the file.
     pub place: Range<u64>,
     pub damage: Damage,
     pub(super) found: Instant,
 }
 
+/// A page of the index, ready to be searched.
 pub(super) struct IndexPage {
     pub(super) bytes: Vec<u8>,
     pub(super) groups: Groups,
@@ -37,6 +40,7 @@ pub struct SsTable {
     pub(super) context: Arc<TableContext>,
     pub(super) file: TableFile,
     pub(super) directory: Directory,
+    /// Unset until a mapping is tried, and `None` if that failed.
     pub(super) mapping: OnceLock<Option<Mapping>>,
     pub(super) flaws: Mutex<Vec<Flaw>>,
     /// Damaged pages of the index, as worked out again from their blocks.
@@ -44,7 +48,8 @@ pub struct SsTable {
 }
 
 impl SsTable {
-    /// Reads the directory. If that is damaged, the table is still whole, but slow to search.
+    /// Opens a listed table, and reads its directory. If the directory is damaged, the table is
+    /// still whole, but slow to search.
     pub fn open(context: &Arc<TableContext>, meta: TableMeta) -> Result<Self> {
         let mut table = Self::with_directory(context, meta, None)?;
         if let Some(directory) = table.read_directory() {
@@ -53,7 +58,8 @@ impl SsTable {
         Ok(table)
     }
 
-    /// Without a directory, all blocks count as covered by one damaged page.
+    /// Opens a listed table with a given directory. Without one, all blocks count as covered by
+    /// one damaged page of the index.
     pub fn with_directory(
         context: &Arc<TableContext>,
         meta: TableMeta,
@@ -100,13 +106,18 @@ impl SsTable {
     }
 
     pub fn check_length(&self) -> Result<()> {
-        let about = self.file.file.metadata();
-        if about.map_err(cannot_read(self.path()))?.len() != self.meta.file_bytes() {
+        let metadata = self
+            .file
+            .file
+            .metadata()
+            .map_err(cannot_read(self.path()))?;
+        if metadata.len() != self.meta.file_bytes() {
             return Err(damaged(self.path(), "its length is not what was written"));
         }
         Ok(())
     }
 
+    /// Whether a manifest may list the table. If not, its file is deleted when it is dropped.
     pub fn is_listed(&self) -> bool {
         self.file.listed.load(Ordering::Relaxed)
     }

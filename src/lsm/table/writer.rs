@@ -7,15 +7,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::context::TableContext;
 use super::directory::{Directory, is_page_full};
-use super::file::{TableFile, TableMeta};
+use super::file::{CHECKSUM_BYTES, TableFile, TableMeta};
 use super::filter::{self, PAGE_BYTES as FILTER_PAGE_BYTES};
 use super::sstable::SsTable;
-use crate::Result;
 use crate::lsm::encoding::block::BlockWriter;
 use crate::lsm::encoding::index::IndexWriter;
 use crate::lsm::encoding::keys::separator;
 use crate::lsm::files::folder::{TABLE, cannot};
 use crate::lsm::files::sync_pacer::SyncPacer;
+use crate::{Error, Result};
 
 /// A block goes on until it is this many times as long as its bound, so that the index stays small
 /// where long keys differ only at their end.
@@ -24,22 +24,25 @@ const BOUND_SHARE: usize = 8;
 /// The most keys that one damaged block can cost.
 const BLOCK_ENTRIES: usize = 256;
 
+/// Finished blocks are written to the file once they add up to this.
 const WRITE_BYTES: usize = 256 << 10;
 
 pub struct SsTableWriter {
     context: Arc<TableContext>,
     file: TableFile,
     meta: TableMeta,
+    /// Finished blocks that are not in the file yet.
     unwritten: Vec<u8>,
     pacer: SyncPacer,
     block: BlockWriter,
     block_entries: usize,
     /// A block may end once it is this long.
     full_block_bytes: usize,
-    /// Of all keys, if the table gets a filter.
+    /// The hashes of all keys, if the table gets a filter.
     hashes: Option<Vec<u64>>,
+    /// The page of the index that is being filled.
     page: IndexWriter,
-    /// The pages before that one.
+    /// The finished pages of the index.
     index: Vec<u8>,
     directory: Directory,
 }
@@ -68,40 +71,51 @@ impl SsTableWriter {
             block: BlockWriter::default(),
             block_entries: 0,
             full_block_bytes: block_bytes,
-            hashes: with_filter.then(Vec::new),
+            hashes: if with_filter { Some(Vec::new()) } else { None },
             page: IndexWriter::default(),
             index: Vec::new(),
             directory: Directory::default(),
         })
     }
 
+    /// The length of the blocks so far, including the unfinished one.
     pub fn block_bytes(&self) -> u64 {
         self.meta.block_bytes + self.block.bytes.len() as u64
     }
 
-    /// What it holds in memory until it finishes.
+    /// The size of what the writer must keep in memory until it finishes.
     pub fn memory_bytes(&self) -> u64 {
-        (self.index.len() + self.hashes.as_ref().map_or(0, |all| 8 * all.len())) as u64
+        let hashes = self.hashes.as_ref().map_or(0, Vec::len);
+        (self.index.len() + hashes * size_of::<u64>()) as u64
     }
 
     pub fn last_key(&self) -> &[u8] {
         &self.block.last_key
     }
 
+    /// Whether `key` would start a new block.
     #[inline]
     pub fn ends_block_before(&self, key: &[u8]) -> bool {
         let len = self.block.bytes.len();
-        len >= self.full_block_bytes && len >= BOUND_SHARE * separator(self.last_key(), key).len()
-            || self.block_entries >= BLOCK_ENTRIES
+        let is_long_enough = len >= self.full_block_bytes
+            && len >= BOUND_SHARE * separator(self.last_key(), key).len();
+        is_long_enough || self.block_entries >= BLOCK_ENTRIES
     }
 
+    /// Adds an entry, whose key must not be empty and must be above the last one.
+    ///
+    /// Any other key is an error and not a panic, because merges, repairs and upgrades pass on
+    /// what they read from files.
     #[inline]
     pub fn add(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
+        let Some(shared) = self.block.shared_if_ascending(key) else {
+            return Err(self.out_of_order());
+        };
         if self.ends_block_before(key) {
             let ended = self.end_block(Some(key));
             ended.map_err(cannot("write", &self.file.path))?;
         }
-        self.block.add(key, value);
+        self.block.add_sharing(shared, key, value);
         self.block_entries += 1;
         if let Some(hashes) = &mut self.hashes {
             hashes.push(self.context.hash(key));
@@ -109,8 +123,20 @@ impl SsTableWriter {
         Ok(())
     }
 
-    /// Syncs the file, which must have an entry.
+    #[cold]
+    fn out_of_order(&self) -> Error {
+        Error::Unavailable(format!(
+            "cannot write {}: a key for it is empty or out of order; check the folder's disk",
+            self.file.path.display()
+        ))
+    }
+
+    /// Writes the rest of the table, and syncs the file.
+    ///
+    /// # Panics
+    /// If no entry was added.
     pub fn finish(mut self) -> Result<SsTable> {
+        assert!(self.block_entries > 0, "a table has an entry");
         let written = self.write_rest();
         written.map_err(cannot("write", &self.file.path))?;
         Ok(SsTable::new(
@@ -121,26 +147,20 @@ impl SsTableWriter {
         ))
     }
 
+    /// `next_key` is `None` for the table's last block.
     #[inline(never)]
     fn end_block(&mut self, next_key: Option<&[u8]>) -> io::Result<()> {
-        let (block, last_key) = (&self.block.bytes, &self.block.last_key);
-        let checksum = (self.context).checksum(self.meta.id, self.meta.block_bytes, block);
+        let block = &self.block.bytes;
+        let start = self.meta.block_bytes;
+        let checksum = self.context.checksum(self.meta.id, start, block);
         self.unwritten.extend_from_slice(block);
         self.unwritten.extend(checksum.to_le_bytes());
-        let start = self.meta.block_bytes;
-        self.meta.block_bytes += block.len() as u64 + 8;
+        // Entries come from commits or from blocks that were read, and both have lower limits.
+        let len =
+            u32::try_from(block.len() + CHECKSUM_BYTES).expect("a block's length fits the index");
+        self.meta.block_bytes += u64::from(len);
 
-        // The separator lies between the two keys, unless it is all of the next one.
-        let between = next_key.map(|next| separator(last_key, next));
-        let bound = between.filter(|_| between != next_key).unwrap_or(last_key);
-        self.page.add(bound, start..self.meta.block_bytes);
-        if next_key.is_none() || is_page_full(self.page.stored_len(), bound) {
-            let page = std::mem::take(&mut self.page).finish();
-            let block_bytes = self.meta.block_bytes - self.directory.lengths().0;
-            // A checksum covers the page's offset, which only the last block settles.
-            self.directory.push(bound, block_bytes, page.len(), 0);
-            self.index.extend(page);
-        }
+        self.index_block(start, next_key);
         self.block.clear();
         self.block_entries = 0;
 
@@ -151,24 +171,93 @@ impl SsTableWriter {
         Ok(())
     }
 
+    /// Enters the block that has just ended into the index, and ends the page if it is full.
+    fn index_block(&mut self, start: u64, next_key: Option<&[u8]>) {
+        let last_key = &self.block.last_key[..];
+        let bound = bound_between(last_key, next_key);
+        // So the bounds strictly ascend, as the keys do.
+        assert!(
+            last_key <= bound && next_key.is_none_or(|next| bound < next),
+            "a block's bound is at least its last key, and below the next block's first"
+        );
+        self.page.add(bound, start..self.meta.block_bytes);
+
+        if next_key.is_none() || is_page_full(self.page.stored_len(), bound) {
+            let page = std::mem::take(&mut self.page).finish();
+            let block_bytes = self.meta.block_bytes - self.directory.block_bytes();
+            // The checksum covers the page's offset, which is unknown until the last block ends.
+            self.directory.push(bound, block_bytes, page.len(), 0);
+            self.index.extend(page);
+        }
+    }
+
+    /// Writes the last blocks, the index, the filter and the directory, and completes `meta`.
     fn write_rest(&mut self) -> io::Result<()> {
         self.end_block(None)?;
         let filter = filter::build(&self.hashes.take().unwrap_or_default());
-        let (id, meta) = (self.meta.id, &mut self.meta);
-        (meta.index_bytes, meta.filter_bytes) = (self.index.len() as u64, filter.len() as u64);
-        let checksum = |offset, bytes: &[u8]| self.context.checksum(id, offset, bytes);
+        self.meta.index_bytes = self.index.len() as u64;
+        self.meta.filter_bytes = filter.len() as u64;
+
+        let id = self.meta.id;
         for page in &mut self.directory.pages {
-            let offset = meta.block_bytes + page.place.start as u64;
-            page.checksum = checksum(offset, &self.index[page.place.clone()]);
+            let offset = self.meta.block_bytes + page.place.start as u64;
+            page.checksum = self
+                .context
+                .checksum(id, offset, &self.index[page.place.clone()]);
         }
-        let offsets = (meta.filter_offset()..).step_by(FILTER_PAGE_BYTES);
-        let pages = offsets.zip(filter.chunks(FILTER_PAGE_BYTES));
-        self.directory.filter_checksums = pages.map(|(at, page)| checksum(at, page)).collect();
+        let offsets = (self.meta.filter_offset()..).step_by(FILTER_PAGE_BYTES);
+        self.directory.filter_checksums = offsets
+            .zip(filter.chunks(FILTER_PAGE_BYTES))
+            .map(|(offset, page)| self.context.checksum(id, offset, page))
+            .collect();
+
         let directory = self.directory.encode();
-        meta.checksum = checksum(meta.file_bytes(), &directory);
-        meta.directory_bytes = directory.len() as u64;
+        let directory_offset = self.meta.filter_offset() + self.meta.filter_bytes;
+        self.meta.checksum = self.context.checksum(id, directory_offset, &directory);
+        self.meta.directory_bytes = directory.len() as u64;
+
         let parts = [&self.unwritten[..], &self.index, &filter, &directory];
         self.file.file.write_all(&parts.concat())?;
         self.file.file.sync_all()
+    }
+}
+
+/// A short bound for the block that ends with `last_key`.
+fn bound_between<'a>(last_key: &'a [u8], next_key: Option<&'a [u8]>) -> &'a [u8] {
+    let Some(next_key) = next_key else {
+        return last_key;
+    };
+    // The separator lies between the two keys, unless it is all of the next one.
+    let between = separator(last_key, next_key);
+    if between == next_key {
+        last_key
+    } else {
+        between
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lsm::files::folder::Folder;
+
+    #[test]
+    fn a_key_that_is_empty_or_out_of_order_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = Arc::new(Folder::lock(dir.path()).unwrap());
+        let context = Arc::new(TableContext::new(&folder, 7, 1));
+        // With the smaller blocks, a refused key would be the first of its block.
+        for block_bytes in [1, 1000] {
+            let mut writer = SsTableWriter::create(&context, block_bytes, true).unwrap();
+            assert!(writer.add(b"", None).is_err());
+            writer.add(b"bb", Some(&[0; 100])).unwrap();
+            for key in ["", "a", "b", "ba", "bb"] {
+                assert!(writer.add(key.as_bytes(), None).is_err(), "{key}");
+            }
+            for key in ["bb\0", "bc", "c"] {
+                writer.add(key.as_bytes(), None).unwrap();
+            }
+            writer.finish().unwrap();
+        }
     }
 }
