@@ -13,16 +13,19 @@ use crate::model::{
 };
 use crate::util::{END_OF_TIME, Span};
 
-/// Follows a backup's records in order.
+/// Checks a backup's records, which it must be given in order.
 #[derive(Default)]
 pub struct Checker {
+    /// The names of the sets so far.
     names: HashSet<String>,
     set: Option<OpenSet>,
 }
 
+/// The set that the next records belong to.
 struct OpenSet {
     kind: KeyKind,
     leases: HashSet<LeaseId>,
+    /// Whether a receipt or a key has come, after which no lease may.
     past_leases: bool,
 }
 
@@ -51,12 +54,18 @@ impl Checker {
             }
             (Record::Receipt(_, _, keys), Some(set)) => {
                 set.past_leases = true;
-                keys.iter().try_for_each(|key| check_length(key))
+                for key in keys {
+                    check_length(key)?;
+                }
+                Ok(())
             }
             (Record::Key(key, row, unfinished), Some(set)) => {
                 set.past_leases = true;
                 check_key(set.kind, key, row)?;
-                unfinished.as_ref().map_or(Ok(()), check_unfinished)
+                if let Some(work) = unfinished {
+                    check_unfinished(work)?;
+                }
+                Ok(())
             }
         }
     }
@@ -85,24 +94,32 @@ fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Defect> {
     require(has_sound_version, "a key with an impossible version")?;
     let latest = row
         .first_seen
-        .max(row.expires_at.max(row.changed_at).unwrap_or(0));
+        .max(row.expires_at.unwrap_or(0))
+        .max(row.changed_at.unwrap_or(0));
     require(latest <= END_OF_TIME, "a key with an impossible time")
 }
 
 fn check_unfinished(work: &Unfinished) -> Result<(), Defect> {
-    work.spelling.as_deref().map_or(Ok(()), check_length)?;
+    if let Some(spelling) = &work.spelling {
+        check_length(spelling)?;
+    }
+
     let is_in_place = match work.holder {
-        _ if work.turn > END_OF_TIME => false,
         Holder::Queue(lapses) => lapses == work.lapses,
         Holder::Lease(_) => work.turn == 0,
         Holder::Delayed | Holder::SetAside => true,
     };
-    require(is_in_place, "a key with an impossible place in the queue")?;
+    require(
+        is_in_place && work.turn <= END_OF_TIME,
+        "a key with an impossible place in the queue",
+    )?;
+
     let reason = work.reason.as_deref().unwrap_or_default();
     require(
         reason.len() <= MAX_REASON_BYTES,
         "a reason that is too long",
     )?;
+
     let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();
     require(
         work.payload.as_deref().is_none_or(is_json),
@@ -118,5 +135,9 @@ fn check_length(key: &[u8]) -> Result<(), Defect> {
 }
 
 fn require(holds: bool, otherwise: &'static str) -> Result<(), Defect> {
-    holds.then_some(()).ok_or(Defect(otherwise))
+    if holds {
+        Ok(())
+    } else {
+        Err(Defect(otherwise))
+    }
 }

@@ -19,8 +19,9 @@ fn id(number: u64) -> NonZeroU64 {
 fn settings(name: &str, json: &str) -> SetSettings {
     let change: SetChange = serde_json::from_str(json).unwrap();
     let mut settings = change.create(name).unwrap();
-    // As in the fixtures.
-    (settings.rules.seed, settings.rules.url.version) = (7, 1);
+    // The fixtures have this seed and these URL rules.
+    settings.rules.seed = 7;
+    settings.rules.url.version = 1;
     settings
 }
 
@@ -33,12 +34,14 @@ fn lease(number: u64, seconds: u64) -> Record {
 }
 
 fn key_with(key: &[u8], expires_at: Option<u64>, unfinished: Option<Unfinished>) -> Record {
-    let row = Row {
+    let mut row = Row {
         first_seen: 1_700_000_000_000,
         expires_at,
-        retry_id: unfinished.as_ref().map(|_| RetryId(id(99))),
         ..Row::default()
     };
+    if unfinished.is_some() {
+        row.retry_id = Some(RetryId(id(99)));
+    }
     Record::Key(key.into(), row, unfinished)
 }
 
@@ -47,13 +50,14 @@ fn key(key: &[u8]) -> Record {
 }
 
 fn unfinished(key: &str, holder: u64, spelling: Option<&str>, payload: Option<&str>) -> Record {
-    let (spelling, payload) = (spelling.unwrap_or(""), payload.unwrap_or(""));
+    let spelling = spelling.unwrap_or("");
+    let payload = payload.unwrap_or("");
     let mut work = Unfinished::new(Holder::from_stored(holder), spelling.as_bytes(), payload);
     work.attempts = 2;
     key_with(key.as_bytes(), None, Some(work))
 }
 
-/// A key that has changed, failed and waits for its retry, after `alter` has had it.
+/// A key that has changed, failed and waits for its retry, as `alter` leaves it.
 fn waiting(alter: fn(&mut Row, &mut Unfinished)) -> Record {
     let mut row = Row {
         version: Some("W/\"2\"".into()),
@@ -106,15 +110,27 @@ fn sample_of_format_1() -> Vec<Record> {
 fn write_chunks(chunks: Vec<Result<Vec<Record>>>) -> (Vec<u8>, Result<()>) {
     let pieces = encode(stream::iter(chunks).boxed()).collect::<Vec<_>>();
     let mut bytes = Vec::new();
-    let ending = (pieces.now_or_never().unwrap().into_iter())
-        .try_for_each(|piece| piece.map(|piece| bytes.extend(piece)));
-    (bytes, ending)
+    for piece in pieces.now_or_never().unwrap() {
+        match piece {
+            Ok(piece) => bytes.extend(piece),
+            Err(error) => return (bytes, Err(error)),
+        }
+    }
+    (bytes, Ok(()))
 }
 
 fn write(records: &[Record]) -> Vec<u8> {
     let (bytes, ending) = write_chunks(records.chunks(4).map(|c| Ok(c.to_vec())).collect());
     ending.unwrap();
     bytes
+}
+
+/// Unlike `encode`, this takes records in any order.
+fn write_unordered(records: &[Record]) -> Vec<u8> {
+    let mut framer = Framer::new(VERSION);
+    framer.records(records).unwrap();
+    framer.frame(&[]);
+    framer.take().into()
 }
 
 fn read(bytes: &[u8]) -> Result<Vec<Record>> {
@@ -184,7 +200,8 @@ fn every_flipped_bit_is_caught_and_none_passes_for_a_newer_format() {
 #[test]
 fn a_lost_frame_and_bytes_after_the_end_are_caught() {
     let records = [set("a", "{}"), key(b"1"), key(b"2"), key(b"3"), key(b"4")];
-    let (whole, shorter) = (write(&records), write(&records[..4]));
+    let whole = write(&records);
+    let shorter = write(&records[..4]);
     let end_marker = 12;
     let spliced = [
         &shorter[..shorter.len() - end_marker],
@@ -240,15 +257,23 @@ fn records_that_no_server_writes_are_refused() {
         (vec![sample()[0].clone(), key(b"12")], "no integer"),
     ];
     for (records, expected) in cases {
-        let message = refusal(&write(&records));
+        let message = refusal(&write_unordered(&records));
         assert!(message.contains(expected), "{expected}: {message}");
     }
 }
 
 #[test]
+#[should_panic(expected = "leases directly follow the set")]
+fn a_lease_after_a_key_is_not_written() {
+    write(&[set("a", "{}"), key(b"k"), lease(1, 1)]);
+}
+
+#[test]
 fn garbage_under_a_good_checksum_is_refused_or_reads_back() {
     let mut body = Vec::new();
-    sample().iter().for_each(|r| codec::put(&mut body, r));
+    for record in sample() {
+        codec::put(&mut body, &record);
+    }
     let mut rng = fastrand::Rng::with_seed(1);
     let mut refused = 0;
     for _ in 0..3000 {
