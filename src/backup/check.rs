@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use serde::de::IgnoredAny;
 
-use super::codec::Flaw;
+use super::codec::Defect;
 use crate::model::sizing::Sizing;
 use crate::model::{
     Holder, KeyKind, LeaseId, MAX_KEY_BYTES, MAX_REASON_BYTES, MAX_VERSION_BYTES, Record, Row,
@@ -13,21 +13,24 @@ use crate::model::{
 };
 use crate::util::{END_OF_TIME, Span};
 
-/// Follows a backup's records in order.
+/// Checks a backup's records, which it must be given in order.
 #[derive(Default)]
 pub struct Checker {
+    /// The names of the sets so far.
     names: HashSet<String>,
     set: Option<OpenSet>,
 }
 
+/// The set that the next records belong to.
 struct OpenSet {
     kind: KeyKind,
     leases: HashSet<LeaseId>,
+    /// Whether a receipt or a key has come, after which no lease may.
     past_leases: bool,
 }
 
 impl Checker {
-    pub fn check(&mut self, record: &Record) -> Result<(), Flaw> {
+    pub fn check(&mut self, record: &Record) -> Result<(), Defect> {
         match (record, &mut self.set) {
             (Record::Set(settings), _) => {
                 check_settings(settings)?;
@@ -38,7 +41,7 @@ impl Checker {
                 });
                 require(self.names.insert(settings.name.clone()), "a set twice")
             }
-            (_, None) => Err(Flaw("a record before any set")),
+            (_, None) => Err(Defect("a record before any set")),
             (Record::Lease(id, ttl), Some(set)) => {
                 require(!set.past_leases, "a lease after its set's keys")?;
                 require(set.leases.insert(*id), "a lease twice")?;
@@ -51,18 +54,24 @@ impl Checker {
             }
             (Record::Receipt(_, _, keys), Some(set)) => {
                 set.past_leases = true;
-                keys.iter().try_for_each(|key| check_length(key))
+                for key in keys {
+                    check_length(key)?;
+                }
+                Ok(())
             }
             (Record::Key(key, row, unfinished), Some(set)) => {
                 set.past_leases = true;
                 check_key(set.kind, key, row)?;
-                unfinished.as_ref().map_or(Ok(()), check_unfinished)
+                if let Some(work) = unfinished {
+                    check_unfinished(work)?;
+                }
+                Ok(())
             }
         }
     }
 }
 
-fn check_settings(set: &SetSettings) -> Result<(), Flaw> {
+fn check_settings(set: &SetSettings) -> Result<(), Defect> {
     require(check_name(&set.name).is_ok(), "a set with a bad name")?;
     require(
         (1..=UrlRules::default().version).contains(&set.rules.url.version),
@@ -72,7 +81,7 @@ fn check_settings(set: &SetSettings) -> Result<(), Flaw> {
     require(sensible, "a set with impossible settings")
 }
 
-fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Flaw> {
+fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Defect> {
     check_length(key)?;
     require(
         kind != KeyKind::Integer || key.len() == size_of::<u64>(),
@@ -85,24 +94,32 @@ fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Flaw> {
     require(has_sound_version, "a key with an impossible version")?;
     let latest = row
         .first_seen
-        .max(row.expires_at.max(row.changed_at).unwrap_or(0));
+        .max(row.expires_at.unwrap_or(0))
+        .max(row.changed_at.unwrap_or(0));
     require(latest <= END_OF_TIME, "a key with an impossible time")
 }
 
-fn check_unfinished(work: &Unfinished) -> Result<(), Flaw> {
-    work.spelling.as_deref().map_or(Ok(()), check_length)?;
+fn check_unfinished(work: &Unfinished) -> Result<(), Defect> {
+    if let Some(spelling) = &work.spelling {
+        check_length(spelling)?;
+    }
+
     let is_in_place = match work.holder {
-        _ if work.turn > END_OF_TIME => false,
         Holder::Queue(lapses) => lapses == work.lapses,
         Holder::Lease(_) => work.turn == 0,
         Holder::Delayed | Holder::SetAside => true,
     };
-    require(is_in_place, "a key with an impossible place in the queue")?;
+    require(
+        is_in_place && work.turn <= END_OF_TIME,
+        "a key with an impossible place in the queue",
+    )?;
+
     let reason = work.reason.as_deref().unwrap_or_default();
     require(
         reason.len() <= MAX_REASON_BYTES,
         "a reason that is too long",
     )?;
+
     let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();
     require(
         work.payload.as_deref().is_none_or(is_json),
@@ -110,13 +127,17 @@ fn check_unfinished(work: &Unfinished) -> Result<(), Flaw> {
     )
 }
 
-fn check_length(key: &[u8]) -> Result<(), Flaw> {
+fn check_length(key: &[u8]) -> Result<(), Defect> {
     require(
         (1..=MAX_KEY_BYTES).contains(&key.len()),
         "a key that is empty or too long",
     )
 }
 
-fn require(holds: bool, otherwise: &'static str) -> Result<(), Flaw> {
-    holds.then_some(()).ok_or(Flaw(otherwise))
+fn require(holds: bool, otherwise: &'static str) -> Result<(), Defect> {
+    if holds {
+        Ok(())
+    } else {
+        Err(Defect(otherwise))
+    }
 }

@@ -1,10 +1,10 @@
-//! Opens a data folder. Nothing that it holds changes until all that is read has been found sound.
+//! Opens a data folder. Nothing in it changes until all that was read has been found sound.
 
 use std::fs::File;
 use std::sync::Arc;
 
-use super::format_1;
 use super::scanned_folder::ScannedFolder;
+use super::upgrade::upgrade;
 use crate::Result;
 use crate::lsm::LsmOptions;
 use crate::lsm::files::folder::{Folder, LOG, cannot};
@@ -16,43 +16,46 @@ use crate::lsm::state::State;
 use crate::lsm::table::TableContext;
 use crate::lsm::version::Version;
 
+/// Opens the store in a folder, after creating or upgrading it if need be.
 pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, Mark)> {
     if !folder.has_store()? {
         create(&folder)?;
     }
     let text = ManifestText::read(&folder.manifest())?;
-    let mut contents = ScannedFolder::read(&folder, &text, false)?;
-    if let Some(damage) = contents.damage.first() {
+    let mut scanned = ScannedFolder::read(&folder, &text, false)?;
+    if let Some(damage) = scanned.damage.first() {
         return Err(damage.to_error());
     }
-    // The manifest that was read must outlast the files that are deleted on its word.
+
+    // Make the manifest that was read durable before deleting the files that it does not list.
     folder.sync()?;
-    contents.delete_leftovers()?;
-    if contents.format < FORMAT {
-        format_1::upgrade(contents, &text, options)?;
+    scanned.delete_leftovers()?;
+    if scanned.format < FORMAT {
+        upgrade(scanned, &text, options)?;
         return recover(folder, options);
     }
     manifest::refresh_copy(&folder);
 
-    let salt = contents.context.salt;
-    let last = contents.logs.pop().expect("there is a log");
-    let wal = Wal::open(&folder, last.first_commit, last.end, salt)?;
+    let salt = scanned.context.salt;
+    let last_log = scanned.logs.pop().expect("there is a log");
+    let wal = Wal::open(&folder, last_log.first_commit, last_log.end, salt)?;
     let mut mark = Mark::open(&folder, salt)?;
-    mark.advance(contents.last_commit);
+    mark.advance(scanned.last_commit);
+
     let mut sealed = Vec::new();
-    while let Some(log) = contents.logs.pop() {
-        sealed.push(Arc::new(contents.memtable(log, 0)?));
+    while let Some(log) = scanned.logs.pop() {
+        sealed.push(Arc::new(scanned.memtable(log, 0)?));
     }
     let version = Version {
-        active: Arc::new(contents.memtable(last, options.write_buffer as usize)?),
+        active: Arc::new(scanned.memtable(last_log, options.write_buffer as usize)?),
         sealed,
-        runs: Runs::new(contents.runs),
+        runs: Runs::new(scanned.runs),
     };
-    let state = State::new(contents.context, version, contents.flushed, options);
+    let state = State::new(scanned.context, version, scanned.flushed, options);
     Ok((state, wal, mark))
 }
 
-/// The manifest comes last: until it is there, the folder counts as new.
+/// Creates an empty store. The manifest comes last: until it is there, the folder counts as new.
 fn create(folder: &Arc<Folder>) -> Result<()> {
     let context = TableContext::new(folder, crate::util::random()?, 1);
     Mark::create(folder, context.salt, 0)?;
