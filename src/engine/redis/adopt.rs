@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::RedisOptions;
 use super::catalog::record::{self, Catalog, CatalogSnapshot, Edit};
 use super::catalog::store_replicas::check_met;
 use super::net::RequiredReplicas;
+use super::options::RedisOptions;
 use super::registry::VIEW_LIFE;
 use super::store::layout::{ALL_KEYS, FORMAT, MAX_PARTITIONS, Tag};
 use super::store::scripts::RedisStore;
@@ -24,24 +24,24 @@ const TIME_TO_OBJECT: Duration = VIEW_LIFE.saturating_mul(3);
 pub async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Arc<Catalog>> {
     let mut has_waited = false;
     loop {
-        let found = CatalogSnapshot::of(store).await?;
-        check_id(store, &found, options).await?;
-        let is_afresh = match &found.lost {
+        let snapshot = CatalogSnapshot::of(store).await?;
+        check_id(store, &snapshot, options).await?;
+        let is_afresh = match &snapshot.lost {
             Some(lost) if options.start_afresh.as_ref() != Some(lost) => {
                 return Err(record::lost_data(lost));
             }
             lost => lost.is_some(),
         };
         let mut edits = Vec::new();
-        if found.is_vacant() {
+        if snapshot.is_vacant() {
             edits = first_edits(store, options).await?;
-            edits.push(Edit::meta("begun", found.now));
+            edits.push(Edit::meta("begun", snapshot.now));
         }
         if is_afresh {
             edits.extend(Edit::vouch());
         }
-        let Some(catalog) = found.catalog.as_ref().filter(|_| edits.is_empty()) else {
-            if record::commit(store, found.catalog.as_deref(), &edits).await? && is_afresh {
+        let Some(catalog) = snapshot.catalog.as_ref().filter(|_| edits.is_empty()) else {
+            if record::commit(store, snapshot.catalog.as_deref(), &edits).await? && is_afresh {
                 tracing::warn!("starting afresh: the keys that the store has lost are new again");
             }
             continue;
@@ -49,7 +49,7 @@ pub async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Ar
 
         catalog.check_restored()?;
         catalog.check_partitions(options.partitions)?;
-        let is_new = |begun| found.now < begun + millis(TIME_TO_OBJECT);
+        let is_new = |begun| snapshot.now < begun + millis(TIME_TO_OBJECT);
         if catalog.format < FORMAT {
             // Older replicas refuse the store from now on, so a start that will fail must fail first.
             check_met(store, catalog, options.replicas.unwrap_or(0)).await?;
@@ -68,13 +68,13 @@ pub async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Ar
 
 async fn check_id(
     store: &RedisStore,
-    found: &CatalogSnapshot,
+    snapshot: &CatalogSnapshot,
     options: &RedisOptions,
 ) -> Result<()> {
     let Some(wanted) = &options.id else {
         return Ok(());
     };
-    Err(Error::Unavailable(match &found.catalog {
+    Err(Error::Unavailable(match &snapshot.catalog {
         Some(catalog) if catalog.id == *wanted => return Ok(()),
         Some(catalog) => format!(
             "`store_id` is {wanted}, but the store's id is {}: check its URL, or change `store_id` \
@@ -87,7 +87,7 @@ async fn check_id(
                 "`store_id` is {wanted}, but the store is empty: check its URL, bring the data back \
                  or restore a backup. To begin with no keys, remove `store_id` from the \
                  configuration, start with --store-start-afresh {}, and pin the id that is then logged",
-                found.lost.as_ref().unwrap_or(wanted)
+                snapshot.lost.as_ref().unwrap_or(wanted)
             )
         }
     }))

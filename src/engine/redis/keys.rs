@@ -11,7 +11,7 @@ use super::net::ScriptCall;
 use super::partitions::handle::Partitions;
 use super::partitions::leases;
 use super::partitions::mirror::Effect;
-use super::partitions::scan::{Form, KeyScan};
+use super::partitions::scan::{KeyScan, ScanForm};
 use super::store::codec::{self, Described};
 use super::store::scripts::{CALL_KEYS, parse};
 use crate::Result;
@@ -194,7 +194,7 @@ pub async fn remove(partitions: &Partitions, keys: &KeyBatch) -> Result<u64> {
 
 /// Keys are gathered over several pages, as a page of a large set has few under any one prefix.
 pub async fn remove_prefix(partitions: &Arc<Partitions>, prefix: Vec<u8>) -> Result<u64> {
-    let mut scan = KeyScan::new(partitions.clone(), Form::All, prefix);
+    let mut scan = KeyScan::new(partitions.clone(), ScanForm::All, prefix);
     let (mut found, mut removed) = (Vec::new(), 0);
     while let Some((partition, mut page)) = scan.next::<Vec<u8>>().await? {
         found.append(&mut page);

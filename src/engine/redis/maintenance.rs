@@ -7,8 +7,8 @@ use tokio::time::sleep;
 
 use super::catalog::keyspace;
 use super::catalog::store_replicas::COUNT_EVERY;
+use super::context::Context;
 use super::filter::rebuild;
-use super::partitions::context::Context;
 use super::partitions::handle::Partitions;
 use super::partitions::status;
 use super::registry::{Registry, VIEW_LIFE};
@@ -38,7 +38,7 @@ async fn watch_catalog(registry: &Registry) {
 }
 
 async fn watch_replicas(context: &Context) {
-    let (replicas, mut failures, mut has_warned) = (&context.store_replicas, 0u64, false);
+    let (replicas, mut failures, mut has_warned) = (&context.replica_counter, 0u64, false);
     loop {
         sleep(COUNT_EVERY).await;
         let outcome = replicas.update().await;
@@ -103,7 +103,7 @@ async fn maintain(partitions: &Arc<Partitions>) -> Result<bool> {
         has_ended = refill::step(partitions).await? != refill::Emptied::NoneToEmpty;
     }
     if !has_ended {
-        refill::adopt_strays(partitions, &status).await?;
+        refill::end_stray_leases(partitions, &status).await?;
     }
     Ok(status.has_expired() || status.due() > 0 || has_ended)
 }

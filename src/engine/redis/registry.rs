@@ -9,7 +9,7 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::catalog::record::Catalog;
-use super::partitions::context::Context;
+use super::context::Context;
 use super::set::RedisSet;
 use crate::{Error, Result};
 
@@ -27,7 +27,7 @@ pub struct CatalogView {
 pub struct Registry {
     context: Arc<Context>,
     view: RwLock<Arc<CatalogView>>,
-    reading: Mutex<()>,
+    renewing: Mutex<()>,
 }
 
 impl Registry {
@@ -36,7 +36,7 @@ impl Registry {
         Ok(Self {
             context,
             view: RwLock::new(view),
-            reading: Mutex::default(),
+            renewing: Mutex::default(),
         })
     }
 
@@ -53,7 +53,7 @@ impl Registry {
         }
         // One request renews the view early, so that under load the others never wait for it.
         if age >= VIEW_LIFE / 2
-            && let Ok(_reading) = self.reading.try_lock()
+            && let Ok(_renewing) = self.renewing.try_lock()
         {
             return self.renew().await;
         }
@@ -64,7 +64,7 @@ impl Registry {
     pub async fn current(&self) -> Result<Arc<CatalogView>> {
         let asked_at = Instant::now();
         let patience = self.context.store.router.timeout() / 2;
-        let _reading = timeout(patience, self.reading.lock())
+        let _renewing = timeout(patience, self.renewing.lock())
             .await
             .map_err(|_| Error::Unavailable("the store did not list its sets in time".into()))?;
         match self.last() {

@@ -8,12 +8,12 @@ use async_trait::async_trait;
 use futures_util::StreamExt;
 use parking_lot::RwLock;
 
-use super::catalog::record::Listed;
+use super::catalog::record::ListedSet;
+use super::context::Context;
 use super::filter::{rebuild, saved};
 use super::keys;
-use super::partitions::context::Context;
 use super::partitions::handle::Partitions;
-use super::partitions::scan::{Form, KeyScan};
+use super::partitions::scan::{KeyScan, ScanForm};
 use super::partitions::{leases, status};
 use super::store::scripts::Consistency::{Primary, Replicated};
 use super::work::{outcomes, reclaim, refill};
@@ -32,7 +32,7 @@ pub struct RedisSet {
 
 impl RedisSet {
     /// Gets a filter without a scan where that is possible. Otherwise maintenance will start one.
-    pub async fn open(context: &Arc<Context>, listed: &Listed) -> Arc<Self> {
+    pub async fn open(context: &Arc<Context>, listed: &ListedSet) -> Arc<Self> {
         let partitions = Arc::new(Partitions::new(context, listed));
         if let Ok(status) = status::read(&partitions).await {
             if status.rows() == 0 {
@@ -41,7 +41,7 @@ impl RedisSet {
                 tracing::debug!(set = partitions.name, "{why}");
             }
             // Maintenance does this too, but a worker's first reclaim may come before it.
-            let _ = refill::adopt_strays(&partitions, &status).await;
+            let _ = refill::end_stray_leases(&partitions, &status).await;
         }
         let settings = RwLock::new(listed.settings.clone());
         Arc::new(Self {
@@ -157,8 +157,8 @@ impl KeySet for RedisSet {
         self.partitions.context.timed(commit).await
     }
 
-    async fn reclaim(&self, terms: Reclaim) -> Result<Vec<UnfinishedKey>> {
-        reclaim::reclaim(&self.partitions, terms).await
+    async fn reclaim(&self, request: Reclaim) -> Result<Vec<UnfinishedKey>> {
+        reclaim::reclaim(&self.partitions, request).await
     }
 
     async fn set_aside(&self, from: Vec<u8>, limit: usize) -> Result<SetAsidePage> {
@@ -194,14 +194,14 @@ impl KeySet for RedisSet {
     async fn export(&self, prefix: Vec<u8>, state: Option<KeyState>) -> Result<Chunks<Vec<u8>>> {
         // A partition that is lost or out of reach is a refusal, not a stream that is cut short.
         status::read(&self.partitions).await?;
-        let form = state.map_or(Form::Live, Form::InState);
+        let form = state.map_or(ScanForm::Live, ScanForm::InState);
         Ok(KeyScan::new(self.partitions.clone(), form, prefix)
             .chunks()
             .boxed())
     }
 
     fn scan(&self, prefix: Vec<u8>) -> Chunks<Vec<u8>> {
-        KeyScan::new(self.partitions.clone(), Form::Live, prefix)
+        KeyScan::new(self.partitions.clone(), ScanForm::Live, prefix)
             .chunks()
             .boxed()
     }

@@ -8,14 +8,14 @@ use crate::Result;
 use crate::engine::Chunks;
 use crate::engine::redis::partitions::handle::Partitions;
 use crate::engine::redis::partitions::leases;
-use crate::engine::redis::partitions::scan::{Form, KeyScan};
+use crate::engine::redis::partitions::scan::{KeyScan, ScanForm};
 use crate::engine::redis::store::codec::{self, Described, Receipt};
 use crate::engine::redis::store::scripts::Consistency::Replicated;
 use crate::model::{Record, RetryId, SetSettings};
 
 pub fn records(settings: SetSettings, partitions: Arc<Partitions>) -> Chunks<Record> {
     let head = stream::once(head(settings, partitions.clone()));
-    let keys = KeyScan::new(partitions.clone(), Form::Described, Vec::new()).chunks();
+    let keys = KeyScan::new(partitions.clone(), ScanForm::Described, Vec::new()).chunks();
     let keys = keys.and_then(async |page| page.into_iter().map(key).collect());
     let receipts = stream::try_unfold((partitions, String::new()), receipts);
     head.chain(keys).chain(receipts).boxed()

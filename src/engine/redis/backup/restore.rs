@@ -9,15 +9,16 @@ use futures_util::future::try_join_all;
 use redis::Value;
 
 use crate::engine::Restorer;
+use crate::engine::redis::adopt;
 use crate::engine::redis::catalog::keyspace::{self, Keyspace};
-use crate::engine::redis::catalog::record::{self, Catalog, CatalogSnapshot, Edit, Listed};
+use crate::engine::redis::catalog::record::{self, Catalog, CatalogSnapshot, Edit, ListedSet};
 use crate::engine::redis::catalog::store_replicas::ReplicaCounter;
 use crate::engine::redis::net::ScriptCall;
+use crate::engine::redis::options::RedisOptions;
 use crate::engine::redis::store::codec::{self, Candidate, Described, Receipt};
 use crate::engine::redis::store::layout::{FORMAT, Tag};
 use crate::engine::redis::store::scripts::Consistency::Replicated;
 use crate::engine::redis::store::scripts::RedisStore;
-use crate::engine::redis::{RedisOptions, adopt};
 use crate::model::{KeyRules, LeaseId, Record, RetryId, SetSettings};
 use crate::util::millis;
 use crate::{Error, Result};
@@ -28,17 +29,17 @@ const WHILE_RESTORING: Duration = Duration::from_secs(365 * 86_400);
 /// Refuses a store with firstseen's data, unless that is what an unfinished restore left.
 pub async fn restore_into(url: &str, options: RedisOptions) -> Result<Box<dyn Restorer>> {
     let store = Arc::new(RedisStore::connect(url, &options).await?);
-    let found = CatalogSnapshot::of(&store).await?;
+    let snapshot = CatalogSnapshot::of(&store).await?;
     let (name, mut id) = (store.unique().to_string(), store.unique().to_string());
     let mut edits = Vec::new();
-    match &found.catalog {
+    match &snapshot.catalog {
         Some(unfinished) if unfinished.restore.is_some() => {
             unfinished.check_partitions(options.partitions)?;
             id.clone_from(&unfinished.id);
             edits.push(Edit::meta("format", FORMAT));
             edits.extend(unfinished.sets.values().flat_map(Edit::discard));
         }
-        _ if found.is_vacant() => edits = adopt::first_edits(&store, &options).await?,
+        _ if snapshot.is_vacant() => edits = adopt::first_edits(&store, &options).await?,
         _ => {
             return Err(Error::Conflict(
                 "the store already holds firstseen's data: restore into an empty one".into(),
@@ -48,7 +49,7 @@ pub async fn restore_into(url: &str, options: RedisOptions) -> Result<Box<dyn Re
     let id = store.id.get_or_init(|| options.id.unwrap_or(id));
     edits.extend([Edit::meta("id", id), Edit::meta("restore", &name)]);
     edits.extend(Edit::vouch());
-    if !record::commit(&store, found.catalog.as_deref(), &edits).await? {
+    if !record::commit(&store, snapshot.catalog.as_deref(), &edits).await? {
         return Err(overtaken());
     }
     let begun = Catalog::served(&store, &CatalogSnapshot::of(&store).await?).await?;
@@ -75,10 +76,10 @@ struct RedisRestorer {
     /// The operator's number.
     replicas: Option<u32>,
     name: String,
-    sets: Vec<Restored>,
+    sets: Vec<RestoredSet>,
 }
 
-struct Restored {
+struct RestoredSet {
     keyspace: Keyspace,
     rules: KeyRules,
     leases: Vec<(LeaseId, Duration)>,
@@ -126,7 +127,7 @@ impl Restorer for RedisRestorer {
 }
 
 impl RedisRestorer {
-    fn last_set(&mut self) -> Result<&mut Restored> {
+    fn last_set(&mut self) -> Result<&mut RestoredSet> {
         let no_set = || Error::Invalid("the backup does not begin with a set".into());
         self.sets.last_mut().ok_or_else(no_set)
     }
@@ -143,11 +144,12 @@ impl RedisRestorer {
 
     async fn add_set(&mut self, settings: SetSettings) -> Result<()> {
         let (id, rules) = (self.store.unique(), settings.rules.clone());
-        self.commit(Edit::list(&Listed { id, settings })?).await?;
+        self.commit(Edit::list(&ListedSet { id, settings })?)
+            .await?;
         let keyspace = Keyspace::new(&self.store, &self.tags, id);
         keyspace.create().await?;
         let leases = Vec::new();
-        self.sets.push(Restored {
+        self.sets.push(RestoredSet {
             keyspace,
             rules,
             leases,
@@ -170,7 +172,7 @@ impl RedisRestorer {
     }
 }
 
-impl Restored {
+impl RestoredSet {
     async fn send(&self, call: ScriptCall) -> Result<()> {
         match self.keyspace.store.send(call).await?.value {
             Value::BulkString(loss) => Err(Error::Unavailable(format!(

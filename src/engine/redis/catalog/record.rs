@@ -33,13 +33,13 @@ pub struct Catalog {
     pub begun: Option<Millis>,
     /// Names the restore that is filling the store.
     pub restore: Option<String>,
-    pub sets: BTreeMap<String, Listed>,
+    pub sets: BTreeMap<String, ListedSet>,
     /// The ids of deleted sets whose keys may still be there.
     pub trash: Vec<u64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Listed {
+pub struct ListedSet {
     /// Never reused, so a deleted set's keys cannot show in a new set of the same name.
     pub id: u64,
     pub settings: SetSettings,
@@ -57,11 +57,11 @@ pub struct CatalogSnapshot {
 }
 
 /// A field to set or, with an empty value, to delete.
-pub struct Edit(Hash, String, String);
+pub struct Edit(CatalogHash, String, String);
 
 /// The position among the script's keys.
 #[derive(Clone, Copy)]
-enum Hash {
+enum CatalogHash {
     Meta = 2,
     Sets,
     Trash,
@@ -70,23 +70,23 @@ enum Hash {
 
 impl Edit {
     pub fn meta(field: &str, value: impl ToString) -> Self {
-        Self(Hash::Meta, field.into(), value.to_string())
+        Self(CatalogHash::Meta, field.into(), value.to_string())
     }
 
-    pub fn list(set: &Listed) -> Result<Self> {
+    pub fn list(set: &ListedSet) -> Result<Self> {
         let json = serde_json::to_string(set).map_err(|e| Error::Invalid(e.to_string()))?;
-        Ok(Self(Hash::Sets, set.settings.name.clone(), json))
+        Ok(Self(CatalogHash::Sets, set.settings.name.clone(), json))
     }
 
-    pub fn discard(set: &Listed) -> [Self; 2] {
+    pub fn discard(set: &ListedSet) -> [Self; 2] {
         [
-            Self(Hash::Sets, set.settings.name.clone(), String::new()),
-            Self(Hash::Trash, set.id.to_string(), "1".into()),
+            Self(CatalogHash::Sets, set.settings.name.clone(), String::new()),
+            Self(CatalogHash::Trash, set.id.to_string(), "1".into()),
         ]
     }
 
     pub fn cleared(id: u64) -> Self {
-        Self(Hash::Trash, id.to_string(), String::new())
+        Self(CatalogHash::Trash, id.to_string(), String::new())
     }
 
     pub fn replicas(required: &RequiredReplicas) -> [Self; 2] {
@@ -100,7 +100,7 @@ impl Edit {
     /// The operator knows of any loss, so the store is not marked, now or later.
     pub fn vouch() -> [Self; 2] {
         [
-            Self(Hash::Lost, "id".into(), String::new()),
+            Self(CatalogHash::Lost, "id".into(), String::new()),
             Self::meta("begun", ""),
         ]
     }
@@ -173,9 +173,9 @@ impl CatalogSnapshot {
         known: Option<&Arc<Catalog>>,
         consistency: Consistency,
     ) -> Result<Self> {
-        type Reply = (Millis, bool, String, HashMap<String, String>, Value, Value);
+        type Fields = (Millis, bool, String, HashMap<String, String>, Value, Value);
         let read = call(store, "read", consistency).with(known.map_or("", |known| &known.revision));
-        let (now, is_whole, lost, meta, sets, trash): Reply = store.ask(read).await?;
+        let (now, is_whole, lost, meta, sets, trash): Fields = store.ask(read).await?;
         let revision = meta.get("revision");
         let catalog = match known {
             _ if meta.is_empty() => None,
@@ -200,10 +200,10 @@ impl Catalog {
     pub async fn read(store: &RedisStore, known: Option<&Arc<Self>>) -> Result<Arc<Self>> {
         let mut consistency = Primary;
         loop {
-            let reading = CatalogSnapshot::fetch(store, known, consistency).await?;
-            let catalog = Self::served(store, &reading).await?;
+            let snapshot = CatalogSnapshot::fetch(store, known, consistency).await?;
+            let catalog = Self::served(store, &snapshot).await?;
             let has_changed = store.router.require(&catalog.replicas);
-            if reading.confirmed || !catalog.replicas.any() {
+            if snapshot.confirmed || !catalog.replicas.any() {
                 return Ok(catalog);
             }
             if consistency == Replicated && !has_changed {
@@ -216,10 +216,10 @@ impl Catalog {
         }
     }
 
-    /// Fails, and marks the store, if the reading shows that this process's data is gone.
-    pub async fn served(store: &RedisStore, reading: &CatalogSnapshot) -> Result<Arc<Self>> {
+    /// Fails, and marks the store, if the snapshot shows that this process's data is gone.
+    pub async fn served(store: &RedisStore, snapshot: &CatalogSnapshot) -> Result<Arc<Self>> {
         let id = store.id.get().expect("set before any set is opened");
-        match (&reading.catalog, &reading.lost) {
+        match (&snapshot.catalog, &snapshot.lost) {
             (_, Some(lost)) => Err(lost_data(lost)),
             (Some(catalog), None) if catalog.id == *id => {
                 store.is_replaced.store(false, Relaxed);

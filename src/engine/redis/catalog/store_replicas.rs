@@ -12,7 +12,7 @@ use super::keyspace::Keyspace;
 use super::record::{self, Catalog, CatalogSnapshot, Edit};
 use crate::Result;
 use crate::engine::StoreReplicas;
-use crate::engine::redis::net::{Primary, ReplicaCount, RequiredReplicas};
+use crate::engine::redis::net::{PrimaryNode, ReplicaCount, RequiredReplicas};
 use crate::engine::redis::store::layout::Tag;
 use crate::engine::redis::store::scripts::{Consistency, RedisStore, Script};
 
@@ -37,7 +37,7 @@ pub struct ReplicaCounter {
     /// The operator's number.
     given: Option<u32>,
     /// Each primary that holds our keys, and its last count unless that failed.
-    counts: Mutex<Vec<(Primary, Option<ReplicaCount>)>>,
+    counts: Mutex<Vec<(PrimaryNode, Option<ReplicaCount>)>>,
 }
 
 impl ReplicaCounter {
@@ -78,10 +78,10 @@ impl ReplicaCounter {
 
     async fn count(&self) -> Result<()> {
         let (store, catalog) = (&self.store, Tag::catalog());
-        let mut primaries = Vec::<(Primary, &Tag)>::new();
+        let mut primaries = Vec::<(PrimaryNode, &Tag)>::new();
         for tag in self.partitions.iter().chain([&catalog]) {
             let primary = store.router.primary_of(tag.slot);
-            let is_new = |primary: &Primary| primaries.iter().all(|known| known.0 != *primary);
+            let is_new = |primary: &PrimaryNode| primaries.iter().all(|known| known.0 != *primary);
             primaries.extend(primary.filter(is_new).map(|primary| (primary, tag)));
         }
         let counting = primaries.iter().map(|(primary, tag)| {
@@ -99,7 +99,7 @@ impl ReplicaCounter {
 
     pub fn stats(&self) -> Vec<StoreReplicas> {
         let (required, counts) = (self.store.router.required(), self.counts.lock());
-        let of_primary = |(primary, count): &(Primary, Option<ReplicaCount>)| StoreReplicas {
+        let of_primary = |(primary, count): &(PrimaryNode, Option<ReplicaCount>)| StoreReplicas {
             primary: primary.address.to_string(),
             required: required.of(primary),
             in_step: count.as_ref().map_or(0, |count| count.in_step),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::engine::redis::partitions::handle::Partitions;
-use crate::engine::redis::partitions::scan::{Form, KeyScan};
+use crate::engine::redis::partitions::scan::{KeyScan, ScanForm};
 use crate::engine::redis::partitions::status;
 
 /// How long other writers must have been silent before the filter is built again. After a long scan
@@ -47,7 +47,7 @@ async fn scan_into_filter(partitions: &Arc<Partitions>) -> Result<bool> {
     let Some(rebuild) = partitions.mirror.filter.begin_rebuild(rows) else {
         return Ok(false);
     };
-    let mut scan = KeyScan::new(partitions.clone(), Form::All, Vec::new());
+    let mut scan = KeyScan::new(partitions.clone(), ScanForm::All, Vec::new());
     while !rebuild.is_futile()
         && let Some((_, keys)) = scan.next().await?
     {

@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::address::NodeAddress;
 use super::backlog::{self, Backlog};
-use super::node::{self, Dialer, Node};
+use super::node::{self, Dialer, NodeClient};
 use super::{ScriptCall, ScriptReply, safety};
 
 /// A node's settings can change while it runs.
@@ -23,7 +23,7 @@ pub enum Fault {
     Failed(String),
 }
 
-pub struct Job {
+pub struct QueuedCall {
     pub call: Arc<ScriptCall>,
     /// How many replicas the primary must have.
     pub required: u32,
@@ -32,17 +32,17 @@ pub struct Job {
     pub reply: oneshot::Sender<Result<ScriptReply, Fault>>,
 }
 
-impl Job {
+impl QueuedCall {
     /// How many replicas must confirm it.
     fn replicas(&self) -> u32 {
         if self.call.waits { self.required } else { 0 }
     }
 }
 
-pub type Queue = mpsc::UnboundedSender<Job>;
+pub type CallQueue = mpsc::UnboundedSender<QueuedCall>;
 
-struct Checked {
-    node: Node,
+struct CheckedNode {
+    node: NodeClient,
     /// Kvrocks syncs once for a `MULTI`, and only there is a script atomic across a crash. Redis
     /// needs neither, and refuses a `MULTI` that crosses slots.
     transactional: bool,
@@ -52,13 +52,13 @@ struct Checked {
 struct Connection {
     dialer: Arc<Dialer>,
     address: NodeAddress,
-    connection: Option<Checked>,
+    connection: Option<CheckedNode>,
     last_complaint: Option<String>,
 }
 
 /// The connection runs until its queue is dropped.
-pub fn spawn(dialer: Arc<Dialer>, address: NodeAddress) -> Queue {
-    let (queue, mut jobs) = mpsc::unbounded_channel::<Job>();
+pub fn spawn(dialer: Arc<Dialer>, address: NodeAddress) -> CallQueue {
+    let (queue, mut jobs) = mpsc::unbounded_channel::<QueuedCall>();
     let mut connection = Connection {
         dialer,
         address,
@@ -89,7 +89,7 @@ pub fn spawn(dialer: Arc<Dialer>, address: NodeAddress) -> Queue {
 }
 
 impl Connection {
-    async fn serve(&mut self, round: Vec<Job>) {
+    async fn serve(&mut self, round: Vec<QueuedCall>) {
         let outcomes = match self.run(&round).await {
             Ok(outcomes) => outcomes,
             Err(fault) => round.iter().map(|_| Err(fault.clone())).collect(),
@@ -107,9 +107,12 @@ impl Connection {
         }
     }
 
-    async fn run(&mut self, round: &[Job]) -> Result<Vec<Result<ScriptReply, Fault>>, Fault> {
+    async fn run(
+        &mut self,
+        round: &[QueuedCall],
+    ) -> Result<Vec<Result<ScriptReply, Fault>>, Fault> {
         let mut checked = self.connect(&round[0]).await?;
-        let wanted = round.iter().map(Job::replicas).max().unwrap_or(0);
+        let wanted = round.iter().map(QueuedCall::replicas).max().unwrap_or(0);
         let commands = self.commands(round, checked.transactional, wanted);
         let mut values = (checked.node.exchange(&commands).await).map_err(Fault::Failed)?;
 
@@ -134,7 +137,7 @@ impl Connection {
         if !values.iter().any(needs_redial) {
             self.connection = Some(checked);
         }
-        let settle = |(job, value): (&Job, Value)| {
+        let settle = |(job, value): (&QueuedCall, Value)| {
             if let Value::ServerError(error) = value {
                 return Err(self.fault(error));
             }
@@ -155,7 +158,7 @@ impl Connection {
         Ok(round.iter().zip(values).map(settle).collect())
     }
 
-    fn commands(&self, round: &[Job], transactional: bool, replicas: u32) -> Pipeline {
+    fn commands(&self, round: &[QueuedCall], transactional: bool, replicas: u32) -> Pipeline {
         let mut commands = Pipeline::with_capacity(round.len() + 3);
         if transactional {
             commands.cmd("MULTI");
@@ -174,11 +177,11 @@ impl Connection {
         commands
     }
 
-    async fn connect(&mut self, job: &Job) -> Result<Checked, Fault> {
+    async fn connect(&mut self, job: &QueuedCall) -> Result<CheckedNode, Fault> {
         let mut node = match self.connection.take() {
             Some(checked) if checked.at.elapsed() < RECHECK_AFTER => return Ok(checked),
             Some(checked) => checked.node,
-            None => (Node::dial_for_scripts(&self.dialer, &self.address).await)
+            None => (NodeClient::dial_for_scripts(&self.dialer, &self.address).await)
                 .map_err(Fault::NotRun)?,
         };
         let info = node.info().await.map_err(Fault::NotRun)?;
@@ -186,7 +189,7 @@ impl Connection {
         (safety::check(&mut node, &info, &self.dialer, is_replicated).await)
             .map_err(Fault::Failed)?;
         (safety::check_log(&mut node, &info, scratch_key).await).map_err(Fault::NotRun)?;
-        Ok(Checked {
+        Ok(CheckedNode {
             node,
             transactional: info.is_kvrocks(),
             at: Instant::now(),

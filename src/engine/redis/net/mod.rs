@@ -13,7 +13,7 @@ mod safety;
 
 use redis::{Cmd, Value};
 
-pub use node::Primary;
+pub use node::PrimaryNode;
 pub use replication::{ReplicaCount, RequiredReplicas};
 pub use router::Router;
 

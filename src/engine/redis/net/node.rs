@@ -69,7 +69,7 @@ impl Dialer {
     }
 }
 
-pub struct Node {
+pub struct NodeClient {
     connection: MultiplexedConnection,
     pub address: NodeAddress,
     /// Unique to this connection.
@@ -119,7 +119,7 @@ impl Info {
     }
 }
 
-impl Node {
+impl NodeClient {
     /// A certificate may be only for the name that is announced beside an address, so both are tried.
     pub async fn dial(dialer: &Dialer, address: &NodeAddress) -> Result<Self, String> {
         static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
@@ -181,12 +181,12 @@ impl Node {
     /// Primaries and their replicas for each range of slots.
     pub async fn slots(&mut self) -> Result<Vec<SlotRange>, String> {
         let ranges: Vec<Vec<Value>> = self.ask(redis::cmd("CLUSTER").arg("SLOTS")).await?;
-        let shards = ranges.iter().map(|range| self.shard(range));
-        let shards: Option<_> = shards.collect();
-        shards.ok_or_else(|| format!("the store at {} sent a bad slot map", self.address))
+        let ranges = ranges.iter().map(|range| self.slot_range(range));
+        let ranges: Option<_> = ranges.collect();
+        ranges.ok_or_else(|| format!("the store at {} sent a bad slot map", self.address))
     }
 
-    fn shard(&self, range: &[Value]) -> Option<SlotRange> {
+    fn slot_range(&self, range: &[Value]) -> Option<SlotRange> {
         let number = |value| u16::from_redis_value_ref(value).ok();
         let [first, last, primary, replicas @ ..] = range else {
             return None;
@@ -194,7 +194,7 @@ impl Node {
         let id = primary.as_sequence()?.get(2);
         Some(SlotRange {
             slots: number(first)?..=number(last)?,
-            primary: Primary {
+            primary: PrimaryNode {
                 address: self.address_in(primary)?,
                 id: id.and_then(text).unwrap_or_default(),
             },
@@ -234,7 +234,7 @@ fn text(value: &Value) -> Option<String> {
 }
 
 #[derive(Clone, PartialEq)]
-pub struct Primary {
+pub struct PrimaryNode {
     pub address: NodeAddress,
     /// Its id in the cluster, which outlasts its address. Empty for a lone server.
     pub id: String,
@@ -242,7 +242,7 @@ pub struct Primary {
 
 pub struct SlotRange {
     pub slots: std::ops::RangeInclusive<u16>,
-    pub primary: Primary,
+    pub primary: PrimaryNode,
     pub replicas: Vec<NodeAddress>,
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use redis::Value;
 
 use super::ScriptCall;
-use super::node::{self, Node, Primary};
+use super::node::{self, NodeClient, PrimaryNode};
 use crate::util::millis;
 
 /// A replica that takes longer than this to confirm a write is not in step.
@@ -31,13 +31,13 @@ impl RequiredReplicas {
         self.least > 0 || !self.more.is_empty()
     }
 
-    pub fn of(&self, primary: &Primary) -> u32 {
+    pub fn of(&self, primary: &PrimaryNode) -> u32 {
         self.more.get(&primary.id).copied().unwrap_or(self.least)
     }
 
     /// `counts` has every primary that is in use, with its count if it answered. A shard's number
     /// rises to the replicas in step, and falls only when a node is forgotten or joins another shard.
-    pub fn following(&self, counts: &[(Primary, Option<ReplicaCount>)]) -> Self {
+    pub fn following(&self, counts: &[(PrimaryNode, Option<ReplicaCount>)]) -> Self {
         let (mut numbers, mut adrift) = (BTreeMap::new(), HashSet::new());
         for (primary, count) in counts {
             let in_step = count.as_ref().map_or(0, |count| count.in_step);
@@ -77,19 +77,19 @@ impl fmt::Display for RequiredReplicas {
 pub struct ReplicaCount {
     pub in_step: u32,
     /// `None` for a lone server.
-    shard: Option<Shard>,
+    shard: Option<ShardMembers>,
 }
 
 /// The ids of the nodes that a cluster could promote in a primary's place, whether they are up or down.
-struct Shard {
+struct ShardMembers {
     replicas: Vec<String>,
     /// Those that have no slots and follow no node that has any. After a failover, that is true of
     /// the old primary and of its other replicas until they have heard of the new one.
     adrift: Vec<String>,
 }
 
-impl Shard {
-    async fn of(primary: &mut Node) -> Result<Self, String> {
+impl ShardMembers {
+    async fn of(primary: &mut NodeClient) -> Result<Self, String> {
         let nodes: String = primary.ask(redis::cmd("CLUSTER").arg("NODES")).await?;
         Ok(Self::parse(&nodes))
     }
@@ -114,28 +114,28 @@ impl Shard {
 }
 
 /// Those that are still syncing count, as do those that a cluster lists but that are down.
-pub async fn count_all(primary: &mut Node, is_cluster: bool) -> Result<u32, String> {
+pub async fn count_all(primary: &mut NodeClient, is_cluster: bool) -> Result<u32, String> {
     let mut replicas = primary.info().await?.replicas().len();
     if is_cluster {
-        replicas = replicas.max(Shard::of(primary).await?.replicas.len());
+        replicas = replicas.max(ShardMembers::of(primary).await?.replicas.len());
     }
     Ok(replicas as u32)
 }
 
 pub async fn count(
-    primary: &mut Node,
+    primary: &mut NodeClient,
     write: ScriptCall,
     is_cluster: bool,
 ) -> Result<ReplicaCount, String> {
     let (in_step, mut shard) = (count_in_step(primary, write).await?, None);
     if is_cluster {
-        shard = Some(Shard::of(primary).await?);
+        shard = Some(ShardMembers::of(primary).await?);
     }
     Ok(ReplicaCount { in_step, shard })
 }
 
 /// Those that confirm `write`. A tool that only copies the data confirms nothing.
-async fn count_in_step(primary: &mut Node, write: ScriptCall) -> Result<u32, String> {
+async fn count_in_step(primary: &mut NodeClient, write: ScriptCall) -> Result<u32, String> {
     let info = primary.info_on(Some("replication")).await?;
     if info.is_replica() {
         return Err(format!("the store at {} is a replica", primary.address));
@@ -164,22 +164,22 @@ mod tests {
     use super::super::address::NodeAddress;
     use super::*;
 
-    fn primary(id: &str) -> Primary {
-        Primary {
+    fn primary(id: &str) -> PrimaryNode {
+        PrimaryNode {
             address: NodeAddress::new("host".into(), 1),
             id: id.into(),
         }
     }
 
     /// Each node is its id, and its primary's, its slots or neither: `a:0-9 b>a c`.
-    fn counted(id: &str, in_step: u32, cluster: &str) -> (Primary, Option<ReplicaCount>) {
+    fn counted(id: &str, in_step: u32, cluster: &str) -> (PrimaryNode, Option<ReplicaCount>) {
         let line = |node: &str| {
             let (node, slots) = node.split_once(':').unwrap_or((node, ""));
             let (node, follows) = node.split_once('>').unwrap_or((node, "-"));
             let flags = if node == id { "myself" } else { "other" };
             format!("{node} host:1@2 {flags} {follows} 0 0 1 connected {slots}\n")
         };
-        let shard = Some(Shard::parse(&String::from_iter(
+        let shard = Some(ShardMembers::parse(&String::from_iter(
             cluster.split(' ').map(line),
         )));
         (primary(id), Some(ReplicaCount { in_step, shard }))

@@ -9,32 +9,32 @@ use tokio::sync::{Mutex, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::address::{NodeAddress, StoreUrl};
-use super::connection::{self, Fault, Job, Queue};
-use super::node::{Dialer, Node, Primary, SlotRange};
+use super::connection::{self, CallQueue, Fault, QueuedCall};
+use super::node::{Dialer, NodeClient, PrimaryNode, SlotRange};
 use super::replication::{self, ReplicaCount, RequiredReplicas};
 use super::{ScriptCall, ScriptReply, safety};
-use crate::engine::redis::RedisOptions;
+use crate::engine::redis::options::RedisOptions;
 use crate::{Error, Result};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Router {
     dialer: Arc<Dialer>,
-    map: RwLock<Map>,
+    map: RwLock<SlotMap>,
     /// When the map was last asked for. Held while asking.
     asked_at: Mutex<Instant>,
     ordered: bool,
     /// As recorded in the catalog.
     required: RwLock<RequiredReplicas>,
     /// For counting replicas, which waits for slow ones and so must not hold calls up.
-    side_connections: parking_lot::Mutex<HashMap<NodeAddress, Node>>,
+    side_connections: parking_lot::Mutex<HashMap<NodeAddress, NodeClient>>,
 }
 
 #[derive(Default)]
-struct Map {
+struct SlotMap {
     /// By first slot.
-    shards: Vec<SlotRange>,
-    connections: HashMap<NodeAddress, Queue>,
+    ranges: Vec<SlotRange>,
+    connections: HashMap<NodeAddress, CallQueue>,
 }
 
 impl Router {
@@ -69,7 +69,7 @@ impl Router {
         router.discover().await.map_err(Error::Unavailable)?;
         let dialer = &router.dialer;
         let checks = router.nodes().into_iter().map(|address| async move {
-            let Ok(mut node) = Node::dial(dialer, &address).await else {
+            let Ok(mut node) = NodeClient::dial(dialer, &address).await else {
                 return Ok(false);
             };
             let info = node.info().await.map_err(Error::Unavailable)?;
@@ -108,7 +108,7 @@ impl Router {
         std::mem::replace(&mut *self.required.write(), required.clone()) != *required
     }
 
-    pub fn primary_of(&self, slot: u16) -> Option<Primary> {
+    pub fn primary_of(&self, slot: u16) -> Option<PrimaryNode> {
         Some(self.map.read().owner(slot)?.0.clone())
     }
 
@@ -117,7 +117,7 @@ impl Router {
         let mut counts = Vec::new();
         for primary in self.primaries() {
             let count = async {
-                let mut node = Node::dial(&self.dialer, &primary).await?;
+                let mut node = NodeClient::dial(&self.dialer, &primary).await?;
                 replication::count_all(&mut node, self.is_cluster()).await
             };
             counts.push(count.await.map_err(Error::Unavailable)?);
@@ -128,7 +128,7 @@ impl Router {
     /// Counts a primary's replicas by whether they confirm `write`.
     pub async fn count_replicas(
         &self,
-        primary: &Primary,
+        primary: &PrimaryNode,
         write: ScriptCall,
     ) -> Result<ReplicaCount> {
         let address = &primary.address;
@@ -142,7 +142,7 @@ impl Router {
             }
             let mut node = match open {
                 Some(node) => node,
-                None => Node::dial_for_scripts(&self.dialer, address).await?,
+                None => NodeClient::dial_for_scripts(&self.dialer, address).await?,
             };
             let count = replication::count(&mut node, write, self.is_cluster()).await?;
             self.side_connections.lock().insert(address.clone(), node);
@@ -157,7 +157,7 @@ impl Router {
     pub async fn has_key_like(&self, pattern: &str, except: &str) -> Result<bool> {
         for primary in self.primaries() {
             let holds = async {
-                let mut node = Node::dial(&self.dialer, &primary).await?;
+                let mut node = NodeClient::dial(&self.dialer, &primary).await?;
                 node.has_key_like(pattern, except).await
             };
             if holds.await.map_err(Error::Unavailable)? {
@@ -186,8 +186,8 @@ impl Router {
 
     async fn attempt(&self, call: &Arc<ScriptCall>) -> Result<ScriptReply, Fault> {
         let (reply, outcome) = oneshot::channel();
-        let enqueue = |(primary, connection): (&Primary, &Queue)| {
-            let job = Job {
+        let enqueue = |(primary, connection): (&PrimaryNode, &CallQueue)| {
+            let job = QueuedCall {
                 call: call.clone(),
                 required: self.required.read().of(primary),
                 sender: tokio::task::try_id(),
@@ -227,8 +227,8 @@ impl Router {
         let mut failure = String::new();
         for address in &candidates {
             match self.ask_for_map(address).await {
-                Ok(shards) => {
-                    self.adopt(shards);
+                Ok(ranges) => {
+                    self.install_map(ranges);
                     return Ok(());
                 }
                 Err(why) => failure = why,
@@ -238,13 +238,13 @@ impl Router {
     }
 
     async fn ask_for_map(&self, address: &NodeAddress) -> Result<Vec<SlotRange>, String> {
-        let mut node = Node::dial(&self.dialer, address).await?;
+        let mut node = NodeClient::dial(&self.dialer, address).await?;
         let info = node.info().await?;
         safety::check_not_sentinel(address, &info)?;
         if !self.is_cluster() {
             return Ok(vec![SlotRange {
                 slots: 0..=u16::MAX,
-                primary: Primary {
+                primary: PrimaryNode {
                     address: address.clone(),
                     id: String::new(),
                 },
@@ -256,27 +256,27 @@ impl Router {
                 "the store at {address} is not a cluster: take `+cluster` out of its URL"
             ));
         }
-        let shards = node.slots().await?;
-        if shards.is_empty() {
+        let ranges = node.slots().await?;
+        if ranges.is_empty() {
             Err(format!("the cluster at {address} has no slots assigned"))
         } else {
-            Ok(shards)
+            Ok(ranges)
         }
     }
 
-    fn adopt(&self, mut shards: Vec<SlotRange>) {
-        shards.sort_by_key(|shard| *shard.slots.start());
+    fn install_map(&self, mut ranges: Vec<SlotRange>) {
+        ranges.sort_by_key(|range| *range.slots.start());
         let mut map = self.map.write();
         let mut connections = HashMap::new();
-        for primary in shards.iter().map(|shard| &shard.primary.address) {
+        for primary in ranges.iter().map(|range| &range.primary.address) {
             connections.entry(primary.clone()).or_insert_with(|| {
                 let spawn = || connection::spawn(self.dialer.clone(), primary.clone());
                 map.connections.remove(primary).unwrap_or_else(spawn)
             });
         }
         (self.side_connections.lock()).retain(|address, _| connections.contains_key(address));
-        *map = Map {
-            shards,
+        *map = SlotMap {
+            ranges,
             connections,
         };
     }
@@ -287,19 +287,19 @@ impl Router {
 
     fn nodes(&self) -> BTreeSet<NodeAddress> {
         let map = self.map.read();
-        let shards = map.shards.iter();
-        let nodes = shards.flat_map(|shard| shard.replicas.iter().chain([&shard.primary.address]));
+        let ranges = map.ranges.iter();
+        let nodes = ranges.flat_map(|range| range.replicas.iter().chain([&range.primary.address]));
         nodes.cloned().collect()
     }
 }
 
-impl Map {
-    fn owner(&self, slot: u16) -> Option<(&Primary, &Queue)> {
-        let at = (self.shards).partition_point(|shard| *shard.slots.end() < slot);
-        let shard = (self.shards.get(at)).filter(|shard| shard.slots.contains(&slot))?;
+impl SlotMap {
+    fn owner(&self, slot: u16) -> Option<(&PrimaryNode, &CallQueue)> {
+        let at = (self.ranges).partition_point(|range| *range.slots.end() < slot);
+        let range = (self.ranges.get(at)).filter(|range| range.slots.contains(&slot))?;
         Some((
-            &shard.primary,
-            self.connections.get(&shard.primary.address)?,
+            &range.primary,
+            self.connections.get(&range.primary.address)?,
         ))
     }
 }

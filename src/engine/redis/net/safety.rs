@@ -3,7 +3,7 @@
 use redis::{FromRedisValue, Value};
 
 use super::address::NodeAddress;
-use super::node::{self, Dialer, Info, Node};
+use super::node::{self, Dialer, Info, NodeClient};
 
 /// A setting, the value that it must have, and what goes wrong otherwise.
 type Rule = (&'static str, &'static str, &'static str);
@@ -47,7 +47,7 @@ pub fn check_not_sentinel(address: &NodeAddress, info: &Info) -> Result<(), Stri
 
 /// `is_replicated` says so of a node that may have no replica just now, as after a failover.
 pub async fn check(
-    node: &mut Node,
+    node: &mut NodeClient,
     info: &Info,
     dialer: &Dialer,
     is_replicated: bool,
@@ -94,7 +94,7 @@ pub async fn check_replicas(primary: &Info, dialer: &Dialer) -> Result<(), Strin
         return Ok(());
     }
     for address in primary.replicas() {
-        if let Ok(mut node) = Node::dial(dialer, &address).await
+        if let Ok(mut node) = NodeClient::dial(dialer, &address).await
             && let Ok(info) = node.info().await
             && info.is_kvrocks()
             && info.is_replica()
@@ -106,7 +106,7 @@ pub async fn check_replicas(primary: &Info, dialer: &Dialer) -> Result<(), Strin
 }
 
 async fn check_settings(
-    node: &mut Node,
+    node: &mut NodeClient,
     info: &Info,
     rules: &[Rule],
     dialer: &Dialer,
@@ -164,7 +164,11 @@ fn shown_in(info: &Info, rule: Rule) -> Option<&str> {
 /// After `CONFIG SET appendonly yes` nothing is durable until a rewrite has ended. `INFO` shows
 /// that just like a routine rewrite, which is safe; only a trial write of `scratch_key` tells them
 /// apart.
-pub async fn check_log(node: &mut Node, info: &Info, scratch_key: &[u8]) -> Result<(), String> {
+pub async fn check_log(
+    node: &mut NodeClient,
+    info: &Info,
+    scratch_key: &[u8],
+) -> Result<(), String> {
     let rewriting = [
         ("aof_rewrite_in_progress", "1"),
         ("aof_rewrite_scheduled", "1"),
@@ -199,7 +203,7 @@ pub async fn check_log(node: &mut Node, info: &Info, scratch_key: &[u8]) -> Resu
 /// Kvrocks's default way of moving a slot reads through whatever `MULTI` is open at that moment,
 /// and then crashes or leaves keys behind. It is our transactions that make it unsafe, and the
 /// other way is only slower, so the setting is changed for the operator.
-async fn migrate_by_commands(node: &mut Node, dialer: &Dialer) -> Result<(), String> {
+async fn migrate_by_commands(node: &mut NodeClient, dialer: &Dialer) -> Result<(), String> {
     const SETTING: &str = "migrate-type";
     const WANTED: &str = "redis-command";
     let found = node.ask(redis::cmd("CONFIG").arg("GET").arg(SETTING)).await;

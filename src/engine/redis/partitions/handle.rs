@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use redis::{FromRedisValue, ToRedisArgs, Value};
 
-use super::context::Context;
 use super::filter_task::FilterTask;
 use super::mirror::{Effect, Mirror};
 use crate::engine::redis::catalog::keyspace::Keyspace;
-use crate::engine::redis::catalog::record::{Catalog, Listed};
+use crate::engine::redis::catalog::record::{Catalog, ListedSet};
+use crate::engine::redis::context::Context;
 use crate::engine::redis::net::{ScriptCall, ScriptReply};
 use crate::engine::redis::store::scripts::Consistency::{self, Replicated};
 use crate::engine::redis::store::scripts::parse;
@@ -25,7 +25,7 @@ pub struct Partitions {
 }
 
 impl Partitions {
-    pub fn new(context: &Arc<Context>, Listed { id, settings }: &Listed) -> Self {
+    pub fn new(context: &Arc<Context>, ListedSet { id, settings }: &ListedSet) -> Self {
         let filter =
             LiveFilter::incomplete(settings.filter_spec(), settings.rules.seed, &context.budget);
         Self {

@@ -23,10 +23,10 @@ pub struct Mirror {
     pub rules: KeyRules,
     pub counters: SetCounters,
     /// Held while the filter is changed, so that a fence and its rows are taken in together.
-    state: Mutex<Fences>,
+    state: Mutex<MirrorState>,
 }
 
-struct Fences {
+struct MirrorState {
     fences: Vec<Option<u64>>,
     /// The last write that this replica did not see, until a filter is complete again.
     unseen_write: Option<Instant>,
@@ -48,7 +48,7 @@ impl Mirror {
             filter,
             rules,
             counters: SetCounters::default(),
-            state: Mutex::new(Fences {
+            state: Mutex::new(MirrorState {
                 fences: vec![None; partitions],
                 unseen_write: None,
                 swaps: 0,

@@ -1,6 +1,5 @@
 //! One set's partitions: how a script reaches them, and the reads that the operations share.
 
-pub mod context;
 pub mod filter_task;
 pub mod handle;
 pub mod leases;

@@ -31,7 +31,7 @@ const FIRST_PAGE: usize = 32;
 const LONGEST_SEARCH: usize = 8 * CALL_KEYS;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Form {
+pub enum ScanForm {
     /// Keys that have a row, expired or not.
     All,
     Live,
@@ -67,12 +67,12 @@ impl Scanned for Described {
 
 pub struct KeyScan {
     partitions: Arc<Partitions>,
-    form: Form,
+    form: ScanForm,
     ordered: bool,
     start: Vec<u8>,
     range: Vec<u8>,
     partition: usize,
-    place: ScanPosition,
+    position: ScanPosition,
     page_keys: usize,
 }
 
@@ -88,7 +88,7 @@ struct ScanPosition {
 
 impl KeyScan {
     /// Over the keys that begin with `prefix`, which may be empty.
-    pub fn new(partitions: Arc<Partitions>, form: Form, prefix: Vec<u8>) -> Self {
+    pub fn new(partitions: Arc<Partitions>, form: ScanForm, prefix: Vec<u8>) -> Self {
         let ordered = partitions.keyspace.store.router.is_ordered();
         let (start, range) = if ordered {
             ([b"[", &prefix[..]].concat(), upper_bound(prefix))
@@ -102,7 +102,7 @@ impl KeyScan {
             start,
             range,
             partition: 0,
-            place: ScanPosition::default(),
+            position: ScanPosition::default(),
             page_keys: FIRST_PAGE,
         }
     }
@@ -114,15 +114,15 @@ impl KeyScan {
             return Ok(None);
         }
         let (form, most) = match self.form {
-            Form::All => ("all", CALL_KEYS),
-            Form::Live => ("live", CALL_KEYS),
+            ScanForm::All => ("all", CALL_KEYS),
+            ScanForm::Live => ("live", CALL_KEYS),
             // A script reads the payloads too.
-            Form::InState(KeyState::Unfinished) => ("unfinished", CALL_KEYS / 4),
-            Form::InState(KeyState::SetAside) => ("set_aside", CALL_KEYS / 4),
-            Form::Described => ("described", CALL_KEYS / 2),
+            ScanForm::InState(KeyState::Unfinished) => ("unfinished", CALL_KEYS / 4),
+            ScanForm::InState(KeyState::SetAside) => ("set_aside", CALL_KEYS / 4),
+            ScanForm::Described => ("described", CALL_KEYS / 2),
         };
         let count = self.page_keys;
-        let cursor = self.place.cursor.as_ref().unwrap_or(&self.start);
+        let cursor = self.position.cursor.as_ref().unwrap_or(&self.start);
         let call = keyspace.keys_call(partition, "page", Replicated);
         let call = call.with((form, self.ordered, cursor, &self.range, count));
         let reply = self.partitions.send(partition, call, Effect::None).await?;
@@ -130,23 +130,23 @@ impl KeyScan {
         let bytes: usize = page.iter().map(T::bytes).sum();
         let mut wanted = most.min(PAGE_BYTES * page.len().max(1) / bytes.max(1));
         // A hash table mixes its keys, so those under a prefix are as sparse on every page.
-        if !self.ordered && matches!(self.form, Form::All | Form::Live) && cursor != b"0" {
+        if !self.ordered && matches!(self.form, ScanForm::All | ScanForm::Live) && cursor != b"0" {
             wanted = LONGEST_SEARCH.min(wanted * count / page.len().max(1));
         }
         self.page_keys = wanted.clamp(1, 2 * count);
 
         if !self.ordered {
-            self.place.check_connection(reply.connection)?;
+            self.position.check_connection(reply.connection)?;
             // Whoever wants all rows can bear a repeat, and may be the one who removes them.
-            if self.form != Form::All {
-                self.place.check_shrinkage(rows)?;
+            if self.form != ScanForm::All {
+                self.position.check_shrinkage(rows)?;
             }
-            page.retain(|item| self.place.is_first_sight(item.key()));
+            page.retain(|item| self.position.is_first_sight(item.key()));
         }
         if cursor == b"0" {
-            (self.partition, self.place) = (partition + 1, ScanPosition::default());
+            (self.partition, self.position) = (partition + 1, ScanPosition::default());
         } else {
-            self.place.cursor = Some(cursor);
+            self.position.cursor = Some(cursor);
         }
         Ok(Some((partition, page)))
     }
@@ -227,15 +227,22 @@ mod tests {
 
     #[test]
     fn a_cursor_is_given_up_where_it_could_miss_or_repeat() {
-        let mut place = ScanPosition::default();
-        place.check_connection(7).unwrap();
-        assert!(place.check_connection(8).is_err());
+        let mut position = ScanPosition::default();
+        position.check_connection(7).unwrap();
+        assert!(position.check_connection(8).is_err());
 
         let keys = 0..3 * REMEMBERED_KEYS as u64 / 2;
-        assert!(keys.clone().all(|n| place.is_first_sight(&n.to_be_bytes())));
-        assert!(!keys.clone().any(|n| place.is_first_sight(&n.to_be_bytes())));
-        place.check_shrinkage(1_000_000).unwrap();
-        place.check_shrinkage(10_000).unwrap();
-        assert!(place.check_shrinkage(10).is_err());
+        assert!(
+            keys.clone()
+                .all(|n| position.is_first_sight(&n.to_be_bytes()))
+        );
+        assert!(
+            !keys
+                .clone()
+                .any(|n| position.is_first_sight(&n.to_be_bytes()))
+        );
+        position.check_shrinkage(1_000_000).unwrap();
+        position.check_shrinkage(10_000).unwrap();
+        assert!(position.check_shrinkage(10).is_err());
     }
 }

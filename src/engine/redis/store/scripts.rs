@@ -9,8 +9,8 @@ use super::codec;
 use super::layout::Tag;
 use crate::Result;
 use crate::engine::RECEIPTS_PER_LEASE;
-use crate::engine::redis::RedisOptions;
 use crate::engine::redis::net::{Router, ScriptCall, ScriptReply};
+use crate::engine::redis::options::RedisOptions;
 use crate::model::{LAPSE_REASON, MAX_LAPSES};
 
 /// The most keys in one call, so that no script holds its node for long.

@@ -18,10 +18,10 @@ use crate::engine::redis::store::scripts::Consistency::Replicated;
 use crate::model::{Holder, LeaseId, MAX_LAPSES, Reclaim, RetryId, UnfinishedKey, reclaim_quotas};
 use crate::{Error, Result};
 
-pub async fn reclaim(partitions: &Partitions, terms: Reclaim) -> Result<Vec<UnfinishedKey>> {
-    let Reclaim { lease, limit, .. } = terms;
+pub async fn reclaim(partitions: &Partitions, request: Reclaim) -> Result<Vec<UnfinishedKey>> {
+    let Reclaim { lease, limit, .. } = request;
     let unique = || RetryId::of([&partitions.context.store.unique().to_be_bytes()[..]]);
-    let owner = terms.retry_id.unwrap_or_else(unique);
+    let owner = request.retry_id.unwrap_or_else(unique);
     // Replaces the receipt if it still is `expected`, and returns it as it is then.
     let swap_receipt = async |expected: &[u8], replacement: &[u8]| {
         let arguments = (lease.to_string(), owner.0.get(), expected, replacement);
@@ -53,7 +53,7 @@ pub async fn reclaim(partitions: &Partitions, terms: Reclaim) -> Result<Vec<Unfi
         let sealed = more.is_empty();
         candidates.append(&mut more);
         let next = Receipt { sealed, candidates }.encode();
-        stored = match terms.retry_id {
+        stored = match request.retry_id {
             Some(_) => swap_receipt(&stored, &next).await?,
             None => next.clone(),
         };
@@ -141,13 +141,13 @@ async fn find(
 }
 
 /// How many keys to take from one queue of one partition.
-struct Share {
+struct QueueShare {
     queue: (usize, Holder),
     keys: usize,
     waiting: usize,
 }
 
-impl Share {
+impl QueueShare {
     /// Its keys, each with roughly its size in an answer, until they pass `bytes`.
     async fn read(
         &self,
@@ -193,7 +193,11 @@ impl Share {
 }
 
 /// Also returns how many keys are queued.
-async fn plan(partitions: &Partitions, lease: LeaseId, limit: usize) -> Result<(Vec<Share>, u64)> {
+async fn plan(
+    partitions: &Partitions,
+    lease: LeaseId,
+    limit: usize,
+) -> Result<(Vec<QueueShare>, u64)> {
     let queues = (0..=MAX_LAPSES).map(|lapses| codec::holder(Holder::Queue(lapses)));
     let holders = Vec::from_iter(queues.chain([lease.to_string(), format!("{lease}!")]));
     let counts = refill::survey(partitions, &holders).await?;
@@ -209,7 +213,7 @@ async fn plan(partitions: &Partitions, lease: LeaseId, limit: usize) -> Result<(
                 .get(usize::from(lapses))
                 .map_or(0, |&keys| keys as usize);
             let (queue, keys) = ((partition, Holder::Queue(lapses)), wanted.min(waiting));
-            shares.extend((keys > 0).then_some(Share {
+            shares.extend((keys > 0).then_some(QueueShare {
                 queue,
                 keys,
                 waiting,

@@ -93,7 +93,7 @@ pub async fn step(partitions: &Partitions) -> Result<Emptied> {
 
 /// Lists as ended the leases that `step` would miss: one that got a key from a request that raced
 /// its end, and those that a backup or format 1 brought without a record of their end or deadline.
-pub async fn adopt_strays(partitions: &Partitions, status: &SetStatus) -> Result<()> {
+pub async fn end_stray_leases(partitions: &Partitions, status: &SetStatus) -> Result<()> {
     let open = leases::list(partitions, Primary).await?;
     let mut strays = BTreeSet::from_iter(open.lapsed);
     for holding in status.holdings() {

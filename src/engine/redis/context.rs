@@ -17,7 +17,7 @@ pub struct Context {
     pub store: Arc<RedisStore>,
     /// One for each partition.
     pub tags: Vec<Tag>,
-    pub store_replicas: ReplicaCounter,
+    pub replica_counter: ReplicaCounter,
     pub budget: Arc<MemoryBudget>,
     pub options: EngineOptions,
     pub failed_commits: AtomicU64,
