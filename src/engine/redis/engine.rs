@@ -10,7 +10,7 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use super::backup::dump;
-use super::catalog::keyspace::Keyspace;
+use super::catalog::keyspace::{self, Keyspace};
 use super::catalog::record::{Edit, ListedSet};
 use super::catalog::store_replicas::ReplicaCounter;
 use super::context::Context;
@@ -177,7 +177,7 @@ impl Engine for RedisEngine {
     async fn ready(&self) -> Result<()> {
         let Context { store, tags, .. } = &*self.context;
         self.registry.recent().await?;
-        Keyspace::new(store, tags, 0).probe().await
+        keyspace::probe(store, tags).await
     }
 
     fn stats(&self) -> EngineStats {

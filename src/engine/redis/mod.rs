@@ -1,12 +1,33 @@
-//! The engine on Redis, Valkey or Kvrocks, which any number of replicas can share.
+//! The engine on Redis, Valkey or Kvrocks, which any number of firstseen servers can share.
 //!
-//! `set` maps the contract to `keys`, `leases`, `reclaim` and `status`. Those send one script call
-//! for each partition through `partitions`, and `net` carries it to the primary that owns the slot.
-//! `mirror` sees each reply, and drops the set's filter if it has missed a write.
+//! A server holds no durable state. Each set is divided into partitions by key hash, and a Lua
+//! script decides atomically for one partition, by the store's clock. A reply counts only once the
+//! primary's replicas have every write that it depends on. In this engine a *server* is always a
+//! firstseen process, a *node* is a process of the store, and a *replica* is a node that copies a
+//! primary.
 //!
-//! A replica of firstseen holds no durable state. Each script decides atomically for its partition,
-//! by the store's clock, and its reply counts only once the primary's replicas have every write
-//! that it depends on.
+//! Each module imports only from those above it.
+//!
+//! | Module | Contents |
+//! |---|---|
+//! | `options` | The settings that only a shared store has |
+//! | `net` | Carries a script call to the primary that owns its slot, and waits for replicas |
+//! | `store` | The names of the store's keys, their values, and the Lua scripts |
+//! | `catalog` | The store's record of its sets and replicas, and the keys of each set |
+//! | `context` | What all sets of one server share |
+//! | `partitions` | Calls to one set's partitions, and the reads that operations share |
+//! | `keys` | Claims, checks, lookups and removals |
+//! | `work` | The operations on unfinished keys |
+//! | `filter` | Rebuilding, saving and loading a set's filter |
+//! | `set` | [`KeySet`](super::KeySet), on top of the modules above |
+//! | `registry` | This server's view of the catalog, with its open sets |
+//! | `maintenance` | The background work |
+//! | `adopt` | Setting up, upgrading or refusing a store at start-up |
+//! | `backup` | Dumping and restoring |
+//! | `engine` | [`Engine`](super::Engine) |
+//!
+//! Everything that a store replies is outside input: a bad reply gives an error, never a failed
+//! assertion.
 
 mod adopt;
 mod backup;

@@ -10,10 +10,10 @@ pub struct RedisOptions {
     /// How many of a primary's replicas must have a write before it is answered. It is recorded in
     /// the store. With `None`, the recorded number rises as replicas come into step.
     pub replicas: Option<u32>,
-    /// How many pieces each set is cut into. Fixed at first start; `None` means 64 on a cluster and
-    /// 1 on a lone server.
+    /// How many partitions each set has. Fixed at first start; `None` means 64 on a cluster and 1
+    /// otherwise.
     pub partitions: Option<u16>,
-    /// The operator vouches for a store that hides its settings.
+    /// Whether to accept a store that hides its settings, because the operator has checked them.
     pub assume_durable: bool,
     /// How long a node may take to answer.
     pub timeout: Duration,

@@ -121,7 +121,7 @@ impl Restorer for RedisRestorer {
         // A replica of the store that attached meanwhile must have all of it too.
         ReplicaCounter::start(self.store.clone(), &self.tags, self.replicas).await?;
         Catalog::read(&self.store, None).await?;
-        Keyspace::new(&self.store, &self.tags, 0).probe().await?;
+        keyspace::probe(&self.store, &self.tags).await?;
         self.commit(Edit::meta("restore", "")).await
     }
 }

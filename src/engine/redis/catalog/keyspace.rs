@@ -117,12 +117,7 @@ impl Keyspace {
         (self.everywhere(|partition| create(partition).with(self.store.unique()))).await
     }
 
-    /// Whether every partition takes a write and passes it to its replicas.
-    pub async fn probe(&self) -> Result<()> {
-        (self.everywhere(|partition| self.call(partition, "probe", &[], Replicated))).await
-    }
-
-    /// The store frees the memory in the background.
+    /// Deletes all of the set's keys. The store frees the memory in the background.
     pub async fn clear(&self) -> Result<()> {
         (self.everywhere(|partition| self.call(partition, "close", &[], Primary))).await?;
         self.erase_chunks().await?;
@@ -165,6 +160,14 @@ impl Keyspace {
 
 fn key(tag: &Tag, id: u64, name: &str) -> String {
     tag.key(&format!("{id:016x}:{name}"))
+}
+
+/// Fails unless every partition takes a write and passes it to its replicas.
+pub async fn probe(store: &Arc<RedisStore>, tags: &[Tag]) -> Result<()> {
+    // A probe writes only the scratch key, so any set id will do.
+    let keyspace = Keyspace::new(store, tags, 0);
+    let probe = |partition| keyspace.call(partition, "probe", &[], Replicated);
+    keyspace.everywhere(probe).await
 }
 
 /// Clears the deleted sets. If another change to the catalog comes first, they stay on its list and

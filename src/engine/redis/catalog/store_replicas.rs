@@ -1,6 +1,9 @@
-//! Keeps the recorded number of the store's replicas true. Any of them may be promoted, so one that
-//! is in step must be waited for. So must one that has dropped out, for as long as it could be
-//! promoted.
+//! Keeps the catalog's numbers of required replicas up to date. Any replica may be promoted, so
+//! answers must wait for every replica that is in step. They must also wait for one that has dropped
+//! out, for as long as it could be promoted.
+//!
+//! An operator can give a number instead (`--store-replicas`). The server that was given it then
+//! *holds* it in the catalog, and other servers leave it alone.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,36 +11,37 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::keyspace::Keyspace;
+use super::keyspace;
 use super::record::{self, Catalog, CatalogSnapshot, Edit};
 use crate::Result;
 use crate::engine::StoreReplicas;
-use crate::engine::redis::net::{PrimaryNode, ReplicaCount, RequiredReplicas};
+use crate::engine::redis::net::{CountedPrimary, RequiredReplicas};
 use crate::engine::redis::store::layout::Tag;
 use crate::engine::redis::store::scripts::{Consistency, RedisStore, Script};
 
 pub const COUNT_EVERY: Duration = Duration::from_secs(2);
 
-/// An operator's number holds for as long as a process that was given it keeps saying so.
+/// A hold on the operator's number ends after this long, unless the server renews it.
 const HOLD: Duration = COUNT_EVERY.saturating_mul(3);
 
-/// Fails if `given` is a higher number that cannot be met, which would stop every running process.
+/// Fails if `given` is above the recorded number and cannot be met. Recording it would stop every
+/// running server.
 pub async fn check_met(store: &Arc<RedisStore>, catalog: &Catalog, given: u32) -> Result<()> {
     if given <= catalog.replicas.least {
         return Ok(());
     }
     store.router.require(&RequiredReplicas::each(given));
-    let partitions = Tag::of_partitions(catalog.partitions);
-    Keyspace::new(store, &partitions, 0).probe().await
+    keyspace::probe(store, &Tag::of_partitions(catalog.partitions)).await
 }
 
 pub struct ReplicaCounter {
     store: Arc<RedisStore>,
-    partitions: Vec<Tag>,
+    /// The tag of each partition.
+    tags: Vec<Tag>,
     /// The operator's number.
     given: Option<u32>,
-    /// Each primary that holds our keys, and its last count unless that failed.
-    counts: Mutex<Vec<(PrimaryNode, Option<ReplicaCount>)>>,
+    /// The last count of each primary that holds firstseen's keys.
+    counts: Mutex<Vec<CountedPrimary>>,
 }
 
 impl ReplicaCounter {
@@ -45,7 +49,7 @@ impl ReplicaCounter {
     pub async fn start(store: Arc<RedisStore>, tags: &[Tag], given: Option<u32>) -> Result<Self> {
         let counter = Self {
             store,
-            partitions: tags.to_vec(),
+            tags: tags.to_vec(),
             given,
             counts: Mutex::default(),
         };
@@ -63,68 +67,96 @@ impl ReplicaCounter {
         }
     }
 
-    /// Call it every `COUNT_EVERY`. If another change to the catalog comes first, the next call makes
-    /// up for it.
+    /// Counts again and records the result. Call this every `COUNT_EVERY`: if another change to the
+    /// catalog comes first, the next call records the result instead.
     pub async fn update(&self) -> Result<()> {
         let counted = self.count().await;
         let catalog = self.catalog().await?;
         catalog.check_restored()?;
         match self.given {
             Some(given) => self.insist(&catalog, given).await?,
-            None => _ = self.follow(&catalog).await?,
+            None => {
+                self.follow(&catalog).await?;
+            }
         }
         counted
     }
 
+    /// Counts the replicas of every primary. Keeps the counts that succeeded, even if it fails.
     async fn count(&self) -> Result<()> {
-        let (store, catalog) = (&self.store, Tag::catalog());
-        let mut primaries = Vec::<(PrimaryNode, &Tag)>::new();
-        for tag in self.partitions.iter().chain([&catalog]) {
-            let primary = store.router.primary_of(tag.slot);
-            let is_new = |primary: &PrimaryNode| primaries.iter().all(|known| known.0 != *primary);
-            primaries.extend(primary.filter(is_new).map(|primary| (primary, tag)));
+        let store = &self.store;
+        let catalog_tag = Tag::catalog();
+
+        // Each primary gets one trial write, in a slot that it owns.
+        let mut primaries = Vec::new();
+        let mut trial_tags = Vec::new();
+        for tag in self.tags.iter().chain([&catalog_tag]) {
+            if let Some(primary) = store.router.primary_of(tag.slot)
+                && !primaries.contains(&primary)
+            {
+                primaries.push(primary);
+                trial_tags.push(tag);
+            }
         }
-        let counting = primaries.iter().map(|(primary, tag)| {
+        let counting = primaries.iter().zip(trial_tags).map(|(primary, tag)| {
             let write = store.call(Script::Keyspace, tag, &[], "beat", Consistency::Primary);
             store.router.count_replicas(primary, write)
         });
-        let counts = join_all(counting).await;
-        let failure = counts
-            .iter()
-            .find_map(|count| count.as_ref().err().cloned());
-        let primaries = primaries.into_iter().map(|(primary, _)| primary);
-        *self.counts.lock() = primaries.zip(counts.into_iter().map(Result::ok)).collect();
-        failure.map_or(Ok(()), Err)
+        let results = join_all(counting).await;
+
+        let mut outcome = Ok(());
+        let mut counts = Vec::new();
+        for (primary, result) in primaries.into_iter().zip(results) {
+            if outcome.is_ok()
+                && let Err(why) = &result
+            {
+                outcome = Err(why.clone());
+            }
+            counts.push(CountedPrimary {
+                primary,
+                count: result.ok(),
+            });
+        }
+        *self.counts.lock() = counts;
+        outcome
     }
 
     pub fn stats(&self) -> Vec<StoreReplicas> {
-        let (required, counts) = (self.store.router.required(), self.counts.lock());
-        let of_primary = |(primary, count): &(PrimaryNode, Option<ReplicaCount>)| StoreReplicas {
-            primary: primary.address.to_string(),
-            required: required.of(primary),
-            in_step: count.as_ref().map_or(0, |count| count.in_step),
+        let required = self.store.router.required();
+        let of_primary = |counted: &CountedPrimary| StoreReplicas {
+            primary: counted.primary.address.to_string(),
+            required: required.of(&counted.primary),
+            in_step: counted.in_step(),
         };
-        counts.iter().map(of_primary).collect()
+        self.counts.lock().iter().map(of_primary).collect()
     }
 
-    /// Whether a primary has a replica in step that answers do not wait for.
+    /// Whether the operator's number leaves out a replica that is in step.
     pub fn has_unawaited(&self) -> bool {
-        self.given.is_some() && (self.stats().iter()).any(|found| found.in_step > found.required)
+        self.given.is_some()
+            && self
+                .stats()
+                .iter()
+                .any(|found| found.in_step > found.required)
     }
 
-    /// The recorded numbers may be impossible to meet, so this read does not wait for replicas.
+    /// Reads the catalog without waiting for replicas, as the recorded numbers may be impossible to
+    /// meet.
     async fn catalog(&self) -> Result<Arc<Catalog>> {
-        Catalog::served(&self.store, &CatalogSnapshot::of(&self.store).await?).await
+        let snapshot = CatalogSnapshot::of(&self.store).await?;
+        Catalog::served(&self.store, &snapshot).await
     }
 
-    /// A process that starts with a number overrules the others.
+    /// Records and holds the operator's number at start-up, even if another server holds its own.
+    /// Returns false if another change to the catalog came first.
     async fn impose(&self, catalog: &Catalog, given: u32) -> Result<bool> {
         check_met(&self.store, catalog, given).await?;
         record::hold_replicas(&self.store, Some(HOLD)).await?;
         self.record(catalog, &RequiredReplicas::each(given)).await
     }
 
-    /// Holds the operator's number, and brings it back once nobody holds another.
+    /// Renews the hold on the operator's number. If the catalog has another, the operator's is
+    /// recorded again once it can be met and no server holds the other.
     async fn insist(&self, catalog: &Catalog, given: u32) -> Result<()> {
         let required = RequiredReplicas::each(given);
         if catalog.replicas != required {
@@ -134,11 +166,12 @@ impl ReplicaCounter {
             }
             self.record(catalog, &required).await?;
         }
-        record::hold_replicas(&self.store, Some(HOLD))
-            .await
-            .map(drop)
+        record::hold_replicas(&self.store, Some(HOLD)).await?;
+        Ok(())
     }
 
+    /// Records the numbers that follow from the last count, unless a server holds an operator's
+    /// number. Returns false if another change to the catalog came first.
     async fn follow(&self, catalog: &Catalog) -> Result<bool> {
         let required = catalog.replicas.following(&self.counts.lock());
         if required == catalog.replicas || self.is_held().await? {
@@ -151,7 +184,7 @@ impl ReplicaCounter {
         record::hold_replicas(&self.store, None).await
     }
 
-    /// False if another change to the catalog came first.
+    /// Returns false if another change to the catalog came first.
     async fn record(&self, catalog: &Catalog, required: &RequiredReplicas) -> Result<bool> {
         if *required == catalog.replicas {
             return Ok(true);

@@ -17,8 +17,11 @@ pub struct NodeAddress {
 
 impl NodeAddress {
     pub fn new(host: String, port: u16) -> Self {
-        let name = None;
-        Self { host, port, name }
+        Self {
+            host,
+            port,
+            name: None,
+        }
     }
 }
 
@@ -43,6 +46,7 @@ pub struct StoreUrl {
 impl StoreUrl {
     pub fn parse(url: &str) -> Result<Self> {
         let invalid = |why: &str| Error::Invalid(format!("the store's URL {why}"));
+
         let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
         let (scheme, cluster) = match scheme.to_ascii_lowercase().as_str() {
             "redis" => ("redis", false),
@@ -55,6 +59,7 @@ impl StoreUrl {
                 ));
             }
         };
+
         let (user, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
         if user.contains(['/', '?', '#']) {
             return Err(invalid(
@@ -64,16 +69,19 @@ impl StoreUrl {
         if !user.is_empty() && !user.contains(':') {
             return Err(invalid("needs a colon before its password: `:PASSWORD@`"));
         }
+
         let (hosts, database) = rest.split_once('/').unwrap_or((rest, ""));
         let malformed = || invalid("is not of the form redis://[USER][:PASSWORD@]HOST[:PORT][/DB]");
         if rest.contains(['?', '#']) {
             return Err(malformed());
         }
 
-        let (mut seeds, mut login) = (Vec::new(), None);
+        // The `redis` crate parses one host at a time. All hosts give the same login.
+        let mut seeds = Vec::new();
+        let mut login = None;
         for host in hosts.split(',') {
-            let one = format!("{scheme}://{user}@{}/{database}", host.trim());
-            let info = one.into_connection_info().map_err(|_| malformed())?;
+            let host_url = format!("{scheme}://{user}@{}/{database}", host.trim());
+            let info = host_url.into_connection_info().map_err(|_| malformed())?;
             let (ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. }) =
                 info.addr().clone()
             else {
@@ -93,7 +101,7 @@ impl StoreUrl {
         })
     }
 
-    /// Whether it names a database other than 0.
+    /// Whether the URL names a database other than 0.
     pub fn has_database(&self) -> bool {
         self.login.redis_settings().db() != 0
     }
@@ -104,7 +112,8 @@ impl StoreUrl {
         if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
             &mut addr
         {
-            (*host, *port) = (address.host.clone(), address.port);
+            host.clone_from(&address.host);
+            *port = address.port;
         }
         self.login.clone().set_addr(addr)
     }

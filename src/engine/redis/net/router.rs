@@ -4,35 +4,40 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::try_join_all;
 use parking_lot::RwLock;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::address::{NodeAddress, StoreUrl};
-use super::connection::{self, CallQueue, Fault, QueuedCall};
-use super::node::{Dialer, NodeClient, PrimaryNode, SlotRange};
+use super::call::{ScriptCall, ScriptReply};
+use super::connection::{self, CallQueue, Fault, Outcome, QueuedCall};
+use super::node::{Dialer, NodeClient};
 use super::replication::{self, ReplicaCount, RequiredReplicas};
-use super::{ScriptCall, ScriptReply, safety};
+use super::safety;
+use super::slots::{PrimaryNode, SlotRange};
 use crate::engine::redis::options::RedisOptions;
 use crate::{Error, Result};
 
+/// The least time between two tries of a call, and between two requests for the slot map.
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Router {
     dialer: Arc<Dialer>,
     map: RwLock<SlotMap>,
-    /// When the map was last asked for. Held while asking.
+    /// When the map was last asked for. The lock is held while asking.
     asked_at: Mutex<Instant>,
     ordered: bool,
-    /// As recorded in the catalog.
+    /// The numbers that the catalog records.
     required: RwLock<RequiredReplicas>,
-    /// For counting replicas, which waits for slow ones and so must not hold calls up.
+    /// Connections for counting replicas. A count waits for slow replicas, so it must not share a
+    /// connection with calls.
     side_connections: parking_lot::Mutex<HashMap<NodeAddress, NodeClient>>,
 }
 
 #[derive(Default)]
 struct SlotMap {
-    /// By first slot.
+    /// Sorted by first slot.
     ranges: Vec<SlotRange>,
     connections: HashMap<NodeAddress, CallQueue>,
 }
@@ -67,19 +72,24 @@ impl Router {
             side_connections: parking_lot::Mutex::default(),
         };
         router.discover().await.map_err(Error::Unavailable)?;
-        let dialer = &router.dialer;
-        let checks = router.nodes().into_iter().map(|address| async move {
+        let has_kvrocks = router.check_nodes().await.map_err(Error::Unavailable)?;
+        router.ordered = has_kvrocks;
+        Ok(router)
+    }
+
+    /// Checks every node that can be reached, and returns whether any of them is Kvrocks.
+    async fn check_nodes(&self) -> Result<bool, String> {
+        let dialer = &self.dialer;
+        let checks = self.nodes().into_iter().map(|address| async move {
             let Ok(mut node) = NodeClient::dial(dialer, &address).await else {
                 return Ok(false);
             };
-            let info = node.info().await.map_err(Error::Unavailable)?;
-            (safety::check(&mut node, &info, dialer, false).await).map_err(Error::Unavailable)?;
-            (safety::check_replicas(&info, dialer).await).map_err(Error::Unavailable)?;
-            Ok(info.is_kvrocks())
+            let info = node.info().await?;
+            safety::check(&mut node, &info, dialer, false).await?;
+            safety::check_replicas(&info, dialer).await?;
+            Ok::<bool, String>(info.is_kvrocks())
         });
-        let kvrocks: Result<Vec<bool>> = futures_util::future::try_join_all(checks).await;
-        router.ordered = kvrocks?.contains(&true);
-        Ok(router)
+        Ok(try_join_all(checks).await?.contains(&true))
     }
 
     pub fn is_cluster(&self) -> bool {
@@ -105,22 +115,21 @@ impl Router {
 
     /// Sets how many replicas calls wait for. Returns whether that is a change.
     pub fn require(&self, required: &RequiredReplicas) -> bool {
-        std::mem::replace(&mut *self.required.write(), required.clone()) != *required
+        let previous = std::mem::replace(&mut *self.required.write(), required.clone());
+        previous != *required
     }
 
     pub fn primary_of(&self, slot: u16) -> Option<PrimaryNode> {
-        Some(self.map.read().owner(slot)?.0.clone())
+        self.map.read().owner(slot).cloned()
     }
 
-    /// How many replicas every primary has, in step or not.
+    /// The fewest replicas that any primary has, in step or not.
     pub async fn fewest_replicas(&self) -> Result<u32> {
         let mut counts = Vec::new();
         for primary in self.primaries() {
-            let count = async {
-                let mut node = NodeClient::dial(&self.dialer, &primary).await?;
-                replication::count_all(&mut node, self.is_cluster()).await
-            };
-            counts.push(count.await.map_err(Error::Unavailable)?);
+            let mut node = self.dial(&primary).await?;
+            let count = replication::count_all(&mut node, self.is_cluster()).await;
+            counts.push(count.map_err(Error::Unavailable)?);
         }
         Ok(counts.into_iter().min().unwrap_or(0))
     }
@@ -133,43 +142,53 @@ impl Router {
     ) -> Result<ReplicaCount> {
         let address = &primary.address;
         let counting = async {
-            let mut open = self.side_connections.lock().remove(address);
-            // The store may have closed it while it was idle.
-            if let Some(node) = &mut open
-                && node.ask::<()>(&redis::cmd("TIME")).await.is_err()
-            {
-                open = None;
-            }
-            let mut node = match open {
-                Some(node) => node,
-                None => NodeClient::dial_for_scripts(&self.dialer, address).await?,
-            };
+            let mut node = self.take_side_connection(address).await?;
             let count = replication::count(&mut node, write, self.is_cluster()).await?;
             self.side_connections.lock().insert(address.clone(), node);
             Ok(count)
         };
-        let count = timeout(2 * replication::IN_STEP, counting).await;
-        let silent = |_| Err(format!("the store at {address} did not answer in time"));
-        count.unwrap_or_else(silent).map_err(Error::Unavailable)
+        match timeout(2 * replication::IN_STEP, counting).await {
+            Ok(count) => count.map_err(Error::Unavailable),
+            Err(_) => Err(Error::Unavailable(format!(
+                "the store at {address} did not answer in time"
+            ))),
+        }
+    }
+
+    async fn take_side_connection(&self, address: &NodeAddress) -> Result<NodeClient, String> {
+        let idle = self.side_connections.lock().remove(address);
+        // The store may have closed an idle connection, so try a command on it first.
+        if let Some(mut node) = idle
+            && node.ask::<()>(&redis::cmd("TIME")).await.is_ok()
+        {
+            return Ok(node);
+        }
+        NodeClient::dial_for_scripts(&self.dialer, address).await
+    }
+
+    async fn dial(&self, address: &NodeAddress) -> Result<NodeClient> {
+        NodeClient::dial(&self.dialer, address)
+            .await
+            .map_err(Error::Unavailable)
     }
 
     /// Whether any key but `except` matches the pattern. Finding none reads every key's name.
     pub async fn has_key_like(&self, pattern: &str, except: &str) -> Result<bool> {
         for primary in self.primaries() {
-            let holds = async {
-                let mut node = NodeClient::dial(&self.dialer, &primary).await?;
-                node.has_key_like(pattern, except).await
-            };
-            if holds.await.map_err(Error::Unavailable)? {
+            let mut node = self.dial(&primary).await?;
+            let has_key = node.has_key_like(pattern, except).await;
+            if has_key.map_err(Error::Unavailable)? {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// Runs the call at most once.
+    /// Runs the call at most once. It is sent again only if it certainly did not run, for up to half
+    /// of the timeout.
     pub async fn send(&self, call: ScriptCall) -> Result<ScriptReply> {
-        let (call, started) = (Arc::new(call), Instant::now());
+        let call = Arc::new(call);
+        let started = Instant::now();
         loop {
             let why = match self.attempt(&call).await {
                 Ok(reply) => return Ok(reply),
@@ -184,29 +203,35 @@ impl Router {
         }
     }
 
-    async fn attempt(&self, call: &Arc<ScriptCall>) -> Result<ScriptReply, Fault> {
-        let (reply, outcome) = oneshot::channel();
-        let enqueue = |(primary, connection): (&PrimaryNode, &CallQueue)| {
-            let job = QueuedCall {
-                call: call.clone(),
-                required: self.required.read().of(primary),
-                sender: tokio::task::try_id(),
-                reply,
-            };
-            connection.send(job).is_ok()
-        };
-        let queued = self.map.read().owner(call.slot).is_some_and(enqueue);
-        if !queued {
+    async fn attempt(&self, call: &Arc<ScriptCall>) -> Outcome {
+        let Some(outcome) = self.enqueue(call) else {
             let why = format!("no node of the store serves slot {}", call.slot);
             return Err(Fault::NotRun(why));
-        }
+        };
         match timeout(2 * self.timeout(), outcome).await {
             Ok(Ok(outcome)) => outcome,
             _ => Err(Fault::Failed("the store did not answer in time".into())),
         }
     }
 
-    /// Callers that arrive while one is asking go on with the map that they have.
+    /// Queues the call on the connection to its slot's primary, if there is one.
+    fn enqueue(&self, call: &Arc<ScriptCall>) -> Option<oneshot::Receiver<Outcome>> {
+        let (reply, outcome) = oneshot::channel();
+        let map = self.map.read();
+        let primary = map.owner(call.slot)?;
+        let connection = map.connections.get(&primary.address)?;
+        let queued = QueuedCall {
+            call: call.clone(),
+            required_replicas: self.required.read().of(primary),
+            sender: tokio::task::try_id(),
+            reply,
+        };
+        connection.send(queued).ok()?;
+        Some(outcome)
+    }
+
+    /// Asks a cluster for its slot map again. Callers that arrive while another is asking go on with
+    /// the map that they have.
     async fn rediscover(&self) {
         if self.is_cluster()
             && let Ok(mut asked_at) = self.asked_at.try_lock()
@@ -219,7 +244,8 @@ impl Router {
         }
     }
 
-    /// Asks in random order, so that a node that is cut off with an old map is not always believed.
+    /// Installs the map of the first node that gives one. Nodes are asked in random order, so that
+    /// one that is cut off with an old map is not always believed.
     async fn discover(&self) -> Result<(), String> {
         let mut candidates = self.dialer.url.seeds.clone();
         candidates.extend(self.nodes());
@@ -242,14 +268,7 @@ impl Router {
         let info = node.info().await?;
         safety::check_not_sentinel(address, &info)?;
         if !self.is_cluster() {
-            return Ok(vec![SlotRange {
-                slots: 0..=u16::MAX,
-                primary: PrimaryNode {
-                    address: address.clone(),
-                    id: String::new(),
-                },
-                replicas: Vec::new(),
-            }]);
+            return Ok(vec![SlotRange::everything_at(address)]);
         }
         if info.get("cluster_enabled") == Some("0") {
             return Err(format!(
@@ -264,17 +283,26 @@ impl Router {
         }
     }
 
+    /// Keeps the connections to nodes that are still primaries, starts one for each new primary, and
+    /// drops the rest.
     fn install_map(&self, mut ranges: Vec<SlotRange>) {
         ranges.sort_by_key(|range| *range.slots.start());
         let mut map = self.map.write();
         let mut connections = HashMap::new();
-        for primary in ranges.iter().map(|range| &range.primary.address) {
-            connections.entry(primary.clone()).or_insert_with(|| {
-                let spawn = || connection::spawn(self.dialer.clone(), primary.clone());
-                map.connections.remove(primary).unwrap_or_else(spawn)
-            });
+        for range in &ranges {
+            let primary = &range.primary.address;
+            if connections.contains_key(primary) {
+                continue;
+            }
+            let connection = match map.connections.remove(primary) {
+                Some(connection) => connection,
+                None => connection::spawn(self.dialer.clone(), primary.clone()),
+            };
+            connections.insert(primary.clone(), connection);
         }
-        (self.side_connections.lock()).retain(|address, _| connections.contains_key(address));
+        self.side_connections
+            .lock()
+            .retain(|address, _| connections.contains_key(address));
         *map = SlotMap {
             ranges,
             connections,
@@ -286,20 +314,23 @@ impl Router {
     }
 
     fn nodes(&self) -> BTreeSet<NodeAddress> {
-        let map = self.map.read();
-        let ranges = map.ranges.iter();
-        let nodes = ranges.flat_map(|range| range.replicas.iter().chain([&range.primary.address]));
-        nodes.cloned().collect()
+        let mut nodes = BTreeSet::new();
+        for range in &self.map.read().ranges {
+            nodes.insert(range.primary.address.clone());
+            nodes.extend(range.replicas.iter().cloned());
+        }
+        nodes
     }
 }
 
 impl SlotMap {
-    fn owner(&self, slot: u16) -> Option<(&PrimaryNode, &CallQueue)> {
-        let at = (self.ranges).partition_point(|range| *range.slots.end() < slot);
-        let range = (self.ranges.get(at)).filter(|range| range.slots.contains(&slot))?;
-        Some((
-            &range.primary,
-            self.connections.get(&range.primary.address)?,
-        ))
+    fn owner(&self, slot: u16) -> Option<&PrimaryNode> {
+        let index = self
+            .ranges
+            .partition_point(|range| *range.slots.end() < slot);
+        match self.ranges.get(index) {
+            Some(range) if range.slots.contains(&slot) => Some(&range.primary),
+            _ => None,
+        }
     }
 }

@@ -70,9 +70,15 @@ impl Partitions {
         call.observer = Some(Box::new(move |reply, confirmed| {
             mirror.observe(partition, &effect, reply, confirmed);
         }));
-        let ScriptReply { value, connection } = self.keyspace.store.send(call).await?;
+        let ScriptReply {
+            value,
+            connection_id,
+        } = self.keyspace.store.send(call).await?;
         let (_, _, value): (u64, u64, Value) = self.unless_gone(value).await?;
-        Ok(ScriptReply { value, connection })
+        Ok(ScriptReply {
+            value,
+            connection_id,
+        })
     }
 
     /// Like `send`, for a call that neither adds nor removes rows.

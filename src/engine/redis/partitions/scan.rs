@@ -80,7 +80,7 @@ pub struct KeyScan {
 #[derive(Default)]
 struct ScanPosition {
     cursor: Option<Vec<u8>>,
-    connection: Option<u64>,
+    connection_id: Option<u64>,
     most_rows: u64,
     newer: HashSet<u128>,
     older: HashSet<u128>,
@@ -136,7 +136,7 @@ impl KeyScan {
         self.page_keys = wanted.clamp(1, 2 * count);
 
         if !self.ordered {
-            self.position.check_connection(reply.connection)?;
+            self.position.check_connection(reply.connection_id)?;
             // Whoever wants all rows can bear a repeat, and may be the one who removes them.
             if self.form != ScanForm::All {
                 self.position.check_shrinkage(rows)?;
@@ -169,8 +169,8 @@ impl KeyScan {
 }
 
 impl ScanPosition {
-    fn check_connection(&mut self, connection: u64) -> Result<()> {
-        if *self.connection.get_or_insert(connection) == connection {
+    fn check_connection(&mut self, connection_id: u64) -> Result<()> {
+        if *self.connection_id.get_or_insert(connection_id) == connection_id {
             Ok(())
         } else {
             Err(interrupted("a node of the store failed or a slot moved"))

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 
-use redis::{Cmd, FromRedisValue, ToRedisArgs, Value};
+use redis::{Cmd, FromRedisValue, Value};
 
 use super::codec;
 use super::layout::Tag;
@@ -124,14 +124,7 @@ impl RedisStore {
     }
 }
 
-impl ScriptCall {
-    pub fn with(mut self, arguments: impl ToRedisArgs) -> Self {
-        self.command.arg(arguments);
-        self
-    }
-}
-
-/// The parser's own message would quote keys.
+/// Parses a script's reply. The parser's own error is dropped, because it would quote users' keys.
 pub fn parse<T: FromRedisValue>(value: Value) -> Result<T> {
     T::from_redis_value(value).map_err(|_| codec::damaged())
 }
