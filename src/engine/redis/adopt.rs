@@ -11,61 +11,89 @@ use super::catalog::store_replicas::check_met;
 use super::net::RequiredReplicas;
 use super::options::RedisOptions;
 use super::registry::VIEW_LIFE;
+use super::store::client::RedisStore;
 use super::store::layout::{ALL_KEYS, FORMAT, MAX_PARTITIONS, Tag};
-use super::store::scripts::RedisStore;
 use crate::util::millis;
 use crate::{Error, Result};
 
-/// A new store and an emptied one look alike. Running replicas read the catalog every `VIEW_LIFE`,
-/// so nobody serves a new store until they have had time to mark it. One that is still waiting on a
-/// dead connection marks it later, and only a pinned id covers the time until then.
+/// A new store and an emptied one look alike. Running servers read the catalog every `VIEW_LIFE`, so
+/// nobody serves a new store until they have had this long to mark it as emptied. A server that is
+/// still waiting on a dead connection marks it later, and only a pinned id covers the time until then.
 const TIME_TO_OBJECT: Duration = VIEW_LIFE.saturating_mul(3);
 
+/// The number of partitions on a cluster, unless the operator gives one.
+const CLUSTER_PARTITIONS: u16 = 64;
+
+/// Returns the catalog to serve. Other servers may be starting too, so the store is read again after
+/// every change and every wait.
 pub async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Arc<Catalog>> {
     let mut has_waited = false;
     loop {
         let snapshot = CatalogSnapshot::of(store).await?;
         check_id(store, &snapshot, options).await?;
-        let is_afresh = match &snapshot.lost {
-            Some(lost) if options.start_afresh.as_ref() != Some(lost) => {
-                return Err(record::lost_data(lost));
-            }
-            lost => lost.is_some(),
-        };
-        let mut edits = Vec::new();
-        if snapshot.is_vacant() {
-            edits = first_edits(store, options).await?;
-            edits.push(Edit::meta("begun", snapshot.now));
+        if let Some(lost) = &snapshot.lost
+            && options.start_afresh.as_ref() != Some(lost)
+        {
+            return Err(record::lost_data(lost));
         }
-        if is_afresh {
-            edits.extend(Edit::vouch());
-        }
-        let Some(catalog) = snapshot.catalog.as_ref().filter(|_| edits.is_empty()) else {
-            if record::commit(store, snapshot.catalog.as_deref(), &edits).await? && is_afresh {
-                tracing::warn!("starting afresh: the keys that the store has lost are new again");
-            }
+        let (Some(catalog), None) = (&snapshot.catalog, &snapshot.lost) else {
+            set_up(store, &snapshot, options).await?;
             continue;
         };
 
         catalog.check_restored()?;
         catalog.check_partitions(options.partitions)?;
-        let is_new = |begun| snapshot.now < begun + millis(TIME_TO_OBJECT);
         if catalog.format < FORMAT {
-            // Older replicas refuse the store from now on, so a start that will fail must fail first.
-            check_met(store, catalog, options.replicas.unwrap_or(0)).await?;
-            tracing::info!("upgrading the store to format {FORMAT}");
-            record::commit(store, Some(catalog), &[Edit::meta("format", FORMAT)]).await?;
-            sleep(2 * VIEW_LIFE).await;
-        } else if catalog.begun.is_some_and(is_new) && !has_waited {
+            upgrade(store, catalog, options).await?;
+            continue;
+        }
+        let is_new = |begun| snapshot.now < begun + millis(TIME_TO_OBJECT);
+        if catalog.begun.is_some_and(is_new) && !has_waited {
             sleep(TIME_TO_OBJECT).await;
             has_waited = true;
-        } else {
-            store.id.get_or_init(|| catalog.id.clone());
-            return Ok(catalog.clone());
+            continue;
         }
+        store.id.get_or_init(|| catalog.id.clone());
+        return Ok(catalog.clone());
     }
 }
 
+/// Writes a first catalog if the store is vacant, and removes the mark of a loss, which the operator
+/// must have accepted. Does nothing if another change to the catalog comes first.
+async fn set_up(
+    store: &RedisStore,
+    snapshot: &CatalogSnapshot,
+    options: &RedisOptions,
+) -> Result<()> {
+    let mut edits = Vec::new();
+    if snapshot.is_vacant() {
+        edits = first_edits(store, options).await?;
+        edits.push(Edit::meta("begun", snapshot.now));
+    }
+    let is_afresh = snapshot.lost.is_some();
+    if is_afresh {
+        edits.extend(Edit::vouch());
+    }
+    let committed = record::commit(store, snapshot.catalog.as_deref(), &edits).await?;
+    if committed && is_afresh {
+        tracing::warn!("starting afresh: the keys that the store has lost are new again");
+    }
+    Ok(())
+}
+
+/// Raises the store's format, and gives running servers time to notice.
+async fn upgrade(store: &Arc<RedisStore>, catalog: &Catalog, options: &RedisOptions) -> Result<()> {
+    // Servers of older releases refuse the store from now on, so if this start is going to fail for
+    // lack of replicas, it must fail first.
+    check_met(store, catalog, options.replicas.unwrap_or(0)).await?;
+    tracing::info!("upgrading the store to format {FORMAT}");
+    record::commit(store, Some(catalog), &[Edit::meta("format", FORMAT)]).await?;
+    sleep(2 * VIEW_LIFE).await;
+    Ok(())
+}
+
+/// Fails if the operator has pinned an id that the store does not have. An empty store is then also
+/// marked as having lost that data.
 async fn check_id(
     store: &RedisStore,
     snapshot: &CatalogSnapshot,
@@ -74,7 +102,7 @@ async fn check_id(
     let Some(wanted) = &options.id else {
         return Ok(());
     };
-    Err(Error::Unavailable(match &snapshot.catalog {
+    let why = match &snapshot.catalog {
         Some(catalog) if catalog.id == *wanted => return Ok(()),
         Some(catalog) => format!(
             "`store_id` is {wanted}, but the store's id is {}: check its URL, or change `store_id` \
@@ -90,7 +118,8 @@ async fn check_id(
                 snapshot.lost.as_ref().unwrap_or(wanted)
             )
         }
-    }))
+    };
+    Err(Error::Unavailable(why))
 }
 
 /// The edits that set up a vacant store.
@@ -102,13 +131,19 @@ pub async fn first_edits(store: &RedisStore, options: &RedisOptions) -> Result<V
     {
         return Err(record::lost_list());
     }
-    let usual = if store.router.is_cluster() { 64 } else { 1 };
+
+    let usual = if store.router.is_cluster() {
+        CLUSTER_PARTITIONS
+    } else {
+        1
+    };
     let partitions = options.partitions.unwrap_or(usual);
     if !(1..=MAX_PARTITIONS).contains(&partitions) {
         let why = format!("--store-partitions must be from 1 to {MAX_PARTITIONS}");
         return Err(Error::Invalid(why));
     }
-    // A higher number is recorded later, once it has been met.
+
+    // If the operator's number is above the replicas found, it is recorded later, once it is met.
     let found = store.router.fewest_replicas().await?;
     let replicas = options.replicas.map_or(found, |given| given.min(found));
     let mut edits = vec![

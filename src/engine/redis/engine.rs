@@ -11,15 +11,16 @@ use tokio::time::sleep;
 
 use super::backup::dump;
 use super::catalog::keyspace::{self, Keyspace};
-use super::catalog::record::{Edit, ListedSet};
+use super::catalog::record::{self, Edit, ListedSet};
 use super::catalog::store_replicas::ReplicaCounter;
 use super::context::Context;
+use super::filter::saved::save_filter;
 use super::options::RedisOptions;
 use super::partitions::status;
 use super::registry::{CatalogView, Registry, VIEW_LIFE};
+use super::store::client::RedisStore;
 use super::store::layout::Tag;
-use super::store::scripts::RedisStore;
-use super::{adopt, catalog, filter, maintenance};
+use super::{adopt, maintenance};
 use crate::engine::limits::{check_set_fits, first_filter};
 use crate::engine::{Chunks, Engine, EngineOptions, EngineStats, KeySet, Put};
 use crate::filter::MemoryBudget;
@@ -29,7 +30,7 @@ use crate::{Error, Result};
 pub struct RedisEngine {
     context: Arc<Context>,
     registry: Arc<Registry>,
-    /// One change at a time, so that two new sets cannot count on the same free memory.
+    /// Held while a set is created or changed, so that two sets cannot count on the same free memory.
     changing: Mutex<()>,
     maintenance: JoinHandle<()>,
 }
@@ -39,8 +40,7 @@ impl RedisEngine {
     pub async fn connect(url: &str, redis: RedisOptions, options: EngineOptions) -> Result<Self> {
         let store = Arc::new(RedisStore::connect(url, &redis).await?);
         let catalog = adopt::adopt(&store, &redis).await?;
-        let (store_id, partitions) = (&catalog.id, catalog.partitions);
-        let tags = Tag::of_partitions(partitions);
+        let tags = Tag::of_partitions(catalog.partitions);
         let replica_counter = ReplicaCounter::start(store.clone(), &tags, redis.replicas).await?;
         let context = Arc::new(Context {
             store,
@@ -51,10 +51,11 @@ impl RedisEngine {
             failed_commits: AtomicU64::new(0),
         });
         let registry = Arc::new(Registry::open(context.clone()).await?);
+
         let required = context.store.router.required();
         tracing::info!(
-            store_id,
-            partitions,
+            store_id = catalog.id,
+            partitions = catalog.partitions,
             "connected to the shared store; answers wait for {required}"
         );
         Ok(Self {
@@ -65,23 +66,26 @@ impl RedisEngine {
         })
     }
 
-    /// Whether the edits were applied; false if another replica changed the catalog first.
+    /// Applies the edits and renews the view. Returns false if another change to the catalog came
+    /// first.
     async fn commit(&self, view: &CatalogView, edits: &[Edit]) -> Result<bool> {
-        let done = catalog::record::commit(&self.context.store, Some(&view.catalog), edits).await?;
+        let done = record::commit(&self.context.store, Some(&view.catalog), edits).await?;
         self.registry.current().await?;
         Ok(done)
     }
 
+    /// Returns false if another change to the catalog came first.
     async fn create(&self, view: &CatalogView, settings: SetSettings) -> Result<bool> {
         let Context { store, budget, .. } = &*self.context;
         let present = view.catalog.sets.values().map(|set| &set.settings.rules);
         check_set_fits(&settings, present, self.context.options.max_sets)?;
-        // Only to refuse a filter that does not fit.
+        // This only refuses a filter that does not fit. The set gets its filter when it is opened.
         first_filter(&settings, budget)?;
+
         let id = store.unique();
         let keyspace = Keyspace::new(store, &self.context.tags, id);
         if let Err(why) = keyspace.create().await {
-            // Nothing lists it, so nobody else would clear it.
+            // The catalog does not list these keys, so no maintenance would clear them.
             let _ = keyspace.clear().await;
             return Err(why);
         }
@@ -123,20 +127,23 @@ impl Engine for RedisEngine {
                 }
                 continue;
             };
-            let (id, settings) = (listed.id, change.apply(&listed.settings)?);
+
+            let settings = change.apply(&listed.settings)?;
             if settings == listed.settings {
                 return Ok(Put::Unchanged);
             }
             if !may_change {
                 return Ok(Put::Refused);
             }
-            set.partitions
-                .mirror
-                .filter
-                .check_spec(settings.filter_spec())?;
-            let listing = Edit::list(&ListedSet { id, settings })?;
+            let filter = &set.partitions.mirror.filter;
+            filter.check_spec(settings.filter_spec())?;
+            let listing = Edit::list(&ListedSet {
+                id: listed.id,
+                settings,
+            })?;
             if self.commit(&view, &[listing]).await? {
                 drop(changing);
+                // Wait until no server can still use a view from before the change.
                 sleep(VIEW_LIFE).await;
                 return Ok(Put::Changed);
             }
@@ -146,10 +153,11 @@ impl Engine for RedisEngine {
     async fn delete_set(&self, name: &str) -> Result<()> {
         loop {
             let view = self.registry.current().await?;
-            let listed = view.catalog.sets.get(name);
-            let listed = listed.ok_or_else(|| Error::UnknownSet(name.into()))?;
+            let Some(listed) = view.catalog.sets.get(name) else {
+                return Err(Error::UnknownSet(name.into()));
+            };
             if self.commit(&view, &Edit::discard(listed)).await? {
-                // If this fails or is dropped, any replica's maintenance clears the keys.
+                // If this fails or is dropped, any server's maintenance clears the keys.
                 let Context { store, tags, .. } = &*self.context;
                 let _ = Keyspace::new(store, tags, listed.id).clear().await;
                 sleep(VIEW_LIFE).await;
@@ -161,15 +169,18 @@ impl Engine for RedisEngine {
     async fn dump(&self) -> Result<Chunks<Record>> {
         let view = self.registry.current().await?;
         let sets: Vec<_> = view.sets.values().cloned().collect();
-        // A partition that is lost or out of reach is a refusal, not a stream that is cut short.
+        // Refuse now if a partition is lost or out of reach, instead of cutting the stream short.
         for set in &sets {
             status::read(&set.partitions).await?;
         }
         let records = stream::iter(sets)
             .flat_map(|set| dump::records(set.settings(), set.partitions.clone()));
-        let until_failure = records.scan(false, |failed, chunk| {
-            let go_on = !std::mem::replace(failed, chunk.is_err());
-            std::future::ready(go_on.then_some(chunk))
+        let until_failure = records.scan(false, |has_failed, chunk| {
+            if *has_failed {
+                return std::future::ready(None);
+            }
+            *has_failed = chunk.is_err();
+            std::future::ready(Some(chunk))
         });
         Ok(until_failure.boxed())
     }
@@ -194,16 +205,16 @@ impl Engine for RedisEngine {
         }
     }
 
-    /// A filter that cannot be saved costs the next start a scan, and is no failure.
+    /// Succeeds even if a filter cannot be saved, which only costs the next start a scan.
     async fn close(&self) -> Result<()> {
         self.maintenance.abort();
         let view = self.registry.last();
-        view.sets
-            .values()
-            .for_each(|set| set.partitions.filter_task.stop());
-        // This reads the store, and so also marks one that has just been emptied.
         for set in view.sets.values() {
-            match filter::saved::save_filter(set.partitions.clone()).await {
+            set.partitions.filter_task.stop();
+        }
+        // Saving reads the store, and so also marks a store that has just been emptied.
+        for set in view.sets.values() {
+            match save_filter(set.partitions.clone()).await {
                 Ok(()) | Err(Error::UnknownSet(_)) => {}
                 Err(why) => {
                     tracing::warn!("not every filter was saved: {why}");

@@ -1,4 +1,5 @@
-//! The background work that every replica does. All of it is safe to do twice.
+//! The background work that every server does, as three loops in one task. All of it is safe for
+//! several servers to do at once.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,14 +11,15 @@ use super::catalog::store_replicas::COUNT_EVERY;
 use super::context::Context;
 use super::filter::rebuild;
 use super::partitions::handle::Partitions;
-use super::partitions::status;
+use super::partitions::sweep;
 use super::registry::{Registry, VIEW_LIFE};
-use super::work::refill;
-use crate::Result;
+use super::work::refill::{self, Progress};
+use crate::{Error, Result};
 
+/// The pause after a cycle that leaves no work, and how long a cycle refills one set's queue.
 const SHORTEST_CYCLE: Duration = Duration::from_millis(500);
 
-/// Keeps the load of an idle replica to 500 calls per second, however many sets there are.
+/// Keeps the load of an idle server to 500 calls per second, however many sets there are.
 const PAUSE_PER_PARTITION: Duration = Duration::from_millis(2);
 
 pub async fn run(context: Arc<Context>, registry: Arc<Registry>) {
@@ -28,8 +30,8 @@ pub async fn run(context: Arc<Context>, registry: Arc<Registry>) {
     );
 }
 
-/// A read marks a store that has been emptied, which must happen before another replica starts on it.
-/// `maintain_sets` makes the same read, and reports its failure.
+/// Reads the catalog often, because a read marks a store that has been emptied, and that must happen
+/// before another server starts on it. `maintain_sets` makes the same read, and reports its failure.
 async fn watch_catalog(registry: &Registry) {
     loop {
         sleep(VIEW_LIFE).await;
@@ -38,16 +40,23 @@ async fn watch_catalog(registry: &Registry) {
 }
 
 async fn watch_replicas(context: &Context) {
-    let (replicas, mut failures, mut has_warned) = (&context.replica_counter, 0u64, false);
+    let counter = &context.replica_counter;
+    let mut failures_in_a_row = 0u64;
+    let mut has_warned = false;
     loop {
         sleep(COUNT_EVERY).await;
-        let outcome = replicas.update().await;
-        failures = if outcome.is_ok() { 0 } else { failures + 1 };
-        // One failure is usual while a slot moves.
-        if let (Err(why), 2) = (outcome, failures) {
-            tracing::warn!("the store's replicas could not be counted: {why}");
+        match counter.update().await {
+            Ok(()) => failures_in_a_row = 0,
+            Err(why) => {
+                failures_in_a_row += 1;
+                // One failure is usual while a slot moves, so log only the second.
+                if failures_in_a_row == 2 {
+                    tracing::warn!("the store's replicas could not be counted: {why}");
+                }
+            }
         }
-        if replicas.has_unawaited() && !std::mem::replace(&mut has_warned, true) {
+        if !has_warned && counter.has_unawaited() {
+            has_warned = true;
             tracing::warn!(
                 "the store has more replicas than `store_replicas` waits for, so any failover, \
                  even a planned one, can lose keys: remove the setting to wait for all"
@@ -57,53 +66,65 @@ async fn watch_replicas(context: &Context) {
 }
 
 async fn maintain_sets(context: &Context, registry: &Registry) {
-    let mut complaint = None;
+    let mut last_failure = None;
     loop {
         let outcome = cycle(context, registry).await;
-        let behind = outcome == Ok(true);
-        let trouble = outcome.err();
-        match &trouble {
-            Some(why) if trouble != complaint => tracing::warn!("{why}"),
-            None if complaint.is_some() => tracing::info!("the store answers again"),
-            _ => {}
+        let has_work_left = outcome == Ok(true);
+        // Log only a change, so that a lasting fault is logged once.
+        let failure = outcome.err();
+        if failure != last_failure {
+            match &failure {
+                Some(why) => tracing::warn!("{why}"),
+                None => tracing::info!("the store answers again"),
+            }
         }
-        complaint = trouble;
-        if !behind {
+        last_failure = failure;
+        if !has_work_left {
             sleep(SHORTEST_CYCLE).await;
         }
     }
 }
 
-/// Returns whether keys are left to sweep or to queue.
+/// Clears the deleted sets and maintains the others. Returns whether keys are left to sweep or to
+/// queue. It goes on after a failure, so that one set does not hold the others up, and returns the
+/// first failure at the end.
 async fn cycle(context: &Context, registry: &Registry) -> Result<bool> {
     let view = registry.current().await?;
-    let mut outcome = keyspace::empty_trash(&context.store, &context.tags, &view.catalog)
-        .await
-        .map(|()| false);
-    // One set's trouble must not keep the others waiting.
+    let emptied = keyspace::empty_trash(&context.store, &context.tags, &view.catalog).await;
+    let mut first_failure = emptied.err();
+    let mut has_work_left = false;
     for set in view.sets.values() {
-        outcome = match (outcome, maintain(&set.partitions).await) {
-            (outcome, Err(crate::Error::UnknownSet(_))) => outcome,
-            (Ok(behind), Ok(this_behind)) => Ok(behind || this_behind),
-            (Err(why), _) | (_, Err(why)) => Err(why),
-        };
+        match maintain(&set.partitions).await {
+            Ok(set_has_work_left) => has_work_left |= set_has_work_left,
+            // The set was deleted after the view was read.
+            Err(Error::UnknownSet(_)) => {}
+            Err(why) => {
+                first_failure.get_or_insert(why);
+            }
+        }
         sleep(PAUSE_PER_PARTITION * context.tags.len() as u32).await;
     }
-    outcome
+    match first_failure {
+        Some(why) => Err(why),
+        None => Ok(has_work_left),
+    }
 }
 
+/// Does a bounded amount of one set's work, and returns whether some may be left.
 async fn maintain(partitions: &Arc<Partitions>) -> Result<bool> {
-    let status = status::after_sweep(partitions).await?;
+    let status = sweep::status_after_sweep(partitions).await?;
     rebuild::rebuild_if_due(partitions, status.rows());
     if status.due() > 0 {
-        refill::survey(partitions, &[]).await?;
+        refill::queue_due_keys(partitions).await?;
     }
-    let (started, mut has_ended) = (Instant::now(), true);
-    while has_ended && started.elapsed() < SHORTEST_CYCLE {
-        has_ended = refill::step(partitions).await? != refill::Emptied::NoneToEmpty;
+
+    let started = Instant::now();
+    let mut has_ended_leases = true;
+    while has_ended_leases && started.elapsed() < SHORTEST_CYCLE {
+        has_ended_leases = refill::step(partitions).await? != Progress::NoEndedLeases;
     }
-    if !has_ended {
+    if !has_ended_leases {
         refill::end_stray_leases(partitions, &status).await?;
     }
-    Ok(status.has_expired() || status.due() > 0 || has_ended)
+    Ok(status.has_expired() || status.due() > 0 || has_ended_leases)
 }

@@ -1,4 +1,4 @@
-//! This replica's view of the catalog, with an open set for each that it lists.
+//! This server's view of the catalog, with an open set for each set that the catalog lists.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,19 +14,20 @@ use super::set::RedisSet;
 use crate::{Error, Result};
 
 /// A request may use a view of this age. Whoever changes or deletes a set waits this long before
-/// answering, so every later request sees the change, at any replica.
+/// answering, so every later request sees the change, at any server.
 pub const VIEW_LIFE: Duration = Duration::from_millis(200);
 
 pub struct CatalogView {
     pub catalog: Arc<Catalog>,
     pub sets: BTreeMap<String, Arc<RedisSet>>,
-    /// When the read was sent.
+    /// When the read of the catalog was sent.
     read_at: Instant,
 }
 
 pub struct Registry {
     context: Arc<Context>,
     view: RwLock<Arc<CatalogView>>,
+    /// Held while the catalog is read and its new sets are opened.
     renewing: Mutex<()>,
 }
 
@@ -40,11 +41,12 @@ impl Registry {
         })
     }
 
+    /// The latest view, however old it is.
     pub fn last(&self) -> Arc<CatalogView> {
         self.view.read().clone()
     }
 
-    /// A view that is good enough for a request that has just come.
+    /// A view that is younger than `VIEW_LIFE`, as a request needs.
     pub async fn recent(&self) -> Result<Arc<CatalogView>> {
         let view = self.last();
         let age = view.read_at.elapsed();
@@ -67,12 +69,14 @@ impl Registry {
         let _renewing = timeout(patience, self.renewing.lock())
             .await
             .map_err(|_| Error::Unavailable("the store did not list its sets in time".into()))?;
-        match self.last() {
-            view if view.read_at >= asked_at => Ok(view),
-            _ => self.renew().await,
+        let view = self.last();
+        if view.read_at >= asked_at {
+            return Ok(view);
         }
+        self.renew().await
     }
 
+    /// The caller holds `renewing`.
     async fn renew(&self) -> Result<Arc<CatalogView>> {
         let view = read(&self.context, Some(&self.last())).await?;
         *self.view.write() = view.clone();
@@ -88,24 +92,35 @@ async fn read(context: &Arc<Context>, last: Option<&CatalogView>) -> Result<Arc<
 
     let mut sets = last.map(|view| view.sets.clone()).unwrap_or_default();
     if last.is_none_or(|view| !Arc::ptr_eq(&view.catalog, &catalog)) {
-        sets.retain(|name, set| {
-            let listed =
-                (catalog.sets.get(name)).filter(|listed| listed.id == set.partitions.keyspace.id);
-            match listed {
-                Some(listed) => set.change(&listed.settings),
-                None => set.retire(),
-            }
-            listed.is_some()
-        });
-        for (name, listed) in &catalog.sets {
-            if !sets.contains_key(name) {
-                sets.insert(name.clone(), RedisSet::open(context, listed).await);
-            }
-        }
+        update_sets(context, &mut sets, &catalog).await;
     }
     Ok(Arc::new(CatalogView {
         catalog,
         sets,
         read_at,
     }))
+}
+
+/// Changes, retires and opens sets, so that they match the catalog.
+async fn update_sets(
+    context: &Arc<Context>,
+    sets: &mut BTreeMap<String, Arc<RedisSet>>,
+    catalog: &Catalog,
+) {
+    sets.retain(|name, set| match catalog.sets.get(name) {
+        Some(listed) if listed.id == set.partitions.keyspace.id => {
+            set.change(&listed.settings);
+            true
+        }
+        // The set is deleted, even if a new one has its name.
+        _ => {
+            set.retire();
+            false
+        }
+    });
+    for (name, listed) in &catalog.sets {
+        if !sets.contains_key(name) {
+            sets.insert(name.clone(), RedisSet::open(context, listed).await);
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! One set's side of the engine's contract.
+//! [`KeySet`] for a set in a shared store. Most methods only call `keys`, `work` or `partitions`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,9 +14,9 @@ use super::filter::{rebuild, saved};
 use super::keys;
 use super::partitions::handle::Partitions;
 use super::partitions::scan::{KeyScan, ScanForm};
-use super::partitions::{leases, status};
-use super::store::scripts::Consistency::{Primary, Replicated};
-use super::work::{outcomes, reclaim, refill};
+use super::partitions::{leases, status, sweep};
+use super::store::client::Consistency::{Primary, Replicated};
+use super::work::{outcomes, reclaim, refill, set_aside};
 use crate::Result;
 use crate::engine::limits::too_many_leases;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
@@ -31,7 +31,8 @@ pub struct RedisSet {
 }
 
 impl RedisSet {
-    /// Gets a filter without a scan where that is possible. Otherwise maintenance will start one.
+    /// Opens a set, even if its partitions cannot be reached. The filter is completed without a scan
+    /// if the set is empty or has a saved filter. Otherwise maintenance starts a scan later.
     pub async fn open(context: &Arc<Context>, listed: &ListedSet) -> Arc<Self> {
         let partitions = Arc::new(Partitions::new(context, listed));
         if let Ok(status) = status::read(&partitions).await {
@@ -50,15 +51,14 @@ impl RedisSet {
         })
     }
 
+    /// Takes on the settings that the catalog now lists.
     pub fn change(&self, settings: &SetSettings) {
-        self.partitions
-            .mirror
-            .filter
-            .set_spec(settings.filter_spec());
+        let filter = &self.partitions.mirror.filter;
+        filter.set_spec(settings.filter_spec());
         self.settings.write().clone_from(settings);
     }
 
-    /// Gives the filter's memory back, whoever still holds the set.
+    /// Frees the filter of a deleted set, even if requests still hold the set.
     pub fn retire(&self) {
         self.partitions.filter_task.stop();
         self.partitions.mirror.filter.invalidate();
@@ -85,7 +85,7 @@ impl KeySet for RedisSet {
         partitions.context.admit()?;
         // If the lease lapses after this, the keys name a lapsed holder, and maintenance queues them.
         if let Some(lease) = claim.lease() {
-            leases::ttl(partitions, "ttl", lease, Primary).await?;
+            leases::check_live(partitions, lease).await?;
         }
         let claiming = keys::claim(partitions, &keys, &claim);
         partitions.context.timed(claiming).await
@@ -114,19 +114,20 @@ impl KeySet for RedisSet {
 
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
         let lease = LeaseId::random()?;
-        let most = self.partitions.context.options.max_leases;
-        let arguments = (lease.to_string(), millis(ttl), most);
-        let open = self
+        let max_leases = self.partitions.context.options.max_leases;
+        let arguments = (lease.to_string(), millis(ttl), max_leases);
+        let granted_ttl: u64 = self
             .partitions
-            .ask_leases::<u64>("open", arguments, Replicated);
-        if open.await? == 0 {
-            return Err(too_many_leases(most));
+            .ask_leases("open", arguments, Replicated)
+            .await?;
+        if granted_ttl == 0 {
+            return Err(too_many_leases(max_leases));
         }
         Ok(lease)
     }
 
     async fn renew_lease(&self, lease: LeaseId) -> Result<Duration> {
-        leases::ttl(&self.partitions, "renew", lease, Replicated).await
+        leases::renew(&self.partitions, lease).await
     }
 
     async fn end_lease(&self, lease: LeaseId, ending: Ending) -> Result<()> {
@@ -135,6 +136,7 @@ impl KeySet for RedisSet {
             .partitions
             .ask_leases("finish", arguments, Replicated)
             .await?;
+        // Nothing is deleted if the lease had ended before.
         if deleted > 0 {
             // The lease has ended whether or not this works. Maintenance moves the keys that are left.
             let _ = refill::step(&self.partitions).await;
@@ -143,7 +145,7 @@ impl KeySet for RedisSet {
     }
 
     async fn ack(&self, keys: Arc<KeyBatch>) -> Result<u64> {
-        let commit = outcomes::change(&self.partitions, "ack", None::<u8>, &keys);
+        let commit = outcomes::ack(&self.partitions, &keys);
         self.partitions.context.timed(commit).await
     }
 
@@ -153,7 +155,7 @@ impl KeySet for RedisSet {
     }
 
     async fn requeue(&self, keys: Arc<KeyBatch>) -> Result<u64> {
-        let commit = outcomes::change(&self.partitions, "requeue", None::<u8>, &keys);
+        let commit = outcomes::requeue(&self.partitions, &keys);
         self.partitions.context.timed(commit).await
     }
 
@@ -162,16 +164,16 @@ impl KeySet for RedisSet {
     }
 
     async fn set_aside(&self, from: Vec<u8>, limit: usize) -> Result<SetAsidePage> {
-        outcomes::set_aside(&self.partitions, &from, limit).await
+        set_aside::page(&self.partitions, &from, limit).await
     }
 
     async fn params(&self) -> Result<Params> {
-        let status = status::after_sweep(&self.partitions).await?;
+        let status = sweep::status_after_sweep(&self.partitions).await?;
         let leases = leases::list(&self.partitions, Primary).await?;
         let mirror = &self.partitions.mirror;
         let sole_writer = mirror.unseen_write().is_none();
         let mut filter = mirror.filter.stats(status.rows());
-        // While others write, no rebuild is about to start.
+        // A rebuild that the filter wants does not start while other servers write.
         filter.rebuilding =
             self.partitions.filter_task.is_busy() || (filter.rebuilding && sole_writer);
         Ok(Params {
@@ -192,18 +194,16 @@ impl KeySet for RedisSet {
     }
 
     async fn export(&self, prefix: Vec<u8>, state: Option<KeyState>) -> Result<Chunks<Vec<u8>>> {
-        // A partition that is lost or out of reach is a refusal, not a stream that is cut short.
+        // Refuse now if a partition is lost or out of reach, instead of cutting the stream short.
         status::read(&self.partitions).await?;
         let form = state.map_or(ScanForm::Live, ScanForm::InState);
-        Ok(KeyScan::new(self.partitions.clone(), form, prefix)
-            .chunks()
-            .boxed())
+        let scan = KeyScan::new(self.partitions.clone(), form, prefix);
+        Ok(scan.chunks().boxed())
     }
 
     fn scan(&self, prefix: Vec<u8>) -> Chunks<Vec<u8>> {
-        KeyScan::new(self.partitions.clone(), ScanForm::Live, prefix)
-            .chunks()
-            .boxed()
+        let scan = KeyScan::new(self.partitions.clone(), ScanForm::Live, prefix);
+        scan.chunks().boxed()
     }
 
     fn scratch_dir(&self) -> PathBuf {

@@ -9,49 +9,70 @@ use crate::engine::Chunks;
 use crate::engine::redis::partitions::handle::Partitions;
 use crate::engine::redis::partitions::leases;
 use crate::engine::redis::partitions::scan::{KeyScan, ScanForm};
-use crate::engine::redis::store::codec::{self, Described, Receipt};
-use crate::engine::redis::store::scripts::Consistency::Replicated;
+use crate::engine::redis::store::client::Consistency::Replicated;
+use crate::engine::redis::store::codec::{self, Candidate, Described, Receipt};
 use crate::model::{Record, RetryId, SetSettings};
 
+/// The set's settings and live leases, then its keys, and then its receipts.
 pub fn records(settings: SetSettings, partitions: Arc<Partitions>) -> Chunks<Record> {
     let head = stream::once(head(settings, partitions.clone()));
-    let keys = KeyScan::new(partitions.clone(), ScanForm::Described, Vec::new()).chunks();
-    let keys = keys.and_then(async |page| page.into_iter().map(key).collect());
-    let receipts = stream::try_unfold((partitions, String::new()), receipts);
+    let pages = KeyScan::new(partitions.clone(), ScanForm::Described, Vec::new()).chunks();
+    let keys = pages.and_then(async |page| page.into_iter().map(key_record).collect());
+    let scan = ReceiptScan {
+        partitions,
+        last_name: String::new(),
+    };
+    let receipts = stream::try_unfold(scan, async |mut scan| {
+        let records = scan.next_page().await?;
+        if records.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some((records, scan)))
+    });
     head.chain(keys).chain(receipts).boxed()
 }
 
 async fn head(settings: SetSettings, partitions: Arc<Partitions>) -> Result<Vec<Record>> {
-    let live = leases::list(&partitions, Replicated).await?.live;
-    let leases = live.into_iter().map(|(id, ttl)| Record::Lease(id, ttl));
-    Ok([Record::Set(settings)].into_iter().chain(leases).collect())
-}
-
-fn key((key, row, entry): Described) -> Result<Record> {
-    let row = codec::read_row(&row)?.ok_or_else(codec::damaged)?;
-    Ok(Record::Key(key, row, codec::read_entry(&entry)?))
-}
-
-/// The set's partitions, and the name of the last receipt given.
-type ReceiptCursor = (Arc<Partitions>, String);
-
-async fn receipts(
-    (partitions, mut after): ReceiptCursor,
-) -> Result<Option<(Vec<Record>, ReceiptCursor)>> {
-    let page = partitions.ask_leases("receipts", &after, Replicated);
-    let page: Vec<(String, Vec<u8>)> = page.await?;
-    let mut records = Vec::new();
-    for (name, receipt) in page {
-        let [lease, _number, retry_id] = name.split(':').collect::<Vec<_>>()[..] else {
-            return Err(codec::damaged());
-        };
-        let candidates = Receipt::decode(&receipt)?.candidates;
-        records.push(Record::Receipt(
-            lease.parse().map_err(|_| codec::damaged())?,
-            RetryId(retry_id.parse().map_err(|_| codec::damaged())?),
-            candidates.iter().map(|c| c.as_first_sent()).collect(),
-        ));
-        after = name;
+    let mut records = vec![Record::Set(settings)];
+    for (id, ttl) in leases::list(&partitions, Replicated).await?.live {
+        records.push(Record::Lease(id, ttl));
     }
-    Ok((!records.is_empty()).then_some((records, (partitions, after))))
+    Ok(records)
+}
+
+fn key_record(described: Described) -> Result<Record> {
+    let row = codec::read_row(&described.row)?.ok_or_else(codec::damaged)?;
+    let unfinished = codec::read_entry(&described.entry)?;
+    Ok(Record::Key(described.key, row, unfinished))
+}
+
+struct ReceiptScan {
+    partitions: Arc<Partitions>,
+    /// The last receipt that was given, as `LEASE:NUMBER:RETRY_ID`.
+    last_name: String,
+}
+
+impl ReceiptScan {
+    /// Returns no records once all have been given.
+    async fn next_page(&mut self) -> Result<Vec<Record>> {
+        let page: Vec<(String, Vec<u8>)> = self
+            .partitions
+            .ask_leases("receipts", &self.last_name, Replicated)
+            .await?;
+        let mut records = Vec::new();
+        for (name, receipt) in page {
+            let parts: Vec<&str> = name.split(':').collect();
+            let [lease, _number, retry_id] = parts[..] else {
+                return Err(codec::damaged());
+            };
+            let candidates = Receipt::decode(&receipt)?.candidates;
+            records.push(Record::Receipt(
+                lease.parse().map_err(|_| codec::damaged())?,
+                RetryId(retry_id.parse().map_err(|_| codec::damaged())?),
+                candidates.iter().map(Candidate::as_first_sent).collect(),
+            ));
+            self.last_name = name;
+        }
+        Ok(records)
+    }
 }

@@ -1,5 +1,5 @@
 //! Fills an empty store from a backup. The catalog names the restore until it has finished, and no
-//! replica serves such a store.
+//! server serves such a store.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,44 +15,25 @@ use crate::engine::redis::catalog::record::{self, Catalog, CatalogSnapshot, Edit
 use crate::engine::redis::catalog::store_replicas::ReplicaCounter;
 use crate::engine::redis::net::ScriptCall;
 use crate::engine::redis::options::RedisOptions;
+use crate::engine::redis::store::client::Consistency::Replicated;
+use crate::engine::redis::store::client::RedisStore;
 use crate::engine::redis::store::codec::{self, Candidate, Described, Receipt};
 use crate::engine::redis::store::layout::{FORMAT, Tag};
-use crate::engine::redis::store::scripts::Consistency::Replicated;
-use crate::engine::redis::store::scripts::RedisStore;
 use crate::model::{KeyRules, LeaseId, Record, RetryId, SetSettings};
 use crate::util::millis;
 use crate::{Error, Result};
 
-/// Keeps leases alive until the restore ends and gives them their own time.
+/// The `ttl` of every lease during a restore, so that none lapses. `finish` gives each its own.
 const WHILE_RESTORING: Duration = Duration::from_secs(365 * 86_400);
 
 /// Refuses a store with firstseen's data, unless that is what an unfinished restore left.
 pub async fn restore_into(url: &str, options: RedisOptions) -> Result<Box<dyn Restorer>> {
     let store = Arc::new(RedisStore::connect(url, &options).await?);
+    let name = store.unique().to_string();
+    record_restore(&store, &name, &options).await?;
+
     let snapshot = CatalogSnapshot::of(&store).await?;
-    let (name, mut id) = (store.unique().to_string(), store.unique().to_string());
-    let mut edits = Vec::new();
-    match &snapshot.catalog {
-        Some(unfinished) if unfinished.restore.is_some() => {
-            unfinished.check_partitions(options.partitions)?;
-            id.clone_from(&unfinished.id);
-            edits.push(Edit::meta("format", FORMAT));
-            edits.extend(unfinished.sets.values().flat_map(Edit::discard));
-        }
-        _ if snapshot.is_vacant() => edits = adopt::first_edits(&store, &options).await?,
-        _ => {
-            return Err(Error::Conflict(
-                "the store already holds firstseen's data: restore into an empty one".into(),
-            ));
-        }
-    }
-    let id = store.id.get_or_init(|| options.id.unwrap_or(id));
-    edits.extend([Edit::meta("id", id), Edit::meta("restore", &name)]);
-    edits.extend(Edit::vouch());
-    if !record::commit(&store, snapshot.catalog.as_deref(), &edits).await? {
-        return Err(overtaken());
-    }
-    let begun = Catalog::served(&store, &CatalogSnapshot::of(&store).await?).await?;
+    let begun = Catalog::served(&store, &snapshot).await?;
     let tags = Tag::of_partitions(begun.partitions);
     ReplicaCounter::start(store.clone(), &tags, options.replicas).await?;
     let catalog = Catalog::read(&store, None).await?;
@@ -66,6 +47,35 @@ pub async fn restore_into(url: &str, options: RedisOptions) -> Result<Box<dyn Re
     }))
 }
 
+/// Records the restore in the catalog. Any sets of an unfinished restore go to the trash.
+async fn record_restore(store: &RedisStore, name: &str, options: &RedisOptions) -> Result<()> {
+    let snapshot = CatalogSnapshot::of(store).await?;
+    let mut id = store.unique().to_string();
+    let mut edits = Vec::new();
+    if let Some(unfinished) = &snapshot.catalog
+        && unfinished.restore.is_some()
+    {
+        unfinished.check_partitions(options.partitions)?;
+        id.clone_from(&unfinished.id);
+        edits.push(Edit::meta("format", FORMAT));
+        edits.extend(unfinished.sets.values().flat_map(Edit::discard));
+    } else if snapshot.is_vacant() {
+        edits = adopt::first_edits(store, options).await?;
+    } else {
+        return Err(Error::Conflict(
+            "the store already holds firstseen's data: restore into an empty one".into(),
+        ));
+    }
+
+    let id = store.id.get_or_init(|| options.id.clone().unwrap_or(id));
+    edits.extend([Edit::meta("id", id), Edit::meta("restore", name)]);
+    edits.extend(Edit::vouch());
+    if !record::commit(store, snapshot.catalog.as_deref(), &edits).await? {
+        return Err(overtaken());
+    }
+    Ok(())
+}
+
 fn overtaken() -> Error {
     Error::Conflict("another firstseen took the store over during the restore".into())
 }
@@ -73,8 +83,9 @@ fn overtaken() -> Error {
 struct RedisRestorer {
     store: Arc<RedisStore>,
     tags: Vec<Tag>,
-    /// The operator's number.
+    /// The operator's number of replicas.
     replicas: Option<u32>,
+    /// The name of this restore in the catalog.
     name: String,
     sets: Vec<RestoredSet>,
 }
@@ -103,11 +114,11 @@ impl Restorer for RedisRestorer {
                 Record::Receipt(lease, retry_id, keys) => {
                     self.last_set()?.add_receipt(lease, retry_id, keys).await?;
                 }
-                Record::Key(key, row, unfinished) => keys.push((
+                Record::Key(key, row, unfinished) => keys.push(Described {
                     key,
-                    codec::row(&row),
-                    unfinished.as_ref().map_or(vec![], codec::entry),
-                )),
+                    row: codec::row(&row),
+                    entry: unfinished.as_ref().map(codec::entry).unwrap_or_default(),
+                }),
             }
         }
         self.write_keys(keys).await
@@ -118,7 +129,9 @@ impl Restorer for RedisRestorer {
             let opening = set.leases.iter().map(|&(id, ttl)| set.open_lease(id, ttl));
             try_join_all(opening).await?;
         }
-        // A replica of the store that attached meanwhile must have all of it too.
+
+        // A replica that attached during the restore must have all of the data too, so count the
+        // replicas again, and wait for them in every partition.
         ReplicaCounter::start(self.store.clone(), &self.tags, self.replicas).await?;
         Catalog::read(&self.store, None).await?;
         keyspace::probe(&self.store, &self.tags).await?;
@@ -132,27 +145,31 @@ impl RedisRestorer {
         self.sets.last_mut().ok_or_else(no_set)
     }
 
+    /// Applies the edit, unless the catalog no longer names this restore.
     async fn commit(&self, edit: Edit) -> Result<()> {
         let catalog = Catalog::read(&self.store, None).await?;
-        if catalog.restore.as_ref() != Some(&self.name)
-            || !record::commit(&self.store, Some(&catalog), &[edit]).await?
-        {
+        if catalog.restore.as_ref() != Some(&self.name) {
             return Err(overtaken());
         }
-        Catalog::read(&self.store, None).await.map(drop)
+        if !record::commit(&self.store, Some(&catalog), &[edit]).await? {
+            return Err(overtaken());
+        }
+        // This read waits until the replicas have the edit.
+        Catalog::read(&self.store, None).await?;
+        Ok(())
     }
 
     async fn add_set(&mut self, settings: SetSettings) -> Result<()> {
-        let (id, rules) = (self.store.unique(), settings.rules.clone());
+        let id = self.store.unique();
+        let rules = settings.rules.clone();
         self.commit(Edit::list(&ListedSet { id, settings })?)
             .await?;
         let keyspace = Keyspace::new(&self.store, &self.tags, id);
         keyspace.create().await?;
-        let leases = Vec::new();
         self.sets.push(RestoredSet {
             keyspace,
             rules,
-            leases,
+            leases: Vec::new(),
         });
         Ok(())
     }
@@ -162,17 +179,25 @@ impl RedisRestorer {
             return Ok(());
         }
         let set = &*self.last_set()?;
-        let hashes = keys.iter().map(|(key, ..)| set.rules.hash(key));
+        let hashes = keys.iter().map(|described| set.rules.hash(&described.key));
         let pieces = set.keyspace.split(hashes.enumerate());
-        let writing = pieces.iter().map(|(partition, indexes)| {
-            let call = (set.keyspace).keys_call(*partition, "restore", Replicated);
-            set.send(indexes.iter().fold(call, |call, &i| call.with(&keys[i])))
+        let writing = pieces.iter().map(|piece| {
+            let mut call = set
+                .keyspace
+                .keys_call(piece.partition, "restore", Replicated);
+            for &index in &piece.indexes {
+                let Described { key, row, entry } = &keys[index];
+                call = call.with((key, row, entry));
+            }
+            set.send(call)
         });
-        try_join_all(writing).await.map(drop)
+        try_join_all(writing).await?;
+        Ok(())
     }
 }
 
 impl RestoredSet {
+    /// Fails if state.lua reports, with a string, that the partition is not whole.
     async fn send(&self, call: ScriptCall) -> Result<()> {
         match self.keyspace.store.send(call).await?.value {
             Value::BulkString(loss) => Err(Error::Unavailable(format!(

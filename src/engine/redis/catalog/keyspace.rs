@@ -7,35 +7,42 @@ use futures_util::future::try_join_all;
 use super::record::{self, Catalog, Edit};
 use crate::Result;
 use crate::engine::redis::net::ScriptCall;
+use crate::engine::redis::store::client::Consistency::{self, Primary, Replicated};
+use crate::engine::redis::store::client::{CALL_KEYS, RedisStore};
 use crate::engine::redis::store::layout::Tag;
-use crate::engine::redis::store::scripts::Consistency::{self, Primary, Replicated};
-use crate::engine::redis::store::scripts::{CALL_KEYS, RedisStore, Script};
+use crate::engine::redis::store::scripts::Script;
 
 /// In the order in which state.lua takes them.
 const KEY_STRUCTURES: [&str; 6] = ["state", "rows", "expiry", "unfinished", "held", "holders"];
 const LEASE_STRUCTURES: [&str; 5] = ["leases", "receipts", "receipt-index", "deadlines", "ended"];
 
-/// A partition, and the indexes of the keys that one call takes there.
-pub type Piece = (usize, Vec<usize>);
+/// The part of a batch that one call takes to one partition.
+pub struct Piece {
+    pub partition: usize,
+    /// The indexes of its keys in the batch.
+    pub indexes: Vec<usize>,
+}
 
-/// Pairs each answer in the replies to some pieces with its key's index.
+/// Pairs each answer in the replies to some pieces with its key's index. The length of a reply is up
+/// to the store, so it is not asserted: a key without an answer is left out.
 pub fn by_index<T>(pieces: &[Piece], replies: Vec<Vec<T>>) -> impl Iterator<Item = (usize, T)> {
-    let indexes = pieces.iter().map(|(_, indexes)| indexes.iter().copied());
-    indexes
-        .zip(replies)
-        .flat_map(|(indexes, reply)| indexes.zip(reply))
+    debug_assert_eq!(pieces.len(), replies.len(), "each piece has one reply");
+    let answered = pieces.iter().zip(replies);
+    answered.flat_map(|(piece, reply)| piece.indexes.iter().copied().zip(reply))
 }
 
 pub struct Keyspace {
     pub store: Arc<RedisStore>,
+    /// The set's id.
     pub id: u64,
-    partitions: Vec<Partition>,
+    partitions: Vec<PartitionKeys>,
     /// The partition with the set's leases and its saved filter.
     home: usize,
 }
 
-struct Partition {
+struct PartitionKeys {
     tag: Tag,
+    /// The names of the partition's structures. The first is its `state`.
     keys: Vec<String>,
 }
 
@@ -43,9 +50,13 @@ impl Keyspace {
     pub fn new(store: &Arc<RedisStore>, tags: &[Tag], id: u64) -> Self {
         let home = (id % tags.len() as u64) as usize;
         let partition = |(number, tag): (usize, &Tag)| {
-            let of_leases = LEASE_STRUCTURES.iter().filter(|_| number == home);
+            let of_leases: &[&str] = if number == home {
+                &LEASE_STRUCTURES
+            } else {
+                &[]
+            };
             let names = KEY_STRUCTURES.iter().chain(of_leases);
-            Partition {
+            PartitionKeys {
                 tag: tag.clone(),
                 keys: names.map(|name| key(tag, id, name)).collect(),
             }
@@ -62,72 +73,91 @@ impl Keyspace {
         self.partitions.len()
     }
 
-    /// Groups items by the partition of their hash, in order, and in pieces that fit one call.
-    pub fn split(&self, items: impl Iterator<Item = (usize, u64)>) -> Vec<Piece> {
+    pub fn slot_of(&self, partition: usize) -> u16 {
+        self.partitions[partition].tag.slot
+    }
+
+    /// Groups keys, each given as its index and its hash, into pieces that fit one call. A
+    /// partition's keys keep their order.
+    pub fn split(&self, keys: impl Iterator<Item = (usize, u64)>) -> Vec<Piece> {
         let mut filling = vec![Vec::new(); self.partitions()];
         let mut pieces = Vec::new();
-        for (item, hash) in items {
+        for (index, hash) in keys {
             let partition = (hash % filling.len() as u64) as usize;
-            filling[partition].push(item);
+            filling[partition].push(index);
             if filling[partition].len() == CALL_KEYS {
-                pieces.push((partition, std::mem::take(&mut filling[partition])));
+                let indexes = std::mem::take(&mut filling[partition]);
+                pieces.push(Piece { partition, indexes });
             }
         }
-        let rest = filling.into_iter().enumerate();
-        pieces.extend(rest.filter(|(_, items)| !items.is_empty()));
+        for (partition, indexes) in filling.into_iter().enumerate() {
+            if !indexes.is_empty() {
+                pieces.push(Piece { partition, indexes });
+            }
+        }
         pieces
     }
 
     pub fn keys_call(&self, partition: usize, op: &str, consistency: Consistency) -> ScriptCall {
-        let Partition { tag, keys } = &self.partitions[partition];
+        let PartitionKeys { tag, keys } = &self.partitions[partition];
         self.store.call(Script::Keys, tag, keys, op, consistency)
     }
 
     pub fn work_call(&self, partition: usize, op: &str, consistency: Consistency) -> ScriptCall {
-        let Partition { tag, keys } = &self.partitions[partition];
+        let PartitionKeys { tag, keys } = &self.partitions[partition];
         self.store.call(Script::Work, tag, keys, op, consistency)
     }
 
     pub fn leases_call(&self, op: &str, consistency: Consistency) -> ScriptCall {
-        let Partition { tag, keys } = &self.partitions[self.home];
+        let PartitionKeys { tag, keys } = &self.partitions[self.home];
         self.store.call(Script::Leases, tag, keys, op, consistency)
     }
 
-    fn call(
+    /// A call of keyspace.lua, whose keys are the partition's `state` and then `others`.
+    fn keyspace_call(
         &self,
         partition: usize,
         op: &str,
         others: &[String],
         consistency: Consistency,
     ) -> ScriptCall {
-        let Partition { tag, keys } = &self.partitions[partition];
+        let PartitionKeys { tag, keys } = &self.partitions[partition];
         let keys = [&keys[..1], others].concat();
         self.store
             .call(Script::Keyspace, tag, &keys, op, consistency)
     }
 
+    /// Sends one call to each partition.
     async fn everywhere(&self, call: impl Fn(usize) -> ScriptCall) -> Result<()> {
         let sending = (0..self.partitions()).map(|partition| self.store.send(call(partition)));
-        try_join_all(sending).await.map(drop)
+        try_join_all(sending).await?;
+        Ok(())
     }
 
-    /// Comes before the set is listed, so a listed set without a fence has lost data.
+    /// Gives each partition its first fence. Do this before the set is served: a partition of a
+    /// listed set that has no fence is taken to have lost its data.
     pub async fn create(&self) -> Result<()> {
-        let create = |partition| self.call(partition, "create", &[], Replicated);
-        (self.everywhere(|partition| create(partition).with(self.store.unique()))).await
+        let create = |partition| {
+            let fence = self.store.unique();
+            self.keyspace_call(partition, "create", &[], Replicated)
+                .with(fence)
+        };
+        self.everywhere(create).await
     }
 
     /// Deletes all of the set's keys. The store frees the memory in the background.
     pub async fn clear(&self) -> Result<()> {
-        (self.everywhere(|partition| self.call(partition, "close", &[], Primary))).await?;
+        let close = |partition| self.keyspace_call(partition, "close", &[], Primary);
+        self.everywhere(close).await?;
         self.erase_chunks().await?;
-        self.everywhere(|partition| {
+        let unlink = |partition: usize| {
             let keys = &self.partitions[partition].keys;
-            self.call(partition, "unlink", keys, Replicated)
-        })
-        .await
+            self.keyspace_call(partition, "unlink", keys, Replicated)
+        };
+        self.everywhere(unlink).await
     }
 
+    /// The key of one chunk of the saved filter.
     fn chunk_key(&self, number: u32) -> String {
         let tag = &self.partitions[self.home].tag;
         key(tag, self.id, &format!("filter:{number}"))
@@ -135,23 +165,23 @@ impl Keyspace {
 
     pub async fn save_chunk(&self, number: u32, bits: &[u8]) -> Result<()> {
         let key = [self.chunk_key(number)];
-        let save = self.call(self.home, "save_chunk", &key, Primary);
+        let save = self.keyspace_call(self.home, "save_chunk", &key, Primary);
         self.store.ask(save.with((number, bits))).await
     }
 
-    /// Empty past the last chunk.
+    /// Returns no bytes for a number past the last chunk.
     pub async fn load_chunk(&self, number: u32) -> Result<Vec<u8>> {
         let key = [self.chunk_key(number)];
-        let load = self.call(self.home, "load_chunk", &key, Primary);
+        let load = self.keyspace_call(self.home, "load_chunk", &key, Primary);
         self.store.ask(load).await
     }
 
     pub async fn erase_chunks(&self) -> Result<()> {
-        let count = self.call(self.home, "chunks", &[], Primary);
+        let count = self.keyspace_call(self.home, "chunks", &[], Primary);
         let chunks: u32 = self.store.ask(count).await?;
         let keys: Vec<_> = (0..chunks).map(|number| self.chunk_key(number)).collect();
         for keys in keys.chunks(CALL_KEYS) {
-            let unlink = self.call(self.home, "unlink", keys, Primary);
+            let unlink = self.keyspace_call(self.home, "unlink", keys, Primary);
             self.store.send(unlink).await?;
         }
         Ok(())
@@ -166,7 +196,7 @@ fn key(tag: &Tag, id: u64, name: &str) -> String {
 pub async fn probe(store: &Arc<RedisStore>, tags: &[Tag]) -> Result<()> {
     // A probe writes only the scratch key, so any set id will do.
     let keyspace = Keyspace::new(store, tags, 0);
-    let probe = |partition| keyspace.call(partition, "probe", &[], Replicated);
+    let probe = |partition| keyspace.keyspace_call(partition, "probe", &[], Replicated);
     keyspace.everywhere(probe).await
 }
 

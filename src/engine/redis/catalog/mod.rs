@@ -1,4 +1,6 @@
-//! The store's record of itself: its sets, the keys that belong to each, and its replicas.
+//! The *catalog*, which is the store's record of itself: its settings and sets (`record`), the
+//! store's keys that belong to each set (`keyspace`), and how many replicas an answer waits for
+//! (`store_replicas`).
 
 pub mod keyspace;
 pub mod record;

@@ -10,34 +10,38 @@ use redis::Value;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::redis::net::{RequiredReplicas, ScriptCall};
+use crate::engine::redis::store::client::Consistency::{self, Primary, Replicated};
+use crate::engine::redis::store::client::{RedisStore, parse};
 use crate::engine::redis::store::codec;
 use crate::engine::redis::store::layout::{ALL_KEYS, FORMAT, MAX_PARTITIONS, Tag};
-use crate::engine::redis::store::scripts::Consistency::{self, Primary, Replicated};
-use crate::engine::redis::store::scripts::{RedisStore, Script, parse};
+use crate::engine::redis::store::scripts::Script;
 use crate::model::SetSettings;
 use crate::util::{Millis, millis};
 use crate::{Error, Result};
 
-/// For this long after a replica has taken an empty store for a new one, any replica that knew
-/// earlier data may still mark it. An older store is more likely another deployment's.
+/// For this long after a server has taken an empty store for a new one, any server that knew earlier
+/// data may still mark the store as having lost it. An older store is more likely another
+/// deployment's.
 const OPEN_TO_MARKS: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
 pub struct Catalog {
     revision: String,
+    /// The random id of the store's data.
     pub id: String,
     pub format: u32,
     pub partitions: u16,
     pub replicas: RequiredReplicas,
-    /// When a replica took the empty store for a new one, unless an operator has vouched for that.
+    /// When a server took the empty store for a new one, unless an operator has vouched for that.
     pub begun: Option<Millis>,
-    /// Names the restore that is filling the store.
+    /// The name of the restore that is filling the store, if one is.
     pub restore: Option<String>,
     pub sets: BTreeMap<String, ListedSet>,
     /// The ids of deleted sets whose keys may still be there.
     pub trash: Vec<u64>,
 }
 
+/// A set as the catalog lists it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ListedSet {
     /// Never reused, so a deleted set's keys cannot show in a new set of the same name.
@@ -56,10 +60,14 @@ pub struct CatalogSnapshot {
     confirmed: bool,
 }
 
-/// A field to set or, with an empty value, to delete.
-pub struct Edit(CatalogHash, String, String);
+/// A field of the catalog to set. An empty value deletes the field.
+pub struct Edit {
+    hash: CatalogHash,
+    field: String,
+    value: String,
+}
 
-/// The position among the script's keys.
+/// One of the catalog's hashes, numbered by its position in the `KEYS` of catalog.lua.
 #[derive(Clone, Copy)]
 enum CatalogHash {
     Meta = 2,
@@ -69,39 +77,58 @@ enum CatalogHash {
 }
 
 impl Edit {
-    pub fn meta(field: &str, value: impl ToString) -> Self {
-        Self(CatalogHash::Meta, field.into(), value.to_string())
+    fn set(hash: CatalogHash, field: impl ToString, value: impl ToString) -> Self {
+        Self {
+            hash,
+            field: field.to_string(),
+            value: value.to_string(),
+        }
     }
 
+    fn delete(hash: CatalogHash, field: impl ToString) -> Self {
+        Self::set(hash, field, "")
+    }
+
+    pub fn meta(field: &str, value: impl ToString) -> Self {
+        Self::set(CatalogHash::Meta, field, value)
+    }
+
+    /// Adds a set to the list, or replaces its settings.
     pub fn list(set: &ListedSet) -> Result<Self> {
         let json = serde_json::to_string(set).map_err(|e| Error::Invalid(e.to_string()))?;
-        Ok(Self(CatalogHash::Sets, set.settings.name.clone(), json))
+        Ok(Self::set(CatalogHash::Sets, &set.settings.name, json))
     }
 
+    /// Moves a set from the list to the trash.
     pub fn discard(set: &ListedSet) -> [Self; 2] {
         [
-            Self(CatalogHash::Sets, set.settings.name.clone(), String::new()),
-            Self(CatalogHash::Trash, set.id.to_string(), "1".into()),
+            Self::delete(CatalogHash::Sets, &set.settings.name),
+            Self::set(CatalogHash::Trash, set.id, "1"),
         ]
     }
 
+    /// Takes a set whose keys are gone out of the trash.
     pub fn cleared(id: u64) -> Self {
-        Self(CatalogHash::Trash, id.to_string(), String::new())
+        Self::delete(CatalogHash::Trash, id)
     }
 
     pub fn replicas(required: &RequiredReplicas) -> [Self; 2] {
-        let more = (required.more.iter()).map(|(node, count)| format!("{node}={count}"));
+        let more: Vec<String> = required
+            .more
+            .iter()
+            .map(|(node, count)| format!("{node}={count}"))
+            .collect();
         [
             Self::meta("replicas", required.least),
-            Self::meta("more-replicas", Vec::from_iter(more).join(" ")),
+            Self::meta("more-replicas", more.join(" ")),
         ]
     }
 
-    /// The operator knows of any loss, so the store is not marked, now or later.
+    /// Records that the operator knows of any loss, so that the store is not marked, now or later.
     pub fn vouch() -> [Self; 2] {
         [
-            Self(CatalogHash::Lost, "id".into(), String::new()),
-            Self::meta("begun", ""),
+            Self::delete(CatalogHash::Lost, "id"),
+            Self::delete(CatalogHash::Meta, "begun"),
         ]
     }
 }
@@ -112,32 +139,34 @@ fn call(store: &RedisStore, op: &str, consistency: Consistency) -> ScriptCall {
     store.call(Script::Catalog, &tag, &keys, op, consistency)
 }
 
-/// Applies the edits if the catalog is still `from`. Nobody acts on them before [`Catalog::read`]
-/// has seen them reach the store's replicas.
+/// Applies the edits if the catalog is still `from`, and returns whether it did. Nobody acts on the
+/// edits before [`Catalog::read`] has seen them reach the store's replicas.
 pub async fn commit(store: &RedisStore, from: Option<&Catalog>, edits: &[Edit]) -> Result<bool> {
     let revision = from.map_or("", |catalog| &catalog.revision);
     let mut commit = call(store, "commit", Primary).with((revision, store.unique()));
-    for Edit(hash, field, value) in edits {
+    for Edit { hash, field, value } in edits {
         commit = commit.with((*hash as u32, field, value));
     }
     store.ask(commit).await
 }
 
-/// Returns whether the number of replicas is held where an operator set it, and then holds it for
-/// `span` from now.
+/// Returns whether a server holds the number of replicas where an operator set it. With a `span`,
+/// also holds it for that long from now.
 pub async fn hold_replicas(store: &RedisStore, span: Option<Duration>) -> Result<bool> {
     let hold = call(store, "hold", Primary).with(span.map(millis));
     store.ask(hold).await
 }
 
-/// Marks the store as having lost the data with this id, so that no replica starts on it. Every
+/// Marks the store as having lost the data with this id, so that no server starts on it. Every
 /// read that finds the data gone tries again, so a failure here needs no report of its own.
 pub async fn mark_lost(store: &RedisStore, id: &str) {
-    if !store.is_replaced.load(Relaxed) {
-        let mark = call(store, "mark", Primary).with((id, millis(OPEN_TO_MARKS)));
-        if store.ask(mark).await == Ok(false) {
-            store.is_replaced.store(true, Relaxed);
-        }
+    if store.is_replaced.load(Relaxed) {
+        return;
+    }
+    let mark = call(store, "mark", Primary).with((id, millis(OPEN_TO_MARKS)));
+    let marked: Result<bool> = store.ask(mark).await;
+    if marked == Ok(false) {
+        store.is_replaced.store(true, Relaxed);
     }
 }
 
@@ -157,38 +186,51 @@ pub fn lost_list() -> Error {
 }
 
 impl CatalogSnapshot {
-    /// The primary's state, whichever data it holds, without waiting for its replicas. Writes nothing.
+    /// Reads the primary's state, whichever data it holds. This writes nothing, and does not wait for
+    /// replicas.
     pub async fn of(store: &RedisStore) -> Result<Self> {
         Self::fetch(store, None, Primary).await
     }
 
-    /// Whether a new catalog would replace nothing: there is none, or only one that a replica began
+    /// Whether a new catalog would replace nothing: there is none, or only one that a server began
     /// before it learned of the loss.
     pub fn is_vacant(&self) -> bool {
-        (self.catalog.as_ref()).is_none_or(|catalog| self.lost.is_some() && catalog.sets.is_empty())
+        match &self.catalog {
+            None => true,
+            Some(catalog) => self.lost.is_some() && catalog.sets.is_empty(),
+        }
     }
 
+    /// The sets are sent and parsed only if the revision differs from that of `known`.
     async fn fetch(
         store: &RedisStore,
         known: Option<&Arc<Catalog>>,
         consistency: Consistency,
     ) -> Result<Self> {
         type Fields = (Millis, bool, String, HashMap<String, String>, Value, Value);
-        let read = call(store, "read", consistency).with(known.map_or("", |known| &known.revision));
-        let (now, is_whole, lost, meta, sets, trash): Fields = store.ask(read).await?;
+        let known_revision = known.map_or("", |known| &known.revision);
+        let read = call(store, "read", consistency).with(known_revision);
+        let (now, is_whole, lost_id, meta, sets, trash): Fields = store.ask(read).await?;
+
         let revision = meta.get("revision");
-        let catalog = match known {
-            _ if meta.is_empty() => None,
-            Some(known) if Some(&known.revision) == revision => Some(known.clone()),
-            _ => Some(Arc::new(Catalog::parse(&meta, sets, trash)?)),
+        let catalog = if meta.is_empty() {
+            None
+        } else if let Some(known) = known
+            && Some(&known.revision) == revision
+        {
+            Some(known.clone())
+        } else {
+            Some(Arc::new(Catalog::parse(&meta, sets, trash)?))
         };
         if !is_whole {
             return Err(lost_list());
         }
+
+        // The mark is void once the data has come back.
+        let is_marked = !lost_id.is_empty() && Some(&lost_id) != meta.get("id");
         Ok(Self {
             catalog,
-            // The mark is void once the data has come back.
-            lost: Some(lost).filter(|id| !id.is_empty() && Some(id) != meta.get("id")),
+            lost: if is_marked { Some(lost_id) } else { None },
             now,
             confirmed: meta.get("confirmed") == revision,
         })
@@ -196,18 +238,20 @@ impl CatalogSnapshot {
 }
 
 impl Catalog {
-    /// The catalog that this process serves, as the store's replicas have it too.
+    /// Reads the catalog that this server serves, and makes the router wait for the replicas that it
+    /// requires. A revision that is not yet confirmed is read again, waiting for those replicas.
     pub async fn read(store: &RedisStore, known: Option<&Arc<Self>>) -> Result<Arc<Self>> {
         let mut consistency = Primary;
         loop {
             let snapshot = CatalogSnapshot::fetch(store, known, consistency).await?;
             let catalog = Self::served(store, &snapshot).await?;
-            let has_changed = store.router.require(&catalog.replicas);
+            let requirement_changed = store.router.require(&catalog.replicas);
             if snapshot.confirmed || !catalog.replicas.any() {
                 return Ok(catalog);
             }
-            if consistency == Replicated && !has_changed {
-                // Spares later readers the wait, so they can start while replicas are short.
+            if consistency == Replicated && !requirement_changed {
+                // Record the confirmation, so that later readers need not wait, and a server can
+                // start while replicas are missing.
                 let confirm = call(store, "confirm", Primary).with(&catalog.revision);
                 store.send(confirm).await?;
                 return Ok(catalog);
@@ -216,7 +260,8 @@ impl Catalog {
         }
     }
 
-    /// Fails, and marks the store, if the snapshot shows that this process's data is gone.
+    /// The snapshot's catalog, if it is the one that this server serves. If that data is gone, this
+    /// marks the store and fails.
     pub async fn served(store: &RedisStore, snapshot: &CatalogSnapshot) -> Result<Arc<Self>> {
         let id = store.id.get().expect("set before any set is opened");
         match (&snapshot.catalog, &snapshot.lost) {
@@ -249,31 +294,38 @@ impl Catalog {
                  {FORMAT}: run a newer firstseen"
             )));
         }
-        let listed = |(name, json): (String, String)| match serde_json::from_str(&json) {
-            Ok(listed) => Ok((name, listed)),
-            Err(_) => Err(codec::damaged()),
+
+        let partitions = match u16::try_from(number("partitions")?) {
+            Ok(partitions @ 1..=MAX_PARTITIONS) => partitions,
+            _ => return Err(codec::damaged()),
         };
-        let node_and_count = |text: &str| {
-            let (node, count) = text.split_once('=')?;
-            Some((node.to_owned(), count.parse().ok()?))
-        };
-        let more = meta.get("more-replicas").into_iter();
-        let more = more.flat_map(|list| list.split(' ')).map(node_and_count);
-        let sets = parse::<HashMap<String, String>>(sets)?.into_iter();
-        let partitions = u16::try_from(number("partitions")?).ok();
+        let mut more = BTreeMap::new();
+        if let Some(list) = meta.get("more-replicas") {
+            for item in list.split(' ') {
+                let (node, count) = item.split_once('=').ok_or_else(codec::damaged)?;
+                more.insert(
+                    node.to_owned(),
+                    count.parse().map_err(|_| codec::damaged())?,
+                );
+            }
+        }
+        let mut listed = BTreeMap::new();
+        for (name, json) in parse::<HashMap<String, String>>(sets)? {
+            let set = serde_json::from_str(&json).map_err(|_| codec::damaged())?;
+            listed.insert(name, set);
+        }
         Ok(Self {
             revision: field("revision")?.clone(),
             id: field("id")?.clone(),
             format,
-            partitions: (partitions.filter(|count| (1..=MAX_PARTITIONS).contains(count)))
-                .ok_or_else(codec::damaged)?,
+            partitions,
             replicas: RequiredReplicas {
                 least: number("replicas")?,
-                more: more.collect::<Option<_>>().ok_or_else(codec::damaged)?,
+                more,
             },
             begun: meta.get("begun").and_then(|time| time.parse().ok()),
             restore: meta.get("restore").cloned(),
-            sets: sets.map(listed).collect::<Result<_>>()?,
+            sets: listed,
             trash: parse::<HashMap<u64, u8>>(trash)?.into_keys().collect(),
         })
     }

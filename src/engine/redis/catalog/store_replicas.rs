@@ -16,8 +16,9 @@ use super::record::{self, Catalog, CatalogSnapshot, Edit};
 use crate::Result;
 use crate::engine::StoreReplicas;
 use crate::engine::redis::net::{CountedPrimary, RequiredReplicas};
+use crate::engine::redis::store::client::{Consistency, RedisStore};
 use crate::engine::redis::store::layout::Tag;
-use crate::engine::redis::store::scripts::{Consistency, RedisStore, Script};
+use crate::engine::redis::store::scripts::Script;
 
 pub const COUNT_EVERY: Duration = Duration::from_secs(2);
 

@@ -22,30 +22,41 @@ pub async fn save_filter(partitions: Arc<Partitions>) -> Result<()> {
     let mut chunks = ChunkStream::of(partitions.clone());
     blocking(move || {
         let mirror = &partitions.mirror;
-        let saved = mirror.filter.save(mirror.nonce(), &mut chunks);
-        (saved.and_then(|_| chunks.flush())).map_err(|e| Error::Unavailable(e.to_string()))
+        let unavailable = |error: io::Error| Error::Unavailable(error.to_string());
+        mirror
+            .filter
+            .save(mirror.nonce(), &mut chunks)
+            .map_err(unavailable)?;
+        chunks.flush().map_err(unavailable)
     })
     .await
 }
 
-/// Loads in the background, if a saved filter fits the fences. Call it after `status::read` has
-/// recorded them and before the set is served, so that no key is added in between.
+/// Starts to load the saved filter in the background, if it matches the fences. Call this after
+/// `status::read` has recorded the fences and before the set is served, so that no key is added in
+/// between.
 pub async fn start_loading_filter(partitions: Arc<Partitions>) -> Result<()> {
-    let (mirror, mut chunks) = (
-        partitions.mirror.clone(),
-        ChunkStream::of(partitions.clone()),
-    );
+    let mirror = partitions.mirror.clone();
+    let mut chunks = ChunkStream::of(partitions.clone());
     let (mut rebuild, mut chunks) = blocking(move || {
         let rebuild = mirror.filter.begin_load(mirror.nonce(), &mut chunks)?;
         Ok((rebuild, chunks))
     })
     .await?;
-    let (set, mirror) = (partitions.name.clone(), partitions.mirror.clone());
+
+    let set = partitions.name.clone();
+    let mirror = partitions.mirror.clone();
     partitions.filter_task.start(async move {
-        let loading = blocking(move || rebuild.load(&mut chunks).map(|()| rebuild));
-        match loading.await.map(|rebuild| mirror.finish(rebuild)) {
-            Ok(true) => tracing::info!(set, "loaded the saved filter"),
-            Ok(false) => {}
+        let loading = blocking(move || {
+            rebuild.load(&mut chunks)?;
+            Ok(rebuild)
+        });
+        match loading.await {
+            Ok(rebuild) => {
+                if mirror.finish(rebuild) {
+                    tracing::info!(set, "loaded the saved filter");
+                }
+            }
             Err(why) => tracing::warn!(set, "{why}"),
         }
     });
@@ -56,6 +67,7 @@ pub async fn start_loading_filter(partitions: Arc<Partitions>) -> Result<()> {
 struct ChunkStream {
     partitions: Arc<Partitions>,
     runtime: Handle,
+    /// The number of the next chunk to load or save.
     next: u32,
     chunk: Cursor<Vec<u8>>,
 }
@@ -77,10 +89,9 @@ impl Read for ChunkStream {
             if self.partitions.filter_task.is_stopped() {
                 return Err(io::Error::other("the set is closing"));
             }
-            let chunk = self
-                .runtime
-                .block_on(self.partitions.keyspace.load_chunk(self.next));
-            self.chunk = Cursor::new(chunk.map_err(io::Error::other)?);
+            let loading = self.partitions.keyspace.load_chunk(self.next);
+            let chunk = self.runtime.block_on(loading).map_err(io::Error::other)?;
+            self.chunk = Cursor::new(chunk);
             self.next += 1;
         }
         self.chunk.read(into)
@@ -92,8 +103,8 @@ impl Write for ChunkStream {
         if self.chunk.get_ref().len() == CHUNK_BYTES {
             self.flush()?;
         }
-        let room = CHUNK_BYTES - self.chunk.get_ref().len();
-        self.chunk.write(&bytes[..bytes.len().min(room)])
+        let unfilled = CHUNK_BYTES - self.chunk.get_ref().len();
+        self.chunk.write(&bytes[..bytes.len().min(unfilled)])
     }
 
     fn flush(&mut self) -> io::Result<()> {

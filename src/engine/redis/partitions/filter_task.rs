@@ -6,11 +6,14 @@ use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
 #[derive(Default)]
-pub struct FilterTask(Mutex<TaskState>);
+pub struct FilterTask {
+    state: Mutex<TaskState>,
+}
 
 #[derive(Default)]
 struct TaskState {
     task: Option<JoinHandle<()>>,
+    /// How long the last scan took.
     last_scan: Duration,
     stopped: bool,
 }
@@ -23,32 +26,35 @@ impl TaskState {
 
 impl FilterTask {
     pub fn is_busy(&self) -> bool {
-        self.0.lock().is_busy()
+        self.state.lock().is_busy()
     }
 
-    /// Does nothing while other work runs.
+    /// Spawns `work`, unless earlier work still runs or the task has been stopped.
     pub fn start(&self, work: impl Future<Output = ()> + Send + 'static) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         if !state.stopped && !state.is_busy() {
             state.task = Some(tokio::spawn(work));
         }
     }
 
     pub fn last_scan(&self) -> Duration {
-        self.0.lock().last_scan
+        self.state.lock().last_scan
     }
 
     pub fn note_scan(&self, took: Duration) {
-        self.0.lock().last_scan = took;
+        self.state.lock().last_scan = took;
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.0.lock().stopped
+        self.state.lock().stopped
     }
 
+    /// Aborts the present work, and refuses any more.
     pub fn stop(&self) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.stopped = true;
-        state.task.iter().for_each(JoinHandle::abort);
+        if let Some(task) = &state.task {
+            task.abort();
+        }
     }
 }

@@ -10,8 +10,8 @@ use crate::engine::redis::catalog::keyspace::Keyspace;
 use crate::engine::redis::catalog::record::{Catalog, ListedSet};
 use crate::engine::redis::context::Context;
 use crate::engine::redis::net::{ScriptCall, ScriptReply};
-use crate::engine::redis::store::scripts::Consistency::{self, Replicated};
-use crate::engine::redis::store::scripts::parse;
+use crate::engine::redis::store::client::Consistency::{self, Replicated};
+use crate::engine::redis::store::client::parse;
 use crate::filter::LiveFilter;
 use crate::{Error, Result};
 
@@ -25,18 +25,16 @@ pub struct Partitions {
 }
 
 impl Partitions {
-    pub fn new(context: &Arc<Context>, ListedSet { id, settings }: &ListedSet) -> Self {
+    pub fn new(context: &Arc<Context>, listed: &ListedSet) -> Self {
+        let ListedSet { id, settings } = listed;
         let filter =
             LiveFilter::incomplete(settings.filter_spec(), settings.rules.seed, &context.budget);
+        let mirror = Mirror::new(filter, settings.rules.clone(), context.tags.len());
         Self {
             name: settings.name.clone(),
             context: context.clone(),
             keyspace: Keyspace::new(&context.store, &context.tags, *id),
-            mirror: Arc::new(Mirror::new(
-                filter,
-                settings.rules.clone(),
-                context.tags.len(),
-            )),
+            mirror: Arc::new(mirror),
             filter_task: FilterTask::default(),
         }
     }
@@ -66,6 +64,11 @@ impl Partitions {
         mut call: ScriptCall,
         effect: Effect,
     ) -> Result<ScriptReply> {
+        debug_assert_eq!(
+            call.slot,
+            self.keyspace.slot_of(partition),
+            "a reply's fences are credited to the partition that was called"
+        );
         let mirror = self.mirror.clone();
         call.observer = Some(Box::new(move |reply, confirmed| {
             mirror.observe(partition, &effect, reply, confirmed);
@@ -74,7 +77,8 @@ impl Partitions {
             value,
             connection_id,
         } = self.keyspace.store.send(call).await?;
-        let (_, _, value): (u64, u64, Value) = self.unless_gone(value).await?;
+        let (_fence_before, _fence_after, value): (u64, u64, Value) =
+            self.parse_unless_gone(value).await?;
         Ok(ScriptReply {
             value,
             connection_id,
@@ -88,9 +92,11 @@ impl Partitions {
 
     /// Like `send`, for a call that removes rows. Returns how many live keys were removed.
     pub async fn send_removal(&self, partition: usize, call: ScriptCall) -> Result<u64> {
-        let effect = Effect::Removal(self.mirror.swaps());
+        let effect = Effect::Removal {
+            swaps: self.mirror.swaps(),
+        };
         let reply = self.send(partition, call, effect).await?;
-        let (live, _): (u64, Value) = parse(reply.value)?;
+        let (live, _removed_keys): (u64, Value) = parse(reply.value)?;
         Ok(live)
     }
 
@@ -103,17 +109,19 @@ impl Partitions {
     ) -> Result<T> {
         let call = self.keyspace.leases_call(op, consistency).with(arguments);
         let reply = self.keyspace.store.send(call).await?;
-        self.unless_gone(reply.value).await
+        self.parse_unless_gone(reply.value).await
     }
 
-    /// Parses a reply, unless state.lua gave it in place of the operation's.
-    async fn unless_gone<T: FromRedisValue>(&self, value: Value) -> Result<T> {
+    /// Parses an operation's reply. A string in its place is state.lua's report that the partition
+    /// is not whole, which means that the set was deleted or that the store has lost data.
+    async fn parse_unless_gone<T: FromRedisValue>(&self, value: Value) -> Result<T> {
         let Value::BulkString(loss) = value else {
             return parse(value);
         };
         let name = &self.name;
         let catalog = Catalog::read(&self.keyspace.store, None).await?;
-        if (catalog.sets.get(name)).is_none_or(|listed| listed.id != self.keyspace.id) {
+        let listed_id = catalog.sets.get(name).map(|listed| listed.id);
+        if listed_id != Some(self.keyspace.id) {
             return Err(Error::UnknownSet(name.clone()));
         }
         Err(Error::Unavailable(format!(

@@ -1,10 +1,10 @@
 //! Keeps a set's filter in step with the store, or incomplete.
 //!
-//! Each write that adds rows to a partition gives its fence a value never used before, and every
-//! reply carries the fence as the script found it and as it left it. While each reply begins where
-//! the last one ended, this replica has seen every added row. Any other value means a write that it
-//! has not seen (another replica's, or its own whose reply was lost) or one undone by a failover,
-//! and the filter is dropped before that reply reaches its caller.
+//! Each partition has a *fence*: a number that every write that adds rows changes to a value never
+//! used before. Every reply carries the fence as the script found it and as it left it. While each
+//! reply begins where the last one ended, this server has seen every added row. Any other value means
+//! a write that it has not seen (another server's, or its own whose reply was lost) or one undone by
+//! a failover, and the filter is dropped before that reply reaches its caller.
 //!
 //! Removals leave the fence alone: a filter that misses one only says "maybe" too often.
 
@@ -15,6 +15,7 @@ use redis::{FromRedisValue, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::engine::SetCounters;
+use crate::engine::redis::store::codec::claimed;
 use crate::filter::{LiveFilter, Rebuild};
 use crate::model::KeyRules;
 
@@ -27,19 +28,27 @@ pub struct Mirror {
 }
 
 struct MirrorState {
+    /// Each partition's fence after its last reply. `None` before the first reply, and after one
+    /// whose fence was not a number.
     fences: Vec<Option<u64>>,
-    /// The last write that this replica did not see, until a filter is complete again.
+    /// When this server last noticed a write that it had not seen. Cleared when a filter is complete
+    /// again.
     unseen_write: Option<Instant>,
+    /// How often a new filter has replaced the old one.
     swaps: u64,
 }
 
 /// What a call may do to a partition's rows.
 pub enum Effect {
     None,
-    /// The hashes of the keys claimed, in the order sent.
-    Claim(Vec<u64>),
-    /// How often the filter had been replaced when the call was made.
-    Removal(u64),
+    Claim {
+        /// The hashes of the keys, in the order sent.
+        hashes: Vec<u64>,
+    },
+    Removal {
+        /// [`Mirror::swaps`] when the call was made.
+        swaps: u64,
+    },
 }
 
 impl Mirror {
@@ -56,30 +65,40 @@ impl Mirror {
         }
     }
 
-    /// Takes in a reply of a partition. Replies must come in the order in which they were made.
+    /// Updates the filter from a partition's reply. A partition's replies must come in the order in
+    /// which the store made them. `confirmed` says whether the store's replicas have the call.
     pub fn observe(&self, partition: usize, effect: &Effect, reply: &Value, confirmed: bool) {
         let fence = |value| u64::from_redis_value_ref(value).ok();
         let mut state = self.state.lock();
         let Some([before, after, result]) = reply.as_sequence() else {
-            return self.filter.invalidate();
+            // The set is deleted, or the partition has lost data.
+            self.filter.invalidate();
+            return;
         };
+
         let known = std::mem::replace(&mut state.fences[partition], fence(after));
         if known.is_some() && known != fence(before) {
             state.unseen_write = Some(Instant::now());
-            return self.filter.invalidate();
+            self.filter.invalidate();
+            return;
         }
+
         match (effect, result) {
-            (Effect::Claim(hashes), Value::BulkString(answers)) => {
-                let added = hashes.iter().zip(answers).filter(|(_, a)| **a == b'a');
-                let added: Vec<u64> = added.map(|(hash, _)| *hash).collect();
+            (Effect::Claim { hashes }, Value::BulkString(answers)) => {
+                let mut added = Vec::new();
+                for (&hash, &answer) in hashes.iter().zip(answers) {
+                    if answer == claimed::ADDED {
+                        added.push(hash);
+                    }
+                }
                 self.filter.insert(&added);
             }
             // An unconfirmed removal may yet be undone, and a filter swapped in since the call was
             // made may never have held the keys.
-            (Effect::Removal(swaps), result) if confirmed && *swaps == state.swaps => {
-                let removed = <(u64, Vec<Vec<u8>>)>::from_redis_value_ref(result);
-                let keys = removed.map(|(_, keys)| keys).unwrap_or_default();
-                self.filter.remove(&self.hashes(&keys));
+            (Effect::Removal { swaps }, result) if confirmed && *swaps == state.swaps => {
+                let (_live, removed_keys) =
+                    <(u64, Vec<Vec<u8>>)>::from_redis_value_ref(result).unwrap_or_default();
+                self.filter.remove(&self.hashes(&removed_keys));
             }
             _ => {}
         }
@@ -93,7 +112,9 @@ impl Mirror {
         self.state.lock().swaps
     }
 
-    /// Every fence must have been read before the rebuild began.
+    /// Swaps the rebuilt filter in, and returns false if it was invalidated meanwhile. Every fence
+    /// must have been read before the rebuild began. That is not asserted, because a damaged reply
+    /// can erase a fence.
     pub fn finish(&self, rebuild: Rebuild) -> bool {
         let mut state = self.state.lock();
         let finished = self.filter.finish_rebuild(rebuild);
@@ -118,6 +139,7 @@ impl Mirror {
     pub fn nonce(&self) -> u64 {
         let state = self.state.lock();
         let fences = state.fences.iter().flatten();
-        xxh3_64(&fences.flat_map(|f| f.to_be_bytes()).collect::<Vec<_>>())
+        let bytes: Vec<u8> = fences.flat_map(|fence| fence.to_be_bytes()).collect();
+        xxh3_64(&bytes)
     }
 }

@@ -1,7 +1,6 @@
-//! What each partition of a set holds, and the sweep of its expired keys.
+//! What each partition of a set holds.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 
@@ -9,22 +8,20 @@ use super::handle::Partitions;
 use super::leases::OpenLeases;
 use crate::Result;
 use crate::engine::LeaseStats;
+use crate::engine::redis::store::client::Consistency::Primary;
 use crate::engine::redis::store::codec;
-use crate::engine::redis::store::scripts::CALL_KEYS;
-use crate::engine::redis::store::scripts::Consistency::Primary;
 use crate::model::Holder;
 
-/// How long one caller sweeps before it leaves the rest to the next.
-const SWEEP_TIME: Duration = Duration::from_millis(500);
-
-pub struct SetStatus(Vec<PartitionStatus>);
+pub struct SetStatus {
+    partitions: Vec<PartitionStatus>,
+}
 
 struct PartitionStatus {
     rows: u64,
     has_expired: bool,
     /// Delayed keys whose turn has come.
     due: u64,
-    holders: Vec<(Holder, u64)>,
+    holdings: Vec<Holding>,
 }
 
 /// The unfinished keys of one holder in one partition.
@@ -38,25 +35,28 @@ pub struct Holding {
 impl SetStatus {
     /// Expired rows count until they are swept.
     pub fn rows(&self) -> u64 {
-        self.0.iter().map(|status| status.rows).sum()
+        self.partitions.iter().map(|status| status.rows).sum()
     }
 
     pub fn has_expired(&self) -> bool {
-        self.0.iter().any(|status| status.has_expired)
+        self.partitions.iter().any(|status| status.has_expired)
     }
 
+    pub fn partitions_with_expired(&self) -> Vec<usize> {
+        let all = 0..self.partitions.len();
+        all.filter(|&partition| self.partitions[partition].has_expired)
+            .collect()
+    }
+
+    /// How many delayed keys are due to be queued.
     pub fn due(&self) -> u64 {
-        self.0.iter().map(|status| status.due).sum()
+        self.partitions.iter().map(|status| status.due).sum()
     }
 
     pub fn holdings(&self) -> impl Iterator<Item = Holding> {
-        self.0.iter().enumerate().flat_map(|(partition, status)| {
-            status.holders.iter().map(move |&(holder, keys)| Holding {
-                partition,
-                holder,
-                keys,
-            })
-        })
+        self.partitions
+            .iter()
+            .flat_map(|status| status.holdings.iter().copied())
     }
 
     pub fn lease_stats(&self, leases: &OpenLeases) -> LeaseStats {
@@ -72,53 +72,36 @@ impl SetStatus {
     }
 }
 
-/// Writes nothing, and shows every fence to the mirror.
+/// Reads every partition, and so shows every fence to the mirror. Writes nothing.
 pub async fn read(partitions: &Partitions) -> Result<SetStatus> {
     let asking = (0..partitions.keyspace.partitions())
         .map(|partition| partition_status(partitions, partition));
-    Ok(SetStatus(try_join_all(asking).await?))
+    Ok(SetStatus {
+        partitions: try_join_all(asking).await?,
+    })
 }
 
 async fn partition_status(partitions: &Partitions, partition: usize) -> Result<PartitionStatus> {
     let call = partitions.keyspace.keys_call(partition, "status", Primary);
-    let (rows, has_expired, due, mut holders): (u64, bool, u64, HashMap<String, u64>) =
+    let (rows, has_expired, due, holders): (u64, bool, u64, HashMap<String, u64>) =
         partitions.ask(partition, call).await?;
-    // Those fields count a lease's isolated keys a second time.
-    holders.retain(|holder, _| !holder.ends_with('!'));
-    let holder = |(text, keys): (String, u64)| Ok((codec::read_holder(text.as_bytes())?, keys));
+
+    let mut holdings = Vec::new();
+    for (name, keys) in holders {
+        // The field `LEASE!` counts that lease's isolated keys a second time.
+        if !name.ends_with('!') {
+            let holder = codec::read_holder(name.as_bytes())?;
+            holdings.push(Holding {
+                partition,
+                holder,
+                keys,
+            });
+        }
+    }
     Ok(PartitionStatus {
         rows,
         has_expired,
         due,
-        holders: holders.into_iter().map(holder).collect::<Result<_>>()?,
+        holdings,
     })
-}
-
-/// Sweeps for up to `SWEEP_TIME`, then returns the status, even if the store refuses writes.
-pub async fn after_sweep(partitions: &Partitions) -> Result<SetStatus> {
-    let started = Instant::now();
-    loop {
-        let status = read(partitions).await?;
-        if !status.has_expired()
-            || started.elapsed() > SWEEP_TIME
-            || sweep(partitions, &status).await.is_err()
-        {
-            return Ok(status);
-        }
-    }
-}
-
-/// One step. Partitions go a few at a time, so that claims get through between them.
-async fn sweep(partitions: &Partitions, status: &SetStatus) -> Result<()> {
-    let due = (0..status.0.len()).filter(|&partition| status.0[partition].has_expired);
-    let mut due: Vec<usize> = due.collect();
-    fastrand::shuffle(&mut due);
-    for group in due.chunks(8) {
-        let sweeping = group.iter().map(|&partition| {
-            let call = partitions.call(partition, "sweep");
-            partitions.send_removal(partition, call.with(CALL_KEYS))
-        });
-        try_join_all(sweeping).await?;
-    }
-    Ok(())
 }

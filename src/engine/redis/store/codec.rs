@@ -1,4 +1,5 @@
-//! The values that the scripts keep. Numbers are big-endian.
+//! The values that the scripts keep: a *row* for each key, an *entry* for each unfinished key, and a
+//! *receipt* for each reclaim that can be retried. Numbers are big-endian, and sizes are in bytes.
 //!
 //! ```text
 //! row      retry id (8), first seen (6), then expiry (6) if there is one
@@ -12,16 +13,61 @@
 //! ```
 
 use bytes::{Buf, BufMut};
+use redis::{FromRedisValue, ParsingError, Value};
 
 use crate::model::{Holder, RetryId, Row, Unfinished, UnfinishedKey};
 use crate::util::Millis;
 use crate::{Error, Result};
 
-/// A key, its row and its entry, as the scripts give them. Empty stands for none.
-pub type Described = (Vec<u8>, Vec<u8>, Vec<u8>);
+const TIME_BYTES: usize = 6;
+const HOLDER_BYTES: usize = 16;
 
+/// The lengths of a row without a version, and without and with an expiry.
+const SHORT_ROW: usize = 8 + TIME_BYTES;
+const EXPIRING_ROW: usize = SHORT_ROW + TIME_BYTES;
+/// Where the version starts, in a row that has one.
+const VERSION_START: usize = EXPIRING_ROW + TIME_BYTES;
+
+/// The largest time, which stands for no expiry.
 const NEVER: Millis = (1 << 48) - 1;
+/// The bit of an entry's attempts that says that a history follows.
 const HAS_HISTORY: u32 = 1 << 31;
+
+// Versions are UTF-8, which never has either of these bytes.
+const NO_VERSION: &[u8] = b"\xff";
+pub const ANY_VERSION: &[u8] = b"\xfe";
+
+/// The letters in the reply to a claim, one for each key. Any other letter means that the key is new
+/// to this request although it had a row.
+pub mod claimed {
+    /// The key had no row, and now has one.
+    pub const ADDED: u8 = b'a';
+    pub const CHANGED: u8 = b'c';
+    pub const DUPLICATE: u8 = b'd';
+}
+
+/// A key with its encoded row and entry, as the scripts exchange them. Empty stands for none.
+pub struct Described {
+    pub key: Vec<u8>,
+    pub row: Vec<u8>,
+    pub entry: Vec<u8>,
+}
+
+impl Described {
+    /// The key as it is handed out, unless it has expired or is absent. It is spelled as `key` if
+    /// its entry has no spelling.
+    pub fn to_unfinished_key(&self, key: &[u8]) -> Result<Option<UnfinishedKey>> {
+        let state = read_entry(&self.entry)?;
+        Ok(read_row(&self.row)?.map(|row| UnfinishedKey::new(key, row, state)))
+    }
+}
+
+impl FromRedisValue for Described {
+    fn from_redis_value(value: Value) -> Result<Self, ParsingError> {
+        let (key, row, entry) = FromRedisValue::from_redis_value(value)?;
+        Ok(Self { key, row, entry })
+    }
+}
 
 pub fn damaged() -> Error {
     Error::Unavailable(
@@ -44,31 +90,29 @@ pub fn read_holder(text: &[u8]) -> Result<Holder> {
     Ok(Holder::from_stored(stored))
 }
 
-/// A version as the scripts take it. Versions are UTF-8, which never has this byte or the next.
+/// A version as the scripts take it.
 pub fn version(version: Option<&str>) -> &[u8] {
-    version.map_or(b"\xff", str::as_bytes)
+    version.map_or(NO_VERSION, str::as_bytes)
 }
 
-pub const ANY_VERSION: &[u8] = b"\xfe";
-
-/// The length of a row's version.
+/// The length of a row's version, or zero if it has none.
 pub fn version_bytes(row: &[u8]) -> usize {
-    row.len().saturating_sub(26)
+    row.len().saturating_sub(VERSION_START)
 }
 
 pub fn time(time: Millis) -> Vec<u8> {
-    time.min(NEVER).to_be_bytes()[2..].into()
+    let bytes = time.min(NEVER).to_be_bytes();
+    bytes[bytes.len() - TIME_BYTES..].into()
 }
 
 pub fn row(row: &Row) -> Vec<u8> {
     let mut bytes = [&retry_id(row.retry_id)[..], &time(row.first_seen)].concat();
-    match &row.version {
-        None => bytes.extend(row.expires_at.into_iter().flat_map(time)),
-        Some(version) => {
-            bytes.extend(time(row.expires_at.unwrap_or(NEVER)));
-            bytes.extend(time(row.changed_at.unwrap_or(0)));
-            bytes.extend(version.as_bytes());
-        }
+    if let Some(version) = &row.version {
+        bytes.extend(time(row.expires_at.unwrap_or(NEVER)));
+        bytes.extend(time(row.changed_at.unwrap_or(0)));
+        bytes.extend(version.as_bytes());
+    } else if let Some(expires_at) = row.expires_at {
+        bytes.extend(time(expires_at));
     }
     bytes
 }
@@ -76,16 +120,25 @@ pub fn row(row: &Row) -> Vec<u8> {
 pub fn read_row(mut bytes: &[u8]) -> Result<Option<Row>> {
     let has_version = match bytes.len() {
         0 => return Ok(None),
-        14 | 20 => false,
-        26.. => true,
+        SHORT_ROW | EXPIRING_ROW => false,
+        VERSION_START.. => true,
         _ => return Err(damaged()),
     };
+    let retry_id = RetryId::from_stored(bytes.get_u64());
+    let first_seen = bytes.get_uint(TIME_BYTES);
+    let expires_at = bytes.try_get_uint(TIME_BYTES).ok();
+    let changed_at = bytes.try_get_uint(TIME_BYTES).ok();
+    let version = if has_version {
+        Some(text(bytes)?.into())
+    } else {
+        None
+    };
     Ok(Some(Row {
-        retry_id: RetryId::from_stored(bytes.get_u64()),
-        first_seen: bytes.get_uint(6),
-        expires_at: bytes.try_get_uint(6).ok().filter(|&time| time != NEVER),
-        changed_at: bytes.try_get_uint(6).ok().filter(|&time| time != 0),
-        version: Some(text(bytes)?).filter(|_| has_version).map(Box::from),
+        retry_id,
+        first_seen,
+        expires_at: expires_at.filter(|&time| time != NEVER),
+        changed_at: changed_at.filter(|&time| time != 0),
+        version,
     }))
 }
 
@@ -114,38 +167,59 @@ pub fn read_entry(mut bytes: &[u8]) -> Result<Option<Unfinished>> {
         return Ok(None);
     }
     let rest = &mut bytes;
-    let holder = read_holder(take(rest, 16)?)?;
+    let holder = read_holder(take(rest, HOLDER_BYTES)?)?;
     let attempts = take(rest, 4)?.get_u32();
-    let (mut turn, mut lapses, mut last_lease, mut reason) = (0, 0, 0, "");
-    if attempts & HAS_HISTORY != 0 {
-        (turn, lapses) = (take(rest, 6)?.get_uint(6), take(rest, 1)?[0]);
-        last_lease = read_holder(take(rest, 16)?)?.to_stored();
-        let length = take(rest, 2)?.get_u16();
-        reason = text(take(rest, length.into())?)?;
-    }
-    let mut key = Unfinished::new(holder, &take_sized(rest)?, text(rest)?);
-    (key.turn, key.attempts) = (turn, attempts & !HAS_HISTORY);
-    key.set_history(lapses, last_lease, reason);
+    let history = if attempts & HAS_HISTORY != 0 {
+        History::take(rest)?
+    } else {
+        History::default()
+    };
+    let spelling = take_sized(rest)?;
+    let payload = text(rest)?;
+
+    let mut key = Unfinished::new(holder, &spelling, payload);
+    key.turn = history.turn;
+    key.attempts = attempts & !HAS_HISTORY;
+    key.set_history(history.lapses, history.last_lease, history.reason);
     Ok(Some(key))
 }
 
-/// A described key, unless it has expired or is absent. It is given as `key` if it has no spelling.
-pub fn read_work(key: &[u8], (_, row, entry): &Described) -> Result<Option<UnfinishedKey>> {
-    let state = read_entry(entry)?;
-    Ok(read_row(row)?.map(|row| UnfinishedKey::new(key, row, state)))
+/// The optional part of an entry. Zero and empty stand for none.
+#[derive(Default)]
+struct History<'a> {
+    turn: Millis,
+    lapses: u8,
+    last_lease: u64,
+    reason: &'a str,
+}
+
+impl<'a> History<'a> {
+    fn take(bytes: &mut &'a [u8]) -> Result<Self> {
+        let turn = take(bytes, TIME_BYTES)?.get_uint(TIME_BYTES);
+        let lapses = take(bytes, 1)?.get_u8();
+        let last_lease = read_holder(take(bytes, HOLDER_BYTES)?)?.to_stored();
+        let reason_bytes = take(bytes, 2)?.get_u16();
+        let reason = text(take(bytes, reason_bytes.into())?)?;
+        Ok(Self {
+            turn,
+            lapses,
+            last_lease,
+            reason,
+        })
+    }
 }
 
 /// The keys that one reclaim has taken or is about to take.
 #[derive(Debug, Default, PartialEq)]
 pub struct Receipt {
-    /// No key will be added.
+    /// Whether the list is final.
     pub sealed: bool,
     pub candidates: Vec<Candidate>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Candidate {
-    /// Its turn in the queue; `None` once it is taken.
+    /// The key's turn in the queue; `None` once the key is taken.
     pub turn: Option<Millis>,
     pub key: Vec<u8>,
     pub spelling: Option<Vec<u8>>,
@@ -174,10 +248,16 @@ impl Receipt {
         let mut candidates = Vec::new();
         while !bytes.is_empty() {
             let turn = bytes.try_get_u64().map_err(|_| damaged())?;
+            let key = take_sized(&mut bytes)?;
+            let spelling = take_sized(&mut bytes)?;
             candidates.push(Candidate {
                 turn: turn.checked_sub(1),
-                key: take_sized(&mut bytes)?,
-                spelling: Some(take_sized(&mut bytes)?).filter(|text| !text.is_empty()),
+                key,
+                spelling: if spelling.is_empty() {
+                    None
+                } else {
+                    Some(spelling)
+                },
             });
         }
         Ok(Self { sealed, candidates })

@@ -1,48 +1,25 @@
-//! What a caller reports about unfinished keys, and the list of those that are set aside.
-
-use std::ops::Range;
+//! What a caller reports about unfinished keys: that they are done, have failed, or should be tried
+//! again.
 
 use futures_util::future::try_join_all;
 use redis::ToRedisArgs;
 
 use crate::engine::redis::partitions::handle::Partitions;
-use crate::engine::redis::partitions::{leases, status};
-use crate::engine::redis::store::codec::{self, Described};
-use crate::engine::redis::store::scripts::CALL_KEYS;
-use crate::engine::redis::store::scripts::Consistency::{Primary, Replicated};
+use crate::engine::redis::partitions::leases;
+use crate::engine::redis::store::client::Consistency::Replicated;
+use crate::engine::redis::store::client::NO_ARGUMENTS;
+use crate::engine::redis::store::codec;
 use crate::engine::set_aside::{self, Cause};
-use crate::engine::{MAX_WORK_BYTES, SetAsidePage};
-use crate::lsm::keys::successor;
-use crate::model::{Failure, Holder, KeyBatch, LeaseId};
+use crate::model::{Failure, KeyBatch, LeaseId};
 use crate::util::millis;
 use crate::{Error, Result};
 
-/// Runs an operation that takes keys with their expected versions, and counts those it changed.
-pub async fn change(
-    partitions: &Partitions,
-    op: &str,
-    terms: impl ToRedisArgs,
-    keys: &KeyBatch,
-) -> Result<u64> {
-    let sent = Vec::from_iter(keys.expected_versions());
-    let hashes = sent.iter().map(|&(index, _)| keys.hashes()[index]);
-    let pieces = partitions.keyspace.split(hashes.enumerate());
-    let changing = pieces.iter().map(async |(partition, places)| {
-        let pair = |&at: &usize| {
-            let (index, expected) = sent[at];
-            (
-                keys.key(index),
-                expected.map_or(codec::ANY_VERSION, codec::version),
-            )
-        };
-        let arguments = (&terms, Vec::from_iter(places.iter().map(pair)));
-        let (changed, set_aside) = partitions
-            .ask_work(*partition, op, arguments, Replicated)
-            .await?;
-        set_aside::log(&partitions.name, set_aside, Cause::Failure);
-        Ok::<u64, Error>(changed)
-    });
-    Ok(try_join_all(changing).await?.iter().sum())
+pub async fn ack(partitions: &Partitions, keys: &KeyBatch) -> Result<u64> {
+    change(partitions, "ack", NO_ARGUMENTS, keys).await
+}
+
+pub async fn requeue(partitions: &Partitions, keys: &KeyBatch) -> Result<u64> {
+    change(partitions, "requeue", NO_ARGUMENTS, keys).await
 }
 
 pub async fn fail(
@@ -51,67 +28,47 @@ pub async fn fail(
     lease: LeaseId,
     failure: Failure,
 ) -> Result<u64> {
-    match leases::ttl(partitions, "ttl", lease, Primary).await {
+    match leases::check_live(partitions, lease).await {
+        Ok(()) => {}
         Err(Error::LeaseLapsed) => return Ok(0),
-        ttl => ttl?,
-    };
+        Err(why) => return Err(why),
+    }
+    // An empty delay means that there is no retry.
     let delay = failure.retry_after.map(|delay| millis(delay).to_string());
-    let terms = (
+    let arguments = (
         lease.to_string(),
         partitions.context.options.max_attempts,
         delay.unwrap_or_default(),
         failure.reason.as_deref().unwrap_or_default(),
     );
-    change(partitions, "fail", terms, keys).await
+    change(partitions, "fail", arguments, keys).await
 }
 
-/// Some of a holder's keys in one partition, counted from the position `from`: at least one if
-/// there are any, and no more once they pass `bytes`.
-pub async fn held(
+/// Runs an operation that takes `first_arguments` and then keys with their expected versions.
+/// Returns how many keys it changed.
+async fn change(
     partitions: &Partitions,
-    (partition, holder): (usize, Holder),
-    from: &[u8],
-    range: Range<usize>,
-    bytes: usize,
-) -> Result<Vec<Described>> {
-    let arguments = (codec::holder(holder), from, range.start, range.len(), bytes);
-    partitions
-        .ask_work(partition, "held", arguments, Primary)
-        .await
-}
+    op: &str,
+    first_arguments: impl ToRedisArgs,
+    keys: &KeyBatch,
+) -> Result<u64> {
+    // The pieces index this list, not the batch: a key may be in it with several versions.
+    let sent = Vec::from_iter(keys.expected_versions());
+    let hashes = sent.iter().map(|&(index, _)| keys.hashes()[index]);
+    let pieces = partitions.keyspace.split(hashes.enumerate());
 
-/// A position is a key after the two bytes of its partition.
-pub async fn set_aside(partitions: &Partitions, from: &[u8], limit: usize) -> Result<SetAsidePage> {
-    let (status, mut page) = (
-        status::after_sweep(partitions).await?,
-        SetAsidePage::default(),
-    );
-    let holdings = status.holdings().filter(|h| h.holder == Holder::SetAside);
-    for partition in Vec::from_iter(holdings.map(|holding| holding.partition)) {
-        let start = (partition as u16).to_be_bytes();
-        let mut next = match from.strip_prefix(&start) {
-            Some(key) => key.to_vec(),
-            None if from < &start[..] => Vec::new(),
-            None => continue,
-        };
-        loop {
-            let (place, wanted) = (
-                (partition, Holder::SetAside),
-                CALL_KEYS.min(limit.saturating_add(1)),
-            );
-            let found = held(partitions, place, &next, 0..wanted, MAX_WORK_BYTES).await?;
-            let Some((last, ..)) = found.last() else {
-                break;
-            };
-            next = successor(last);
-            for described in &found {
-                if let Some(key) = codec::read_work(&described.0, described)?
-                    && !page.push(&[&start, &described.0[..]].concat(), key, limit)
-                {
-                    return Ok(page);
-                }
-            }
-        }
-    }
-    Ok(page)
+    let key_and_version = |&at: &usize| {
+        let (index, expected) = sent[at];
+        let version = expected.map_or(codec::ANY_VERSION, codec::version);
+        (keys.key(index), version)
+    };
+    let changing = pieces.iter().map(async |piece| {
+        let pairs: Vec<_> = piece.indexes.iter().map(key_and_version).collect();
+        let (changed, set_aside): (u64, u64) = partitions
+            .ask_work(piece.partition, op, (&first_arguments, pairs), Replicated)
+            .await?;
+        set_aside::log(&partitions.name, set_aside, Cause::Failure);
+        Ok::<u64, Error>(changed)
+    });
+    Ok(try_join_all(changing).await?.iter().sum())
 }

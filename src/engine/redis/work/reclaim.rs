@@ -1,225 +1,172 @@
 //! Hands queued keys to a lease.
 //!
 //! A reclaim spans partitions, so it cannot be one atomic step. It writes the keys that it means to
-//! take into its receipt first, then takes them, and seals the receipt when it has enough or finds
-//! no more. Every step can be repeated, so a retry at any replica finishes the same work and gives
+//! take into its *receipt* first, then takes them, and seals the receipt when it has enough or finds
+//! no more. Every step can be repeated, so a retry at any server finishes the same work and gives
 //! the same answer.
 
 use std::collections::HashSet;
 
 use futures_util::future::try_join_all;
 
-use super::{outcomes, refill};
+use super::candidates::{self, Wanted};
 use crate::engine::redis::catalog::keyspace::by_index;
 use crate::engine::redis::partitions::handle::Partitions;
+use crate::engine::redis::store::client::Consistency::Replicated;
 use crate::engine::redis::store::codec::{self, Candidate, Described, Receipt};
-use crate::engine::redis::store::scripts::CALL_KEYS;
-use crate::engine::redis::store::scripts::Consistency::Replicated;
-use crate::model::{Holder, LeaseId, MAX_LAPSES, Reclaim, RetryId, UnfinishedKey, reclaim_quotas};
+use crate::model::{LeaseId, Reclaim, RetryId, UnfinishedKey};
 use crate::{Error, Result};
 
+/// A first try that meets no other worker goes round twice: once to list candidates, and once to take
+/// them and seal the receipt.
 pub async fn reclaim(partitions: &Partitions, request: Reclaim) -> Result<Vec<UnfinishedKey>> {
-    let Reclaim { lease, limit, .. } = request;
-    let unique = || RetryId::of([&partitions.context.store.unique().to_be_bytes()[..]]);
-    let owner = request.retry_id.unwrap_or_else(unique);
-    // Replaces the receipt if it still is `expected`, and returns it as it is then.
-    let swap_receipt = async |expected: &[u8], replacement: &[u8]| {
-        let arguments = (lease.to_string(), owner.0.get(), expected, replacement);
-        let swap = partitions.ask_leases("swap_receipt", arguments, Replicated);
-        let (live, receipt): (bool, Vec<u8>) = swap.await?;
-        live.then_some(receipt).ok_or(Error::LeaseLapsed)
-    };
-    let mut stored = swap_receipt(b"", b"").await?;
-    loop {
-        let receipt = Receipt::decode(&stored)?;
-        let wanted = receipt.candidates.len();
-        let (mut candidates, work) = take(partitions, lease, owner, receipt.candidates).await?;
-        if receipt.sealed {
-            return Ok(work);
-        }
-        let bytes: usize = work.iter().map(UnfinishedKey::bytes).sum();
-        let keys = limit.saturating_sub(work.len());
-        let bytes = partitions
-            .context
-            .options
-            .reclaim_bytes()
-            .saturating_sub(bytes);
-        let is_contended = work.len() < wanted;
-        let mut more = find(partitions, lease, keys, bytes, is_contended).await?;
-        // A key that moves while the queues are read can be found twice.
-        let mut listed = HashSet::<_>::from_iter(candidates.iter().map(|taken| taken.key.clone()));
-        more.retain(|candidate| listed.insert(candidate.key.clone()));
+    let reclaimer = Reclaimer::new(partitions, &request);
 
+    // 1. Check the lease, and read the receipt. It is empty unless this is a retry.
+    let mut stored = reclaimer.read_receipt().await?;
+    loop {
+        // 2. Take the keys that the receipt lists. Other workers may have been faster for some.
+        let receipt = Receipt::decode(&stored)?;
+        let listed = receipt.candidates.len();
+        let owned = reclaimer.take(receipt.candidates).await?;
+        if receipt.sealed {
+            return Ok(owned.answer);
+        }
+
+        // 3. Look in the queues for as many keys as are still wanted.
+        let more = reclaimer.find_more(&owned, listed).await?;
+
+        // 4. Add them to the receipt, or seal it if there are none. If another try of this request
+        //    has changed the receipt meanwhile, go on from that one instead.
         let sealed = more.is_empty();
-        candidates.append(&mut more);
+        let mut candidates = owned.candidates;
+        candidates.extend(more);
         let next = Receipt { sealed, candidates }.encode();
-        stored = match request.retry_id {
-            Some(_) => swap_receipt(&stored, &next).await?,
-            None => next.clone(),
-        };
+        stored = reclaimer.save_receipt(&stored, &next).await?;
         if sealed && stored == next {
-            return Ok(work);
+            return Ok(owned.answer);
         }
     }
 }
 
-/// Takes the candidates that nobody else has, and returns all that `owner` now owns.
-async fn take(
-    partitions: &Partitions,
+/// One try of one reclaim.
+struct Reclaimer<'a> {
+    partitions: &'a Partitions,
     lease: LeaseId,
-    owner: RetryId,
+    limit: usize,
+    /// Names the receipt, and is written to the row of each key that is taken. A request that has no
+    /// retry id gets one that is never used again.
+    retry_id: RetryId,
+    can_be_retried: bool,
+}
+
+/// The keys that a reclaim has taken and still owns, in the same order in both lists.
+#[derive(Default)]
+struct Owned {
     candidates: Vec<Candidate>,
-) -> Result<(Vec<Candidate>, Vec<UnfinishedKey>)> {
-    let hash = |candidate: &Candidate| partitions.mirror.rules.hash(&candidate.key);
-    let pieces = partitions
-        .keyspace
-        .split(candidates.iter().map(hash).enumerate());
-    let retry_id = codec::retry_id(Some(owner));
-    let taking = pieces.iter().map(|(partition, indexes)| {
-        let pair = |&index: &usize| {
+    answer: Vec<UnfinishedKey>,
+}
+
+impl<'a> Reclaimer<'a> {
+    fn new(partitions: &'a Partitions, request: &Reclaim) -> Self {
+        let unique = || RetryId::of([&partitions.context.store.unique().to_be_bytes()[..]]);
+        Self {
+            partitions,
+            lease: request.lease,
+            limit: request.limit,
+            retry_id: request.retry_id.unwrap_or_else(unique),
+            can_be_retried: request.retry_id.is_some(),
+        }
+    }
+
+    /// Fails with `LeaseLapsed`.
+    async fn read_receipt(&self) -> Result<Vec<u8>> {
+        self.swap_receipt(b"", b"").await
+    }
+
+    /// Like `swap_receipt`, but a request that cannot be retried stores nothing.
+    async fn save_receipt(&self, expected: &[u8], replacement: &[u8]) -> Result<Vec<u8>> {
+        if !self.can_be_retried {
+            return Ok(replacement.to_vec());
+        }
+        self.swap_receipt(expected, replacement).await
+    }
+
+    /// Replaces the receipt if it still is `expected`, and returns it as it is then.
+    async fn swap_receipt(&self, expected: &[u8], replacement: &[u8]) -> Result<Vec<u8>> {
+        let arguments = (
+            self.lease.to_string(),
+            self.retry_id.0.get(),
+            expected,
+            replacement,
+        );
+        let (is_live, receipt): (bool, Vec<u8>) = self
+            .partitions
+            .ask_leases("swap_receipt", arguments, Replicated)
+            .await?;
+        if !is_live {
+            return Err(Error::LeaseLapsed);
+        }
+        Ok(receipt)
+    }
+
+    /// Takes the candidates that are still queued. Returns those, and any that this reclaim took
+    /// earlier and still owns.
+    async fn take(&self, candidates: Vec<Candidate>) -> Result<Owned> {
+        let partitions = self.partitions;
+        let hash = |candidate: &Candidate| partitions.mirror.rules.hash(&candidate.key);
+        let pieces = partitions
+            .keyspace
+            .split(candidates.iter().map(hash).enumerate());
+
+        let retry_id = codec::retry_id(Some(self.retry_id));
+        let key_and_turn = |&index: &usize| {
             let Candidate { key, turn, .. } = &candidates[index];
             (key, turn.map(codec::time).unwrap_or_default())
         };
-        let arguments = (
-            lease.to_string(),
-            &retry_id[..],
-            Vec::from_iter(indexes.iter().map(pair)),
-        );
-        partitions.ask_work::<Vec<Described>>(*partition, "take", arguments, Replicated)
-    });
-    let mut taken = vec![None; candidates.len()];
-    for (index, described) in by_index(&pieces, try_join_all(taking).await?) {
-        taken[index] = codec::read_work(&candidates[index].as_first_sent(), &described)?;
-    }
-    let owned = candidates.into_iter().zip(taken);
-    let owned = owned.filter_map(|(candidate, work)| {
-        Some((
-            Candidate {
-                turn: None,
-                ..candidate
-            },
-            work?,
-        ))
-    });
-    Ok(owned.unzip())
-}
+        let taking = pieces.iter().map(|piece| {
+            let pairs: Vec<_> = piece.indexes.iter().map(key_and_turn).collect();
+            let arguments = (self.lease.to_string(), &retry_id[..], pairs);
+            partitions.ask_work::<Vec<Described>>(piece.partition, "take", arguments, Replicated)
+        });
+        let replies = try_join_all(taking).await?;
 
-/// Up to `keys` keys that the lease may take next, stopping once they pass `bytes`.
-async fn find(
-    partitions: &Partitions,
-    lease: LeaseId,
-    keys: usize,
-    bytes: usize,
-    is_contended: bool,
-) -> Result<Vec<Candidate>> {
-    if keys == 0 || bytes == 0 {
-        return Ok(Vec::new());
-    }
-    loop {
-        let has_more = refill::step(partitions).await? == refill::Emptied::NotAll;
-        let (shares, queued) = plan(partitions, lease, keys).await?;
-        if has_more && queued < keys as u64 {
-            continue;
+        // Put the replies back in the receipt's order, so that a retry gives the same answer.
+        let mut taken = vec![None; candidates.len()];
+        for (index, described) in by_index(&pieces, replies) {
+            taken[index] = described.to_unfinished_key(&candidates[index].as_first_sent())?;
         }
-        let each = bytes / shares.len().max(1);
-        let reading = shares
-            .iter()
-            .map(|share| share.read(partitions, each, is_contended));
-        let (mut found, mut size) = (Vec::new(), 0);
-        for (candidate, bytes_of_it) in try_join_all(reading).await?.into_iter().flatten() {
-            if size >= bytes {
-                break;
+        let mut owned = Owned::default();
+        for (mut candidate, key) in candidates.into_iter().zip(taken) {
+            if let Some(key) = key {
+                candidate.turn = None;
+                owned.candidates.push(candidate);
+                owned.answer.push(key);
             }
-            size += bytes_of_it;
-            found.push(candidate);
         }
-        // An empty answer says that there is nothing to take, so a lost race must not cause one.
-        if !found.is_empty() || shares.is_empty() {
-            return Ok(found);
-        }
+        Ok(owned)
     }
-}
 
-/// How many keys to take from one queue of one partition.
-struct QueueShare {
-    queue: (usize, Holder),
-    keys: usize,
-    waiting: usize,
-}
-
-impl QueueShare {
-    /// Its keys, each with roughly its size in an answer, until they pass `bytes`.
-    async fn read(
-        &self,
-        partitions: &Partitions,
-        bytes: usize,
-        is_contended: bool,
-    ) -> Result<Vec<(Candidate, usize)>> {
-        // From a random place, so that workers who have gone for the same keys seldom do so again.
-        // The store walks past the keys that it skips, so the place is near the start.
-        let blocks = (self.waiting.min(4 * CALL_KEYS) / self.keys).max(1);
-        let mut skip = if is_contended {
-            self.keys * fastrand::usize(..blocks)
-        } else {
-            0
+    /// Further candidates, up to the request's limits. `listed` is how many the receipt had.
+    async fn find_more(&self, owned: &Owned, listed: usize) -> Result<Vec<Candidate>> {
+        let most_bytes = self.partitions.context.options.reclaim_bytes();
+        let owned_bytes = owned.answer.iter().map(UnfinishedKey::bytes).sum();
+        // Both can be over their limit: the last key may pass the bytes, and the receipt comes from
+        // the store.
+        let wanted = Wanted {
+            keys: self.limit.saturating_sub(owned.answer.len()),
+            bytes: most_bytes.saturating_sub(owned_bytes),
+            is_contended: owned.answer.len() < listed,
         };
-        let (mut found, mut size, mut from) = (Vec::new(), 0, Vec::new());
-        loop {
-            let range = skip..skip + CALL_KEYS.min(self.keys - found.len());
-            let page = outcomes::held(partitions, self.queue, &from, range, bytes - size).await?;
-            let is_last = page.is_empty();
-            for (key, row, entry) in page {
-                let entry = codec::read_entry(&entry)?.ok_or_else(codec::damaged)?;
-                let (spelling, payload) = entry.stored_parts();
-                let bytes_of_it =
-                    key.len().max(spelling.len()) + payload.len() + codec::version_bytes(&row);
-                (size, skip) = (size + bytes_of_it, 0);
-                from = [&codec::time(entry.turn), &key, &[0][..]].concat();
-                let (turn, spelling) = (Some(entry.turn), entry.spelling);
-                found.push((
-                    Candidate {
-                        turn,
-                        key,
-                        spelling,
-                    },
-                    bytes_of_it,
-                ));
-            }
-            if is_last || found.len() >= self.keys || size >= bytes {
-                return Ok(found);
-            }
-        }
-    }
-}
+        let mut more = candidates::find(self.partitions, self.lease, wanted).await?;
 
-/// Also returns how many keys are queued.
-async fn plan(
-    partitions: &Partitions,
-    lease: LeaseId,
-    limit: usize,
-) -> Result<(Vec<QueueShare>, u64)> {
-    let queues = (0..=MAX_LAPSES).map(|lapses| codec::holder(Holder::Queue(lapses)));
-    let holders = Vec::from_iter(queues.chain([lease.to_string(), format!("{lease}!")]));
-    let counts = refill::survey(partitions, &holders).await?;
-    let [held, isolated] = [2, 1].map(|back| refill::total(&counts, holders.len() - back));
-    let limit = if isolated > 0 { 0 } else { limit };
-    let mut order = Vec::from_iter(counts.iter().enumerate());
-    fastrand::shuffle(&mut order);
-    let mut shares = Vec::new();
-    let waiting = |lapses: u8| refill::total(&counts, lapses.into());
-    for (lapses, mut wanted) in reclaim_quotas(limit, held, waiting) {
-        for &(partition, counts) in &order {
-            let waiting = counts
-                .get(usize::from(lapses))
-                .map_or(0, |&keys| keys as usize);
-            let (queue, keys) = ((partition, Holder::Queue(lapses)), wanted.min(waiting));
-            shares.extend((keys > 0).then_some(QueueShare {
-                queue,
-                keys,
-                waiting,
-            }));
-            wanted -= keys;
-        }
+        // A key that moves while the queues are read can be found twice.
+        let mut seen: HashSet<_> = owned
+            .candidates
+            .iter()
+            .map(|taken| taken.key.clone())
+            .collect();
+        more.retain(|candidate| seen.insert(candidate.key.clone()));
+        Ok(more)
     }
-    Ok((shares, (0..=MAX_LAPSES).map(waiting).sum()))
 }
