@@ -11,8 +11,9 @@ pub struct SetCounters {
     filter_negatives: AtomicU64,
     cache_hits: AtomicU64,
     store_reads: AtomicU64,
-    /// Absent keys put to the present filter, and those among them that it let through.
+    /// The absent keys that the present filter was asked about.
     absent: AtomicU64,
+    /// Those among them to which it said "maybe".
     let_through: AtomicU64,
 }
 
@@ -23,13 +24,14 @@ impl SetCounters {
         add(&self.claimed_duplicate, sent - new);
     }
 
-    /// A complete filter said "no" to some absent keys, and let others through.
+    /// Counts the absent keys to which a complete filter said "no", and those that it let through.
     pub fn filtered(&self, negatives: usize, false_positives: usize) {
         add(&self.filter_negatives, negatives);
         add(&self.absent, negatives + false_positives);
         add(&self.let_through, false_positives);
     }
 
+    /// Counts the keys that the filter could not answer for, by where they were looked up.
     pub fn confirmed(&self, cache_hits: usize, store_reads: usize) {
         add(&self.cache_hits, cache_hits);
         add(&self.store_reads, store_reads);
@@ -42,12 +44,18 @@ impl SetCounters {
     }
 
     pub fn traffic(&self) -> Traffic {
-        let (let_through, absent) = (self.let_through.load(Relaxed), self.absent.load(Relaxed));
+        let let_through = self.let_through.load(Relaxed);
+        let absent = self.absent.load(Relaxed);
+        // The two counters are not read at one instant, so their ratio can pass 1.
+        let observed_fpr = match absent {
+            0 => None,
+            _ => Some((let_through as f64 / absent as f64).min(1.0)),
+        };
         let cache_hits = self.cache_hits.load(Relaxed);
         Traffic {
             claimed_new: self.claimed_new.load(Relaxed),
             claimed_duplicate: self.claimed_duplicate.load(Relaxed),
-            observed_fpr: (absent > 0).then(|| (let_through as f64 / absent as f64).min(1.0)),
+            observed_fpr,
             store_reads_saved: self.filter_negatives.load(Relaxed) + cache_hits,
             cache_hits,
             store_reads: self.store_reads.load(Relaxed),

@@ -8,12 +8,15 @@ use crate::model::{DEFAULT_SET, KeyRules, SetSettings};
 use crate::util::Size;
 use crate::{Error, Result};
 
-/// The memory for `drop_params`: this much for each set that there may be, and a base.
+/// The memory for all sets' `drop_params` is a base, and this much for each set that there may be.
 const RULE_BYTES_PER_SET: u64 = 256;
-const RULE_BYTES: u64 = 256 << 10;
+const BASE_RULE_BYTES: u64 = 256 << 10;
 
-/// Fails if a new set does not fit beside those with these rules. `default` always fits, because a
-/// server makes it as it starts.
+/// The memory that a name in `drop_params` takes beyond its text.
+const NAME_OVERHEAD: u64 = 48;
+
+/// Fails if a new set does not fit beside the `present` ones. The set `default` always fits, because
+/// a server creates it as it starts.
 pub fn check_set_fits<'a>(
     new: &'a SetSettings,
     present: impl ExactSizeIterator<Item = &'a KeyRules>,
@@ -27,7 +30,7 @@ pub fn check_set_fits<'a>(
             "the limit of {max_sets} sets is reached: delete some, or raise `max_sets`"
         )));
     }
-    let limit = RULE_BYTES.saturating_add(max_sets.saturating_mul(RULE_BYTES_PER_SET));
+    let limit = BASE_RULE_BYTES.saturating_add(max_sets.saturating_mul(RULE_BYTES_PER_SET));
     let all = present.chain([&new.rules]);
     if rule_bytes(&new.rules) > 0 && all.map(rule_bytes).sum::<u64>() > limit {
         return Err(Error::Conflict(format!(
@@ -41,25 +44,32 @@ pub fn check_set_fits<'a>(
 
 fn rule_bytes(rules: &KeyRules) -> u64 {
     let names = rules.url.drop_params.iter();
-    names.map(|name| name.len() as u64 + 48).sum()
+    names.map(|name| name.len() as u64 + NAME_OVERHEAD).sum()
 }
 
-/// A new set's filter. A size that was asked for must fit now, and otherwise the set gets what
-/// there is room for. `default` is refused only a size that could never fit.
+/// A new set's filter. If its size was asked for, it must fit in the budget now. Otherwise the set
+/// gets as large a filter as the free memory allows. The set `default` is refused only a size that
+/// could never fit.
 pub fn first_filter(settings: &SetSettings, budget: &Arc<MemoryBudget>) -> Result<LiveFilter> {
-    let (spec, seed) = (settings.filter_spec(), settings.rules.seed);
-    LiveFilter::new(spec, seed, budget).or_else(|refusal| {
-        let bytes = Sizing::of(spec)?.layout.bytes;
-        let may_fit_later = settings.name == DEFAULT_SET && bytes <= budget.limit();
-        if settings.filter.is_sized() && !may_fit_later {
-            return Err(refusal);
-        }
-        let filter = LiveFilter::incomplete(spec, seed, budget);
-        if let Some(empty) = filter.begin_rebuild(0) {
-            filter.finish_rebuild(empty);
-        }
-        Ok(filter)
-    })
+    let spec = settings.filter_spec();
+    let seed = settings.rules.seed;
+    let refusal = match LiveFilter::new(spec, seed, budget) {
+        Ok(filter) => return Ok(filter),
+        Err(refusal) => refusal,
+    };
+
+    let bytes = Sizing::of(spec)?.layout.bytes;
+    let may_fit_later = settings.name == DEFAULT_SET && bytes <= budget.limit();
+    if settings.filter.is_sized() && !may_fit_later {
+        return Err(refusal);
+    }
+
+    // A rebuild takes what memory there is, and has nothing to scan in an empty set.
+    let filter = LiveFilter::incomplete(spec, seed, budget);
+    if let Some(empty) = filter.begin_rebuild(0) {
+        filter.finish_rebuild(empty);
+    }
+    Ok(filter)
 }
 
 pub fn too_many_leases(max_leases: u64) -> Error {

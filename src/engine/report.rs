@@ -56,19 +56,21 @@ pub struct LeaseStats {
 }
 
 impl LeaseStats {
-    /// Counts a holder's keys. `is_live` is asked if the holder is a lease.
+    /// Counts a holder's keys. `is_live` is called only if the holder is a lease.
     pub(super) fn count(&mut self, holder: Holder, keys: u64, is_live: impl Fn(LeaseId) -> bool) {
         match holder {
-            Holder::SetAside => return self.set_aside += keys,
-            Holder::Lease(id) if is_live(id) => {}
-            Holder::Delayed => {}
-            Holder::Lease(_) | Holder::Queue(_) => self.reclaimable += keys,
+            Holder::SetAside => self.set_aside += keys,
+            Holder::Delayed => self.unfinished += keys,
+            Holder::Lease(id) if is_live(id) => self.unfinished += keys,
+            Holder::Lease(_) | Holder::Queue(_) => {
+                self.unfinished += keys;
+                self.reclaimable += keys;
+            }
         }
-        self.unfinished += keys;
     }
 }
 
-/// Server-wide gauges. One that a store does not have is zero.
+/// Server-wide gauges. A gauge that does not apply to the store is zero.
 #[derive(Debug, Clone, Default)]
 pub struct EngineStats {
     pub sets: u64,
@@ -88,7 +90,7 @@ pub struct EngineStats {
 /// The replicas of one primary of a shared store.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct StoreReplicas {
-    /// Its address.
+    /// The primary's address.
     pub primary: String,
     pub required: u32,
     pub in_step: u32,

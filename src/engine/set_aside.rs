@@ -3,7 +3,8 @@
 use super::MAX_WORK_BYTES;
 use crate::model::UnfinishedKey;
 
-/// Part of a set's list. A key that stays set aside while the pages are read is on exactly one.
+/// One page of a set's list. A key that stays set aside while the pages are read is on exactly one
+/// page.
 #[derive(Debug, Default)]
 pub struct SetAsidePage {
     pub keys: Vec<UnfinishedKey>,
@@ -14,10 +15,11 @@ pub struct SetAsidePage {
 }
 
 impl SetAsidePage {
-    /// Adds a key, or returns false if the page is full. Positions must ascend.
+    /// Adds a key, or returns false if the page is full. Positions should ascend, but they are read
+    /// from the store, so that is not asserted.
     pub(super) fn push(&mut self, position: &[u8], key: UnfinishedKey, limit: usize) -> bool {
         if self.keys.len() >= limit || self.bytes >= MAX_WORK_BYTES {
-            // It travels in a URL, so it is no longer than it takes to pass the last key.
+            // `next` travels in a URL, so cut it to the shortest prefix that is past the last key.
             let pairs = position.iter().zip(&self.last_position);
             let shared = pairs.take_while(|(a, b)| a == b).count();
             self.next = Some(position.iter().take(shared + 1).copied().collect());
@@ -30,15 +32,19 @@ impl SetAsidePage {
     }
 }
 
-/// Reasons stay out of the log, as a worker may have put a key in one.
+/// Logs that keys were set aside. Their reasons stay out of the log, as a worker may have put a key
+/// in one.
 pub fn log(set: &str, keys: u64, cause: Cause) {
+    if keys == 0 {
+        return;
+    }
     match cause {
-        _ if keys == 0 => {}
         Cause::Failure => tracing::warn!(set, keys, "keys failed and were set aside"),
         Cause::Lapse => tracing::warn!(set, keys, "keys were set aside, as workers died on them"),
     }
 }
 
+/// Why keys were set aside.
 pub enum Cause {
     Failure,
     Lapse,
