@@ -17,8 +17,7 @@ use crate::engine::redis::store::codec::{self, Candidate, Described, Receipt};
 use crate::model::{LeaseId, Reclaim, RetryId, UnfinishedKey};
 use crate::{Error, Result};
 
-/// A first try that meets no other worker goes round twice: once to list candidates, and once to take
-/// them and seal the receipt.
+/// The loop usually runs twice: once to list candidates, and once to take them and seal the receipt.
 pub async fn reclaim(partitions: &Partitions, request: Reclaim) -> Result<Vec<UnfinishedKey>> {
     let reclaimer = Reclaimer::new(partitions, &request);
 

@@ -6,32 +6,40 @@ local function meta(field)
   return call('HGET', META, field)
 end
 
--- An absent list reads as an empty one, and each set would then be made again.
+-- A lost list of sets reads as an empty one, and each set would then be made again. So META records
+-- the list's length.
 local function is_whole()
   return call('HLEN', SETS) >= tonumber(meta('sets') or 0)
 end
 
+-- The sets and the trash are left out if the caller knows this revision.
 function ops.read(known_revision)
-  local is_known = meta('revision') == known_revision
-  return {
-    clock(), is_whole() and 1 or 0, call('HGET', LOST, 'id') or '', call('HGETALL', META),
-    is_known and {} or call('HGETALL', SETS), is_known and {} or call('HGETALL', TRASH),
-  }
+  local sets, trash = {}, {}
+  if meta('revision') ~= known_revision then
+    sets = call('HGETALL', SETS)
+    trash = call('HGETALL', TRASH)
+  end
+  local lost_id = call('HGET', LOST, 'id') or ''
+  return {clock(), is_whole() and 1 or 0, lost_id, call('HGETALL', META), sets, trash}
 end
 
 -- Applies (hash, field, value) triples unless another change came first. An empty value deletes.
 function ops.commit(revision, next_revision)
   if (meta('revision') or '') ~= revision or not is_whole() then return 0 end
-  -- Deleting first lets it through on a store that is full.
-  call('DEL', BEAT)
+  call('DEL', BEAT) -- Lets the writes through on a full store.
   for i = 5, #ARGV, 3 do
     local hash, field, value = KEYS[tonumber(ARGV[i])], ARGV[i + 1], ARGV[i + 2]
-    if value == '' then call('HDEL', hash, field) else call('HSET', hash, field, value) end
+    if value == '' then
+      call('HDEL', hash, field)
+    else
+      call('HSET', hash, field, value)
+    end
   end
   call('HSET', META, 'revision', next_revision, 'sets', call('HLEN', SETS))
   return 1
 end
 
+-- Records that the replicas have this revision, unless it has been replaced.
 function ops.confirm(revision)
   if meta('revision') ~= revision then return 0 end
   call('HDEL', META, 'confirmed')
@@ -40,7 +48,7 @@ function ops.confirm(revision)
 end
 
 -- Marks the store as having lost the data with this id, if it has no catalog or one that was begun
--- within `span`. Returns false if it has any other, which is there by an operator's wish.
+-- within `span`. Returns 0 if it has any other catalog, which an operator must have put there.
 function ops.mark(id, span)
   if meta('revision') and clock() > tonumber(meta('begun') or 0) + span then return 0 end
   call('DEL', BEAT)

@@ -10,64 +10,92 @@ local function strip(keys)
 end
 
 -- `count` keys follow, then a version for each if `versioned`, then an entry for each if they are to
--- be unfinished. The filter said "no" to the first `unseen`, which go straight to a conditional
--- write. One letter for each key comes back: d for a duplicate, a for a row added, c for a change,
--- and n for new to this request though a row was there.
-function ops.claim(next_fence, retry_id, ttl, unseen, count, versioned)
-  ttl, unseen, count = tonumber(ttl), tonumber(unseen), tonumber(count)
+-- be unfinished. The caller's filter has ruled out the first `ruled_out` keys. Each of those goes
+-- straight to a conditional write, and the others are read together first. Both ways decide alike.
+--
+-- One letter for each key comes back: d for a duplicate, a for a row added, c for a change, and n for
+-- a key that is new to this request although it had a row.
+function ops.claim(next_fence, retry_id, ttl, ruled_out, count, versioned)
+  ttl, ruled_out, count = tonumber(ttl), tonumber(ruled_out), tonumber(count)
   versioned = versioned == '1'
-  local first_entry = 8 + (versioned and 2 * count or count)
-  local claimed_at, expiry = packed(now), packed(ttl > 0 and now + ttl or NEVER)
+  -- Key i is ARGV[before_keys + i], and likewise for versions and entries.
+  local before_keys = 8
+  local before_versions = before_keys + count
+  local before_entries = before_versions + (versioned and count or 0)
+
+  local claimed_at = packed(now)
+  local expiry = packed(ttl > 0 and now + ttl or NEVER)
   local plain_row = retry_id .. claimed_at .. (ttl > 0 and expiry or '')
-  local row_start = retry_id .. claimed_at .. expiry .. NO_TIME
+  local row_before_version = retry_id .. claimed_at .. expiry .. NO_TIME
   local deadline = ttl > 0 and digits(now + ttl)
 
-  -- Before any row, so that a script that fails halfway has moved it too.
+  -- The fence moves before any row is written, so that a script that fails halfway has moved it too.
   local function move_fence()
     if fence ~= next_fence then call('HSET', STATE, FENCE, next_fence) end
     fence = next_fence
   end
 
-  local stored = count > unseen and call('HMGET', ROWS, unpack(ARGV, 9 + unseen, 8 + count))
+  local stored
+  if count > ruled_out then
+    stored = call('HMGET', ROWS, unpack(ARGV, before_keys + ruled_out + 1, before_keys + count))
+  end
+
   local answers, rows, replaced = {}, {}, {}
   for i = 1, count do
-    local key, version, old = ARGV[8 + i], versioned and ARGV[8 + count + i], nil
+    local key = ARGV[before_keys + i]
+    local version = versioned and ARGV[before_versions + i]
     if version == NO_VERSION then version = false end
-    if i > unseen then
-      old = stored[i - unseen]
+
+    -- Find the key's old row. A key that was ruled out and has none gets its new row here.
+    local old, is_written = false, false
+    if i > ruled_out then
+      old = stored[i - ruled_out]
     else
       move_fence()
-      local row = version and row_start .. version or plain_row
-      old = call('HSETNX', ROWS, key, row) == 0 and call('HGET', ROWS, key)
+      local row = version and row_before_version .. version or plain_row
+      is_written = call('HSETNX', ROWS, key, row) == 1
+      if not is_written then old = call('HGET', ROWS, key) end
     end
+
     local live = old and is_live(key, old)
     if not live or (version and not has_version(old, version)) then
       move_fence()
-      answers[i] = live and 'c' or old and 'n' or 'a'
       if old then push(replaced, key) end
       if live then
-        push(rows, key, retry_id .. sub(old, 9, 14) .. expiry .. claimed_at .. version)
-      elseif old or i > unseen then
-        push(rows, key, version and row_start .. version or plain_row)
+        answers[i] = 'c'
+        local first_seen = sub(old, 9, 14)
+        push(rows, key, retry_id .. first_seen .. expiry .. claimed_at .. version)
+      else
+        answers[i] = old and 'n' or 'a'
+        if not is_written then
+          push(rows, key, version and row_before_version .. version or plain_row)
+        end
       end
-      local entry = ARGV[first_entry + i]
+
+      local entry = ARGV[before_entries + i]
       if entry then
-        hold(key, has_history(entry) and sub(entry, 1, 20) .. claimed_at .. sub(entry, 27) or entry)
+        -- The turn of a key that is claimed into the queue is the store's time.
+        if has_history(entry) then entry = sub(entry, 1, 20) .. claimed_at .. sub(entry, 27) end
+        hold(key, entry)
       elseif deadline then
         push(deadlines, deadline, key)
       end
     elseif retry_id == NO_RETRY_ID or sub(old, 1, 8) ~= retry_id then
       answers[i] = 'd'
     else
-      answers[i] = #old >= 26 and sub(old, 21, 26) ~= NO_TIME and 'c' or 'n'
+      -- An earlier try of this request wrote the row, so repeat its answer.
+      local was_change = #old >= 26 and sub(old, 21, 26) ~= NO_TIME
+      answers[i] = was_change and 'c' or 'n'
     end
   end
+
   strip(replaced)
   bulk('HSET', ROWS, rows)
   write_entries()
   return table.concat(answers)
 end
 
+-- Keys follow, or none if the caller wants only the fence. Returns y or n for each.
 function ops.check()
   if #ARGV == 2 then return '' end
   local answers = call('HMGET', ROWS, unpack(ARGV, 3))
@@ -81,7 +109,8 @@ end
 
 -- Returns how many of the keys were live, and those that had a row.
 local function remove(keys, only_expired)
-  local live, removed, entries = 0, {}, bulk('HMGET', UNFINISHED, keys)
+  local live, removed = 0, {}
+  local entries = bulk('HMGET', UNFINISHED, keys)
   for i, row in ipairs(bulk('HMGET', ROWS, keys)) do
     local was_live = is_live(keys[i], row, entries[i])
     if row and not (was_live and only_expired) then
@@ -104,11 +133,14 @@ local function expired(count)
   return call('ZRANGEBYSCORE', EXPIRY, 0, digits(now), 'LIMIT', 0, count)
 end
 
--- An unfinished key only leaves the list of deadlines, until it is finished or set aside.
+-- An unfinished key is not removed. It only leaves EXPIRY, and joins it again when it is finished or
+-- set aside.
 function ops.sweep(count)
   return remove(expired(count), true)
 end
 
+-- The number of rows, whether any have expired, the number of delayed keys that are due, and each
+-- holder's number of keys.
 function ops.status()
   local first, last = due_range()
   local due = first and call('ZLEXCOUNT', HELD, first, last) or 0
@@ -124,13 +156,17 @@ end
 -- ones, the live ones `described`, or those that are `unfinished` or `set_aside`. `range` is a glob
 -- pattern for HSCAN, or the upper bound where the store keeps fields in order.
 function ops.page(form, ordered, cursor, range, count)
-  local hash, found = (form == 'unfinished' or form == 'set_aside') and UNFINISHED or ROWS, nil
+  local hash = ROWS
+  if form == 'unfinished' or form == 'set_aside' then hash = UNFINISHED end
+
+  local found
   if ordered == '1' then
     found = call('HRANGEBYLEX', hash, cursor, range, 'LIMIT', 0, count)
     cursor = #found > 0 and '(' .. found[#found - 1] or '0'
   else
     cursor, found = unpack(call('HSCAN', hash, cursor, 'MATCH', range, 'COUNT', count))
   end
+
   local list = {}
   for i = 1, #found, 2 do
     local key, value = found[i], found[i + 1]
@@ -161,4 +197,4 @@ function ops.restore()
   return 0
 end
 
-return reply()
+return run_with_fences()

@@ -1,4 +1,4 @@
--- The room that a set takes in one partition: making it, saving a filter in it, and clearing it.
+-- A set's keys in one partition: creating them, saving a filter beside them, and clearing them.
 local STATE = KEYS[2]
 
 function ops.create(fence)

@@ -29,42 +29,46 @@ local function index_receipt(id, retry_id)
   call('ZADD', RECEIPT_INDEX, 0, string.format('%s:%015.0f:%s', id, number, retry_id))
 end
 
--- The lease's whole time, or nil if it has lapsed.
+-- The full ttl in a value of LEASES, which is DEADLINE TTL. Zero if the lease is absent or has lapsed.
 local function ttl_of(lease)
-  if not lease then return nil end
+  if not lease then return 0 end
   local deadline, ttl = string.match(lease, '(%d+) (%d+)')
-  return now < tonumber(deadline) and tonumber(ttl) or nil
+  if now >= tonumber(deadline) then return 0 end
+  return tonumber(ttl)
 end
 
--- No deadline comes before this. Kvrocks would otherwise walk past all that were ever deleted.
+-- A time that no deadline comes before. Reads of DEADLINES start there, because Kvrocks would
+-- otherwise walk past all deadlines that were ever deleted.
 local function first_deadline()
   return tonumber(call('HGET', STATE, 'first-deadline') or NEVER)
 end
 
--- A replica reads a set's leases whole, so `most` limits them.
-function ops.open(id, ttl, most)
-  if most and call('HLEN', LEASES) >= tonumber(most) then return 0 end
-  if now + ttl < first_deadline() then call('HSET', STATE, 'first-deadline', digits(now + ttl)) end
-  call('HSET', LEASES, id, digits(now + ttl) .. ' ' .. digits(ttl))
-  call('ZADD', DEADLINES, digits(now + ttl), id)
+-- Returns the ttl, or zero if `max_leases` are open. There is a limit because a server reads all of
+-- a set's leases at once.
+function ops.open(id, ttl, max_leases)
+  if max_leases and call('HLEN', LEASES) >= tonumber(max_leases) then return 0 end
+  local deadline = now + ttl
+  if deadline < first_deadline() then call('HSET', STATE, 'first-deadline', digits(deadline)) end
+  call('HSET', LEASES, id, digits(deadline) .. ' ' .. digits(ttl))
+  call('ZADD', DEADLINES, digits(deadline), id)
   return tonumber(ttl)
 end
 
 function ops.ttl(id)
-  return ttl_of(call('HGET', LEASES, id)) or 0
+  return ttl_of(call('HGET', LEASES, id))
 end
 
 function ops.ttls()
   local ttls = bulk('HMGET', LEASES, arguments(3, 1))
-  for i, lease in ipairs(ttls) do ttls[i] = ttl_of(lease) or 0 end
+  for i, lease in ipairs(ttls) do ttls[i] = ttl_of(lease) end
   return ttls
 end
 
 function ops.renew(id)
   local ttl = ops.ttl(id)
-  -- Deleting first lets it through on a store that is full.
-  call('DEL', BEAT)
-  return ttl > 0 and ops.open(id, ttl) or 0
+  call('DEL', BEAT) -- Lets the writes through on a full store.
+  if ttl == 0 then return 0 end
+  return ops.open(id, ttl)
 end
 
 -- Writes the end down, so that no step of a clock can bring the lease back. Returns the number of
@@ -79,8 +83,10 @@ function ops.finish(id, ending)
   return 1 + #receipts
 end
 
+-- Ends up to `count` lapsed leases. It stops early once it has deleted many receipts.
 local function finish_lapsed(count)
-  local from, deleted = digits(first_deadline()), 0
+  local from = digits(first_deadline())
+  local deleted = 0
   for _, id in ipairs(call('ZRANGEBYSCORE', DEADLINES, from, digits(now), 'LIMIT', 0, count)) do
     deleted = deleted + ops.finish(id)
     if deleted > RECEIPTS_PER_LEASE then break end
@@ -126,10 +132,10 @@ function ops.adopt()
   return 0
 end
 
--- Each lease that has not ended, with its whole time, or zero if it has lapsed.
+-- Each lease that has not ended, with its full ttl, or zero if it has lapsed.
 function ops.list()
   local all = call('HGETALL', LEASES)
-  for i = 2, #all, 2 do all[i] = ttl_of(all[i]) or 0 end
+  for i = 2, #all, 2 do all[i] = ttl_of(all[i]) end
   return all
 end
 
@@ -143,6 +149,7 @@ function ops.swap_receipt(id, retry_id, expected, replacement)
   return {1, replacement}
 end
 
+-- A page of (index entry, receipt) pairs, from the entry after `after`.
 function ops.receipts(after)
   local entries = call('ZRANGEBYLEX', RECEIPT_INDEX, '(' .. after, '+', 'LIMIT', 0, 32)
   local page = {}
