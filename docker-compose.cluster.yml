@@ -1,4 +1,4 @@
-# A load balancer, two firstseen replicas, and a Valkey cluster of three primaries with a replica
+# A load balancer, two firstseen servers, and a Valkey cluster of three primaries with a replica
 # each. See docs/scaling.md.
 #
 #   docker compose -f docker-compose.cluster.yml up
