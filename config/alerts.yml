@@ -54,7 +54,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The data has room to grow by less than a fifth. Add room, or remove keys.
+          summary: The data can grow by less than a fifth. Add disk space, or remove keys.
 
       - alert: FirstseenDataDamaged
         expr: firstseen_damaged_blocks > 0
@@ -67,7 +67,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Filters have little room to grow or be rebuilt. Raise total_filter_memory.
+          summary: Filters have little memory left to grow or be rebuilt. Raise total_filter_memory.
 
       # A growing filter may reach twice its target before it is rebuilt.
       - alert: FirstseenFilterRateHigh
