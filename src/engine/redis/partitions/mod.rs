@@ -1,9 +1,10 @@
-//! One set's partitions: how a script reaches them, and the reads that the operations share.
+//! One set's partitions: how a script reaches them (`handle`), what this server learns from the
+//! replies (`mirror`), and the reads and the sweep that several operations share.
 
-pub mod context;
 pub mod filter_task;
 pub mod handle;
 pub mod leases;
 pub mod mirror;
 pub mod scan;
 pub mod status;
+pub mod sweep;
