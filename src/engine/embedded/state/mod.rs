@@ -2,9 +2,12 @@
 //! hot cache. Nothing here writes to the store.
 
 pub mod cache;
+mod conflicts;
 pub mod damage;
 mod engine;
 pub mod holders;
+mod set;
 pub mod time;
 
-pub use engine::{EngineState, LeaseReceipts, QueueState, SetState, decode_settings, read_counts};
+pub use engine::{EngineState, decode_settings, read_counts};
+pub use set::{LeaseReceipts, QueueState, SetState};
