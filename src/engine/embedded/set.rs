@@ -35,9 +35,9 @@ impl KeySet for EmbeddedSet {
         &self.set.counters
     }
 
-    async fn claim(&self, keys: Arc<KeyBatch>, terms: Claim) -> Result<Vec<Verdict>> {
-        let lease = terms.lease();
-        let outcome = claim::claim(self, keys, terms).await;
+    async fn claim(&self, keys: Arc<KeyBatch>, claim: Claim) -> Result<Vec<Verdict>> {
+        let lease = claim.lease();
+        let outcome = claim::claim(self, keys, claim).await;
         match lease {
             Some(lease) => leases::record_lapse(self, lease, outcome).await,
             None => outcome,
@@ -45,10 +45,10 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn check(&self, keys: Arc<KeyBatch>) -> Result<Vec<bool>> {
-        let owners = self.screen(&keys, Need::Claimant).await?.owners;
-        Ok(owners
+        let claimants = self.screen(&keys, Need::Claimant).await?.claimants;
+        Ok(claimants
             .iter()
-            .map(|&owner| owner != Claimant::Nobody)
+            .map(|&claimant| claimant != Claimant::Nobody)
             .collect())
     }
 
@@ -77,7 +77,7 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
-        leases::take_room(&self.engine)?;
+        leases::take_quota(&self.engine)?;
         let id = LeaseId::random()?;
         self.write(Grouping::Grouped, 0, move |txn, set| {
             txn.check_free_disk(0)?;
@@ -116,9 +116,9 @@ impl KeySet for EmbeddedSet {
             .await
     }
 
-    async fn reclaim(&self, terms: Reclaim) -> Result<Vec<UnfinishedKey>> {
-        let work = self.with_queue(move |handle, state| reclaim(handle, state, terms));
-        leases::record_lapse(self, terms.lease, work.await).await
+    async fn reclaim(&self, request: Reclaim) -> Result<Vec<UnfinishedKey>> {
+        let work = self.with_queue(move |handle, state| reclaim(handle, state, request));
+        leases::record_lapse(self, request.lease, work.await).await
     }
 
     async fn set_aside(&self, from: Vec<u8>, limit: usize) -> Result<SetAsidePage> {

@@ -29,19 +29,19 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(300);
 pub struct Loading {
     pub set: Arc<SetState>,
     pub rebuild: Rebuild,
-    pub body: Body,
+    pub body: SavedBody,
     /// Whether it must be given the rows that were written since.
     pub is_bloom: bool,
 }
 
 /// The rest of a file, opened at its first read: thousands may be waiting their turn.
-pub struct Body {
+pub struct SavedBody {
     path: PathBuf,
     start: u64,
     file: Option<BufReader<File>>,
 }
 
-impl Read for Body {
+impl Read for SavedBody {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         if let Some(file) = &mut self.file {
             return file.read(into);
@@ -100,7 +100,7 @@ pub fn begin_loading(engine: &EngineState, dir: &Path) -> Result<(Vec<Loading>, 
         Some(Loading {
             rebuild: rebuild.ok()?,
             set,
-            body: Body { path, start, file },
+            body: SavedBody { path, start, file },
             is_bloom,
         })
     };
@@ -188,7 +188,7 @@ impl Checkpoints {
             .requests
             .largest
             .min(engine.options.requests.in_flight);
-        let has_room = |bytes: u64| {
+        let has_free_disk = |bytes: u64| {
             engine
                 .store
                 .check_free_disk(margin + bytes as usize)
@@ -196,11 +196,11 @@ impl Checkpoints {
         };
         let before = self.saved.len();
         self.saved
-            .retain(|set| checkpoint_bytes(engine, set).is_some() && has_room(0));
+            .retain(|set| checkpoint_bytes(engine, set).is_some() && has_free_disk(0));
         if self.saved.len() < before {
             delete_others(&self.dir, &self.saved);
         }
-        if sets.is_empty() || Instant::now() < self.next_try || !has_room(4 * bytes) {
+        if sets.is_empty() || Instant::now() < self.next_try || !has_free_disk(4 * bytes) {
             return Ok(());
         }
         let is_whole = self.saved.len() == sets.len();

@@ -24,8 +24,13 @@ pub async fn claim(
         handle.set.check_lease(lease, handle.engine.now())?;
     }
     let screen = handle.screen(&keys, Need::Claimant).await?;
-    let mut new = Vec::from_iter(screen.owners.iter().map(|&owner| verdict(owner, &claim)));
-    if !screen.owners.contains(&Claimant::Nobody) {
+    let mut new = Vec::from_iter(
+        screen
+            .claimants
+            .iter()
+            .map(|&claimant| verdict(claimant, &claim)),
+    );
+    if !screen.claimants.contains(&Claimant::Nobody) {
         return Ok(new);
     }
     let payloads = claim.payloads.iter().flatten().map(|payload| payload.len());
@@ -58,7 +63,7 @@ fn take_free_keys(
         txn.engine.time.check_not_behind()?;
     }
     let expires_at = ttl.map(|ttl| txn.now.saturating_add(millis(ttl).max(1)).min(LAST_TIME));
-    let free = (0..keys.len()).filter(|&index| screen.owners[index] == Claimant::Nobody);
+    let free = (0..keys.len()).filter(|&index| screen.claimants[index] == Claimant::Nobody);
     let free = Vec::from_iter(free);
     let conflicts = &txn.engine.conflicts;
     let prefetch = |index: &usize| conflicts.prefetch(keys.hashes()[*index]);
@@ -68,8 +73,8 @@ fn take_free_keys(
         let at = RowKey::in_batch(set, keys, index);
         let old = txn.row(at, screen, index)?;
         let live = old.as_ref().filter(|old| old.is_live(txn.now));
-        let owner = live.map(|live| Claimant::of(&Cached::of(live), keys, index, txn.now));
-        if let Some(winner @ Claimant::Request { .. }) = owner {
+        let claimant = live.map(|live| Claimant::of(&Cached::of(live), keys, index, txn.now));
+        if let Some(winner @ Claimant::Request { .. }) = claimant {
             new[index] = verdict(winner, claim);
             continue;
         }
@@ -90,11 +95,11 @@ fn take_free_keys(
     Ok(())
 }
 
-/// The answer for a key that this try does not take: only the owner's retry hears more than
+/// The answer for a key that this try does not take: only the claimant's retry hears more than
 /// "duplicate".
 #[inline]
-fn verdict(owner: Claimant, claim: &Claim) -> Verdict {
-    match owner {
+fn verdict(claimant: Claimant, claim: &Claim) -> Verdict {
+    match claimant {
         Claimant::Request { retry_id, changed }
             if retry_id.is_some() && retry_id == claim.retry_id =>
         {

@@ -15,7 +15,7 @@ use crate::lsm::keys::successor;
 use crate::model::{BatchBuilder, Holder, KeyBatch, MAX_KEY_BYTES};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Which {
+enum Scope {
     All,
     Expired,
 }
@@ -27,8 +27,8 @@ pub async fn remove(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
         return Ok(0);
     }
     let bytes = keys.memory_bytes();
-    let has_room = handle.engine.store.check_free_disk(2 * bytes).is_ok();
-    let steps = if has_room {
+    let has_free_disk = handle.engine.store.check_free_disk(2 * bytes).is_ok();
+    let steps = if has_free_disk {
         1
     } else {
         bytes.div_ceil(STEP_BYTES)
@@ -42,7 +42,7 @@ pub async fn remove(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
                 set,
                 (&keys, &screen),
                 start..start + step_keys,
-                Which::All,
+                Scope::All,
             )
         };
         removed += handle.write(Grouping::Grouped, bytes, job).await?;
@@ -53,7 +53,7 @@ pub async fn remove(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
 /// Returns how many of the rows were live.
 pub fn remove_prefix(handle: &EmbeddedSet, prefix: &[u8]) -> Result<u64> {
     let rows = schema::row_key(handle.set.id, prefix);
-    remove_listed(handle, &rows, PREFIX_LEN, Which::All, || Ok(()))
+    remove_listed(handle, &rows, PREFIX_LEN, Scope::All, || Ok(()))
 }
 
 /// An error of `check_running` ends the work.
@@ -66,7 +66,7 @@ pub fn remove_expired_set_aside(
         handle,
         &entries,
         entries.len(),
-        Which::Expired,
+        Scope::Expired,
         check_running,
     )
     .map(drop)
@@ -77,7 +77,7 @@ fn remove_listed(
     handle: &EmbeddedSet,
     prefix: &[u8],
     key_start: usize,
-    which: Which,
+    scope: Scope,
     check_running: impl Fn() -> Result<()>,
 ) -> Result<u64> {
     let (mut from, mut removed) = (prefix.to_vec(), 0);
@@ -109,7 +109,7 @@ fn remove_listed(
             handle.screen_blocking(&keys, Need::Row)?
         };
         removed += handle.write_blocking(Grouping::Grouped, move |txn, set| {
-            delete(txn, set, (&keys, &screen), 0..keys.len(), which)
+            delete(txn, set, (&keys, &screen), 0..keys.len(), scope)
         })?;
         if is_last {
             return Ok(removed);
@@ -122,7 +122,7 @@ fn delete(
     set: &Arc<SetState>,
     (keys, screen): (&KeyBatch, &Screen),
     indexes: Range<usize>,
-    which: Which,
+    scope: Scope,
 ) -> Result<u64> {
     let mut removed = 0;
     for (index, _) in screen.rows().filter(|row| indexes.contains(&row.0)) {
@@ -131,7 +131,7 @@ fn delete(
             continue;
         };
         let live = old.is_live(txn.now);
-        if which == Which::All || !old.is_live(txn.engine.time.trusted()) {
+        if scope == Scope::All || !old.is_live(txn.engine.time.trusted()) {
             txn.write_row(at, Some(&old), None);
             removed += u64::from(live);
         }

@@ -33,7 +33,7 @@ pub enum Claimant {
 }
 
 impl Claimant {
-    /// The owner of a key of a batch, given what is stored for it.
+    /// The claimant of a key of a batch, given what is stored for it.
     #[inline]
     pub fn of(cached: &Cached<'_>, keys: &KeyBatch, index: usize, now: Millis) -> Self {
         if cached.expires_at <= now || keys.changes(index, cached.version.as_deref()) {
@@ -51,7 +51,7 @@ pub struct Screen {
     pub settled: u64,
     pub now: Millis,
     /// For each key of the batch.
-    pub owners: Vec<Claimant>,
+    pub claimants: Vec<Claimant>,
     need: Need,
     /// By ascending index, the rows that the store gave and that are needed, expired ones too.
     rows: Vec<(u32, StoredRow)>,
@@ -90,7 +90,7 @@ impl Screen {
         Self {
             settled,
             now,
-            owners: vec![Claimant::Nobody; keys],
+            claimants: vec![Claimant::Nobody; keys],
             need,
             rows: Vec::new(),
             unread: Vec::new(),
@@ -120,7 +120,7 @@ impl Screen {
         set.check_exists()
     }
 
-    /// The row of a key that has no owner, or of any key if rows are needed.
+    /// The row of a key that has no claimant, or of any key if rows are needed.
     pub fn row(&self, index: usize) -> Option<StoredRow> {
         let found = self.rows.binary_search_by_key(&(index as u32), |row| row.0);
         found.ok().map(|at| self.rows[at].1.clone())
@@ -138,9 +138,9 @@ impl Screen {
             keys.hashes(),
             |index| keys.key(index),
             |index, hit| {
-                // A key with no owner is about to be claimed again, and that needs its whole row.
-                self.owners[index] = Claimant::of(&hit.cached, keys, index, self.now);
-                if self.owners[index] != Claimant::Nobody {
+                // A key with no claimant is about to be claimed again, and that needs its whole row.
+                self.claimants[index] = Claimant::of(&hit.cached, keys, index, self.now);
+                if self.claimants[index] != Claimant::Nobody {
                     hits += 1;
                     fading.extend(hit.fading.then(|| (index, hit.cached.into_owned())));
                 }
@@ -152,7 +152,7 @@ impl Screen {
 
     fn ask_filter(&mut self, set: &SetState, keys: &KeyBatch, hits: usize) {
         let missed =
-            || (0..keys.len() as u32).filter(|&i| self.owners[i as usize] == Claimant::Nobody);
+            || (0..keys.len() as u32).filter(|&i| self.claimants[i as usize] == Claimant::Nobody);
         let maybe = match hits {
             0 => set.filter.contains(keys.hashes()),
             _ => {
@@ -184,9 +184,9 @@ impl Screen {
             let unread = read_rows(&*snapshot, set.id, wanted, reach, |nth, stored| {
                 let index = step[nth] as usize;
                 let cached = Cached::of(&stored);
-                self.owners[index] = Claimant::of(&cached, keys, index, self.now);
+                self.claimants[index] = Claimant::of(&cached, keys, index, self.now);
                 self.false_positives -= 1;
-                if self.need == Need::Claimant && self.owners[index] != Claimant::Nobody {
+                if self.need == Need::Claimant && self.claimants[index] != Claimant::Nobody {
                     let is_kept = !is_cold || fastrand::u8(..).is_multiple_of(COLD_KEYS_PER_FILL);
                     fills.extend(is_kept.then(|| (index, cached.into_owned())));
                 } else {

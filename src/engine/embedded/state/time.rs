@@ -51,11 +51,11 @@ impl Jump {
 
 pub struct Time {
     clock: Arc<dyn Clock>,
-    state: RwLock<State>,
+    state: RwLock<ClockState>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct State {
+struct ClockState {
     /// The steady clock and the system's when they were last compared, and the least that the time
     /// could be then.
     steady: Millis,
@@ -82,13 +82,13 @@ impl Time {
             .as_deref()
             .map(Jump::decode)
             .transpose()?;
-        let mut state = State {
+        let mut state = ClockState {
             jump: stored_jump.map(|Jump { from, to }| Jump {
                 from: from.max(folded_through),
                 to,
             }),
             stored_jump,
-            ..State::default()
+            ..ClockState::default()
         };
         state.compare(&*clock, last_commit);
         let state = state.into();
@@ -160,7 +160,7 @@ impl Time {
         batch: &mut WriteBatch,
         commit: impl FnOnce(&WriteBatch) -> Result<()>,
     ) -> Result<()> {
-        let State {
+        let ClockState {
             jump, stored_jump, ..
         } = *self.state.read();
         if jump == stored_jump {
@@ -174,7 +174,7 @@ impl Time {
     }
 }
 
-impl State {
+impl ClockState {
     /// The time, and what the system's clock would say had it not been set since.
     #[inline]
     fn read(&self, clock: &dyn Clock) -> (Millis, Millis) {
@@ -255,7 +255,7 @@ mod tests {
 
     fn started_after(last_commit: Millis) -> (Time, Arc<Settable>) {
         let clock = Arc::new(Settable(START.into(), 0.into()));
-        let mut state = State::default();
+        let mut state = ClockState::default();
         state.compare(&*clock, last_commit);
         let time = Time {
             clock: clock.clone(),

@@ -18,12 +18,12 @@ pub const STEP_KEYS: usize = 1000;
 
 pub struct WorkBatch {
     pub reader: SetReader,
-    read: StepKeys,
-    most_bytes: usize,
+    read: PendingKeys,
+    max_bytes: usize,
 }
 
 /// What a step has read. It holds no snapshot, which would keep old tables while it waits its turn.
-pub struct StepKeys {
+pub struct PendingKeys {
     /// They are as of every transaction up to this number.
     settled: u64,
     keys: Vec<(Vec<u8>, StoredRow, Unfinished)>,
@@ -39,15 +39,15 @@ pub struct Scanned {
 }
 
 impl WorkBatch {
-    pub fn begin(handle: &EmbeddedSet, most_bytes: usize) -> Result<Self> {
+    pub fn begin(handle: &EmbeddedSet, max_bytes: usize) -> Result<Self> {
         Ok(Self {
-            read: StepKeys {
+            read: PendingKeys {
                 settled: handle.engine.conflicts.settled(),
                 keys: Vec::new(),
                 bytes: 0,
             },
             reader: handle.reader()?,
-            most_bytes,
+            max_bytes,
         })
     }
 
@@ -56,8 +56,8 @@ impl WorkBatch {
     }
 
     /// Whether it has fewer than `most` keys, and room for more.
-    pub fn has_room(&self, most: usize) -> bool {
-        self.read.keys.len() < most && self.read.bytes < self.most_bytes
+    pub fn has_capacity(&self, most: usize) -> bool {
+        self.read.keys.len() < most && self.read.bytes < self.max_bytes
     }
 
     /// Adds a key if `holder` has it.
@@ -87,12 +87,12 @@ impl WorkBatch {
             let entry = entry?;
             let is_whole = entry.unfinished.turn > until;
             let surely_fits =
-                self.key_count() + unread.len() < most && self.read.bytes + bytes < self.most_bytes;
+                self.key_count() + unread.len() < most && self.read.bytes + bytes < self.max_bytes;
             if is_whole || !surely_fits || unread.len() == READ_ROWS {
                 self.push_all(std::mem::take(&mut unread))?;
                 bytes = 0;
             }
-            if is_whole || !self.has_room(most) {
+            if is_whole || !self.has_capacity(most) {
                 let position = entry.position().into();
                 return Ok(Scanned { position, is_whole });
             }
@@ -133,7 +133,7 @@ impl WorkBatch {
         self.read.keys.push((key, stored, unfinished));
     }
 
-    pub fn finish(self) -> StepKeys {
+    pub fn finish(self) -> PendingKeys {
         self.read
     }
 }
@@ -143,7 +143,7 @@ fn entry_bytes(key: &[u8], unfinished: &Unfinished) -> usize {
     key.len() + spelling.len() + payload.len() + 64
 }
 
-impl StepKeys {
+impl PendingKeys {
     /// Passes each key that still has the same holder to `change`, and writes it if that returns
     /// true. Returns how many were written, and how many of those are set aside.
     pub fn write(

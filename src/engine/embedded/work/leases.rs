@@ -18,15 +18,15 @@ const END_STEP: usize = 1000;
 
 /// Takes the room for one more lease. The sets' leases are counted only when the room that the last
 /// count found is used up.
-pub fn take_room(engine: &EngineState) -> Result<()> {
-    let mut room = engine.lease_quota.lock();
+pub fn take_quota(engine: &EngineState) -> Result<()> {
+    let mut quota = engine.lease_quota.lock();
     let most = engine.options.max_leases;
-    if *room == 0 {
+    if *quota == 0 {
         let sets = engine.all_sets();
         let leases = sets.iter().map(|set| set.holders.lock().lease_count());
-        *room = most.saturating_sub(leases.sum());
+        *quota = most.saturating_sub(leases.sum());
     }
-    *room = room.checked_sub(1).ok_or_else(|| too_many_leases(most))?;
+    *quota = quota.checked_sub(1).ok_or_else(|| too_many_leases(most))?;
     Ok(())
 }
 

@@ -110,7 +110,7 @@ fn change_held(
                 step.add(keys.key(index), holder)?;
             }
             versions.push(version.map(|version| version.map(Box::<str>::from)));
-            if !step.has_room(STEP_KEYS) {
+            if !step.has_capacity(STEP_KEYS) {
                 break;
             }
         }

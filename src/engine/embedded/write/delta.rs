@@ -33,14 +33,14 @@ impl TxnDelta {
     }
 
     #[inline]
-    pub fn count(&mut self, stored: &StoredRow, delta: i64) {
-        self.counts.rows = self.counts.rows.saturating_add_signed(delta);
+    pub fn count(&mut self, stored: &StoredRow, change: i64) {
+        self.counts.rows = self.counts.rows.saturating_add_signed(change);
         if let Some(time) = stored.expiry() {
-            self.count_expiry(time, delta);
+            self.count_expiry(time, change);
         }
         if let Some(Place { holder, turn }) = stored.place {
-            *self.held.entry(holder).or_default() += delta;
-            if delta > 0 && holder.has_turns() {
+            *self.held.entry(holder).or_default() += change;
+            if change > 0 && holder.has_turns() {
                 let first = self.first_turns.entry(holder).or_insert(turn);
                 *first = turn.min(*first);
             }
@@ -48,15 +48,15 @@ impl TxnDelta {
     }
 
     #[inline]
-    pub fn count_expiry(&mut self, time: Millis, delta: i64) {
+    pub fn count_expiry(&mut self, time: Millis, change: i64) {
         let count = if time <= self.counts.folded_through {
             &mut self.counts.expired
         } else {
-            *self.expiring_at.entry(time).or_default() += delta;
+            *self.expiring_at.entry(time).or_default() += change;
             self.counts.next_expiry = self.counts.next_expiry.min(time);
             &mut self.counts.expiring
         };
-        *count = count.saturating_add_signed(delta);
+        *count = count.saturating_add_signed(change);
     }
 
     /// Removals reach the filter after inserts, whatever their order here. So a key that is deleted

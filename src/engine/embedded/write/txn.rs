@@ -32,7 +32,7 @@ pub struct Txn<'a> {
     indexed: usize,
     /// Where a row is encoded.
     row_bytes: Vec<u8>,
-    changes: Vec<TxnDelta>,
+    deltas: Vec<TxnDelta>,
     on_commit: Vec<AfterCommit>,
 }
 
@@ -69,7 +69,7 @@ impl<'a> Txn<'a> {
             latest: HashTable::new(),
             indexed: 0,
             row_bytes: Vec::new(),
-            changes: Vec::new(),
+            deltas: Vec::new(),
             on_commit: Vec::new(),
         }
     }
@@ -158,20 +158,20 @@ impl<'a> Txn<'a> {
         let unfinished = new.as_ref().and_then(|new| new.1);
         let place = unfinished.map(Place::of);
         let new = new.map(|(row, _)| StoredRow { row, place });
-        let changes = self.changes_of(at.set);
-        let (swept_through, has_row) = (changes.counts.swept_through, old.is_some());
+        let delta = self.delta_of(at.set);
+        let (swept_through, has_row) = (delta.counts.swept_through, old.is_some());
         let old = old.filter(|old| !old.is_swept(swept_through));
         let new = new.filter(|new| !new.is_swept(swept_through));
-        old.inspect(|old| changes.count(old, -1));
-        new.as_ref().inspect(|new| changes.count(new, 1));
+        old.inspect(|old| delta.count(old, -1));
+        new.as_ref().inspect(|new| delta.count(new, 1));
         // A filter holds every row until it is swept, so an overwrite leaves them alone.
         let kind = match (old, &new) {
             (_, None) => {
-                changes.removed.extend(old.map(|_| at.hash));
+                delta.removed.extend(old.map(|_| at.hash));
                 OpKind::Delete
             }
             (None, Some(_)) => {
-                changes.inserted.push(at.hash);
+                delta.inserted.push(at.hash);
                 OpKind::Insert
             }
             (Some(_), Some(_)) => OpKind::Put,
@@ -207,9 +207,9 @@ impl<'a> Txn<'a> {
 
     /// Counts a stored row that the counts do not know of.
     pub fn count_row(&mut self, set: &Arc<SetState>, stored: &StoredRow) {
-        let (changes, row) = (self.changes_of(set), &stored.row);
-        changes.count(stored, 1);
-        changes.counts.as_of = changes
+        let (delta, row) = (self.delta_of(set), &stored.row);
+        delta.count(stored, 1);
+        delta.counts.as_of = delta
             .counts
             .as_of
             .max(row.changed_at.unwrap_or(row.first_seen));
@@ -217,11 +217,11 @@ impl<'a> Txn<'a> {
 
     /// Takes a row that expires at `time` out of the counts of expiring rows.
     pub fn uncount_expiry(&mut self, set: &Arc<SetState>, time: Millis) {
-        self.changes_of(set).count_expiry(time, -1);
+        self.delta_of(set).count_expiry(time, -1);
     }
 
     pub fn counts_mut(&mut self, set: &Arc<SetState>) -> &mut Counts {
-        &mut self.changes_of(set).counts
+        &mut self.delta_of(set).counts
     }
 
     /// Runs if the commit succeeds, before anybody hears of it.
@@ -230,18 +230,18 @@ impl<'a> Txn<'a> {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.batch.op_count() == 0 && self.changes.is_empty()
+        self.batch.op_count() == 0 && self.deltas.is_empty()
     }
 
     /// On failure nothing changes but the cache and the filters, whose extra bits do no harm.
     pub fn commit(mut self) -> Result<()> {
-        let mut changes = std::mem::take(&mut self.changes);
-        for changes in &mut changes {
-            changes.counts.as_of = changes.counts.as_of.max(self.now);
-            self.write_counts(changes)?;
-            changes.cancel_opposites();
+        let mut deltas = std::mem::take(&mut self.deltas);
+        for delta in &mut deltas {
+            delta.counts.as_of = delta.counts.as_of.max(self.now);
+            self.write_counts(delta)?;
+            delta.cancel_opposites();
             // Before the rows are visible: a filter must never deny a stored key.
-            changes.set.filter.insert(&changes.inserted);
+            delta.set.filter.insert(&delta.inserted);
         }
         // On a full disk the commit waits for merges, whose inputs a snapshot would keep.
         let Self {
@@ -261,45 +261,45 @@ impl<'a> Txn<'a> {
                 .time
                 .commit_with_jump(&mut batch, |batch| engine.store.commit(batch))?;
         }
-        changes.into_iter().for_each(TxnDelta::apply);
+        deltas.into_iter().for_each(TxnDelta::apply);
         on_commit.into_iter().for_each(|effect| effect(engine));
         engine.conflicts.settle(number);
         Ok(())
     }
 
     #[inline]
-    fn changes_of(&mut self, set: &Arc<SetState>) -> &mut TxnDelta {
-        let at = self.changes.iter().rposition(|of| of.set.id == set.id);
+    fn delta_of(&mut self, set: &Arc<SetState>) -> &mut TxnDelta {
+        let at = self.deltas.iter().rposition(|of| of.set.id == set.id);
         let at = at.unwrap_or_else(|| {
-            self.changes.push(TxnDelta::new(set));
-            self.changes.len() - 1
+            self.deltas.push(TxnDelta::new(set));
+            self.deltas.len() - 1
         });
-        &mut self.changes[at]
+        &mut self.deltas[at]
     }
 
-    fn write_counts(&mut self, changes: &TxnDelta) -> Result<()> {
-        let id = changes.set.id;
+    fn write_counts(&mut self, delta: &TxnDelta) -> Result<()> {
+        let id = delta.set.id;
         self.batch
-            .put(&Space::Counts.prefix(id), &changes.counts.encode());
-        for (&time, &delta) in &changes.expiring_at {
+            .put(&Space::Counts.prefix(id), &delta.counts.encode());
+        for (&time, &change) in &delta.expiring_at {
             let key = Space::Expiry.key(id, &[time]);
             let old = match schema::read_number(&*self.snapshot, &key) {
                 // Failing would fail every job of the commit. A repair counts again.
                 Err(Error::Damaged { .. }) => 0,
                 read => read?.unwrap_or(0),
             };
-            self.write_count(&key, old, delta);
+            self.write_count(&key, old, change);
         }
-        for (holder, &delta) in &changes.held {
-            let old = changes.set.holders.lock().held(*holder);
+        for (holder, &change) in &delta.held {
+            let old = delta.set.holders.lock().held(*holder);
             let key = Space::HolderCount.key(id, &[holder.to_stored()]);
-            self.write_count(&key, old, delta);
+            self.write_count(&key, old, change);
         }
         Ok(())
     }
 
-    fn write_count(&mut self, key: &[u8], old: u64, delta: i64) {
-        match old.saturating_add_signed(delta) {
+    fn write_count(&mut self, key: &[u8], old: u64, change: i64) {
+        match old.saturating_add_signed(change) {
             new if new == old => {}
             0 => self.batch.delete(key),
             new if old == 0 => {

@@ -59,7 +59,7 @@ struct WriterStatus {
 
 pub struct Writer {
     queue: mpsc::Sender<Message>,
-    room: Arc<Semaphore>,
+    queue_permits: Arc<Semaphore>,
     capacity: usize,
     status: Arc<WriterStatus>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -77,7 +77,7 @@ impl Writer {
         };
         Ok(Self {
             queue,
-            room: Arc::new(Semaphore::new(capacity)),
+            queue_permits: Arc::new(Semaphore::new(capacity)),
             capacity,
             status,
             thread: Mutex::new(Some(crate::util::spawn("writer", || thread.run())?)),
@@ -92,13 +92,13 @@ impl Writer {
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let bytes = (bytes + 512).min(self.capacity) as u32;
-        let room = self.room.clone().acquire_many_owned(bytes);
-        let Ok(Ok(room)) = tokio::time::timeout(QUEUE_WAIT, room).await else {
+        let permit = self.queue_permits.clone().acquire_many_owned(bytes);
+        let Ok(Ok(permit)) = tokio::time::timeout(QUEUE_WAIT, permit).await else {
             return Err(Error::Unavailable(
                 "writes are arriving faster than the disk takes them: retry shortly".into(),
             ));
         };
-        self.submit(grouping, Some(room), job)
+        self.submit(grouping, Some(permit), job)
             .await
             .unwrap_or_else(|_| Err(stopped()))
     }
@@ -118,7 +118,7 @@ impl Writer {
     fn submit<T: Send + 'static>(
         &self,
         grouping: Grouping,
-        room: Option<OwnedSemaphorePermit>,
+        permit: Option<OwnedSemaphorePermit>,
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> oneshot::Receiver<Result<T>> {
         let (reply, receiver) = oneshot::channel();
@@ -128,7 +128,7 @@ impl Writer {
             let has_written = txn.batch.op_count() > ops_before;
             let abort = answer.as_ref().err().filter(|_| has_written).cloned();
             let reply: Respond = Box::new(move |committed| {
-                drop(room);
+                drop(permit);
                 // The client may be gone; its retry finds the outcome in the store.
                 let _ = reply.send(committed.clone().and(answer));
             });
@@ -160,7 +160,7 @@ impl Writer {
     }
 
     pub fn queued_bytes(&self) -> u64 {
-        (self.capacity - self.room.available_permits()) as u64
+        (self.capacity - self.queue_permits.available_permits()) as u64
     }
 
     pub fn failed_commits(&self) -> u64 {
