@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::read::reader::SetReader;
 use super::read::screen::{Need, Screen};
-use super::state::{EngineState, QueueState, SetState};
+use super::state::queue::LockedQueue;
+use super::state::{EngineState, SetState};
 use super::write::txn::Txn;
 use super::write::writer::{Grouping, Writer};
 use crate::Result;
@@ -79,10 +80,10 @@ impl EmbeddedSet {
     /// Like `blocking`, once no other reclaim or refill is under way.
     pub async fn with_queue<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Self, &mut QueueState) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Self, &mut LockedQueue) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let mut state = self.set.reclaims.clone().lock_owned().await;
-        self.blocking(move |handle| work(handle, &mut state)).await
+        let mut queue = self.set.queue.lock().await;
+        self.blocking(move |handle| work(handle, &mut queue)).await
     }
 
     /// Runs a job on the writer, unless the set has been deleted by then.

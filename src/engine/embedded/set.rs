@@ -16,8 +16,7 @@ use super::work::{leases, outcomes, refill};
 use super::write::writer::Grouping;
 use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
 use crate::model::{
-    Ending, Failure, Holder, KeyBatch, KeyRules, KeyState, LeaseId, Reclaim, SetSettings,
-    UnfinishedKey,
+    Ending, Failure, KeyBatch, KeyRules, KeyState, LeaseId, Reclaim, SetSettings, UnfinishedKey,
 };
 use crate::{Error, Result};
 
@@ -117,7 +116,7 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn reclaim(&self, request: Reclaim) -> Result<Vec<UnfinishedKey>> {
-        let work = self.with_queue(move |handle, state| reclaim(handle, state, request));
+        let work = self.with_queue(move |handle, queue| reclaim(handle, queue, request));
         leases::record_lapse(self, request.lease, work.await).await
     }
 
@@ -137,10 +136,7 @@ impl KeySet for EmbeddedSet {
         };
         let (mut leases, delayed) = {
             let holders = self.set.holders.lock();
-            let head = holders
-                .may_have_due(now)
-                .then(|| holders.head(Holder::Delayed));
-            (holders.stats(now), head)
+            (holders.stats(now), self.set.queue.due_head(&holders, now))
         };
         if let Some(head) = delayed {
             let due = self.blocking(move |handle| handle.reader()?.count_due(&head));

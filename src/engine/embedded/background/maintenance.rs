@@ -116,7 +116,7 @@ impl Maintainer {
             let steps = (0..REFILL_STEPS).take_while(|_| refill::is_due(&handle.set, engine.now()));
             outcomes.push(steps.into_iter().try_for_each(|_| {
                 self.check_running()?;
-                refill::step(&handle, &mut handle.set.reclaims.blocking_lock())
+                refill::step(&handle, &mut handle.set.queue.blocking_lock())
             }));
         }
         let trusted = engine.time.trusted();

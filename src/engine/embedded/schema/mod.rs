@@ -9,7 +9,7 @@ pub use values::*;
 
 use crate::lsm::keys::{KeyRange, past_prefix};
 use crate::lsm::{Reach, Snapshot};
-use crate::model::{Holder, Unfinished};
+use crate::model::{Holder, LeaseId, Unfinished};
 use crate::util::Millis;
 use crate::{Error, Result};
 
@@ -80,6 +80,10 @@ impl Space {
 
 pub fn row_key(set: SetId, key: &[u8]) -> Vec<u8> {
     [&Space::Row.prefix(set), key].concat()
+}
+
+pub fn receipt_key(set: SetId, lease: LeaseId, retry_id: u64) -> Vec<u8> {
+    Space::Receipt.key(set, &[lease.0.get(), retry_id])
 }
 
 pub fn read_row(snapshot: &dyn Snapshot, store_key: &[u8]) -> Result<Option<StoredRow>> {

@@ -27,8 +27,9 @@ pub fn refresh(engine: &EngineState) {
     let before = std::mem::replace(&mut *engine.damage.write(), damage.clone());
     if before.iter().any(|old| !damage.contains(old)) {
         for set in engine.all_sets() {
-            let _no_scan = set.reclaims.blocking_lock();
-            set.holders.lock().start_over();
+            let mut queue = set.queue.blocking_lock();
+            queue.reset_heads();
+            set.holders.lock().release_orphans();
         }
     }
 }

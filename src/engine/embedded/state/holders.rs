@@ -1,4 +1,5 @@
-//! A set's leases and queues, as kept in memory. Only `stats` takes longer as leases multiply.
+//! A set's leases, and how many unfinished keys each holder has. Of the calls that requests make,
+//! only `stats` takes longer as leases multiply.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::num::NonZeroU64;
@@ -21,23 +22,12 @@ pub struct Holders {
     ended: BTreeMap<LeaseId, Ending>,
     /// How many unfinished keys each holder has; never zero.
     held: HashMap<Holder, u64>,
-    heads: HashMap<Holder, Head>,
 }
 
 struct OpenLease {
     ttl: Duration,
     /// Kept in memory only, so a renewal writes nothing and a restart gives the full `ttl` again.
     deadline: Millis,
-}
-
-/// Where a holder's entries start, so that a scan need not pass all that were deleted before them.
-/// A position is the part of an entry's store key that follows the holder.
-#[derive(Default)]
-struct Head {
-    /// Up to here, every entry that the last scan could see is gone.
-    position: Vec<u8>,
-    /// The earliest turn that was given since that scan began.
-    first_turn: Option<Millis>,
 }
 
 impl Holders {
@@ -57,13 +47,13 @@ impl Holders {
             let holder = Holder::from_stored(schema::number_in(&key, 0)?);
             holders.held.insert(holder, schema::decode_number(&value)?);
         }
-        holders.start_over();
+        holders.release_orphans();
         Ok(holders)
     }
 
-    /// Forgets how far scans have come. A lease that has keys and is not open counts as released.
-    pub fn start_over(&mut self) {
-        self.heads.clear();
+    /// Ends, as released, each lease that has keys but is neither open nor ended. Damage leaves such
+    /// keys: it can take a lease's record, or hide keys from the refill that deletes the lease.
+    pub fn release_orphans(&mut self) {
         let leases = self.held.keys().filter_map(|holder| holder.lease());
         for id in leases.filter(|id| !self.open.contains_key(id)) {
             self.ended.entry(id).or_insert(Ending::Released);
@@ -89,7 +79,6 @@ impl Holders {
     /// Forgets an ended lease that has nothing left.
     pub fn forget(&mut self, id: LeaseId) {
         self.ended.remove(&id);
-        self.heads.remove(&Holder::Lease(id));
     }
 
     /// Gives every open lease its whole time again.
@@ -141,56 +130,15 @@ impl Holders {
         self.held.get(&holder).copied().unwrap_or(0)
     }
 
-    /// The keys of a queue that a scan could still reach; only damage makes that fewer than all.
-    pub fn waiting(&self, queue: Holder) -> u64 {
-        let is_scanned_out = self.head(queue) == Millis::MAX.to_be_bytes();
-        if is_scanned_out { 0 } else { self.held(queue) }
-    }
-
-    /// Takes in a commit: the change in each holder's keys, and the earliest turns that it gave.
-    pub fn apply(&mut self, held: HashMap<Holder, i64>, first_turns: HashMap<Holder, Millis>) {
-        for (holder, delta) in held {
-            match self.held(holder).saturating_add_signed(delta) {
+    /// Takes in the change that a commit made to each holder's number of keys.
+    pub fn apply(&mut self, changes: HashMap<Holder, i64>) {
+        for (holder, change) in changes {
+            // The counts were read from the store, which may disagree with its own rows.
+            match self.held(holder).saturating_add_signed(change) {
                 0 => self.held.remove(&holder),
                 keys => self.held.insert(holder, keys),
             };
         }
-        for (holder, turn) in first_turns {
-            let first = &mut self.heads.entry(holder).or_default().first_turn;
-            *first = Some(first.map_or(turn, |first| first.min(turn)));
-        }
-    }
-
-    /// A position that none of the holder's entries comes before.
-    pub fn head(&self, holder: Holder) -> Vec<u8> {
-        let Some(head) = self.heads.get(&holder) else {
-            return Vec::new();
-        };
-        let added = head.first_turn.map(|turn| turn.to_be_bytes().to_vec());
-        let earlier = added.filter(|added| *added < head.position);
-        earlier.unwrap_or_else(|| head.position.clone())
-    }
-
-    /// The head, for a scan whose snapshot is taken after this call. One scan runs at a time.
-    pub fn begin_scan(&mut self, holder: Holder) -> Vec<u8> {
-        let position = self.head(holder);
-        let head = Head {
-            position: position.clone(),
-            first_turn: None,
-        };
-        self.heads.insert(holder, head);
-        position
-    }
-
-    /// Records that all the entries that the scan found before `position` are gone.
-    pub fn end_scan(&mut self, holder: Holder, position: Vec<u8>) {
-        self.heads.entry(holder).or_default().position = position;
-    }
-
-    /// Whether the turn of a delayed key may have come.
-    pub fn may_have_due(&self, now: Millis) -> bool {
-        self.held(Holder::Delayed) > 0
-            && self.head(Holder::Delayed)[..] < (now + 1).to_be_bytes()[..]
     }
 
     /// Delayed keys are not counted as reclaimable, even if they are due.

@@ -1,12 +1,11 @@
 //! What the engine keeps in memory about one set.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, RwLock};
 
 use super::holders::Holders;
+use super::queue::Queue;
 use crate::engine::SetCounters;
 use crate::engine::embedded::schema::{Counts, SetId};
 use crate::filter::LiveFilter;
@@ -22,8 +21,7 @@ pub struct SetState {
     pub counters: SetCounters,
     pub counts: Mutex<Counts>,
     pub holders: Mutex<Holders>,
-    /// Held through a reclaim or a refill of the queue.
-    pub reclaims: Arc<tokio::sync::Mutex<QueueState>>,
+    pub queue: Queue,
     /// While this is set, no expiry is folded.
     pub is_sweeping: AtomicBool,
     pub deleted: AtomicBool,
@@ -39,7 +37,7 @@ impl SetState {
             counters: SetCounters::default(),
             counts: Mutex::default(),
             holders: Mutex::default(),
-            reclaims: Arc::default(),
+            queue: Queue::new(),
             is_sweeping: AtomicBool::new(false),
             deleted: AtomicBool::new(false),
         }
@@ -66,17 +64,4 @@ impl SetState {
         let is_live = self.holders.lock().is_live(id, now);
         is_live.then_some(()).ok_or(Error::LeaseLapsed)
     }
-}
-
-#[derive(Default)]
-pub struct QueueState {
-    /// The open leases that have reclaimed.
-    pub takers: HashMap<LeaseId, LeaseReceipts>,
-}
-
-pub struct LeaseReceipts {
-    /// The retry ids of its receipts, oldest first.
-    pub receipts: VecDeque<u64>,
-    /// The one key that it may hold in isolation.
-    pub isolated: Option<Vec<u8>>,
 }

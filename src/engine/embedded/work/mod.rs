@@ -1,7 +1,8 @@
 //! The operations on leases and unfinished keys.
 
-pub mod batch;
+mod batch;
 pub mod leases;
 pub mod outcomes;
 pub mod reclaim;
 pub mod refill;
+mod scan;

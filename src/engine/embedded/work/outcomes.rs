@@ -118,7 +118,7 @@ fn change_held(
             continue;
         }
         let (step, change) = (step.finish(), change.clone());
-        let (written, set_aside) = handle.write_blocking(Grouping::Grouped, move |txn, set| {
+        let written = handle.write_blocking(Grouping::Grouped, move |txn, set| {
             let now = txn.now;
             step.write(txn, set, |key, row, unfinished| {
                 let mut versions = expected[key].iter();
@@ -129,8 +129,12 @@ fn change_held(
                 matches
             })
         })?;
-        set_aside::log(&handle.set.settings().name, set_aside, Cause::Failure);
-        changed += written;
+        set_aside::log(
+            &handle.set.settings().name,
+            written.set_aside,
+            Cause::Failure,
+        );
+        changed += written.keys;
     }
     Ok(changed)
 }

@@ -1,96 +1,185 @@
 //! Hands queued keys to a lease. A set has one reclaim at a time.
 
-use std::collections::hash_map::Entry;
+use std::collections::VecDeque;
+use std::sync::Arc;
 
-use super::batch::WorkBatch;
+use super::batch::PendingKeys;
 use super::refill;
+use super::scan::{QueueScan, ScanLimits, ScanSource};
 use crate::Result;
-use crate::engine::RECEIPTS_PER_LEASE;
 use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::schema::{self, Space};
-use crate::engine::embedded::state::{LeaseReceipts, QueueState, SetState};
-use crate::engine::embedded::write::writer::Grouping;
+use crate::engine::embedded::state::SetState;
+use crate::engine::embedded::state::queue::{LeaseReceipts, LockedQueue};
+use crate::engine::embedded::write::txn::Txn;
 use crate::lsm::OpKind;
 use crate::model::{Holder, LeaseId, MAX_LAPSES, Reclaim, UnfinishedKey, reclaim_quotas};
 use crate::util::Millis;
 
 pub fn reclaim(
     handle: &EmbeddedSet,
-    state: &mut QueueState,
+    queue: &mut LockedQueue,
     request: Reclaim,
 ) -> Result<Vec<UnfinishedKey>> {
-    handle.set.check_lease(request.lease, handle.engine.now())?;
-    if let Some(work) = replay(request, handle)? {
-        return Ok(work);
+    let lease = request.lease;
+    handle.set.check_lease(lease, handle.engine.now())?;
+
+    // A retry gets the answer of its first try.
+    if let Some(keys) = replay(handle, request)? {
+        return Ok(keys);
     }
-    while refill::is_due(&handle.set, handle.engine.now()) {
-        refill::step(handle, state)?;
-        let holders = handle.set.holders.lock();
-        let queued = (0..=MAX_LAPSES).map(|lapses| holders.waiting(Holder::Queue(lapses)));
-        if queued.sum::<u64>() >= request.limit as u64 {
-            break;
-        }
-    }
-    let taker = match state.takers.entry(request.lease) {
-        Entry::Occupied(known) => known.into_mut(),
-        Entry::Vacant(unread) => unread.insert(read_taker(handle, request.lease)?),
-    };
-    let limit = match &taker.isolated {
-        Some(key) if holds_isolated(handle, request.lease, key)? => 0,
+
+    // The keys of ended leases, and delayed keys that are due, must first join the queue.
+    refill::until_waiting(handle, queue, request.limit)?;
+
+    // A lease that holds an isolated key gets no other.
+    let receipts = receipts_of(handle, queue, lease)?;
+    let limit = match &receipts.isolated {
+        Some(key) if holds_isolated(handle, lease, key)? => 0,
         _ => request.limit,
     };
-    let receipts = &mut taker.receipts;
-    let is_full = receipts.len() >= RECEIPTS_PER_LEASE;
-    let oldest = receipts.front().filter(|_| is_full).copied();
+
+    // One commit moves the keys to the lease, and stores the receipt for a retry.
+    let evicted = receipts.next_to_evict();
+    let taken = take_keys(handle, queue, Reclaim { limit, ..request }, evicted)?;
+
+    let receipts = receipts_of(handle, queue, lease)?;
+    if let Some(retry_id) = request.retry_id {
+        receipts.push(retry_id.0.get());
+    }
+    if limit > 0 {
+        receipts.isolated = taken.isolated;
+    }
+    Ok(taken.keys)
+}
+
+/// What one commit moved to a lease.
+#[derive(Default)]
+struct Taken {
+    keys: Vec<UnfinishedKey>,
+    /// The stored form of the key among them that is isolated.
+    isolated: Option<Vec<u8>>,
+}
+
+/// Moves keys from the head of the queue to the lease. The receipt replaces that of `evicted`.
+fn take_keys(
+    handle: &EmbeddedSet,
+    queue: &mut LockedQueue,
+    request: Reclaim,
+    evicted: Option<u64>,
+) -> Result<Taken> {
+    let limits = ScanLimits {
+        keys: request.limit,
+        bytes: handle.engine.options.reclaim_bytes(),
+    };
     loop {
-        let (step, reached) = read_queue(handle, request.lease, limit)?;
-        let found_none = step.key_count() == 0;
-        // Keys that damage hides took the whole quota, and `waiting` will now leave them out.
-        if found_none && !reached.is_empty() {
-            end_scans(handle, reached);
+        let sources = choose_sources(&handle.set, request);
+        let expects_keys = !sources.is_empty();
+        let mut scan = QueueScan::begin(handle, queue, sources, limits)?;
+        scan.read_all()?;
+        if expects_keys && scan.key_count() == 0 {
+            // Keys that damage hides took the whole quota. They no longer count as waiting.
+            scan.skip()?;
             continue;
         }
-        let step = step.finish();
-        let (work, isolated) = handle.write_blocking(Grouping::Grouped, move |txn, set| {
+
+        let taken = scan.commit(move |txn, set, keys| {
             set.check_lease(request.lease, txn.now)?;
-            let (mut work, mut isolated) = (Vec::new(), None);
-            step.write(txn, set, |key, row, unfinished| {
-                row.retry_id = request.retry_id;
-                unfinished.reclaim(request.lease);
-                if unfinished.lapses == MAX_LAPSES {
-                    isolated = Some(key.to_vec());
-                }
-                work.push(UnfinishedKey::new(
-                    key,
-                    row.clone(),
-                    Some(unfinished.clone()),
-                ));
-                true
-            })?;
-            if let Some(key) = receipt_key(request, set).filter(|_| found_none || !work.is_empty())
-            {
-                let receipt = schema::encode_receipt(work.iter().map(|work| &work.key));
-                txn.batch.push(OpKind::Insert, &key, &[], &receipt);
-                if let Some(id) = oldest {
-                    txn.batch
-                        .delete(&Space::Receipt.key(set.id, &[request.lease.0.get(), id]));
-                }
+            let taken = give_to_lease(txn, set, keys, request)?;
+            if expects_keys && taken.keys.is_empty() {
+                // Other writes won the race for every key. An empty answer would say that there
+                // is nothing to take, so scan again.
+                return Ok(None);
             }
-            Ok((work, isolated))
+            write_receipt(txn, set, request, &taken.keys, evicted);
+            Ok(Some(taken))
         })?;
-        end_scans(handle, reached);
-        // An empty answer says that there is nothing to take, so a lost race must not cause one.
-        if found_none || !work.is_empty() {
-            if let Some(id) = request.retry_id {
-                receipts.drain(..usize::from(oldest.is_some()));
-                receipts.push_back(id.0.get());
-            }
-            if limit > 0 {
-                taker.isolated = isolated;
-            }
-            return Ok(work);
+        if let Some(taken) = taken {
+            return Ok(taken);
         }
     }
+}
+
+/// The parts of the queue that the lease may take from next, and how many keys from each.
+fn choose_sources(set: &SetState, request: Reclaim) -> Vec<ScanSource> {
+    let holders = set.holders.lock();
+    let waiting = set.queue.waiting(&holders);
+    let held = holders.held(Holder::Lease(request.lease));
+    drop(holders);
+
+    let quotas = reclaim_quotas(request.limit, held, |lapses| waiting[usize::from(lapses)]);
+    let source = |(lapses, max_keys)| ScanSource {
+        holder: Holder::Queue(lapses),
+        max_keys,
+        until: Millis::MAX,
+    };
+    quotas.into_iter().map(source).collect()
+}
+
+fn give_to_lease(
+    txn: &mut Txn<'_>,
+    set: &Arc<SetState>,
+    keys: PendingKeys,
+    request: Reclaim,
+) -> Result<Taken> {
+    let mut taken = Taken::default();
+    keys.write(txn, set, |key, row, unfinished| {
+        row.retry_id = request.retry_id;
+        unfinished.reclaim(request.lease);
+        if unfinished.lapses == MAX_LAPSES {
+            taken.isolated = Some(key.to_vec());
+        }
+        let answer = UnfinishedKey::new(key, row.clone(), Some(unfinished.clone()));
+        taken.keys.push(answer);
+        true
+    })?;
+    Ok(taken)
+}
+
+/// A request without a retry id gets no receipt.
+fn write_receipt(
+    txn: &mut Txn<'_>,
+    set: &SetState,
+    request: Reclaim,
+    keys: &[UnfinishedKey],
+    evicted: Option<u64>,
+) {
+    let Some(retry_id) = request.retry_id else {
+        return;
+    };
+    let store_key = schema::receipt_key(set.id, request.lease, retry_id.0.get());
+    let receipt = schema::encode_receipt(keys.iter().map(|taken| &taken.key));
+    txn.batch.push(OpKind::Insert, &store_key, &[], &receipt);
+    if let Some(evicted) = evicted {
+        let store_key = schema::receipt_key(set.id, request.lease, evicted);
+        txn.batch.delete(&store_key);
+    }
+}
+
+/// If the request is a retry: the keys of its first try that no later request has taken.
+fn replay(handle: &EmbeddedSet, request: Reclaim) -> Result<Option<Vec<UnfinishedKey>>> {
+    let reader = handle.reader()?;
+    let Some(retry_id) = request.retry_id else {
+        return Ok(None);
+    };
+    let store_key = schema::receipt_key(reader.set, request.lease, retry_id.0.get());
+    let Some(receipt) = reader.snapshot.get(&store_key)? else {
+        return Ok(None);
+    };
+
+    let holder = Holder::Lease(request.lease);
+    let mut keys = Vec::new();
+    for sent in schema::decode_receipt(&receipt)? {
+        let key = handle.set.rules.stored_form(&sent);
+        if let Some(stored) = reader.live_row(&key)?
+            && stored.row.retry_id == request.retry_id
+            && stored.place.is_none_or(|place| place.holder == holder)
+        {
+            let unfinished = reader.unfinished(&key, &stored)?;
+            keys.push(UnfinishedKey::new(&sent, stored.row, unfinished));
+        }
+    }
+    Ok(Some(keys))
 }
 
 fn holds_isolated(handle: &EmbeddedSet, lease: LeaseId, key: &[u8]) -> Result<bool> {
@@ -99,78 +188,37 @@ fn holds_isolated(handle: &EmbeddedSet, lease: LeaseId, key: &[u8]) -> Result<bo
     Ok(held.is_some_and(|held| held.holder == Holder::Lease(lease) && held.lapses == MAX_LAPSES))
 }
 
-/// The position that a scan reached in each queue.
-type Reached = Vec<(Holder, Vec<u8>)>;
-
-fn end_scans(handle: &EmbeddedSet, reached: Reached) {
-    for (holder, position) in reached {
-        handle.set.holders.lock().end_scan(holder, position);
-    }
+fn receipts_of<'q>(
+    handle: &EmbeddedSet,
+    queue: &'q mut LockedQueue,
+    lease: LeaseId,
+) -> Result<&'q mut LeaseReceipts> {
+    queue.receipts(lease, || read_receipts(handle, lease))
 }
 
-/// The keys that a lease may take next.
-fn read_queue(handle: &EmbeddedSet, lease: LeaseId, limit: usize) -> Result<(WorkBatch, Reached)> {
-    let mut holders = handle.set.holders.lock();
-    let waiting = |lapses| holders.waiting(Holder::Queue(lapses));
-    let quotas = reclaim_quotas(limit, holders.held(Holder::Lease(lease)), waiting);
-    let mut reached = Reached::new();
-    for &(lapses, _) in &quotas {
-        let queue = Holder::Queue(lapses);
-        reached.push((queue, holders.begin_scan(queue)));
-    }
-    drop(holders);
-
-    let mut step = WorkBatch::begin(handle, handle.engine.options.reclaim_bytes())?;
-    for ((queue, position), (_, count)) in reached.iter_mut().zip(quotas) {
-        let most = step.key_count() + count;
-        *position = step.scan(*queue, position, most, Millis::MAX)?.position;
-    }
-    Ok((step, reached))
-}
-
-/// What a lease's reclaims before this process started have left.
-fn read_taker(handle: &EmbeddedSet, lease: LeaseId) -> Result<LeaseReceipts> {
-    // The refill may have just forgotten this lease, and nothing would drop it again.
+/// What a lease's reclaims left in the store before this process started.
+fn read_receipts(handle: &EmbeddedSet, lease: LeaseId) -> Result<LeaseReceipts> {
+    // The refill may have just forgotten this lease, and nothing would make the queue forget it again.
     handle.set.check_lease(lease, handle.engine.now())?;
-    let (reader, holder) = (handle.reader()?, Holder::Lease(lease));
-    let receipts = reader
-        .snapshot
-        .scan(&Space::Receipt.key(handle.set.id, &[lease.0.get()]));
-    let (mut isolated, held) = (None, handle.set.holders.lock().held(holder));
-    if held == 1 {
-        isolated = reader.held_by(holder, &[]).next().transpose()?;
+    let reader = handle.reader()?;
+
+    let holder = Holder::Lease(lease);
+    let held = handle.set.holders.lock().held(holder);
+    let mut isolated = None;
+    if held == 1
+        && let Some(entry) = reader.held_by(holder, &[]).next()
+    {
+        isolated = Some(entry?.key);
+    }
+
+    let prefix = Space::Receipt.key(reader.set, &[lease.0.get()]);
+    let mut retry_ids = VecDeque::new();
+    for pair in reader.snapshot.scan(&prefix) {
+        let (store_key, _) = pair?;
+        retry_ids.push_back(schema::number_in(&store_key, 1)?);
     }
     Ok(LeaseReceipts {
-        receipts: receipts
-            .map(|pair| schema::number_in(&pair?.0, 1))
-            .collect::<Result<_>>()?,
-        isolated: isolated.map(|entry| entry.key),
+        retry_ids,
+        isolated,
     })
-}
-
-/// If this is a retry: the keys of the first try that it still owns.
-fn replay(request: Reclaim, handle: &EmbeddedSet) -> Result<Option<Vec<UnfinishedKey>>> {
-    let (set, reader) = (&handle.set, handle.reader()?);
-    let receipt = receipt_key(request, set).map(|key| reader.snapshot.get(&key));
-    let Some(receipt) = receipt.transpose()?.flatten() else {
-        return Ok(None);
-    };
-    let mut work = Vec::new();
-    for sent in schema::decode_receipt(&receipt)? {
-        let key = set.rules.stored_form(&sent);
-        if let Some(stored) = reader.live_row(&key)?
-            && stored.row.retry_id == request.retry_id
-            && stored
-                .place
-                .is_none_or(|at| at.holder == Holder::Lease(request.lease))
-        {
-            let unfinished = reader.unfinished(&key, &stored)?;
-            work.push(UnfinishedKey::new(&sent, stored.row, unfinished));
-        }
-    }
-    Ok(Some(work))
-}
-
-fn receipt_key(request: Reclaim, set: &SetState) -> Option<Vec<u8>> {
-    Some(Space::Receipt.key(set.id, &[request.lease.0.get(), request.retry_id?.0.get()]))
 }

@@ -84,7 +84,10 @@ impl TxnDelta {
             self.set.filter.remove(&self.removed);
         }
         if !self.held.is_empty() {
-            self.set.holders.lock().apply(self.held, self.first_turns);
+            // Under one lock, so that nobody sees new keys counted behind a head that hides them.
+            let mut holders = self.set.holders.lock();
+            holders.apply(self.held);
+            self.set.queue.record_turns(self.first_turns);
         }
     }
 }

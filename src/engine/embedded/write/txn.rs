@@ -47,6 +47,11 @@ pub struct RowKey<'a> {
 }
 
 impl<'a> RowKey<'a> {
+    pub fn new(set: &'a Arc<SetState>, key: &'a [u8]) -> Self {
+        let hash = set.rules.hash(key);
+        Self { set, key, hash }
+    }
+
     pub fn in_batch(set: &'a Arc<SetState>, keys: &'a KeyBatch, index: usize) -> Self {
         Self {
             set,
@@ -54,6 +59,12 @@ impl<'a> RowKey<'a> {
             hash: keys.hashes()[index],
         }
     }
+}
+
+/// An unfinished key's row, with its entry in the lease index.
+pub struct UnfinishedRow {
+    pub stored: StoredRow,
+    pub unfinished: Unfinished,
 }
 
 impl<'a> Txn<'a> {
@@ -100,8 +111,8 @@ impl<'a> Txn<'a> {
         &mut self,
         at: RowKey<'_>,
         settled: u64,
-        read: (StoredRow, Unfinished),
-    ) -> Result<Option<(StoredRow, Unfinished)>> {
+        read: UnfinishedRow,
+    ) -> Result<Option<UnfinishedRow>> {
         if self.engine.conflicts.get(at.hash) <= settled {
             return Ok(Some(read));
         }
@@ -128,7 +139,7 @@ impl<'a> Txn<'a> {
             }
             None => schema::read_unfinished(&*self.snapshot, at.set.id, place, at.key)?,
         };
-        Ok(Some((stored, unfinished)))
+        Ok(Some(UnfinishedRow { stored, unfinished }))
     }
 
     /// The offset of this transaction's last write of a key's row.
