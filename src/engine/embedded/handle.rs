@@ -14,7 +14,7 @@ use crate::model::KeyBatch;
 use crate::util::blocking;
 
 /// Work up to these sizes takes less time than a hop to another thread and back.
-const INLINE_KEYS: usize = 4096;
+pub const INLINE_KEYS: usize = 4096;
 const INLINE_READS: usize = 32;
 
 #[derive(Clone)]
@@ -41,11 +41,8 @@ impl EmbeddedSet {
             return self.blocking(screen).await;
         }
         let mut screen = Screen::begin(&self.engine, &self.set, keys, need);
-        if screen.reads_left() <= INLINE_READS {
-            screen.read(&self.engine, &self.set, keys, Reach::Memory)?;
-            if screen.reads_left() == 0 {
-                return Ok(screen);
-            }
+        if self.complete_inline(&mut screen, keys)? {
+            return Ok(screen);
         }
         let keys = keys.clone();
         Box::pin(self.blocking(move |handle| handle.complete(screen, &keys))).await
@@ -55,7 +52,18 @@ impl EmbeddedSet {
         self.complete(Screen::begin(&self.engine, &self.set, keys, need), keys)
     }
 
-    fn complete(&self, mut screen: Screen, keys: &KeyBatch) -> Result<Screen> {
+    /// Does a screen's reads if they are few and need no disk. Returns whether it is complete.
+    #[inline]
+    pub fn complete_inline(&self, screen: &mut Screen, keys: &KeyBatch) -> Result<bool> {
+        if screen.reads_left() > INLINE_READS {
+            return Ok(false);
+        }
+        screen.read(&self.engine, &self.set, keys, Reach::Memory)?;
+        Ok(screen.reads_left() == 0)
+    }
+
+    /// Does the reads that a screen has left. May wait for the disk.
+    pub fn complete(&self, mut screen: Screen, keys: &KeyBatch) -> Result<Screen> {
         screen.read(&self.engine, &self.set, keys, Reach::Disk)?;
         Ok(screen)
     }

@@ -8,8 +8,7 @@ use async_trait::async_trait;
 
 use super::background::expiry;
 use super::handle::EmbeddedSet;
-use super::keys::{claim, listing, removal};
-use super::read::screen::{Claimant, Need};
+use super::keys::{check, claim, listing, removal};
 use super::state::damage;
 use super::work::reclaim::reclaim;
 use super::work::{leases, outcomes, refill};
@@ -44,11 +43,7 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn check(&self, keys: Arc<KeyBatch>) -> Result<Vec<bool>> {
-        let claimants = self.screen(&keys, Need::Claimant).await?.claimants;
-        Ok(claimants
-            .iter()
-            .map(|&claimant| claimant != Claimant::Nobody)
-            .collect())
+        check::check(self, keys).await
     }
 
     async fn maybe(&self, keys: Arc<KeyBatch>) -> Result<Vec<bool>> {

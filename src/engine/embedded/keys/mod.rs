@@ -1,6 +1,8 @@
-//! The operations on sets and on their keys: claim, remove, list, and create or delete a set.
+//! The operations on sets and on their keys: claim, check, remove, list, and create or delete a
+//! set.
 
 pub mod catalog;
+pub mod check;
 pub mod claim;
 pub mod listing;
 pub mod removal;

@@ -5,8 +5,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::thread::available_parallelism;
 
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::Semaphore;
 
 use super::cache::HotCache;
 use super::conflicts::ConflictTable;
@@ -30,6 +32,8 @@ pub struct EngineState {
     pub options: EngineOptions,
     /// At least this many more leases fit in memory.
     pub lease_quota: Mutex<u64>,
+    /// A permit for each thread that large checks may use, between them, beyond one each.
+    pub read_permits: Arc<Semaphore>,
     pub time: Time,
     /// Whether a set has been swept or deleted since the store was told what is garbage.
     pub has_new_garbage: AtomicBool,
@@ -69,6 +73,7 @@ impl EngineState {
             sets: RwLock::new(sets),
             time,
             lease_quota: Mutex::new(0),
+            read_permits: Arc::new(Semaphore::new(read_threads(&options) - 1)),
             has_new_garbage: true.into(),
             damage: RwLock::default(),
             store,
@@ -93,6 +98,13 @@ impl EngineState {
     pub fn all_sets(&self) -> Vec<Arc<SetState>> {
         self.sets.read().values().cloned().collect()
     }
+}
+
+/// The most threads that one check reads on: one for each core, as far as the memory allows.
+fn read_threads(options: &EngineOptions) -> usize {
+    let cores = available_parallelism().map_or(1, usize::from);
+    // Background work gets half of the cores, or fewer if the memory is small.
+    cores.min(2 * options.background_threads())
 }
 
 pub fn decode_settings(value: &[u8]) -> Result<SetSettings> {
