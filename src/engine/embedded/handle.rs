@@ -1,4 +1,4 @@
-//! One set of a running engine, and the steps that its operations share.
+//! One set of a running engine, and the ways to read and write it that its operations share.
 
 use std::sync::Arc;
 
@@ -26,14 +26,14 @@ pub struct EmbeddedSet {
 
 impl EmbeddedSet {
     pub fn new(engine: &Arc<EngineState>, writer: &Arc<Writer>, set: Arc<SetState>) -> Self {
-        let (engine, writer) = (engine.clone(), writer.clone());
         Self {
-            engine,
-            writer,
+            engine: engine.clone(),
+            writer: writer.clone(),
             set,
         }
     }
 
+    /// Screens a batch, on this thread as far as that is quick and needs no disk.
     pub async fn screen(&self, keys: &Arc<KeyBatch>, need: Need) -> Result<Screen> {
         if keys.len() > INLINE_KEYS {
             let keys = keys.clone();
@@ -68,15 +68,20 @@ impl EmbeddedSet {
         Ok(screen)
     }
 
-    /// A snapshot in which the set is whole: its rows are cleared only after it is marked deleted.
+    /// Takes a snapshot in which the set is whole. A set's rows are cleared only after it is marked
+    /// deleted, so the mark is checked after the snapshot is taken.
     pub fn reader(&self) -> Result<SetReader> {
         let snapshot = self.engine.store.snapshot().into();
-        let (set, now) = (self.set.id, self.engine.now());
+        let now = self.engine.now();
         self.set.check_exists()?;
-        Ok(SetReader { snapshot, set, now })
+        Ok(SetReader {
+            snapshot,
+            set: self.set.id,
+            now,
+        })
     }
 
-    /// Runs `work` where it may block.
+    /// Runs `work` on a thread that may block.
     pub async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
@@ -85,7 +90,7 @@ impl EmbeddedSet {
         blocking(move || work(&handle)).await
     }
 
-    /// Like `blocking`, once no other reclaim or refill is under way.
+    /// Like `blocking`, with the set's queue locked. No thread is held while waiting for the lock.
     pub async fn with_queue<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self, &mut LockedQueue) -> Result<T> + Send + 'static,
@@ -102,10 +107,14 @@ impl EmbeddedSet {
         job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let set = self.set.clone();
-        let job = move |txn: &mut Txn<'_>| set.check_exists().and_then(|()| job(txn, &set));
+        let job = move |txn: &mut Txn<'_>| {
+            set.check_exists()?;
+            job(txn, &set)
+        };
         self.writer.submit_and_wait(grouping, bytes, job).await
     }
 
+    /// Like `write`, for a thread that may block.
     pub fn write_blocking<T: Send + 'static>(
         &self,
         grouping: Grouping,
@@ -113,7 +122,8 @@ impl EmbeddedSet {
     ) -> Result<T> {
         let set = self.set.clone();
         self.writer.submit_and_block(grouping, move |txn| {
-            set.check_exists().and_then(|()| job(txn, &set))
+            set.check_exists()?;
+            job(txn, &set)
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The contract's operations on one set.
+//! Implements `KeySet` for the embedded engine, mostly by calling `keys` and `work`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,14 +9,18 @@ use async_trait::async_trait;
 use super::background::expiry;
 use super::handle::EmbeddedSet;
 use super::keys::{check, claim, listing, removal};
+use super::schema::Counts;
 use super::state::damage;
 use super::work::reclaim::reclaim;
 use super::work::{leases, outcomes, refill};
 use super::write::writer::Grouping;
-use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
+use crate::engine::{
+    Chunks, Claim, Entry, KeySet, LeaseStats, Params, SetAsidePage, SetCounters, Verdict,
+};
 use crate::model::{
     Ending, Failure, KeyBatch, KeyRules, KeyState, LeaseId, Reclaim, SetSettings, UnfinishedKey,
 };
+use crate::util::Millis;
 use crate::{Error, Result};
 
 #[async_trait]
@@ -87,7 +91,8 @@ impl KeySet for EmbeddedSet {
 
     async fn end_lease(&self, lease: LeaseId, ending: Ending) -> Result<()> {
         if leases::end(self, lease, ending).await? {
-            // The lease has ended whether or not this works. Maintenance moves the keys that are left.
+            // The lease has ended whether or not this works. Maintenance moves the keys that are
+            // left.
             let _ = self.with_queue(refill::step).await;
         }
         Ok(())
@@ -122,23 +127,15 @@ impl KeySet for EmbeddedSet {
 
     async fn params(&self) -> Result<Params> {
         self.set.check_exists()?;
-        let (counts, now) = (self.set.counts(), self.engine.now());
-        let live_count = |handle: &Self| expiry::live_count(&handle.reader()?);
-        let count = if expiry::may_have_due(&counts, now) {
-            self.blocking(live_count).await?
-        } else {
-            counts.rows.saturating_sub(counts.expired)
-        };
-        let (mut leases, delayed) = {
-            let holders = self.set.holders.lock();
-            (holders.stats(now), self.set.queue.due_head(&holders, now))
-        };
-        if let Some(head) = delayed {
-            let due = self.blocking(move |handle| handle.reader()?.count_due(&head));
-            leases.reclaimable = leases.unfinished.min(leases.reclaimable + due.await?);
-        }
+        let counts = self.set.counts();
+        let now = self.engine.now();
+        let count = count_live_keys(self, counts, now).await?;
+        let leases = lease_stats(self, now).await?;
         let mut filter = self.set.filter.stats(counts.rows);
-        filter.rebuilding &= damage::check_rows(&self.engine, self.set.id).is_ok();
+        // No rebuild starts while some of the set's rows cannot be read.
+        if damage::check_rows(&self.engine, self.set.id).is_err() {
+            filter.rebuilding = false;
+        }
         Ok(Params {
             keys: self.set.rules.kind,
             count,
@@ -167,4 +164,28 @@ impl KeySet for EmbeddedSet {
     fn scratch_dir(&self) -> PathBuf {
         self.engine.store.dir()
     }
+}
+
+async fn count_live_keys(handle: &EmbeddedSet, counts: Counts, now: Millis) -> Result<u64> {
+    if expiry::may_have_due(&counts, now) {
+        let count = |handle: &EmbeddedSet| expiry::live_count(&handle.reader()?);
+        return handle.blocking(count).await;
+    }
+    // Damage can leave the counts wrong until a repair.
+    Ok(counts.rows.saturating_sub(counts.expired))
+}
+
+/// Counts as reclaimable the delayed keys that are due, although no refill has moved them yet.
+async fn lease_stats(handle: &EmbeddedSet, now: Millis) -> Result<LeaseStats> {
+    let (mut stats, due_head) = {
+        let holders = handle.set.holders.lock();
+        (holders.stats(now), handle.set.queue.due_head(&holders, now))
+    };
+    if let Some(head) = due_head {
+        let count_due = move |handle: &EmbeddedSet| handle.reader()?.count_due(&head);
+        let due = handle.blocking(count_due).await?;
+        // The two counts are from different moments.
+        stats.reclaimable = stats.unfinished.min(stats.reclaimable + due);
+    }
+    Ok(stats)
 }

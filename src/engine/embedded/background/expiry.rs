@@ -18,13 +18,15 @@ use crate::util::Millis;
 /// The most counts that one commit folds. Their deletions must fit the reserve of a full disk.
 const FOLD_STEP: usize = 10_000;
 
+/// The number of live keys. This reads the counts that are due but not yet folded.
 pub fn live_count(reader: &SetReader) -> Result<u64> {
-    let (snapshot, set, now) = (&*reader.snapshot, reader.set, reader.now);
-    let counts = read_counts(snapshot, set)?;
+    let counts = read_counts(&*reader.snapshot, reader.set)?;
+    let prefix = Space::Expiry.prefix(reader.set);
+    let from = first_unfolded(reader.set, &counts);
     let mut gone = counts.expired;
-    for pair in snapshot.scan_from(&Space::Expiry.prefix(set), &first_unfolded(set, &counts)) {
-        let (time, rows) = decode(pair)?;
-        if time > now {
+    for pair in reader.snapshot.scan_from(&prefix, &from) {
+        let ExpiryCount { time, rows } = ExpiryCount::decode(pair)?;
+        if time > reader.now {
             break;
         }
         gone += rows;
@@ -32,48 +34,63 @@ pub fn live_count(reader: &SetReader) -> Result<u64> {
     Ok(counts.rows.saturating_sub(gone))
 }
 
+/// Whether a count may be due for folding.
 pub fn may_have_due(counts: &Counts, now: Millis) -> bool {
     counts.expiring > 0 && counts.next_expiry <= now
 }
 
-/// Must have its transaction to itself.
+/// Folds the counts of these sets that are due by the trusted time.
 pub fn fold(txn: &mut Txn<'_>, sets: &[Arc<SetState>]) -> Result<()> {
+    txn.assert_untouched();
     let until = txn.engine.time.trusted();
-    let is_free = |set: &&Arc<SetState>| {
-        set.check_exists().is_ok() && !set.is_sweeping.load(Ordering::SeqCst)
-    };
-    for set in sets.iter().filter(is_free) {
-        let mut next_expiry = Millis::MAX;
-        let (prefix, from) = (
-            Space::Expiry.prefix(set.id),
-            first_unfolded(set.id, &set.counts()),
-        );
-        // The rows of a lost count are swept all the same, and stay in `count` until a repair.
-        for pair in txn.snapshot.scan_readable(&prefix, &from) {
-            let (time, rows) = decode(pair)?;
-            if time > until || txn.batch.op_count() >= FOLD_STEP {
-                next_expiry = time;
-                break;
-            }
-            txn.batch.delete(&Space::Expiry.key(set.id, &[time]));
-            let counts = txn.counts_mut(set);
-            counts.expiring = counts.expiring.saturating_sub(rows);
-            counts.expired += rows;
-            counts.folded_through = time;
-        }
-        if next_expiry > set.counts().next_expiry {
-            txn.counts_mut(set).next_expiry = next_expiry;
+    for set in sets {
+        if set.check_exists().is_ok() && !set.is_sweeping.load(Ordering::SeqCst) {
+            fold_set(txn, set, until)?;
         }
     }
     Ok(())
 }
 
+fn fold_set(txn: &mut Txn<'_>, set: &Arc<SetState>, until: Millis) -> Result<()> {
+    let prefix = Space::Expiry.prefix(set.id);
+    let from = first_unfolded(set.id, &set.counts());
+    let mut next_expiry = Millis::MAX;
+    // The rows of a lost count are swept all the same, and stay in `count` until a repair.
+    for pair in txn.snapshot.scan_readable(&prefix, &from) {
+        let ExpiryCount { time, rows } = ExpiryCount::decode(pair)?;
+        if time > until || txn.batch.op_count() >= FOLD_STEP {
+            next_expiry = time;
+            break;
+        }
+        txn.batch.delete(&Space::Expiry.key(set.id, &[time]));
+        let counts = txn.counts_mut(set);
+        counts.expiring = counts.expiring.saturating_sub(rows);
+        counts.expired += rows;
+        counts.folded_through = time;
+    }
+    if next_expiry > set.counts().next_expiry {
+        txn.counts_mut(set).next_expiry = next_expiry;
+    }
+    Ok(())
+}
+
+/// A store key that no unfolded count of the set comes before.
 fn first_unfolded(set: SetId, counts: &Counts) -> Vec<u8> {
     Space::Expiry.key(set, &[counts.next_expiry.max(counts.folded_through + 1)])
 }
 
-/// A time, and the number of rows that expire then.
-fn decode(pair: Result<(Slice, Slice)>) -> Result<(Millis, u64)> {
-    let (key, value) = pair?;
-    Ok((schema::number_in(&key, 0)?, schema::decode_number(&value)?))
+/// The number of rows that expire at one time.
+struct ExpiryCount {
+    time: Millis,
+    rows: u64,
+}
+
+impl ExpiryCount {
+    fn decode(pair: Result<(Slice, Slice)>) -> Result<Self> {
+        let (key, value) = pair?;
+        Ok(Self {
+            time: schema::number_in(&key, 0)?,
+            rows: schema::decode_number(&value)?,
+        })
+    }
 }

@@ -9,9 +9,11 @@ use crate::filter::Rebuild;
 use crate::lsm::{Scan, Snapshot};
 use crate::util::{Millis, in_parallel};
 
+/// The most rows whose hashes go to a filter at once.
 const STEP_KEYS: usize = 4096;
 
-/// An error of `check_running` abandons the rebuild.
+/// Replaces a set's filter with one built from its rows. An error of `check_running` abandons the
+/// rebuild.
 pub fn rebuild(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()> + Sync) -> Result<()> {
     // A filter without the keys of a damaged block would call them new.
     if damage::check_rows(&handle.engine, handle.set.id).is_err() {
@@ -19,19 +21,21 @@ pub fn rebuild(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()> + Sy
     }
     // Between commits, so that each row is either in the snapshot or inserted afterwards.
     let (rebuild, counts, snapshot) = handle.write_blocking(Grouping::Alone, |txn, set| {
+        txn.assert_untouched();
         let counts = set.counts();
-        Ok((
-            set.filter.begin_rebuild(counts.rows),
-            counts,
-            txn.engine.store.snapshot(),
-        ))
+        let rebuild = set.filter.begin_rebuild(counts.rows);
+        Ok((rebuild, counts, txn.engine.store.snapshot()))
     })?;
     let Some(rebuild) = rebuild else {
         return Ok(());
     };
     let parts = scan_rows(handle, &*snapshot, 0);
     drop(snapshot);
-    let feed = |hashes: Vec<u64>| check_running().map(|()| rebuild.feed(&hashes));
+    let feed = |hashes: Vec<u64>| {
+        check_running()?;
+        rebuild.feed(&hashes);
+        Ok(())
+    };
     feed_rows(handle, &rebuild, parts, counts.swept_through, feed)?;
     swap_in(handle, rebuild)
 }
@@ -44,14 +48,13 @@ pub fn catch_up(
     check_running: impl Fn() -> Result<()> + Sync,
 ) -> Result<()> {
     let parts = scan_rows(handle, &*handle.engine.store.snapshot(), commit);
-    let feed = |hashes| check_running().map(|()| rebuild.feed_missing(hashes));
-    feed_rows(
-        handle,
-        rebuild,
-        parts,
-        handle.set.counts().swept_through,
-        feed,
-    )
+    let feed = |hashes| {
+        check_running()?;
+        rebuild.feed_missing(hashes);
+        Ok(())
+    };
+    let swept_through = handle.set.counts().swept_through;
+    feed_rows(handle, rebuild, parts, swept_through, feed)
 }
 
 /// Passes on the hashes of the rows that are not swept, unless the rebuild becomes futile.
@@ -64,15 +67,15 @@ fn feed_rows(
 ) -> Result<()> {
     let is_kept =
         |value: &[u8]| Ok(swept_through == 0 || !StoredRow::decode(value)?.is_swept(swept_through));
-    let fed = in_parallel(parts, |mut rows| {
+    in_parallel(parts, |mut rows| {
         while let Some(hashes) = next_hashes(handle, &mut rows, is_kept)?
             && !rebuild.is_futile()
         {
             feed(hashes)?;
         }
         Ok(())
-    });
-    fed.map(drop)
+    })?;
+    Ok(())
 }
 
 fn scan_rows(handle: &EmbeddedSet, snapshot: &dyn Snapshot, after_commit: u64) -> Vec<Scan> {
@@ -80,7 +83,8 @@ fn scan_rows(handle: &EmbeddedSet, snapshot: &dyn Snapshot, after_commit: u64) -
     snapshot.scan_in_parts(&Space::Row.prefix(handle.set.id), after_commit, threads)
 }
 
-/// On the writer, so that no removal falls between its commit and its filter.
+/// Puts a rebuilt filter in place. This runs on the writer, so that it cannot come between a
+/// removal's commit and that removal's change to the filter.
 pub fn swap_in(handle: &EmbeddedSet, rebuild: Rebuild) -> Result<()> {
     handle.write_blocking(Grouping::Alone, |_, set| {
         if set.filter.finish_rebuild(rebuild) {
@@ -97,10 +101,16 @@ pub fn next_hashes(
     wanted: impl Fn(&[u8]) -> Result<bool>,
 ) -> Result<Option<Vec<u64>>> {
     handle.set.check_exists()?;
-    let mut hashes = None;
-    for pair in rows.take(STEP_KEYS) {
-        let ((key, value), hashes) = (pair?, hashes.get_or_insert_with(Vec::new));
-        hashes.extend(wanted(&value)?.then(|| handle.set.rules.hash(&key[PREFIX_LEN..])));
+    let mut rows = rows.take(STEP_KEYS).peekable();
+    if rows.peek().is_none() {
+        return Ok(None);
     }
-    Ok(hashes)
+    let mut hashes = Vec::new();
+    for pair in rows {
+        let (key, value) = pair?;
+        if wanted(&value)? {
+            hashes.push(handle.set.rules.hash(&key[PREFIX_LEN..]));
+        }
+    }
+    Ok(Some(hashes))
 }

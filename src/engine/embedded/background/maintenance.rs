@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::saved_filters::{Checkpoints, Loading};
+use super::saved_filters::{Checkpoints, Loading, SavedFilters};
 use super::{expiry, filters, garbage, rewind, sweep};
 use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::state::damage;
@@ -21,8 +21,10 @@ use crate::engine::embedded::write::writer::{Grouping, Writer, stopped};
 use crate::util::spawn;
 use crate::{Error, Result};
 
+/// The wait between two rounds of a thread.
 const PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILED_SCAN: Duration = Duration::from_secs(2);
+/// The wait between two looks for deleted sets of which nothing is left.
 const FORGETTING_PAUSE: Duration = Duration::from_secs(60);
 /// The most steps of a refill that one set gets in a round.
 const REFILL_STEPS: usize = 50;
@@ -38,28 +40,28 @@ impl Maintenance {
     pub fn start(
         engine: &Arc<EngineState>,
         writer: &Arc<Writer>,
-        loading: (Vec<Loading>, u64),
+        saved: SavedFilters,
         filter_dir: PathBuf,
     ) -> Result<Self> {
         let maintenance = Self {
             stopping: Arc::default(),
             threads: Mutex::default(),
         };
-        let worker = || Maintainer {
+        let context = Context {
             engine: engine.clone(),
             writer: writer.clone(),
             stopping: maintenance.stopping.clone(),
-            next_forgetting: Instant::now() + FORGETTING_PAUSE,
-            checkpoints: Checkpoints::new(filter_dir.clone()),
         };
-        let (deadlines, mut scans) = (worker(), worker());
-        let deadlines = spawn("deadlines", || {
-            deadlines.repeat(Maintainer::deadlines, PAUSE)
-        })?;
-        let scans = spawn("scans", move || {
-            scans.load_all(loading);
-            scans.repeat(Maintainer::scans, PAUSE_AFTER_FAILED_SCAN);
-        })?;
+        let deadlines = DeadlineThread {
+            context: context.clone(),
+        };
+        let scans = ScanThread {
+            context,
+            checkpoints: Checkpoints::new(filter_dir),
+            next_forgetting: Instant::now() + FORGETTING_PAUSE,
+        };
+        let deadlines = spawn("deadlines", || deadlines.run())?;
+        let scans = spawn("scans", || scans.run(saved))?;
         *maintenance.threads.lock() = vec![deadlines, scans];
         Ok(maintenance)
     }
@@ -74,108 +76,124 @@ impl Maintenance {
         self.stopping.store(true, Ordering::Relaxed);
         self.wake();
         let threads = std::mem::take(&mut *self.threads.lock());
-        threads.into_iter().for_each(|thread| drop(thread.join()));
+        for thread in threads {
+            let _ = thread.join();
+        }
     }
 }
 
-struct Maintainer {
+/// What both threads need.
+#[derive(Clone)]
+struct Context {
     engine: Arc<EngineState>,
     writer: Arc<Writer>,
     stopping: Arc<AtomicBool>,
-    next_forgetting: Instant,
-    checkpoints: Checkpoints,
 }
 
-impl Maintainer {
-    /// A round gives the outcome of each of its tasks, since one set's fault must not stop others.
-    fn repeat(mut self, round: fn(&mut Self) -> Vec<Result<()>>, after_error: Duration) {
+/// The outcome of each task of a round. A round runs them all, since one set's fault must not stop
+/// the work on others.
+type Outcomes = Vec<Result<()>>;
+
+impl Context {
+    /// Runs rounds until the engine stops, and logs an error unless the round before had the same.
+    fn repeat(&self, pause_after_error: Duration, mut round: impl FnMut() -> Outcomes) {
         let mut last_error = None;
-        while self.check_running().is_ok() {
-            let error = round(&mut self).into_iter().find_map(|outcome| {
-                outcome
-                    .err()
-                    .filter(|error| !matches!(error, Error::UnknownSet(_)))
-            });
-            let is_news = error != last_error && self.check_running().is_ok();
-            if let Some(error) = error.as_ref().filter(|_| is_news) {
-                tracing::warn!("background work failed and will be retried: {error}");
+        while self.is_running() {
+            let mut errors = round().into_iter().filter_map(Result::err);
+            // A set may be deleted while it is being worked on.
+            let error = errors.find(|error| !matches!(error, Error::UnknownSet(_)));
+            let mut pause = PAUSE;
+            if let Some(error) = &error {
+                if last_error.as_ref() != Some(error) && self.is_running() {
+                    tracing::warn!("background work failed and will be retried: {error}");
+                }
+                pause = pause_after_error;
             }
-            thread::park_timeout(error.as_ref().map_or(PAUSE, |_| after_error));
+            thread::park_timeout(pause);
             last_error = error;
         }
     }
 
-    fn deadlines(&mut self) -> Vec<Result<()>> {
-        let (engine, now) = (&self.engine, self.engine.now());
+    fn is_running(&self) -> bool {
+        !self.stopping.load(Ordering::Relaxed)
+    }
+
+    fn check_running(&self) -> Result<()> {
+        if self.is_running() {
+            Ok(())
+        } else {
+            Err(stopped())
+        }
+    }
+
+    fn handles(&self, wanted: impl Fn(&SetState) -> bool) -> Vec<EmbeddedSet> {
+        let mut handles = Vec::new();
+        for set in self.engine.sets.read().values() {
+            if wanted(set) {
+                handles.push(EmbeddedSet::new(&self.engine, &self.writer, set.clone()));
+            }
+        }
+        handles
+    }
+}
+
+/// Does the short jobs that should be on time.
+struct DeadlineThread {
+    context: Context,
+}
+
+impl DeadlineThread {
+    fn run(self) {
+        self.context.repeat(PAUSE, || self.round());
+    }
+
+    fn round(&self) -> Outcomes {
+        let Context { engine, writer, .. } = &self.context;
+        let now = engine.now();
         let mut outcomes = vec![self.follow_clock()];
+
         damage::refresh(engine);
         if engine.has_new_garbage.swap(false, Ordering::SeqCst) {
             garbage::publish(engine);
         }
-        for handle in self.handles(|set| refill::is_due(set, now)) {
-            let steps = (0..REFILL_STEPS).take_while(|_| refill::is_due(&handle.set, engine.now()));
-            outcomes.push(steps.into_iter().try_for_each(|_| {
-                self.check_running()?;
-                refill::step(&handle, &mut handle.set.queue.blocking_lock())
-            }));
+
+        for handle in self.context.handles(|set| refill::is_due(set, now)) {
+            outcomes.push(self.refill(&handle));
         }
+
         let trusted = engine.time.trusted();
-        for due in self
-            .handles(|set| expiry::may_have_due(&set.counts(), trusted))
-            .chunks(STEP_SETS)
-        {
-            let sets = Vec::from_iter(due.iter().map(|handle| handle.set.clone()));
-            outcomes.push(
-                self.writer
-                    .submit_and_block(Grouping::Alone, move |txn| expiry::fold(txn, &sets)),
-            );
+        let expiring = self
+            .context
+            .handles(|set| expiry::may_have_due(&set.counts(), trusted));
+        for handles in expiring.chunks(STEP_SETS) {
+            let sets = Vec::from_iter(handles.iter().map(|handle| handle.set.clone()));
+            let folded =
+                writer.submit_and_block(Grouping::Alone, move |txn| expiry::fold(txn, &sets));
+            outcomes.push(folded);
         }
         outcomes
     }
 
-    fn scans(&mut self) -> Vec<Result<()>> {
-        let (engine, check_running) = (&self.engine, || self.check_running());
-        let mut outcomes = Vec::new();
-        if engine.time.is_in_doubt() {
-            let ahead = self.handles(|set| rewind::is_due(set, engine.now()));
-            outcomes.extend(
-                ahead
-                    .iter()
-                    .map(|handle| rewind::rewind(handle, check_running)),
-            );
-            if ahead.is_empty() {
-                engine.time.believe_if_lasted();
+    /// The queue is locked for one step at a time, so that reclaims get in between.
+    fn refill(&self, handle: &EmbeddedSet) -> Result<()> {
+        for _ in 0..REFILL_STEPS {
+            if !refill::is_due(&handle.set, handle.engine.now()) {
+                break;
             }
+            self.context.check_running()?;
+            refill::step(handle, &mut handle.set.queue.blocking_lock())?;
         }
-        let now = engine.now();
-        let expired = self.handles(|set| sweep::is_due(&set.counts(), now));
-        outcomes.extend(
-            expired
-                .chunks(STEP_SETS)
-                .map(|sets| sweep::sweep(sets, check_running)),
-        );
-
-        // Small sets first, so that they do not wait for a large one's filter.
-        let mut stale = self.handles(|set| set.filter.wants_rebuild(set.counts().rows));
-        stale.sort_by_cached_key(|handle| handle.set.counts().rows);
-        let running = stale.iter().take_while(|_| check_running().is_ok());
-        outcomes.extend(running.map(|handle| filters::rebuild(handle, check_running)));
-
-        let check_running = || check_not(&self.stopping);
-        outcomes.push((self.checkpoints).save_if_due(engine, &self.writer, &check_running));
-        if Instant::now() >= self.next_forgetting {
-            outcomes.push(garbage::forget_cleared_sets(engine, &self.writer));
-            self.next_forgetting = Instant::now() + FORGETTING_PAUSE;
-        }
-        outcomes
+        Ok(())
     }
 
-    /// Between commits, so that none has two times.
+    /// Follows a correction of the system's clock. That happens on the writer, so that no commit
+    /// has times from both before and after.
     fn follow_clock(&self) -> Result<()> {
-        if !self.engine.time.has_clock_been_corrected() {
+        let Context { engine, writer, .. } = &self.context;
+        if !engine.time.has_clock_been_corrected() {
             return Ok(());
         }
-        self.writer.submit_and_block(Grouping::Alone, |txn| {
+        writer.submit_and_block(Grouping::Alone, |txn| {
             txn.engine.time.reread_clock();
             for set in txn.engine.all_sets() {
                 set.holders.lock().restart_all(txn.engine.now());
@@ -183,49 +201,89 @@ impl Maintainer {
             Ok(())
         })
     }
+}
 
-    fn load_all(&mut self, (loading, commit): (Vec<Loading>, u64)) {
+/// Does the jobs that may read a whole set. One thread has them all, because neither a sweep nor a
+/// checkpoint may run beside a rebuild.
+struct ScanThread {
+    context: Context,
+    checkpoints: Checkpoints,
+    next_forgetting: Instant,
+}
+
+impl ScanThread {
+    fn run(mut self, saved: SavedFilters) {
+        self.load_all(saved);
+        let context = self.context.clone();
+        context.repeat(PAUSE_AFTER_FAILED_SCAN, || self.round());
+    }
+
+    fn round(&mut self) -> Outcomes {
+        let context = &self.context;
+        let Context { engine, writer, .. } = context;
+        let check_running = || context.check_running();
+        let mut outcomes = Vec::new();
+
+        if engine.time.is_in_doubt() {
+            let ahead = context.handles(|set| rewind::is_due(set, engine.now()));
+            for handle in &ahead {
+                outcomes.push(rewind::rewind(handle, check_running));
+            }
+            if ahead.is_empty() {
+                engine.time.believe_if_lasted();
+            }
+        }
+
+        let now = engine.now();
+        let expired = context.handles(|set| sweep::is_due(&set.counts(), now));
+        for handles in expired.chunks(STEP_SETS) {
+            outcomes.push(sweep::sweep(handles, check_running));
+        }
+
+        // Small sets first, so that they do not wait for a large one's filter.
+        let mut stale = context.handles(|set| set.filter.wants_rebuild(set.counts().rows));
+        stale.sort_by_cached_key(|handle| handle.set.counts().rows);
+        for handle in &stale {
+            if !context.is_running() {
+                break;
+            }
+            outcomes.push(filters::rebuild(handle, check_running));
+        }
+
+        outcomes.push(self.checkpoints.save_if_due(engine, writer, &check_running));
+
+        if Instant::now() >= self.next_forgetting {
+            outcomes.push(garbage::forget_cleared_sets(engine, writer));
+            self.next_forgetting = Instant::now() + FORGETTING_PAUSE;
+        }
+        outcomes
+    }
+
+    fn load_all(&mut self, saved: SavedFilters) {
         let mut loaded = Vec::new();
-        for saved in loading {
-            let set = saved.set.clone();
-            match self.load(saved, commit) {
+        for filter in saved.filters {
+            let set = filter.set.clone();
+            match self.load(filter, saved.commit) {
                 Ok(()) => loaded.push(set),
                 // The files are still good for the next start.
-                Err(_) if self.check_running().is_err() => return,
+                Err(_) if !self.context.is_running() => return,
                 Err(error) => {
                     tracing::warn!("a saved filter was not used, so it will be rebuilt: {error}");
                 }
             }
         }
-        self.checkpoints.adopt(&self.engine, loaded, commit);
+        self.checkpoints
+            .adopt(&self.context.engine, loaded, saved.commit);
     }
 
-    fn load(&self, mut saved: Loading, commit: u64) -> Result<()> {
-        let handle = EmbeddedSet::new(&self.engine, &self.writer, saved.set);
-        self.check_running()?;
-        saved.rebuild.load(&mut saved.body)?;
-        if saved.is_bloom {
-            filters::catch_up(&handle, &saved.rebuild, commit, || self.check_running())?;
+    fn load(&self, mut filter: Loading, commit: u64) -> Result<()> {
+        let context = &self.context;
+        let handle = EmbeddedSet::new(&context.engine, &context.writer, filter.set);
+        context.check_running()?;
+        filter.rebuild.load(&mut filter.body)?;
+        if filter.is_bloom {
+            filters::catch_up(&handle, &filter.rebuild, commit, || context.check_running())?;
         }
-        filters::swap_in(&handle, saved.rebuild)
+        filters::swap_in(&handle, filter.rebuild)
     }
-
-    fn check_running(&self) -> Result<()> {
-        check_not(&self.stopping)
-    }
-
-    fn handles(&self, wanted: impl Fn(&SetState) -> bool) -> Vec<EmbeddedSet> {
-        let sets = self.engine.sets.read();
-        let handle =
-            |set: &Arc<SetState>| EmbeddedSet::new(&self.engine, &self.writer, set.clone());
-        sets.values()
-            .filter(|set| wanted(set))
-            .map(handle)
-            .collect()
-    }
-}
-
-fn check_not(stopping: &AtomicBool) -> Result<()> {
-    let is_stopping = stopping.load(Ordering::Relaxed);
-    if is_stopping { Err(stopped()) } else { Ok(()) }
 }

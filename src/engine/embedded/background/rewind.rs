@@ -36,10 +36,13 @@ pub fn rewind(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()>) -> R
             && let Some((key, value)) = rows.next().transpose()?
         {
             check_running()?;
-            keys.extend(rewound(&StoredRow::decode(&value)?, now, ahead).map(|_| key));
+            if rewound(&StoredRow::decode(&value)?, now, ahead).is_some() {
+                keys.push(key);
+            }
         }
         if keys.is_empty() {
             return handle.write_blocking(Grouping::Alone, |txn, set| {
+                // The commit raises this to the present time.
                 txn.counts_mut(set).as_of = 0;
                 Ok(())
             });
@@ -49,13 +52,14 @@ pub fn rewind(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()>) -> R
     }
 }
 
-/// Returns the keys that it had no room for.
+/// Rewinds the rows at these store keys, and returns the keys that did not fit in the commit.
 fn write(
     txn: &mut Txn<'_>,
     set: &Arc<SetState>,
     mut keys: Vec<Slice>,
     ahead: Millis,
 ) -> Result<Vec<Slice>> {
+    txn.assert_untouched();
     while txn.batch.as_bytes().len() < STEP_BYTES
         && let Some(store_key) = keys.pop()
     {
@@ -74,25 +78,22 @@ fn write_key(
     store_key: &[u8],
     ahead: Millis,
 ) -> Result<()> {
-    let old = schema::read_row(&*txn.snapshot, store_key)?;
-    let Some((old, new)) = old
-        .as_ref()
-        .and_then(|old| Some((old, rewound(old, txn.now, ahead)?)))
-    else {
+    let Some(old) = schema::read_row(&*txn.snapshot, store_key)? else {
         return Ok(());
     };
-    let key = &store_key[PREFIX_LEN..];
-    let read = |place| schema::read_unfinished(&*txn.snapshot, set.id, place, key);
-    let mut unfinished = old.place.map(read).transpose()?;
-    if let Some((unfinished, place)) = unfinished.as_mut().zip(new.place) {
-        unfinished.turn = place.turn;
-    }
-    let at = RowKey {
-        set,
-        key,
-        hash: set.rules.hash(key),
+    let Some(new) = rewound(&old, txn.now, ahead) else {
+        return Ok(());
     };
-    txn.write_row(at, Some(old), Some((new.row, unfinished.as_ref())));
+
+    let key = &store_key[PREFIX_LEN..];
+    let mut unfinished = None;
+    if let (Some(old_place), Some(new_place)) = (old.place, new.place) {
+        let mut entry = schema::read_unfinished(&*txn.snapshot, set.id, old_place, key)?;
+        entry.turn = new_place.turn;
+        unfinished = Some(entry);
+    }
+    let at = RowKey::new(set, key);
+    txn.write_row(at, Some(&old), Some((new.row, unfinished.as_ref())));
     Ok(())
 }
 
@@ -105,12 +106,10 @@ fn rewound(old: &StoredRow, now: Millis, ahead: Millis) -> Option<StoredRow> {
     row.changed_at = row.changed_at.map(|time| time.min(now));
     row.expires_at = row.expires_at.map(|time| time.saturating_sub(early_by));
     // A delayed key's turn rightly lies ahead, so only one nearer to the wrong time is moved.
-    if let Some(place) = new
-        .place
-        .as_mut()
-        .filter(|place| place.turn > now.midpoint(ahead))
+    if let Some(place) = &mut new.place
+        && place.turn > now.midpoint(ahead)
     {
         place.turn = now;
     }
-    (new != *old).then_some(new)
+    if new == *old { None } else { Some(new) }
 }

@@ -21,58 +21,72 @@ use crate::util::Millis;
 /// keeps the scans that some filters need near 1% of a core.
 const ROWS_PER_MILLISECOND: u64 = 20;
 const LONGEST_WAIT: Millis = 600_000;
+/// A set is swept without a wait once one in this many of its rows has expired.
+const ROWS_PER_EXPIRED: u64 = 16;
 
 pub fn is_due(counts: &Counts, now: Millis) -> bool {
+    if counts.expired == 0 {
+        return false;
+    }
     let waited = now.saturating_sub(counts.swept_through);
-    counts.expired > 0
-        && (counts.expired >= counts.rows / 16
-            || waited >= (counts.rows / ROWS_PER_MILLISECOND).min(LONGEST_WAIT))
+    let wait = (counts.rows / ROWS_PER_MILLISECOND).min(LONGEST_WAIT);
+    counts.expired >= counts.rows / ROWS_PER_EXPIRED || waited >= wait
 }
 
-/// Sweeps sets with one commit. It must not run beside a rebuild of their filters. An error of
-/// `check_running` ends the work.
+/// Sweeps one or more sets with one commit. This must not run beside a rebuild of their filters. An
+/// error of `check_running` ends the work.
 pub fn sweep(handles: &[EmbeddedSet], check_running: impl Fn() -> Result<()>) -> Result<()> {
-    let set_sweeping = |is| {
-        handles
-            .iter()
-            .for_each(|it| it.set.is_sweeping.store(is, SeqCst))
-    };
-    set_sweeping(true);
+    let EmbeddedSet { engine, writer, .. } = &handles[0];
+    mark_sweeping(handles, true);
+
     // Keys that are set aside have more than a row, so they are deleted one by one, and first.
-    let is_ready = |handle: &&EmbeddedSet| {
-        handle.set.holders.lock().held(Holder::SetAside) == 0
-            || removal::remove_expired_set_aside(handle, &check_running).is_ok()
-    };
-    let ready = Vec::from_iter(handles.iter().filter(is_ready));
+    let mut ready = Vec::new();
+    for handle in handles {
+        let has_set_aside = handle.set.holders.lock().held(Holder::SetAside) > 0;
+        if !has_set_aside || removal::remove_expired_set_aside(handle, &check_running).is_ok() {
+            ready.push(handle);
+        }
+    }
+
     let sets = Vec::from_iter(ready.iter().map(|handle| handle.set.clone()));
-    let swept = handles[0]
-        .writer
-        .submit_and_block(Grouping::Alone, move |txn| {
-            let before = Vec::from_iter(sets.iter().map(|set| advance(txn, set)));
-            Ok((before, txn.engine.store.snapshot()))
-        });
-    set_sweeping(false);
-    let (before, snapshot) = swept?;
-    handles[0].engine.has_new_garbage.store(true, SeqCst);
-    for (handle, before) in ready.into_iter().zip(before) {
-        // What this leaves in a filter does no harm.
+    let swept = writer.submit_and_block(Grouping::Alone, move |txn| {
+        txn.assert_untouched();
+        let counts_before = Vec::from_iter(sets.iter().map(|set| set.counts()));
+        for set in &sets {
+            advance(txn, set);
+        }
+        Ok((counts_before, txn.engine.store.snapshot()))
+    });
+    mark_sweeping(handles, false);
+    let (counts_before, snapshot) = swept?;
+    engine.has_new_garbage.store(true, SeqCst);
+
+    for (handle, before) in ready.into_iter().zip(counts_before) {
+        // Keys that a failure leaves in a filter do no harm.
         let _ = update_filter(handle, &*snapshot, before, &check_running);
     }
     Ok(())
 }
 
-/// Returns the counts as they were.
-fn advance(txn: &mut Txn<'_>, set: &Arc<SetState>) -> Counts {
-    if set.check_exists().is_ok() {
-        let counts = txn.counts_mut(set);
-        counts.rows = counts
-            .rows
-            .saturating_sub(std::mem::take(&mut counts.expired));
-        counts.swept_through = counts.folded_through;
+fn mark_sweeping(handles: &[EmbeddedSet], is_sweeping: bool) {
+    for handle in handles {
+        handle.set.is_sweeping.store(is_sweeping, SeqCst);
     }
-    set.counts()
 }
 
+/// Moves a set's `swept_through` past the rows that are counted as expired.
+fn advance(txn: &mut Txn<'_>, set: &Arc<SetState>) {
+    if set.check_exists().is_err() {
+        return;
+    }
+    let counts = txn.counts_mut(set);
+    counts.rows = counts.rows.saturating_sub(counts.expired);
+    counts.expired = 0;
+    counts.swept_through = counts.folded_through;
+}
+
+/// Takes the swept rows out of a set's filter.
+///
 /// `snapshot` is from just before the sweep, so each row that it swept is in the filter once.
 fn update_filter(
     handle: &EmbeddedSet,
@@ -82,9 +96,10 @@ fn update_filter(
 ) -> Result<()> {
     let filter = &handle.set.filter;
     match filter.stats(before.rows).filter {
-        // It is rebuilt once it has enough stale keys.
+        // A Bloom filter is rebuilt once it has enough stale keys.
         FilterKind::Bloom => {}
-        // It does not count repeats, so a removal could take out a key that was claimed again.
+        // A bitmap does not count repeats, so a removal could take out a key that was claimed
+        // again.
         FilterKind::Bitmap => filter.request_rebuild(),
         FilterKind::Counting | FilterKind::Cuckoo => {
             let is_swept_now = |value: &[u8]| {

@@ -14,31 +14,28 @@ use crate::model::{DEFAULT_SET, SetChange, SetSettings};
 use crate::{Error, Result};
 
 pub fn put(txn: &mut Txn<'_>, name: &str, change: &SetChange, may_change: bool) -> Result<Put> {
+    txn.assert_untouched();
     let Ok(set) = txn.engine.find_set(name) else {
-        let settings = change.create(name)?;
-        // A server must start on a full disk, and creates this set as it does.
-        if name != DEFAULT_SET {
-            txn.check_free_disk(0)?;
-        }
-        let max_sets = txn.engine.options.max_sets;
-        check_set_fits(
-            &settings,
-            txn.engine.sets.read().values().map(|set| &set.rules),
-            max_sets,
-        )?;
-        let filter = first_filter(&settings, &txn.engine.budget)?;
-        return create(txn, settings, filter).map(|_| Put::Created);
+        create_within_limits(txn, name, change)?;
+        return Ok(Put::Created);
     };
-    let settings = change.apply(&set.settings())?;
-    if settings == set.settings() {
+
+    let old = set.settings();
+    let settings = change.apply(&old)?;
+    if settings == old {
         return Ok(Put::Unchanged);
     }
     if !may_change {
         return Ok(Put::Refused);
     }
-    if settings.filter != set.settings().filter {
+    if settings.filter != old.filter {
         set.filter.check_spec(settings.filter_spec())?;
     }
+
+    assert!(
+        settings.rules == set.rules,
+        "a set's hash seed and URL rules never change"
+    );
     write_settings(&mut txn.batch, set.id, &settings);
     txn.on_commit(move |_| {
         set.filter.set_spec(settings.filter_spec());
@@ -47,11 +44,31 @@ pub fn put(txn: &mut Txn<'_>, name: &str, change: &SetChange, may_change: bool) 
     Ok(Put::Changed)
 }
 
+fn create_within_limits(txn: &mut Txn<'_>, name: &str, change: &SetChange) -> Result<()> {
+    let engine = txn.engine;
+    let settings = change.create(name)?;
+    // A server must start on a full disk, and creates this set as it does.
+    if name != DEFAULT_SET {
+        txn.check_free_disk(0)?;
+    }
+    check_set_fits(
+        &settings,
+        engine.sets.read().values().map(|set| &set.rules),
+        engine.options.max_sets,
+    )?;
+    let filter = first_filter(&settings, &engine.budget)?;
+    create(txn, settings, filter)?;
+    Ok(())
+}
+
+/// Creates a set under the next id, whatever the limits on sets.
 pub fn create(
     txn: &mut Txn<'_>,
     settings: SetSettings,
     filter: LiveFilter,
 ) -> Result<Arc<SetState>> {
+    // Ids are never reused, but two sets that one transaction created would read the same one.
+    txn.assert_untouched();
     let next = schema::read_number(&*txn.snapshot, NEXT_SET_ID)?.unwrap_or(1);
     let id = SetId::try_from(next).map_err(|_| {
         Error::Conflict("this data folder has used up its set ids: back up and restore it".into())
@@ -60,12 +77,17 @@ pub fn create(
     txn.batch.put(UPGRADED, &[]);
     write_settings(&mut txn.batch, id, &settings);
     let set = Arc::new(SetState::new(id, settings, filter));
-    let (name, listed) = (set.settings().name, set.clone());
-    txn.on_commit(move |engine| drop(engine.sets.write().insert(name, listed)));
+    let listed = set.clone();
+    txn.on_commit(move |engine| {
+        let name = listed.settings().name;
+        engine.sets.write().insert(name, listed);
+    });
     Ok(set)
 }
 
+/// Marks a set as deleted. Merges drop its contents later.
 pub fn delete(txn: &mut Txn<'_>, name: String) -> Result<()> {
+    txn.assert_untouched();
     let set = txn.engine.find_set(&name)?;
     txn.batch.delete(&Space::Settings.prefix(set.id));
     txn.batch.delete(&Space::SettingsCopy.prefix(set.id));

@@ -23,7 +23,8 @@ pub async fn check(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<Vec<bool
     if handle.complete_inline(&mut screen, &keys)? {
         return Ok(screen.presence());
     }
-    // Boxed, so that a check that is answered inline does not allocate and copy these large futures.
+    // Boxed, so that a check that is answered inline does not allocate and copy these large
+    // futures.
     if worthwhile_parts(&screen) > 1 {
         return Box::pin(read_in_parts(handle, screen, keys)).await;
     }

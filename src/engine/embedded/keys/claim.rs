@@ -6,14 +6,16 @@ use std::sync::Arc;
 use crate::Result;
 use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::read::screen::{Claimant, Need, Screen};
-use crate::engine::embedded::schema::LAST_TIME;
+use crate::engine::embedded::schema::expiry_after;
 use crate::engine::embedded::state::SetState;
 use crate::engine::embedded::state::cache::Cached;
 use crate::engine::embedded::write::txn::{RowKey, Txn};
 use crate::engine::embedded::write::writer::Grouping;
 use crate::engine::{Claim, Verdict};
 use crate::model::{KeyBatch, Row};
-use crate::util::millis;
+
+/// How many keys ahead the writer prefetches slots of the conflict table.
+const PREFETCH_AHEAD: usize = 8;
 
 pub async fn claim(
     handle: &EmbeddedSet,
@@ -23,37 +25,44 @@ pub async fn claim(
     if let Some(lease) = claim.lease() {
         handle.set.check_lease(lease, handle.engine.now())?;
     }
+
     let screen = handle.screen(&keys, Need::Claimant).await?;
-    let mut new = Vec::from_iter(
-        screen
-            .claimants
-            .iter()
-            .map(|&claimant| verdict(claimant, &claim)),
-    );
+    let verdicts = screen
+        .claimants
+        .iter()
+        .map(|&claimant| verdict(claimant, &claim));
+    let mut verdicts = Vec::from_iter(verdicts);
     if !screen.claimants.contains(&Claimant::Nobody) {
-        return Ok(new);
+        return Ok(verdicts);
     }
+
     let payloads = claim.payloads.iter().flatten().map(|payload| payload.len());
     let bytes = keys.memory_bytes() + payloads.sum::<usize>();
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
         txn.check_free_disk(bytes)?;
-        take_free_keys(txn, set, &keys, &screen, &claim, &mut new)?;
-        // Memory is freed more quickly on the thread that it came from.
-        Ok((new, screen, claim))
+        take_free_keys(txn, set, &keys, &screen, &claim, &mut verdicts)?;
+        // The screen and the claim go back too: memory is freed more quickly on the thread that
+        // allocated it.
+        Ok((verdicts, screen, claim))
     };
     // Boxed, so that a batch of duplicates does not allocate and copy this large future.
-    Ok(Box::pin(handle.write(Grouping::Grouped, bytes, job))
-        .await?
-        .0)
+    let (verdicts, _screen, _claim) = Box::pin(handle.write(Grouping::Grouped, bytes, job)).await?;
+    Ok(verdicts)
 }
 
+/// Writes a row for each key that the screen found free and that still is, and sets its verdict.
+///
+/// This is where the promise is decided: only one request is told that a key is new. Screens run in
+/// parallel, so several may find the same key free. But this runs on the one writer, and
+/// [`Txn::row`] shows every write since the screen, so the first request takes the key and the
+/// others find its row. None of them hears the verdict before the commit.
 fn take_free_keys(
     txn: &mut Txn<'_>,
     set: &Arc<SetState>,
     keys: &KeyBatch,
     screen: &Screen,
     claim: &Claim,
-    new: &mut [Verdict],
+    verdicts: &mut [Verdict],
 ) -> Result<()> {
     if let Some(lease) = claim.lease() {
         set.check_lease(lease, txn.now)?;
@@ -62,53 +71,69 @@ fn take_free_keys(
     if ttl.is_some() {
         txn.engine.time.check_not_behind()?;
     }
-    let expires_at = ttl.map(|ttl| txn.now.saturating_add(millis(ttl).max(1)).min(LAST_TIME));
+    let expires_at = ttl.map(|ttl| expiry_after(txn.now, ttl));
+
     let free = (0..keys.len()).filter(|&index| screen.claimants[index] == Claimant::Nobody);
     let free = Vec::from_iter(free);
     let conflicts = &txn.engine.conflicts;
-    let prefetch = |index: &usize| conflicts.prefetch(keys.hashes()[*index]);
-    free.iter().take(8).for_each(prefetch);
+    for &index in free.iter().take(PREFETCH_AHEAD) {
+        conflicts.prefetch(keys.hashes()[index]);
+    }
     for (nth, &index) in free.iter().enumerate() {
-        free.get(nth + 8).into_iter().for_each(prefetch);
+        if let Some(&ahead) = free.get(nth + PREFETCH_AHEAD) {
+            conflicts.prefetch(keys.hashes()[ahead]);
+        }
+
         let at = RowKey::in_batch(set, keys, index);
         let old = txn.row(at, screen, index)?;
-        let live = old.as_ref().filter(|old| old.is_live(txn.now));
-        let claimant = live.map(|live| Claimant::of(&Cached::of(live), keys, index, txn.now));
-        if let Some(winner @ Claimant::Request { .. }) = claimant {
-            new[index] = verdict(winner, claim);
-            continue;
-        }
-        let row = Row {
-            first_seen: live.map_or(txn.now, |live| live.row.first_seen),
+        let mut row = Row {
+            first_seen: txn.now,
             expires_at,
             retry_id: claim.retry_id,
-            version: keys.version(index).map(Box::from),
-            changed_at: live.map(|_| txn.now),
+            version: None,
+            changed_at: None,
         };
-        let mut unfinished = claim.unfinished(keys, index);
-        if let Some(queued) = unfinished.as_mut().filter(|key| key.holder.has_turns()) {
-            queued.turn = txn.now;
+        if let Some(live) = &old
+            && live.is_live(txn.now)
+        {
+            let claimant = Claimant::of(&Cached::of(live), keys, index, txn.now);
+            if claimant != Claimant::Nobody {
+                // Another request, or another try of this one, won the race.
+                verdicts[index] = verdict(claimant, claim);
+                continue;
+            }
+            // The key is stored with another version.
+            row.first_seen = live.row.first_seen;
+            row.changed_at = Some(txn.now);
+            verdicts[index] = Verdict::Changed;
+        } else {
+            verdicts[index] = Verdict::New;
         }
-        new[index] = live.map_or(Verdict::New, |_| Verdict::Changed);
+        row.version = keys.version(index).map(Box::from);
+
+        let mut unfinished = claim.unfinished(keys, index);
+        if let Some(unfinished) = &mut unfinished
+            && unfinished.holder.has_turns()
+        {
+            unfinished.turn = txn.now;
+        }
         txn.write_row(at, old.as_ref(), Some((row, unfinished.as_ref())));
     }
     Ok(())
 }
 
-/// The answer for a key that this try does not take: only the claimant's retry hears more than
-/// "duplicate".
+/// The answer for a key that this try does not take. Only a retry of the request that claimed the
+/// key hears more than "duplicate".
 #[inline]
 fn verdict(claimant: Claimant, claim: &Claim) -> Verdict {
-    match claimant {
-        Claimant::Request { retry_id, changed }
-            if retry_id.is_some() && retry_id == claim.retry_id =>
-        {
-            if changed {
-                Verdict::Changed
-            } else {
-                Verdict::New
-            }
-        }
-        _ => Verdict::Duplicate,
+    let Claimant::Request { retry_id, changed } = claimant else {
+        return Verdict::Duplicate;
+    };
+    if retry_id.is_none() || retry_id != claim.retry_id {
+        Verdict::Duplicate
+    } else if changed {
+        Verdict::Changed
+    } else {
+        Verdict::New
     }
 }

@@ -11,57 +11,88 @@ use crate::engine::embedded::state::damage;
 use crate::lsm::keys::{past_prefix, successor};
 use crate::model::{Holder, KeyState};
 
+/// Lists keys from one snapshot. Fails at once if known damage would cut the list short.
 pub fn export(
     handle: &EmbeddedSet,
     prefix: &[u8],
     state: Option<KeyState>,
 ) -> Result<Chunks<Vec<u8>>> {
-    let check =
-        |start: &[u8]| damage::check_now(&handle.engine, [start.into()..past_prefix(start)]);
     let reader = handle.reader()?;
-    if let Some(state) = state.filter(|_| prefix.is_empty()) {
-        let holder = (state == KeyState::SetAside).then_some(Holder::SetAside.to_stored());
-        let entries = Space::Unfinished.key(reader.set, holder.as_slice());
-        check(&entries)?;
-        return Ok(in_chunks(from_index(reader, &entries, state), Vec::len));
+    match state {
+        Some(state) if prefix.is_empty() => export_from_index(handle, reader, state),
+        _ => export_from_rows(handle, reader, prefix, state),
     }
-    check(&schema::row_key(reader.set, prefix))?;
+}
+
+fn export_from_rows(
+    handle: &EmbeddedSet,
+    reader: SetReader,
+    prefix: &[u8],
+    state: Option<KeyState>,
+) -> Result<Chunks<Vec<u8>>> {
+    check_readable(handle, &schema::row_key(reader.set, prefix))?;
     let is_wanted = move |row: &StoredRow| {
         state.is_none() || state == row.place.map(|place| KeyState::of(place.holder))
     };
-    let rows = reader.live_rows(prefix, prefix);
-    let keys = rows.map(move |row| row.map(|(key, row)| is_wanted(&row).then_some(key)));
-    Ok(in_chunks(keys.filter_map(Result::transpose), Vec::len))
+    let keys = reader
+        .live_rows(prefix, prefix)
+        .filter_map(move |row| match row {
+            Ok((key, row)) if is_wanted(&row) => Some(Ok(key)),
+            Ok(_) => None,
+            Err(error) => Some(Err(error)),
+        });
+    Ok(in_chunks(keys, Vec::len))
 }
 
 /// The lease index spares reading the rows of finished keys, which are nearly all.
-fn from_index(
+fn export_from_index(
+    handle: &EmbeddedSet,
     reader: SetReader,
-    entries: &[u8],
     state: KeyState,
-) -> impl Iterator<Item = Result<Vec<u8>>> + use<> {
-    let keys = reader.snapshot.scan(entries).map(move |pair| {
+) -> Result<Chunks<Vec<u8>>> {
+    let entries = if state == KeyState::SetAside {
+        Space::Unfinished.key(reader.set, &[Holder::SetAside.to_stored()])
+    } else {
+        Space::Unfinished.key(reader.set, &[])
+    };
+    check_readable(handle, &entries)?;
+    let keys = reader.snapshot.scan(&entries).map(move |pair| {
         let (index_key, _) = pair?;
         let (place, key) = Place::split(&index_key)?;
-        let is_wanted = KeyState::of(place.holder) == state
-            && (state == KeyState::Unfinished || reader.live_row(key)?.is_some());
-        Ok(is_wanted.then(|| key.to_vec()))
+        if KeyState::of(place.holder) != state {
+            return Ok(None);
+        }
+        // Of the keys in the index, only those that are set aside can expire.
+        if state != KeyState::Unfinished && reader.live_row(key)?.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(key.to_vec()))
     });
-    keys.filter_map(Result::transpose)
+    Ok(in_chunks(keys.filter_map(Result::transpose), Vec::len))
 }
 
-/// Each chunk has its own snapshot, as one would keep memtables and merged tables alive.
+fn check_readable(handle: &EmbeddedSet, store_prefix: &[u8]) -> Result<()> {
+    let range = store_prefix.into()..past_prefix(store_prefix);
+    damage::check_now(&handle.engine, [range])
+}
+
+/// Lists keys with a new snapshot for each chunk, because a single one would keep memtables and
+/// merged tables alive.
 pub fn scan(handle: EmbeddedSet, prefix: &[u8]) -> Chunks<Vec<u8>> {
     let prefix = prefix.to_vec();
     let chunks = stream::try_unfold(prefix.clone(), move |from| {
-        let (handle, prefix) = (handle.clone(), prefix.clone());
-        let read = move |handle: &EmbeddedSet| {
+        let handle = handle.clone();
+        let prefix = prefix.clone();
+        let read_chunk = move |handle: &EmbeddedSet| {
             let rows = handle.reader()?.live_rows(&prefix, &from);
-            let keys = take_chunk(rows.map(|row| Ok(row?.0)), Vec::len)?;
-            let next = keys.last().map(|last| successor(last));
-            Ok(next.map(|next| (keys, next)))
+            let keys = take_chunk(rows.map(|row| row.map(|(key, _)| key)), Vec::len)?;
+            let Some(last) = keys.last() else {
+                return Ok(None);
+            };
+            let next_from = successor(last);
+            Ok(Some((keys, next_from)))
         };
-        async move { handle.blocking(read).await }
+        async move { handle.blocking(read_chunk).await }
     });
     chunks.boxed()
 }

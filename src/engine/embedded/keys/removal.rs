@@ -14,13 +14,14 @@ use crate::engine::{STEP_BYTES, STEP_ROWS};
 use crate::lsm::keys::successor;
 use crate::model::{BatchBuilder, Holder, KeyBatch, MAX_KEY_BYTES};
 
+/// Which of the given keys a removal takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scope {
     All,
     Expired,
 }
 
-/// One commit, unless the disk has no room for that.
+/// Takes one commit, unless the disk is too full for that. Returns how many of the rows were live.
 pub async fn remove(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     let screen = Arc::new(handle.screen(&keys, Need::Row).await?);
     if screen.rows().next().is_none() {
@@ -33,14 +34,18 @@ pub async fn remove(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     } else {
         bytes.div_ceil(STEP_BYTES)
     };
-    let (step_keys, mut removed) = (keys.len().div_ceil(steps), 0);
+    let step_keys = keys.len().div_ceil(steps);
+
+    let mut removed = 0;
     for start in (0..keys.len()).step_by(step_keys) {
-        let (keys, screen) = (keys.clone(), screen.clone());
+        let keys = keys.clone();
+        let screen = screen.clone();
         let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
             delete(
                 txn,
                 set,
-                (&keys, &screen),
+                &keys,
+                &screen,
                 start..start + step_keys,
                 Scope::All,
             )
@@ -56,7 +61,7 @@ pub fn remove_prefix(handle: &EmbeddedSet, prefix: &[u8]) -> Result<u64> {
     remove_listed(handle, &rows, PREFIX_LEN, Scope::All, || Ok(()))
 }
 
-/// An error of `check_running` ends the work.
+/// Removes the set-aside keys that have expired. An error of `check_running` ends the work.
 pub fn remove_expired_set_aside(
     handle: &EmbeddedSet,
     check_running: impl Fn() -> Result<()>,
@@ -68,11 +73,11 @@ pub fn remove_expired_set_aside(
         entries.len(),
         Scope::Expired,
         check_running,
-    )
-    .map(drop)
+    )?;
+    Ok(())
 }
 
-/// Removes the keys that the store's keys under `prefix` name from their byte `key_start` on.
+/// Removes a key for each store key under `prefix`: the one that starts at its byte `key_start`.
 fn remove_listed(
     handle: &EmbeddedSet,
     prefix: &[u8],
@@ -80,60 +85,88 @@ fn remove_listed(
     scope: Scope,
     check_running: impl Fn() -> Result<()>,
 ) -> Result<u64> {
-    let (mut from, mut removed) = (prefix.to_vec(), 0);
+    let mut from = prefix.to_vec();
+    let mut removed = 0;
     loop {
         check_running()?;
-        let mut step = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_ROWS, 0);
-        // Each step has its own snapshot, as one would keep the removed keys' tables on the disk.
-        let settled = handle.engine.conflicts.settled();
-        let listed = handle.engine.store.snapshot().scan_from(prefix, &from);
-        let (mut bytes, mut rows) = (0, Vec::new());
-        for pair in listed {
-            let (key, value) = pair?;
-            if key[0] == Space::Row as u8 {
-                rows.push(StoredRow::decode(&value)?);
-            }
-            step.push_stored(&key[key_start..]);
-            bytes += key.len() + value.len();
-            if step.positions() == STEP_ROWS || bytes >= STEP_BYTES {
-                from = successor(&key);
-                break;
-            }
-        }
-        let is_last = step.positions() < STEP_ROWS && bytes < STEP_BYTES;
-        let keys = step.finish();
-        // Reading the rows here spares the writer from doing it.
-        let screen = if rows.len() == keys.len() {
-            Screen::of_rows(settled, handle.engine.now(), rows)
-        } else {
-            handle.screen_blocking(&keys, Need::Row)?
-        };
+        let Listed {
+            keys,
+            screen,
+            next_from,
+        } = list_step(handle, prefix, &from, key_start)?;
         removed += handle.write_blocking(Grouping::Grouped, move |txn, set| {
-            delete(txn, set, (&keys, &screen), 0..keys.len(), scope)
+            delete(txn, set, &keys, &screen, 0..keys.len(), scope)
         })?;
-        if is_last {
-            return Ok(removed);
+        match next_from {
+            Some(next_from) => from = next_from,
+            None => return Ok(removed),
         }
     }
 }
 
+/// The keys of one step of a removal.
+struct Listed {
+    keys: KeyBatch,
+    /// Their rows, so that the writer need not read them.
+    screen: Screen,
+    /// The store key at which the next step starts, unless this is the last.
+    next_from: Option<Vec<u8>>,
+}
+
+/// Each step has its own snapshot, as a single one would keep the removed keys' tables on the disk.
+fn list_step(handle: &EmbeddedSet, prefix: &[u8], from: &[u8], key_start: usize) -> Result<Listed> {
+    let mut keys = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_ROWS, 0);
+    let mut rows = Vec::new();
+    let mut bytes = 0;
+    let mut next_from = None;
+    let settled = handle.engine.conflicts.settled();
+    let pairs = handle.engine.store.snapshot().scan_from(prefix, from);
+    for pair in pairs {
+        let (store_key, value) = pair?;
+        if store_key[0] == Space::Row as u8 {
+            rows.push(StoredRow::decode(&value)?);
+        }
+        keys.push_stored(&store_key[key_start..]);
+        bytes += store_key.len() + value.len();
+        if keys.positions() == STEP_ROWS || bytes >= STEP_BYTES {
+            next_from = Some(successor(&store_key));
+            break;
+        }
+    }
+
+    let keys = keys.finish();
+    let screen = if rows.len() == keys.len() {
+        Screen::of_rows(settled, handle.engine.now(), rows)
+    } else {
+        handle.screen_blocking(&keys, Need::Row)?
+    };
+    Ok(Listed {
+        keys,
+        screen,
+        next_from,
+    })
+}
+
+/// Deletes the rows of the keys at `indexes`, and returns how many of them were live.
 fn delete(
     txn: &mut Txn<'_>,
     set: &Arc<SetState>,
-    (keys, screen): (&KeyBatch, &Screen),
+    keys: &KeyBatch,
+    screen: &Screen,
     indexes: Range<usize>,
     scope: Scope,
 ) -> Result<u64> {
     let mut removed = 0;
-    for (index, _) in screen.rows().filter(|row| indexes.contains(&row.0)) {
+    for (index, _) in screen.rows().filter(|(index, _)| indexes.contains(index)) {
         let at = RowKey::in_batch(set, keys, index);
         let Some(old) = txn.row(at, screen, index)? else {
             continue;
         };
-        let live = old.is_live(txn.now);
         if scope == Scope::All || !old.is_live(txn.engine.time.trusted()) {
             txn.write_row(at, Some(&old), None);
-            removed += u64::from(live);
+            if old.is_live(txn.now) {
+                removed += 1;
+            }
         }
     }
     Ok(removed)

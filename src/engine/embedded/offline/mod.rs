@@ -1,6 +1,7 @@
 //! Work on a data folder that is not serving: repair, restore and the upgrade of an older format.
 
-pub mod reconcile;
+mod files;
+mod reconcile;
 pub mod repair;
 pub mod restore;
 pub mod upgrade;

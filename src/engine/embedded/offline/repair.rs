@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
+use super::files::{cannot_write, sync_folder_of};
 use super::{reconcile, restore};
 use crate::engine::EngineOptions;
 use crate::engine::embedded::schema::{CLOCK_JUMP, SAVED_FILTERS, Space};
@@ -17,7 +18,7 @@ use crate::engine::embedded::state::{EngineState, read_counts};
 use crate::lsm::{self, Damage, Folder, Loss, LsmTree, OrderedMap, Progress, WriteBatch};
 use crate::{Error, Result};
 
-/// A line of the marker. The others are pieces of damage, as JSON.
+/// The marker's line for `--reset-clock`. Its other lines are pieces of damage, as JSON.
 const RESET_CLOCK: &str = "reset-clock";
 
 pub fn check_not_repairing(folder: &Folder) -> Result<()> {
@@ -30,14 +31,12 @@ pub fn check_not_repairing(folder: &Folder) -> Result<()> {
     )))
 }
 
-/// A line for each piece of damage.
+/// Returns a line for each piece of damage.
 pub fn verify(dir: &Path, progress: Progress<'_>) -> Result<Vec<String>> {
     let folder = lock(dir)?;
     check_not_repairing(&folder)?;
-    Ok(lsm::verify(&folder, progress)?
-        .iter()
-        .map(headline)
-        .collect())
+    let found = lsm::verify(&folder, progress)?;
+    Ok(found.iter().map(headline).collect())
 }
 
 /// Returns a report of the damage and of what it cost, which is empty if there was none.
@@ -51,100 +50,145 @@ pub fn repair(
 ) -> Result<Vec<String>> {
     let folder = lock(dir)?;
     let marker = folder.repair_marker();
-    let mut report = |damage: &Damage| {
-        let json = serde_json::to_string(damage).map_err(io::Error::other);
-        json.and_then(|json| append(&marker, &[json]))
-            .map_err(cannot_write(&marker))
-    };
-    let how = lsm::Repair {
-        options: options.lsm(),
-        progress,
-        report: &mut report,
-        // An older row may be that of a key that was removed since, and must be new again.
-        prefers_loss: |key| key[0] == Space::Row as u8,
-    };
-    lsm::repair(&folder, how)?;
-    let reset = Vec::from_iter(reset_clock.then(|| RESET_CLOCK.into()));
-    append(&marker, &reset).map_err(cannot_write(&marker))?;
-    let noted = fs::read_to_string(&marker).map_err(cannot_write(&marker))?;
-    let mut found: Vec<Damage> = Vec::new();
-    for line in noted.lines() {
-        found.extend(
-            serde_json::from_str(line)
-                .ok()
-                .filter(|damage| !found.contains(damage)),
-        );
-    }
+    repair_files(&folder, &options, progress)?;
 
-    let reset_clock = noted.lines().any(|line| line == RESET_CLOCK);
+    let mut lines = Vec::new();
+    if reset_clock {
+        lines.push(RESET_CLOCK.into());
+    }
+    append(&marker, &lines).map_err(cannot_write(&marker))?;
+    let noted = read_marker(&marker)?;
+
     let store = LsmTree::open(folder.clone(), options.lsm())?;
     let options = EngineOptions {
         cache_memory: 0,
         ..options
     };
-    // Even with no damage left: a server goes on past a count that it cannot read for a while.
-    let engine = reconciled(store, options, &found, reset_clock)?;
-    let lines = Vec::from_iter(found.iter().flat_map(|damage| describe(&engine, damage)));
-    if !lines.is_empty() {
+    // This runs even if no damage is left: a server goes on past a count that it cannot read for a
+    // while, which leaves the counts wrong.
+    let engine = repair_contents(store, options, &noted)?;
+
+    let report = Vec::from_iter(
+        noted
+            .damage
+            .iter()
+            .flat_map(|damage| describe(&engine, damage)),
+    );
+    if !report.is_empty() {
         let kept = folder.damaged().join("report.txt");
-        append(&kept, &lines).map_err(cannot_write(&kept))?;
+        append(&kept, &report).map_err(cannot_write(&kept))?;
     }
     fs::remove_file(&marker).map_err(cannot_write(&marker))?;
-    folder.sync().map(|()| lines)
+    folder.sync()?;
+    Ok(report)
 }
 
-fn reconciled(
-    store: LsmTree,
-    options: EngineOptions,
-    found: &[Damage],
-    reset: bool,
-) -> Result<EngineState> {
-    let (mut batch, wall) = (WriteBatch::default(), options.clock.wall());
+/// Makes the store's files sound, and notes each piece of damage in the marker.
+fn repair_files(
+    folder: &Arc<Folder>,
+    options: &EngineOptions,
+    progress: Progress<'_>,
+) -> Result<()> {
+    let marker = folder.repair_marker();
+    let note = |damage: &Damage| {
+        let json = serde_json::to_string(damage).map_err(io::Error::other)?;
+        append(&marker, &[json])
+    };
+    let how = lsm::Repair {
+        options: options.lsm(),
+        progress,
+        report: &mut |damage| note(damage).map_err(cannot_write(&marker)),
+        // An older row may be that of a key that was removed since, and must be new again.
+        prefers_loss: |key| key[0] == Space::Row as u8,
+    };
+    lsm::repair(folder, how)?;
+    Ok(())
+}
+
+/// What this repair, and any unfinished one before it, has noted in the marker.
+#[derive(Default)]
+struct Noted {
+    damage: Vec<Damage>,
+    reset_clock: bool,
+}
+
+fn read_marker(marker: &Path) -> Result<Noted> {
+    let text = fs::read_to_string(marker).map_err(cannot_write(marker))?;
+    let mut noted = Noted::default();
+    for line in text.lines() {
+        if line == RESET_CLOCK {
+            noted.reset_clock = true;
+        } else if let Ok(damage) = serde_json::from_str(line)
+            && !noted.damage.contains(&damage)
+        {
+            noted.damage.push(damage);
+        }
+    }
+    Ok(noted)
+}
+
+/// Makes the sets' settings, rows, lease indexes and counts agree again.
+fn repair_contents(store: LsmTree, options: EngineOptions, noted: &Noted) -> Result<EngineState> {
+    let wall = options.clock.wall();
+    let mut batch = WriteBatch::default();
     batch.delete(SAVED_FILTERS);
-    if reset {
+    if noted.reset_clock {
         // The next start finds a jump that was taken back, and gives the rows their times.
-        batch.put(
-            CLOCK_JUMP,
-            &Jump {
-                from: wall,
-                to: wall,
-            }
-            .encode(),
-        );
+        let jump = Jump {
+            from: wall,
+            to: wall,
+        };
+        batch.put(CLOCK_JUMP, &jump.encode());
     }
     store.commit(&batch)?;
-    for (set, ttl) in reconcile::mend_catalog(&store, found)? {
-        let as_of = read_counts(&*store.snapshot(), set)?.as_of;
-        reconcile::mend_set(&store, set, ttl, if reset { wall } else { wall.max(as_of) })?;
+
+    for set in reconcile::mend_catalog(&store, &noted.damage)? {
+        let as_of = read_counts(&*store.snapshot(), set.id)?.as_of;
+        let now = if noted.reset_clock {
+            wall
+        } else {
+            wall.max(as_of)
+        };
+        reconcile::mend_set(&store, &set, now)?;
     }
+
     let engine = EngineState::open(Box::new(store), options)?;
-    (engine.all_sets().iter()).try_for_each(|set| reconcile::recount(&engine, set))?;
+    for set in engine.all_sets() {
+        reconcile::recount(&engine, &set)?;
+    }
     Ok(engine)
 }
 
+/// The report's lines for one piece of damage: where it was, and what it may have cost.
 fn describe(engine: &EngineState, damage: &Damage) -> Vec<String> {
-    let sets = engine.all_sets().into_iter();
-    let mut losses = match damage.loss {
-        Loss::Commits => vec!["any set may have lost the changes of those commits".into()],
-        _ => Vec::from_iter(
-            sets.flat_map(|set| damage::describe_loss(damage, set.id, &set.settings())),
-        ),
-    };
+    let mut losses = Vec::new();
+    if damage.loss == Loss::Commits {
+        losses.push("any set may have lost the changes of those commits".into());
+    } else {
+        for set in engine.all_sets() {
+            losses.extend(damage::describe_loss(damage, set.id, &set.settings()));
+        }
+    }
     if losses.is_empty() {
         losses.push("this part cost no key".into());
     }
-    let indented = losses.into_iter().map(|loss| format!("  {loss}"));
-    [headline(damage)].into_iter().chain(indented).collect()
+
+    let mut lines = vec![headline(damage)];
+    lines.extend(losses.iter().map(|loss| format!("  {loss}")));
+    lines
 }
 
 fn headline(damage: &Damage) -> String {
     format!("{}: {}", damage.file.display(), damage.detail)
 }
 
-/// Unlike a server, makes no folder.
+/// Locks a data folder. Unlike a server, this does not make one that is missing.
 fn lock(dir: &Path) -> Result<Arc<Folder>> {
     let no_store = || Error::Invalid(format!("{} is not a data folder", dir.display()));
-    let folder = Folder::lock(dir.is_dir().then_some(dir).ok_or_else(no_store)?)?;
+    if !dir.is_dir() {
+        return Err(no_store());
+    }
+    let folder = Folder::lock(dir)?;
     restore::check_not_restoring(&folder)?;
     if !folder.has_store()? || folder.check_no_clash().is_err() {
         return Err(no_store());
@@ -152,16 +196,12 @@ fn lock(dir: &Path) -> Result<Arc<Folder>> {
     Ok(Arc::new(folder))
 }
 
-/// Syncs the file and its folder.
+/// Appends lines to a file, and syncs the file and its folder.
 fn append(path: &Path, lines: &[String]) -> io::Result<()> {
     let mut file = File::options().create(true).append(true).open(path)?;
-    // An interrupted run may have left half a line.
+    // Each line starts with a line break, because an interrupted run may have left half a line.
     let text = String::from_iter(lines.iter().map(|line| format!("\n{line}")));
     file.write_all((text + "\n").as_bytes())?;
     file.sync_all()?;
-    File::open(path.with_file_name("."))?.sync_all()
-}
-
-fn cannot_write(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |error| Error::Unavailable(format!("cannot write {}: {error}", path.display()))
+    sync_folder_of(path)
 }

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::files::{cannot_write, sync_folder_of};
 use crate::engine::embedded::keys::catalog;
-use crate::engine::embedded::schema::{self, LAST_TIME, Space};
+use crate::engine::embedded::schema::{self, LAST_TIME};
 use crate::engine::embedded::state::{EngineState, SetState};
 use crate::engine::embedded::work::leases;
 use crate::engine::embedded::write::txn::{RowKey, Txn};
@@ -45,7 +46,8 @@ pub fn restore_into(dir: &Path, options: EngineOptions) -> Result<Box<dyn Restor
     folder.check_no_strangers()?;
     folder.delete_store()?;
     let marker = folder.restore_marker();
-    change_marker(&marker, |marker| File::create(marker).map(drop))?;
+    create_marker(&marker).map_err(cannot_write(&marker))?;
+
     let options = EngineOptions {
         cache_memory: 0,
         ..options
@@ -59,9 +61,14 @@ pub fn restore_into(dir: &Path, options: EngineOptions) -> Result<Box<dyn Restor
     }))
 }
 
-fn change_marker(marker: &Path, change: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
-    let synced = change(marker).and_then(|()| File::open(marker.with_file_name("."))?.sync_all());
-    synced.map_err(|e| Error::Unavailable(format!("cannot write {}: {e}", marker.display())))
+fn create_marker(marker: &Path) -> io::Result<()> {
+    File::create(marker)?;
+    sync_folder_of(marker)
+}
+
+fn remove_marker(marker: &Path) -> io::Result<()> {
+    fs::remove_file(marker)?;
+    sync_folder_of(marker)
 }
 
 struct FolderRestorer {
@@ -74,13 +81,14 @@ struct FolderRestorer {
 #[async_trait]
 impl Restorer for FolderRestorer {
     async fn write(&mut self, records: Vec<Record>) -> Result<()> {
-        let (engine, set) = (self.engine.clone(), self.set.take());
+        let engine = self.engine.clone();
+        let set = self.set.take();
         self.set = blocking(move || write(&engine, set, records)).await?;
         Ok(())
     }
 
     async fn finish(self: Box<Self>) -> Result<()> {
-        blocking(move || change_marker(&self.marker, |marker| fs::remove_file(marker))).await
+        blocking(move || remove_marker(&self.marker).map_err(cannot_write(&self.marker))).await
     }
 }
 
@@ -90,6 +98,7 @@ impl Drop for FolderRestorer {
     }
 }
 
+/// Commits records that belong to `set` until one starts another set. Returns the last set.
 fn write(
     engine: &EngineState,
     mut set: Option<Arc<SetState>>,
@@ -112,20 +121,16 @@ fn write(
             }
             Record::Lease(id, ttl) => leases::open(&mut txn, current?, id, ttl),
             Record::Receipt(lease, retry_id, keys) => {
-                let key = Space::Receipt.key(current?.id, &[lease.0.get(), retry_id.0.get()]);
+                let key = schema::receipt_key(current?.id, lease, retry_id.0.get());
                 txn.batch.put(&key, &schema::encode_receipt(&keys));
             }
             Record::Key(key, mut row, unfinished) => {
                 row.expires_at = row.expires_at.map(|time| time.min(LAST_TIME));
-                let (set, key) = (current?, &key[..]);
-                let at = RowKey {
-                    set,
-                    key,
-                    hash: set.rules.hash(key),
-                };
+                let at = RowKey::new(current?, &key);
                 txn.write_row(at, None, Some((row, unfinished.as_ref())));
             }
         }
     }
-    txn.commit().map(|()| set)
+    txn.commit()?;
+    Ok(set)
 }

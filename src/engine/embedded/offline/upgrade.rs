@@ -11,6 +11,7 @@ use crate::engine::embedded::write::txn::Txn;
 
 pub fn upgrade(engine: &EngineState) -> Result<()> {
     let mut txn = Txn::begin(engine);
+    // A store that has never had a set has nothing to upgrade.
     if txn.snapshot.get(NEXT_SET_ID)?.is_none() || txn.snapshot.get(UPGRADED)?.is_some() {
         return Ok(());
     }
@@ -21,10 +22,14 @@ pub fn upgrade(engine: &EngineState) -> Result<()> {
             continue;
         }
         for entry in txn.snapshot.scan(&Space::Unfinished.prefix(set.id)) {
-            let row_key = schema::row_key(set.id, Place::split(&entry?.0)?.1);
+            let (index_key, _) = entry?;
+            let (_, key) = Place::split(&index_key)?;
+            let row_key = schema::row_key(set.id, key);
             let stored = schema::read_row(&*txn.snapshot, &row_key)?;
             let stored = stored.ok_or_else(schema::malformed)?;
-            if let (Some(time), None) = (stored.row.expires_at, stored.expiry()) {
+            if let Some(time) = stored.row.expires_at
+                && stored.expiry().is_none()
+            {
                 txn.uncount_expiry(&set, time);
             }
         }

@@ -9,7 +9,9 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
 use crate::Result;
-use crate::engine::embedded::schema::{self, PREFIX_LEN, Place, SetId, Space, StoredRow};
+use crate::engine::embedded::schema::{
+    self, NUMBER_LEN, PREFIX_LEN, Place, SetId, Space, StoredRow,
+};
 use crate::engine::embedded::state::decode_settings;
 use crate::engine::embedded::state::holders::Holders;
 use crate::engine::{Chunks, Entry, SetAsidePage};
@@ -29,9 +31,9 @@ pub struct IndexEntry {
 }
 
 impl IndexEntry {
-    /// What orders it among its holder's entries.
+    /// The part of the store key that orders the entry among those of its holder.
     pub fn position(&self) -> &[u8] {
-        &self.index_key[PREFIX_LEN + 8..]
+        &self.index_key[PREFIX_LEN + NUMBER_LEN..]
     }
 }
 
@@ -67,6 +69,7 @@ impl SetReader {
         })
     }
 
+    /// What a lookup reports about a key, if the key is live.
     pub fn entry(&self, holders: &Mutex<Holders>, key: &[u8]) -> Result<Option<Entry>> {
         let Some(stored) = self.live_row(key)? else {
             return Ok(None);
@@ -83,10 +86,14 @@ impl SetReader {
 
     /// How many delayed keys are due but not yet in the queue. None comes before `head`.
     pub fn count_due(&self, head: &[u8]) -> Result<u64> {
-        let is_later = |entry: &IndexEntry| entry.unfinished.turn > self.now;
-        let entries = self.held_by(Holder::Delayed, head);
-        let due = entries.take_while(|entry| !entry.as_ref().is_ok_and(is_later));
-        due.map(|entry| entry.map(|_| 1)).sum()
+        let mut due = 0;
+        for entry in self.held_by(Holder::Delayed, head) {
+            if entry?.unfinished.turn > self.now {
+                break;
+            }
+            due += 1;
+        }
+        Ok(due)
     }
 
     pub fn set_aside(&self, from: &[u8], limit: usize) -> Result<SetAsidePage> {
@@ -95,45 +102,34 @@ impl SetReader {
             let IndexEntry {
                 key, unfinished, ..
             } = entry?;
-            if let Some(stored) = self.live_row(&key)?
-                && !page.push(
-                    &key,
-                    UnfinishedKey::new(&key, stored.row, Some(unfinished)),
-                    limit,
-                )
-            {
+            let Some(stored) = self.live_row(&key)? else {
+                continue;
+            };
+            let listed = UnfinishedKey::new(&key, stored.row, Some(unfinished));
+            if !page.push(&key, listed, limit) {
                 break;
             }
         }
         Ok(page)
     }
 
+    /// The set's records for a backup: its settings, open leases, their receipts, and its keys.
     fn records(self, settings: &[u8]) -> Result<Items<Record>> {
         let holders = Holders::read(&*self.snapshot, self.set, self.now)?;
-        let mut head = vec![Record::Set(decode_settings(settings)?)];
-        head.extend(
-            holders
-                .open_leases()
-                .map(|(id, ttl)| Record::Lease(id, ttl)),
-        );
+        let mut first = vec![Ok(Record::Set(decode_settings(settings)?))];
+        for (id, ttl) in holders.open_leases() {
+            first.push(Ok(Record::Lease(id, ttl)));
+        }
+
         let receipts = self.snapshot.scan(&Space::Receipt.prefix(self.set));
-        let receipts = receipts.map(move |pair| {
-            let (key, value) = pair?;
-            let id =
-                |at| NonZeroU64::new(schema::number_in(&key, at)?).ok_or_else(schema::malformed);
-            let (lease, keys) = (LeaseId(id(0)?), schema::decode_receipt(&value)?);
-            let receipt = Record::Receipt(lease, RetryId(id(1)?), keys);
-            Ok(holders.is_open(lease).then_some(receipt))
-        });
-        let receipts = receipts.filter_map(Result::transpose);
+        let receipts = receipts.filter_map(move |pair| receipt_record(pair, &holders).transpose());
+
         let keys = self.live_rows(&[], &[]).map(move |row| {
             let (key, stored) = row?;
             let unfinished = self.unfinished(&key, &stored)?;
             Ok(Record::Key(key, stored.row, unfinished))
         });
-        Ok(Box::new(
-            head.into_iter().map(Ok).chain(receipts).chain(keys),
-        ))
+        Ok(Box::new(first.into_iter().chain(receipts).chain(keys)))
     }
 
     pub fn live_row(&self, key: &[u8]) -> Result<Option<StoredRow>> {
@@ -147,14 +143,18 @@ impl SetReader {
         prefix: &[u8],
         from: &[u8],
     ) -> impl Iterator<Item = Result<(Vec<u8>, StoredRow)>> + use<> {
-        let [prefix, from] = [prefix, from].map(|key| schema::row_key(self.set, key));
-        let (pairs, now) = (self.snapshot.scan_from(&prefix, &from), self.now);
-        let rows = pairs.map(move |pair| {
-            let (key, value) = pair?;
-            let stored = Some(StoredRow::decode(&value)?).filter(|stored| stored.is_live(now));
-            let mut key = key.into_vec();
+        let prefix = schema::row_key(self.set, prefix);
+        let from = schema::row_key(self.set, from);
+        let now = self.now;
+        let rows = self.snapshot.scan_from(&prefix, &from).map(move |pair| {
+            let (store_key, value) = pair?;
+            let stored = StoredRow::decode(&value)?;
+            if !stored.is_live(now) {
+                return Ok(None);
+            }
+            let mut key = store_key.into_vec();
             key.drain(..PREFIX_LEN);
-            Ok(stored.map(|stored| (key, stored)))
+            Ok(Some((key, stored)))
         });
         rows.filter_map(Result::transpose)
     }
@@ -165,24 +165,52 @@ impl SetReader {
     }
 }
 
+/// Gives `None` for the receipt of a lease that has ended.
+fn receipt_record(pair: Result<(Slice, Slice)>, holders: &Holders) -> Result<Option<Record>> {
+    let (key, value) = pair?;
+    let id_at = |nth| NonZeroU64::new(schema::number_in(&key, nth)?).ok_or_else(schema::malformed);
+    let lease = LeaseId(id_at(0)?);
+    let keys = schema::decode_receipt(&value)?;
+    let retry_id = RetryId(id_at(1)?);
+    if !holders.is_open(lease) {
+        return Ok(None);
+    }
+    Ok(Some(Record::Receipt(lease, retry_id, keys)))
+}
+
+/// The records of every set, for a backup.
 pub fn dump(snapshot: Arc<dyn Snapshot>, now: Millis) -> Chunks<Record> {
     let sets = snapshot.scan(&[Space::Settings as u8]);
-    let records = sets.flat_map(move |pair| {
-        let records = pair.and_then(|(key, settings)| {
-            let (snapshot, set) = (snapshot.clone(), schema::set_of(&key)?);
-            SetReader { snapshot, set, now }.records(&settings)
-        });
-        records.unwrap_or_else(|error| Box::new(once(Err(error))))
+    let records_of = move |pair: Result<(Slice, Slice)>| {
+        let (key, settings) = pair?;
+        let reader = SetReader {
+            snapshot: snapshot.clone(),
+            set: schema::set_of(&key)?,
+            now,
+        };
+        reader.records(&settings)
+    };
+    let records = sets.flat_map(move |pair| match records_of(pair) {
+        Ok(records) => records,
+        Err(error) => Box::new(once(Err(error))),
     });
-    in_chunks(records, |record| match record {
+    in_chunks(records, record_bytes)
+}
+
+/// About how much a record holds on the heap.
+fn record_bytes(record: &Record) -> usize {
+    match record {
         Record::Key(key, row, unfinished) => {
-            let extra = |u: &Unfinished| u.payload.as_deref().map_or(0, str::len) + key.len();
-            let version = row.version.as_deref().map_or(0, str::len);
-            key.len() + version + unfinished.as_ref().map_or(0, extra)
+            let mut bytes = key.len() + row.version.as_deref().map_or(0, str::len);
+            if let Some(unfinished) = unfinished {
+                // The key again stands in for its spelling.
+                bytes += key.len() + unfinished.payload.as_deref().map_or(0, str::len);
+            }
+            bytes
         }
         Record::Receipt(_, _, keys) => keys.iter().map(Vec::len).sum(),
         Record::Set(_) | Record::Lease(..) => 0,
-    })
+    }
 }
 
 /// Reads `items` on a blocking thread, one chunk each time that the consumer asks.
@@ -193,18 +221,22 @@ pub fn in_chunks<T: Send + 'static>(
     let next_chunk = move |mut items: Items<T>| {
         blocking(move || {
             let chunk = take_chunk(&mut items, size)?;
-            Ok((!chunk.is_empty()).then_some((chunk, items)))
+            if chunk.is_empty() {
+                return Ok(None);
+            }
+            Ok(Some((chunk, items)))
         })
     };
     stream::try_unfold(Box::new(items.fuse()) as Items<T>, next_chunk).boxed()
 }
 
-/// It is empty only at the end of `items`.
+/// The chunk is empty only at the end of `items`.
 pub fn take_chunk<T>(
     mut items: impl Iterator<Item = Result<T>>,
     size: fn(&T) -> usize,
 ) -> Result<Vec<T>> {
-    let (mut chunk, mut bytes) = (Vec::new(), 0);
+    let mut chunk = Vec::new();
+    let mut bytes = 0;
     while bytes < CHUNK_BYTES
         && let Some(item) = items.next().transpose()?
     {

@@ -11,8 +11,8 @@ use crate::lsm::{Reach, Snapshot};
 use crate::model::{KeyBatch, RetryId};
 use crate::util::Millis;
 
-/// A batch that reads this many keys, and mostly misses the cache, is likely part of a pass over old
-/// keys. Only a few of them are cached, so that the pass pushes little out.
+/// A batch that reads this many keys, and mostly misses the cache, is likely part of a pass over
+/// old keys. Only a few of them are cached, so that the pass pushes little out.
 const COLD_READS: usize = 64;
 const COLD_KEYS_PER_FILL: u8 = 4;
 
@@ -188,7 +188,8 @@ impl Screen {
             keys.hashes(),
             |index| keys.key(index),
             |index, hit| {
-                // A key with no claimant is about to be claimed again, and that needs its whole row.
+                // A key with no claimant is about to be claimed again, and that needs its whole
+                // row.
                 self.claimants[index] = Claimant::of(&hit.cached, keys, index, self.now);
                 if self.claimants[index] == Claimant::Nobody {
                     return;
@@ -388,7 +389,7 @@ fn fill_cache(
             hash: hash_of(nth),
             key: keys.key(fills[nth].index),
         };
-        if engine.conflicts.get(key.hash) <= settled {
+        if engine.conflicts.last_write(key.hash) <= settled {
             ring.put(key, Some(&fills[nth].cached));
         }
     });

@@ -13,9 +13,10 @@ use crate::model::{Holder, LeaseId, Unfinished};
 use crate::util::Millis;
 use crate::{Error, Result};
 
-/// Never reused, so nothing that a deleted set leaves behind can belong to a later one.
+/// An id is never reused, so nothing that a deleted set leaves behind can belong to a later one.
 pub type SetId = u32;
 
+/// The kind of a store key, which is its first byte.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Space {
     Settings = 1,
@@ -34,6 +35,7 @@ pub enum Space {
     SettingsCopy = 10,
 }
 
+/// Holds the id that the next new set gets.
 pub const NEXT_SET_ID: &[u8] = b"\0next-set";
 
 /// Present in every store that has had a set, unless it still has the counts of format 1.
@@ -48,7 +50,11 @@ pub const NOTHING: &[u8] = b"\0nothing";
 /// Present while a jump of the clock is in doubt.
 pub const CLOCK_JUMP: &[u8] = b"\0clock";
 
+/// The length of a key's space and set id.
 pub const PREFIX_LEN: usize = 5;
+
+/// The length of a number in a key's tail, or of a value that is one number.
+pub const NUMBER_LEN: usize = 8;
 
 impl Space {
     /// The spaces that a deleted set leaves for merges to drop.
@@ -113,7 +119,8 @@ pub fn read_rows<'a>(
     let mut rest = &bytes[..];
     let store_keys = Vec::from_iter(lengths.map(|len| rest.split_off(..len).unwrap_or_default()));
     snapshot.get_each(&store_keys, reach, &mut |index, value| {
-        StoredRow::decode(value).map(|stored| found(index, stored))
+        found(index, StoredRow::decode(value)?);
+        Ok(())
     })
 }
 
@@ -134,19 +141,21 @@ pub fn read_number(snapshot: &dyn Snapshot, store_key: &[u8]) -> Result<Option<u
 }
 
 pub fn set_of(key: &[u8]) -> Result<SetId> {
-    FieldReader(key.get(1..).unwrap_or_default())
+    FieldReader::new(key.get(1..).unwrap_or_default())
         .array()
         .map(SetId::from_be_bytes)
 }
 
 /// The `index`th number of a key's tail.
 pub fn number_in(key: &[u8], index: usize) -> Result<u64> {
-    let tail = key.get(PREFIX_LEN + 8 * index..).unwrap_or_default();
-    FieldReader(tail).array().map(u64::from_be_bytes)
+    let tail = key
+        .get(PREFIX_LEN + NUMBER_LEN * index..)
+        .unwrap_or_default();
+    FieldReader::new(tail).array().map(u64::from_be_bytes)
 }
 
 pub fn decode_number(value: &[u8]) -> Result<u64> {
-    FieldReader(value).number(8)
+    FieldReader::new(value).number(NUMBER_LEN)
 }
 
 /// Where an unfinished key's entry is in the lease index.
@@ -164,23 +173,30 @@ impl Place {
 
     /// What comes before the user's key in the entry's store key.
     pub fn prefix(self, set: SetId) -> Vec<u8> {
-        let numbers = [self.holder.to_stored(), self.turn];
-        Space::Unfinished.key(set, &numbers[..1 + usize::from(self.holder.has_turns())])
+        let holder = self.holder.to_stored();
+        if self.holder.has_turns() {
+            Space::Unfinished.key(set, &[holder, self.turn])
+        } else {
+            Space::Unfinished.key(set, &[holder])
+        }
     }
 
     /// The place and the user's key that an entry's store key names. Only the row has the turn of a
     /// key that is set aside.
     pub fn split(index_key: &[u8]) -> Result<(Self, &[u8])> {
         let holder = Holder::from_stored(number_in(index_key, 0)?);
-        let (turn, length) = match holder {
-            _ if holder.has_turns() => (number_in(index_key, 1)?, 16),
-            _ => (0, 8),
-        };
-        Ok((Self { holder, turn }, &index_key[PREFIX_LEN + length..]))
+        let mut key_start = PREFIX_LEN + NUMBER_LEN;
+        let mut turn = 0;
+        if holder.has_turns() {
+            turn = number_in(index_key, 1)?;
+            key_start += NUMBER_LEN;
+        }
+        Ok((Self { holder, turn }, &index_key[key_start..]))
     }
 }
 
-/// The store checksums everything, so this is a fault in the program that wrote the record.
+/// The error for a record that cannot be decoded. The store checksums everything, so the fault lies
+/// with the program that wrote the record.
 pub fn malformed() -> Error {
     Error::Unavailable(
         "a stored record is malformed: run `firstseen restore` with a backup into an empty folder"
@@ -188,12 +204,20 @@ pub fn malformed() -> Error {
     )
 }
 
-struct FieldReader<'a>(&'a [u8]);
+/// Reads fields from the front of a key or a value.
+struct FieldReader<'a> {
+    rest: &'a [u8],
+}
 
 impl<'a> FieldReader<'a> {
     #[inline]
+    fn new(bytes: &'a [u8]) -> Self {
+        Self { rest: bytes }
+    }
+
+    #[inline]
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.0.split_off(..len).ok_or_else(malformed)
+        self.rest.split_off(..len).ok_or_else(malformed)
     }
 
     #[inline]
@@ -201,6 +225,7 @@ impl<'a> FieldReader<'a> {
         self.take(N)?.try_into().map_err(|_| malformed())
     }
 
+    /// A little-endian number of `len` bytes.
     #[inline]
     fn number(&mut self, len: usize) -> Result<u64> {
         let mut bytes = [0; 8];
@@ -208,6 +233,16 @@ impl<'a> FieldReader<'a> {
         Ok(u64::from_le_bytes(bytes))
     }
 
+    /// Like `number`, for a field that is stored only if `is_present`.
+    #[inline]
+    fn number_if(&mut self, is_present: bool, len: usize) -> Result<Option<u64>> {
+        if !is_present {
+            return Ok(None);
+        }
+        self.number(len).map(Some)
+    }
+
+    /// Bytes that follow their length.
     fn sized(&mut self) -> Result<&'a [u8]> {
         let len = self.number(4)?;
         self.take(len as usize)

@@ -1,9 +1,11 @@
 //! The values that the store keeps for rows, leases, counts, unfinished keys and receipts.
 
+use std::time::Duration;
+
 use super::{FieldReader, Place, decode_number, malformed};
 use crate::Result;
 use crate::model::{Ending, Holder, RetryId, Row, Unfinished};
-use crate::util::Millis;
+use crate::util::{Millis, millis};
 
 /// A key's row, with its place while it is unfinished.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -12,6 +14,7 @@ pub struct StoredRow {
     pub place: Option<Place>,
 }
 
+// The flags in a row's first byte, which say which fields follow.
 const HAS_RETRY_ID: u8 = 1;
 const HAS_EXPIRY: u8 = 2;
 const HAS_HOLDER: u8 = 4;
@@ -22,6 +25,11 @@ const HAS_VERSION: u8 = 32;
 /// Times take 6 bytes, which lasts until the year 10889.
 const TIME_BYTES: usize = 6;
 pub const LAST_TIME: Millis = (1 << (8 * TIME_BYTES)) - 1;
+
+/// The expiry of a row that is claimed at `now`: later than that, and a time that can be stored.
+pub fn expiry_after(now: Millis, ttl: Duration) -> Millis {
+    now.saturating_add(millis(ttl).max(1)).min(LAST_TIME)
+}
 
 impl StoredRow {
     #[inline]
@@ -35,7 +43,7 @@ impl StoredRow {
         self.expiry().is_none_or(|end| now < end)
     }
 
-    /// Whether it counts as absent in a set that is swept through this time.
+    /// Whether the row counts as absent in a set that is swept through this time.
     #[inline]
     pub fn is_swept(&self, through: Millis) -> bool {
         self.place.is_none() && !self.is_live(through)
@@ -50,7 +58,11 @@ impl StoredRow {
     #[inline]
     pub fn encode(&self, value: &mut Vec<u8>) {
         value.clear();
-        value.push(self.version().map_or(0, |_| HAS_VERSION));
+        value.push(if self.version().is_some() {
+            HAS_VERSION
+        } else {
+            0
+        });
         let mut field = |flag: u8, number: Option<u64>, bytes: usize| {
             if let Some(number) = number {
                 value.extend_from_slice(&number.to_le_bytes()[..bytes]);
@@ -70,26 +82,30 @@ impl StoredRow {
 
     #[inline]
     pub fn decode(value: &[u8]) -> Result<Self> {
-        let mut reader = FieldReader(value);
+        let mut reader = FieldReader::new(value);
         let [flags] = reader.array()?;
         let first_seen = reader.number(TIME_BYTES)?;
-        let mut field = |flag, bytes| {
-            (flags & flag != 0)
-                .then(|| reader.number(bytes))
-                .transpose()
+        let has = |flag: u8| flags & flag != 0;
+        let retry_id = reader
+            .number_if(has(HAS_RETRY_ID), 8)?
+            .and_then(RetryId::from_stored);
+        let expires_at = reader.number_if(has(HAS_EXPIRY), TIME_BYTES)?;
+        let holder = reader
+            .number_if(has(HAS_HOLDER), 8)?
+            .map(Holder::from_stored);
+        let turn = reader.number_if(has(HAS_TURN), TIME_BYTES)?;
+        let changed_at = reader.number_if(has(HAS_CHANGE), TIME_BYTES)?;
+        let version = if has(HAS_VERSION) {
+            Some(text(reader.rest)?.into())
+        } else {
+            None
         };
-        let retry_id = field(HAS_RETRY_ID, 8)?.and_then(RetryId::from_stored);
-        let expires_at = field(HAS_EXPIRY, TIME_BYTES)?;
-        let holder = field(HAS_HOLDER, 8)?.map(Holder::from_stored);
-        let turn = field(HAS_TURN, TIME_BYTES)?;
-        let changed_at = field(HAS_CHANGE, TIME_BYTES)?;
-        let version = (flags & HAS_VERSION != 0).then(|| text(reader.0).map(Box::from));
         Ok(Self {
             row: Row {
                 first_seen,
                 expires_at,
                 retry_id,
-                version: version.transpose()?,
+                version,
                 changed_at,
             },
             place: holder.map(|holder| Place {
@@ -128,6 +144,9 @@ impl StoredLease {
 }
 
 /// A set's totals, rewritten by each commit that touches the set.
+///
+/// The totals can disagree with the rows: when damage hides a count of the `Expiry` space, work
+/// goes on without it until a repair counts again. So code that subtracts from them saturates.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Counts {
     /// Rows in the store that are not swept, expired ones too.
@@ -137,7 +156,7 @@ pub struct Counts {
     /// Rows that expired after `swept_through`, and at or before `folded_through`.
     pub expired: u64,
     pub folded_through: Millis,
-    /// The latest time at which this was written.
+    /// The latest time at which the counts were written.
     pub as_of: Millis,
     /// Finished rows that expired at or before this count as absent, and merges drop them.
     pub swept_through: Millis,
@@ -161,7 +180,7 @@ impl Counts {
 
     /// Format 1 lacks the last two fields.
     pub fn decode(value: &[u8]) -> Result<Self> {
-        let mut reader = FieldReader(value);
+        let mut reader = FieldReader::new(value);
         Ok(Self {
             rows: reader.number(8)?,
             expiring: reader.number(8)?,
@@ -177,7 +196,7 @@ impl Counts {
 /// Set in an entry's number of attempts if its history follows.
 const HAS_HISTORY: u32 = 1 << 31;
 
-/// The place is in the key.
+/// The value of an entry in the lease index. The key's place is in the entry's store key.
 pub fn encode_unfinished(unfinished: &Unfinished) -> Vec<u8> {
     let (spelling, payload) = unfinished.stored_parts();
     let mut value = Vec::with_capacity(32 + spelling.len() + payload.len());
@@ -197,15 +216,24 @@ pub fn encode_unfinished(unfinished: &Unfinished) -> Vec<u8> {
 }
 
 pub fn decode_unfinished(place: Place, value: &[u8]) -> Result<Unfinished> {
-    let mut reader = FieldReader(value);
+    let mut reader = FieldReader::new(value);
     let attempts = reader.array().map(u32::from_le_bytes)?;
-    let (lapses, last_lease, reason) = match attempts & HAS_HISTORY {
-        0 => (0, 0, ""),
-        _ => (reader.number(1)?, reader.number(8)?, text(reader.sized()?)?),
-    };
-    let mut unfinished = Unfinished::new(place.holder, reader.sized()?, text(reader.0)?);
-    (unfinished.turn, unfinished.attempts) = (place.turn, attempts & !HAS_HISTORY);
-    unfinished.set_history(lapses as u8, last_lease, reason);
+    let mut history = None;
+    if attempts & HAS_HISTORY != 0 {
+        let lapses = reader.number(1)? as u8;
+        let last_lease = reader.number(8)?;
+        let reason = text(reader.sized()?)?;
+        history = Some((lapses, last_lease, reason));
+    }
+    let spelling = reader.sized()?;
+    let payload = text(reader.rest)?;
+
+    let mut unfinished = Unfinished::new(place.holder, spelling, payload);
+    unfinished.turn = place.turn;
+    unfinished.attempts = attempts & !HAS_HISTORY;
+    if let Some((lapses, last_lease, reason)) = history {
+        unfinished.set_history(lapses, last_lease, reason);
+    }
     Ok(unfinished)
 }
 
@@ -215,13 +243,19 @@ fn text(bytes: &[u8]) -> Result<&str> {
 
 pub fn encode_receipt<'a>(keys: impl IntoIterator<Item = &'a Vec<u8>>) -> Vec<u8> {
     let mut value = Vec::new();
-    keys.into_iter().for_each(|key| push_sized(&mut value, key));
+    for key in keys {
+        push_sized(&mut value, key);
+    }
     value
 }
 
 pub fn decode_receipt(value: &[u8]) -> Result<Vec<Vec<u8>>> {
-    let mut reader = FieldReader(value);
-    std::iter::from_fn(|| (!reader.0.is_empty()).then(|| reader.sized().map(Vec::from))).collect()
+    let mut reader = FieldReader::new(value);
+    let mut keys = Vec::new();
+    while !reader.rest.is_empty() {
+        keys.push(reader.sized()?.to_vec());
+    }
+    Ok(keys)
 }
 
 fn push_sized(value: &mut Vec<u8>, bytes: &[u8]) {
@@ -246,7 +280,8 @@ mod tests {
             holder: Holder::Queue(1),
             turn: 5,
         });
-        let (stored, mut bytes) = (StoredRow { row, place }, Vec::new());
+        let stored = StoredRow { row, place };
+        let mut bytes = Vec::new();
         stored.encode(&mut bytes);
         let fields: [&[u8]; 8] = [
             &[63],

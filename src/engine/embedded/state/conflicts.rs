@@ -6,13 +6,15 @@ use crate::util::prefetch;
 
 /// Tells whether a row may have changed since it was read, without reading it again.
 ///
-/// Transactions are numbered. Each stamps the slot of every key that it writes before the write is
-/// visible, and is *settled* once it is visible. So a row read after `settled`
-/// returned `n` is current for as long as its stamp is at most `n`.
+/// Transactions are numbered. Each records its number in the slot of every key that it writes
+/// before the write is visible, and is *settled* once the write is visible. So a row read after
+/// `settled` returned `n` is current for as long as its key's `last_write` is at most `n`.
 ///
-/// A slot keeps its last key's stamp apart from the others'. So a false alarm, which costs the
-/// writer a read, mostly takes two other writes to the slot, and is rare with many keys in flight.
+/// Many keys share a slot, which keeps its last key's number apart from the others'. So a false
+/// alarm, which costs the writer a read, mostly takes two other writes to the slot, and is rare
+/// even with many keys in flight.
 pub struct ConflictTable {
+    /// Each is a packed [`Slot`].
     slots: Box<[AtomicU64]>,
     settled: AtomicU64,
 }
@@ -35,12 +37,18 @@ impl ConflictTable {
         self.settled.store(txn, Ordering::Release);
     }
 
-    /// No later transaction has written a key with this hash. Other threads ask under the cache's
-    /// lock, which a transaction takes after stamping if it replaces a row.
+    /// No transaction later than this one has written a key with this hash.
+    ///
+    /// Threads other than the writer ask under the cache's lock. A transaction that replaces a row
+    /// takes that lock after `record_write`, so they either see the write or are undone by it.
     #[inline]
-    pub fn get(&self, hash: u64) -> u64 {
-        let (last, others, tag) = self.slot(hash);
-        if tag == Self::tag(hash) { last } else { others }
+    pub fn last_write(&self, hash: u64) -> u64 {
+        let slot = self.load(hash);
+        if slot.tag == tag(hash) {
+            slot.last_write
+        } else {
+            slot.other_writes
+        }
     }
 
     #[inline]
@@ -48,24 +56,62 @@ impl ConflictTable {
         prefetch(&self.slots, hash as usize % Self::SLOTS);
     }
 
+    /// Only the open transaction calls this.
     #[inline]
-    pub fn set(&self, hash: u64, txn: u64) {
-        let (last, others, tag) = self.slot(hash);
-        let others = if tag == Self::tag(hash) { others } else { last };
-        let bits = txn << 16 | (txn - others).min(255) << 8 | u64::from(Self::tag(hash));
-        self.slots[hash as usize % Self::SLOTS].store(bits, Ordering::Relaxed);
+    pub fn record_write(&self, hash: u64, txn: u64) {
+        let old = self.load(hash);
+        debug_assert!(txn >= old.last_write, "transactions write in order");
+        let new = Slot {
+            last_write: txn,
+            other_writes: if old.tag == tag(hash) {
+                old.other_writes
+            } else {
+                old.last_write
+            },
+            tag: tag(hash),
+        };
+        self.slots[hash as usize % Self::SLOTS].store(new.pack(), Ordering::Relaxed);
     }
 
-    /// The slot's last stamp, a bound on those of keys with other tags, and the last key's tag.
     #[inline]
-    fn slot(&self, hash: u64) -> (u64, u64, u8) {
-        let bits = self.slots[hash as usize % Self::SLOTS].load(Ordering::Relaxed);
-        (bits >> 16, (bits >> 16) - (bits >> 8 & 255), bits as u8)
+    fn load(&self, hash: u64) -> Slot {
+        Slot::unpack(self.slots[hash as usize % Self::SLOTS].load(Ordering::Relaxed))
+    }
+}
+
+/// Tells most of a slot's keys apart.
+#[inline]
+fn tag(hash: u64) -> u8 {
+    (hash >> 32) as u8
+}
+
+struct Slot {
+    /// The last transaction that wrote one of the slot's keys.
+    last_write: u64,
+    /// No later transaction wrote a key with another tag.
+    other_writes: u64,
+    /// The tag of the key that was written last.
+    tag: u8,
+}
+
+impl Slot {
+    /// From the top: `last_write` in 48 bits, how far `other_writes` lies before it in 8, and the
+    /// tag. A distance that does not fit is cut, which only makes false alarms likelier.
+    #[inline]
+    fn pack(self) -> u64 {
+        let distance = (self.last_write - self.other_writes).min(0xff);
+        self.last_write << 16 | distance << 8 | u64::from(self.tag)
     }
 
     #[inline]
-    fn tag(hash: u64) -> u8 {
-        (hash >> 32) as u8
+    fn unpack(bits: u64) -> Self {
+        let last_write = bits >> 16;
+        let distance = bits >> 8 & 0xff;
+        Self {
+            last_write,
+            other_writes: last_write - distance,
+            tag: bits as u8,
+        }
     }
 }
 
@@ -74,20 +120,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stamp_is_never_below_a_keys_last_write() {
-        let (conflicts, mut rng) = (ConflictTable::new(), fastrand::Rng::with_seed(2));
+    fn the_table_never_gives_an_earlier_write_than_a_keys_last() {
+        let conflicts = ConflictTable::new();
+        let mut rng = fastrand::Rng::with_seed(2);
         // All in one slot, and two for each tag.
         let hashes = Vec::from_iter((0..8u64).map(|n| n << 31));
-        let (mut written, mut txn) = ([0; 8], 0);
+        let mut written = [0; 8];
+        let mut txn = 0;
         for _ in 0..10_000 {
             let key = rng.usize(..8);
             txn += rng.choice([0, 1, 1, 300]).unwrap();
-            conflicts.set(hashes[key], txn);
+            conflicts.record_write(hashes[key], txn);
             written[key] = txn;
-            assert_eq!(conflicts.get(hashes[key]), txn);
-            assert!((0..8).all(|key| (written[key]..=txn).contains(&conflicts.get(hashes[key]))));
+            assert_eq!(conflicts.last_write(hashes[key]), txn);
+            assert!(
+                (0..8).all(|key| (written[key]..=txn).contains(&conflicts.last_write(hashes[key])))
+            );
         }
-        conflicts.set(hashes[0], txn + 1);
-        assert!(conflicts.get(hashes[7]) <= txn);
+        conflicts.record_write(hashes[0], txn + 1);
+        assert!(conflicts.last_write(hashes[7]) <= txn);
     }
 }

@@ -7,7 +7,7 @@ use crate::lsm::keys::{KeyRange, overlap};
 use crate::lsm::{Damage, Loss};
 use crate::model::{KeyKind, SetSettings};
 
-/// With its id, the name that a repair gives a set that has lost its own.
+/// A repair gives a set that has lost its name this prefix, followed by the set's id.
 pub const RECOVERED: &str = "recovered-";
 
 /// The spaces of a set that a backup reads.
@@ -19,8 +19,9 @@ pub const BACKED_UP: [Space; 5] = [
     Space::Receipt,
 ];
 
-/// Takes in the store's damaged blocks; it mends all other damage by itself. Once a block reads well
-/// again, the keys that reclaims and refills passed over get their turn.
+/// Copies the store's list of damage that has cost data; the store mends all other damage by
+/// itself. Once a block reads well again, the keys that reclaims and refills passed over get their
+/// turn.
 pub fn refresh(engine: &EngineState) {
     let mut damage = engine.store.damage();
     damage.retain(|damage| damage.loss != Loss::Nothing);
@@ -34,43 +35,54 @@ pub fn refresh(engine: &EngineState) {
     }
 }
 
-/// Fails if a scan of the set's rows is known to.
+/// Fails if damage that maintenance has seen would fail a scan of the set's rows.
 pub fn check_rows(engine: &EngineState, set: SetId) -> Result<()> {
-    let damage = engine.damage.read();
-    let found = damage
-        .iter()
-        .find(|damage| lost_in(damage, Space::Row, set).is_some());
-    found.map_or(Ok(()), |damage| Err(damage.to_error()))
+    for damage in engine.damage.read().iter() {
+        if touches(damage, Space::Row, set) {
+            return Err(damage.to_error());
+        }
+    }
+    Ok(())
 }
 
-/// Fails if a scan of any of these ranges would. It knows of damage that was met a moment ago, so a
-/// client whose stream was cut short learns the cause by asking again.
+/// Fails if a scan of any of these ranges would. This asks the store, which knows of damage that
+/// was met a moment ago, so a client whose stream was cut short learns the cause by asking again.
 pub fn check_now(engine: &EngineState, ranges: impl IntoIterator<Item = KeyRange>) -> Result<()> {
-    let damage = engine.store.damage();
-    let lost_in = |range| damage.iter().find(|damage| lost(damage, &range).is_some());
-    let found = ranges.into_iter().find_map(lost_in);
-    found.map_or(Ok(()), |damage| Err(damage.to_error()))
+    let known = engine.store.damage();
+    for range in ranges {
+        if let Some(damage) = known
+            .iter()
+            .find(|damage| lost_in(damage, &range).is_some())
+        {
+            return Err(damage.to_error());
+        }
+    }
+    Ok(())
 }
 
 /// A line for each damaged block that may hold data of the set.
 pub fn of_set(engine: &EngineState, set: SetId) -> Vec<String> {
-    let damage = engine.damage.read();
-    let touches = |damage: &&Damage| {
-        (Space::CONTENTS.iter()).any(|&space| lost_in(damage, space, set).is_some())
-    };
-    let line = |damage: &Damage| format!("{}: {}", file_name(damage), damage.detail);
-    damage.iter().filter(touches).map(line).collect()
+    let mut lines = Vec::new();
+    for damage in engine.damage.read().iter() {
+        if Space::CONTENTS
+            .iter()
+            .any(|&space| touches(damage, space, set))
+        {
+            lines.push(format!("{}: {}", file_name(damage), damage.detail));
+        }
+    }
+    lines
 }
 
 pub fn file_names(engine: &EngineState) -> Vec<String> {
     engine.damage.read().iter().map(file_name).collect()
 }
 
-/// What a set may have lost, for its operator. Unlike the rest, this quotes keys.
+/// What a set may have lost, for its operator. Unlike the other reports, this one quotes keys.
 pub fn describe_loss(damage: &Damage, id: SetId, set: &SetSettings) -> Vec<String> {
     let mut losses = Vec::new();
-    if let Some(KeyRange { start, end }) = lost_in(damage, Space::Row, id) {
-        let all = Space::Row.range(id);
+    let all = Space::Row.range(id);
+    if let Some(KeyRange { start, end }) = lost_in(damage, &all) {
         let key = |bound: &[u8]| show_key(&bound[PREFIX_LEN..], set.rules.kind);
         let from = if start == all.start {
             "the first".into()
@@ -88,14 +100,10 @@ pub fn describe_loss(damage: &Damage, id: SetId, set: &SetSettings) -> Vec<Strin
         };
         losses.push(format!("keys from {from} to {to}{changes}"));
     }
-    if lost_in(damage, Space::Unfinished, id).is_some() {
+    if touches(damage, Space::Unfinished, id) {
         losses.push("payloads and attempts of unfinished keys".into());
     }
-    let copies = [Space::Settings, Space::SettingsCopy];
-    if copies
-        .iter()
-        .all(|&space| lost_in(damage, space, id).is_some())
-    {
+    if touches(damage, Space::Settings, id) && touches(damage, Space::SettingsCopy, id) {
         let is_recovered = set.name == format!("{RECOVERED}{id}");
         losses.push(if is_recovered {
             "its name and settings: export its keys, and import them again".into()
@@ -107,22 +115,24 @@ pub fn describe_loss(damage: &Damage, id: SetId, set: &SetSettings) -> Vec<Strin
     losses.into_iter().map(line).collect()
 }
 
+/// Shows a bound of a range of rows, which may be a key, a prefix of one, or a key and a zero byte.
 fn show_key(bound: &[u8], kind: KeyKind) -> String {
     let bound = bound.strip_suffix(&[0]).unwrap_or(bound);
     if kind == KeyKind::Integer {
-        let byte = |at| u64::from(bound.get(at).copied().unwrap_or(0));
-        return (0..8)
-            .fold(0, |number, at| number << 8 | byte(at))
-            .to_string();
+        let mut bytes = [0; 8];
+        let len = bound.len().min(bytes.len());
+        bytes[..len].copy_from_slice(&bound[..len]);
+        return u64::from_be_bytes(bytes).to_string();
     }
     format!("{:?}", String::from_utf8_lossy(bound))
 }
 
-pub fn lost_in(damage: &Damage, space: Space, set: SetId) -> Option<KeyRange> {
-    lost(damage, &space.range(set))
+/// Whether the damage may have cost a set any of its entries in a space.
+pub fn touches(damage: &Damage, space: Space, set: SetId) -> bool {
+    lost_in(damage, &space.range(set)).is_some()
 }
 
-fn lost(damage: &Damage, range: &KeyRange) -> Option<KeyRange> {
+fn lost_in(damage: &Damage, range: &KeyRange) -> Option<KeyRange> {
     match &damage.loss {
         Loss::Keys(lost) | Loss::Changes(lost) => overlap(lost, range),
         Loss::Nothing | Loss::Commits => None,

@@ -1,4 +1,4 @@
-//! What the embedded engine keeps in memory, and how it is read back from the store.
+//! What the engine keeps in memory for all of its sets, and how it is read back from the store.
 //!
 //! Only a committed transaction changes the parts that mirror the store.
 
@@ -23,11 +23,15 @@ use crate::model::SetSettings;
 use crate::util::{Millis, Size, parallelism};
 use crate::{Error, Result};
 
+/// The most shards that the hot cache has.
+const MAX_CACHE_SHARDS: usize = 64;
+
 pub struct EngineState {
     pub store: Box<dyn OrderedMap>,
     pub cache: HotCache,
     pub conflicts: ConflictTable,
     pub sets: RwLock<BTreeMap<String, Arc<SetState>>>,
+    /// The memory that all filters share.
     pub budget: Arc<MemoryBudget>,
     pub options: EngineOptions,
     /// At least this many more leases fit in memory.
@@ -46,27 +50,10 @@ impl EngineState {
     pub fn open(store: Box<dyn OrderedMap>, options: EngineOptions) -> Result<Self> {
         let snapshot = store.snapshot();
         let budget = MemoryBudget::new(options.total_filter_memory);
-        let mut sets = BTreeMap::new();
-        for pair in snapshot.scan(&[Space::Settings as u8]) {
-            let (key, value) = pair?;
-            let settings = decode_settings(&value)?;
-            let filter =
-                LiveFilter::incomplete(settings.filter_spec(), settings.rules.seed, &budget);
-            let set = SetState::new(schema::set_of(&key)?, settings, filter);
-            sets.insert(set.settings().name, Arc::new(set));
-        }
-        for set in sets.values() {
-            *set.counts.lock() = read_counts(&*snapshot, set.id)?;
-        }
+        let sets = read_sets(&*snapshot, &budget)?;
         let counts = sets.values().map(|set| set.counts());
         let time = Time::start(options.clock.clone(), &*snapshot, counts)?;
-        let cache =
-            HotCache::new(options.cache_memory, parallelism().pow(2).min(64)).map_err(|_| {
-                let size = Size(options.cache_memory);
-                Error::Invalid(format!(
-                    "the system has no room for a `cache_memory` of {size}: lower it"
-                ))
-            })?;
+        let cache = new_cache(options.cache_memory)?;
         let engine = Self {
             cache,
             conflicts: ConflictTable::new(),
@@ -100,6 +87,35 @@ impl EngineState {
     }
 }
 
+/// The sets by name, with their counts but not yet their holders.
+fn read_sets(
+    snapshot: &dyn Snapshot,
+    budget: &Arc<MemoryBudget>,
+) -> Result<BTreeMap<String, Arc<SetState>>> {
+    let mut sets = BTreeMap::new();
+    for pair in snapshot.scan(&[Space::Settings as u8]) {
+        let (key, value) = pair?;
+        let settings = decode_settings(&value)?;
+        let filter = LiveFilter::incomplete(settings.filter_spec(), settings.rules.seed, budget);
+        let set = SetState::new(schema::set_of(&key)?, settings, filter);
+        sets.insert(set.settings().name, Arc::new(set));
+    }
+    for set in sets.values() {
+        *set.counts.lock() = read_counts(snapshot, set.id)?;
+    }
+    Ok(sets)
+}
+
+fn new_cache(bytes: u64) -> Result<HotCache> {
+    let shards = parallelism().pow(2).min(MAX_CACHE_SHARDS);
+    HotCache::new(bytes, shards).map_err(|_| {
+        let size = Size(bytes);
+        Error::Invalid(format!(
+            "the system has no room for a `cache_memory` of {size}: lower it"
+        ))
+    })
+}
+
 /// The most threads that one check reads on: one for each core, as far as the memory allows.
 fn read_threads(options: &EngineOptions) -> usize {
     let cores = available_parallelism().map_or(1, usize::from);
@@ -112,6 +128,8 @@ pub fn decode_settings(value: &[u8]) -> Result<SetSettings> {
 }
 
 pub fn read_counts(snapshot: &dyn Snapshot, set: SetId) -> Result<Counts> {
-    let value = snapshot.get(&Space::Counts.prefix(set))?;
-    value.map_or(Ok(Counts::default()), |value| Counts::decode(&value))
+    match snapshot.get(&Space::Counts.prefix(set))? {
+        Some(value) => Counts::decode(&value),
+        None => Ok(Counts::default()),
+    }
 }

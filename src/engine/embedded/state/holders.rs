@@ -17,6 +17,7 @@ use crate::util::{Millis, millis};
 #[derive(Default)]
 pub struct Holders {
     open: HashMap<LeaseId, OpenLease>,
+    /// The open leases again, by deadline.
     deadlines: BTreeSet<(Millis, LeaseId)>,
     /// Ended leases that may still have keys or receipts.
     ended: BTreeMap<LeaseId, Ending>,
@@ -51,8 +52,8 @@ impl Holders {
         Ok(holders)
     }
 
-    /// Ends, as released, each lease that has keys but is neither open nor ended. Damage leaves such
-    /// keys: it can take a lease's record, or hide keys from the refill that deletes the lease.
+    /// Ends, as released, each lease that has keys but no record. A restore leaves such leases, and
+    /// so does damage that takes a record or hides keys from the refill that deletes it.
     pub fn release_orphans(&mut self) {
         let leases = self.held.keys().filter_map(|holder| holder.lease());
         for id in leases.filter(|id| !self.open.contains_key(id)) {
@@ -67,6 +68,11 @@ impl Holders {
             self.deadlines.remove(&(old.deadline, id));
         }
         self.deadlines.insert((deadline, id));
+        debug_assert_eq!(
+            self.deadlines.len(),
+            self.open.len(),
+            "each open lease has one deadline"
+        );
     }
 
     pub fn end(&mut self, id: LeaseId, ending: Ending) {
@@ -89,7 +95,9 @@ impl Holders {
     }
 
     pub fn lapse_all(&mut self) {
-        self.open.values_mut().for_each(|lease| lease.deadline = 0);
+        for lease in self.open.values_mut() {
+            lease.deadline = 0;
+        }
         self.deadlines = self.open.keys().map(|&id| (0, id)).collect();
     }
 
@@ -104,8 +112,10 @@ impl Holders {
 
     /// The `ttl` of a lease that has not lapsed.
     pub fn live_ttl(&self, id: LeaseId, now: Millis) -> Option<Duration> {
-        let live = self.open.get(&id).filter(|lease| now < lease.deadline);
-        live.map(|lease| lease.ttl)
+        match self.open.get(&id) {
+            Some(lease) if now < lease.deadline => Some(lease.ttl),
+            _ => None,
+        }
     }
 
     pub fn is_live(&self, id: LeaseId, now: Millis) -> bool {
@@ -118,8 +128,11 @@ impl Holders {
 
     /// The leases that have lapsed but not yet ended.
     pub fn lapsed(&self, now: Millis) -> impl Iterator<Item = LeaseId> {
-        let lapsed = self.deadlines.iter().take_while(move |due| due.0 <= now);
-        lapsed.map(|due| due.1)
+        let lapsed = self
+            .deadlines
+            .iter()
+            .take_while(move |&&(deadline, _)| deadline <= now);
+        lapsed.map(|&(_, id)| id)
     }
 
     pub fn ended(&self) -> impl Iterator<Item = (LeaseId, Ending)> {

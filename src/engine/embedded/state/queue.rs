@@ -1,13 +1,13 @@
 //! A set's queue of reclaimable keys: how far its scans have come, and what it has handed out.
 //!
 //! The keys themselves are entries of the lease index, ordered by holder. A reclaim or a refill
-//! scans a holder's entries and moves them to another holder, which leaves deletions behind. So that
-//! the next scan need not pass all of those, the queue keeps each holder's *head*: a position that
-//! none of its entries comes before. A head that is too early costs time, and one that is too late
-//! hides keys.
+//! scans a holder's entries and moves them to another holder, which leaves deletions behind. So
+//! that the next scan need not pass all of those, the queue keeps each holder's *head*: a position
+//! that none of its entries comes before. A head that is too early costs time, and one that is too
+//! late hides keys.
 //!
-//! A commit may move a head back at any time, through [`Queue::record_turns`]. Only a scan moves one
-//! forward, and it needs the [`LockedQueue`]. `work::scan::QueueScan` is that scan.
+//! A commit may move a head back at any time, through [`Queue::record_turns`]. Only a scan moves
+//! one forward, and it needs the [`LockedQueue`]. `work::scan::QueueScan` is that scan.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
@@ -227,7 +227,8 @@ impl Heads {
     }
 }
 
-/// What a lease's reclaims have left. A *receipt* lists the keys that one reclaim got, for its retry.
+/// What a lease's reclaims have left. A *receipt* lists the keys that one reclaim got, for its
+/// retry.
 pub struct LeaseReceipts {
     /// The retry ids of the stored receipts, oldest first.
     pub retry_ids: VecDeque<u64>,

@@ -15,14 +15,17 @@ use crate::{Error, Result};
 
 pub struct SetState {
     pub id: SetId,
+    /// A copy of `settings.rules`, which never change, so that reading them takes no lock.
     pub rules: KeyRules,
     pub settings: RwLock<SetSettings>,
     pub filter: LiveFilter,
+    /// Traffic since the start, which is not stored.
     pub counters: SetCounters,
+    /// As of the last commit.
     pub counts: Mutex<Counts>,
     pub holders: Mutex<Holders>,
     pub queue: Queue,
-    /// While this is set, no expiry is folded.
+    /// While the set is being swept, no expiry is folded.
     pub is_sweeping: AtomicBool,
     pub deleted: AtomicBool,
 }
@@ -61,7 +64,9 @@ impl SetState {
 
     pub fn check_lease(&self, id: LeaseId, now: Millis) -> Result<()> {
         self.check_exists()?;
-        let is_live = self.holders.lock().is_live(id, now);
-        is_live.then_some(()).ok_or(Error::LeaseLapsed)
+        if !self.holders.lock().is_live(id, now) {
+            return Err(Error::LeaseLapsed);
+        }
+        Ok(())
     }
 }

@@ -19,12 +19,18 @@ const MINUTE: Millis = 60_000;
 
 /// A clock that is behind by no more than this is left to catch up.
 pub const TOLERANCE: Millis = MINUTE;
+/// A running engine follows a forward step of the system's clock once it has lasted this long.
 const LASTING_STEP: Millis = 10 * MINUTE;
+/// A clock that is further than this ahead of the last commit is in doubt.
 const LARGE_JUMP: Millis = 15 * MINUTE;
 
 /// A jump is in doubt for this fraction of its length, up to `LONGEST_DOUBT`.
 const DOUBT_SHARE: u64 = 24;
 const LONGEST_DOUBT: Millis = 60 * MINUTE;
+
+/// While the time is ahead of the system's clock, it runs slower by this fraction, so that no
+/// offset lasts.
+const SLOWDOWN_SHARE: u64 = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Jump {
@@ -44,8 +50,10 @@ impl Jump {
 
     fn decode(value: &[u8]) -> Result<Self> {
         let (from, to) = value.split_at_checked(8).ok_or_else(schema::malformed)?;
-        let (from, to) = (schema::decode_number(from)?, schema::decode_number(to)?);
-        Ok(Self { from, to })
+        Ok(Self {
+            from: schema::decode_number(from)?,
+            to: schema::decode_number(to)?,
+        })
     }
 }
 
@@ -56,15 +64,25 @@ pub struct Time {
 
 #[derive(Clone, Copy, Default)]
 struct ClockState {
-    /// The steady clock and the system's when they were last compared, and the least that the time
-    /// could be then.
+    /// The steady clock when the two clocks were last compared.
     steady: Millis,
+    /// The system's clock at that moment.
     wall: Millis,
+    /// The least that the time could be at that moment.
     floor: Millis,
     /// Since when the system's clock has been clearly ahead of `wall`.
     ahead_since: Option<Millis>,
+    /// The jump that is in doubt.
     jump: Option<Jump>,
+    /// The jump as the store has it.
     stored_jump: Option<Jump>,
+}
+
+struct ClockReading {
+    /// The engine's time.
+    now: Millis,
+    /// What the system's clock would say had it not been set since the clocks were compared.
+    wall: Millis,
 }
 
 impl Time {
@@ -73,15 +91,17 @@ impl Time {
         snapshot: &dyn Snapshot,
         counts: impl Iterator<Item = Counts>,
     ) -> Result<Self> {
-        let later = |(as_of, folded): (Millis, Millis), counts: Counts| {
-            (as_of.max(counts.as_of), folded.max(counts.folded_through))
+        let mut last_commit = 0;
+        let mut folded_through = 0;
+        for counts in counts {
+            last_commit = counts.as_of.max(last_commit);
+            folded_through = counts.folded_through.max(folded_through);
+        }
+        let stored_jump = match snapshot.get(CLOCK_JUMP)? {
+            Some(value) => Some(Jump::decode(&value)?),
+            None => None,
         };
-        let (last_commit, folded_through) = counts.fold((0, 0), later);
-        let stored_jump = snapshot
-            .get(CLOCK_JUMP)?
-            .as_deref()
-            .map(Jump::decode)
-            .transpose()?;
+
         let mut state = ClockState {
             jump: stored_jump.map(|Jump { from, to }| Jump {
                 from: from.max(folded_through),
@@ -95,16 +115,16 @@ impl Time {
         Ok(Self { clock, state })
     }
 
-    /// It goes back only when a jump is taken back.
+    /// The time goes back only when a jump is taken back.
     #[inline]
     pub fn now(&self) -> Millis {
-        self.state.read().read(&*self.clock).0
+        self.state.read().read(&*self.clock).now
     }
 
     /// The latest time that is not in doubt. What expired by then may be deleted.
     pub fn trusted(&self) -> Millis {
         let state = self.state.read();
-        let (now, _) = state.read(&*self.clock);
+        let now = state.read(&*self.clock).now;
         state.jump.map_or(now, |jump| jump.from.min(now))
     }
 
@@ -112,49 +132,51 @@ impl Time {
         self.state.read().jump.is_some()
     }
 
-    /// A key that got its expiry from a clock that is behind would be new again too early.
+    /// Fails if the system's clock is behind the stored data. A key that got its expiry from such a
+    /// clock would be new again too early.
     pub fn check_not_behind(&self) -> Result<()> {
         let state = self.state.read();
-        match state.read(&*self.clock) {
-            (_, wall) if wall + TOLERANCE < state.floor => Err(behind(wall, state.floor)),
-            _ => Ok(()),
+        let wall = state.read(&*self.clock).wall;
+        if wall + TOLERANCE < state.floor {
+            return Err(behind(wall, state.floor));
         }
+        Ok(())
     }
 
     /// Whether the system's clock has been set, and `reread_clock` should follow it. A clock that
     /// was believed is followed only forwards, and only once the step has lasted.
     pub fn has_clock_been_corrected(&self) -> bool {
-        let (state, system) = (&mut *self.state.write(), self.clock.wall());
-        let (_, wall) = state.read(&*self.clock);
-        let is_ahead = system > wall + TOLERANCE;
-        state.ahead_since = is_ahead.then(|| state.ahead_since.unwrap_or(wall));
-        match state.ahead_since {
-            Some(since) => wall + TOLERANCE < state.floor || wall >= since + LASTING_STEP,
-            None => state.jump.is_some() && system + TOLERANCE < wall,
+        let mut state = self.state.write();
+        let system = self.clock.wall();
+        let wall = state.read(&*self.clock).wall;
+        if system > wall + TOLERANCE {
+            let since = *state.ahead_since.get_or_insert(wall);
+            let was_behind = wall + TOLERANCE < state.floor;
+            was_behind || wall >= since + LASTING_STEP
+        } else {
+            state.ahead_since = None;
+            state.jump.is_some() && system + TOLERANCE < wall
         }
     }
 
     pub fn reread_clock(&self) {
         let mut state = self.state.write();
-        let (now, _) = state.read(&*self.clock);
+        let now = state.read(&*self.clock).now;
         state.compare(&*self.clock, now);
     }
 
     /// Ends the doubt about a jump that has lasted. No stored time may lie ahead any more.
     pub fn believe_if_lasted(&self) {
         let mut state = self.state.write();
-        let (_, wall) = state.read(&*self.clock);
-        if state
-            .jump
-            .take_if(|jump| wall >= jump.believed_at())
-            .is_some()
-        {
+        let wall = state.read(&*self.clock).wall;
+        if state.has_jump_lasted(wall) {
+            state.jump = None;
             tracing::info!("the clock has held, so expired keys are deleted again");
         }
     }
 
-    /// Runs a commit, with the jump in it if that has changed: it must be stored no later than any
-    /// time that depends on it.
+    /// Runs a commit, with the jump in it if that has changed. The jump must be stored no later
+    /// than any time that depends on it.
     pub fn commit_with_jump(
         &self,
         batch: &mut WriteBatch,
@@ -170,32 +192,46 @@ impl Time {
             Some(jump) => batch.put(CLOCK_JUMP, &jump.encode()),
             None => batch.delete(CLOCK_JUMP),
         }
-        commit(batch).inspect(|()| self.state.write().stored_jump = jump)
+        commit(batch)?;
+        self.state.write().stored_jump = jump;
+        Ok(())
     }
 }
 
 impl ClockState {
-    /// The time, and what the system's clock would say had it not been set since.
     #[inline]
-    fn read(&self, clock: &dyn Clock) -> (Millis, Millis) {
+    fn read(&self, clock: &dyn Clock) -> ClockReading {
         let elapsed = clock.now().saturating_sub(self.steady);
-        // Ahead of the system's clock, time runs an eighth slower, so that no offset lasts.
         let wall = self.wall + elapsed;
-        (wall.max(self.floor + elapsed - elapsed / 8), wall)
+        let slowed = self.floor + elapsed - elapsed / SLOWDOWN_SHARE;
+        ClockReading {
+            now: wall.max(slowed),
+            wall,
+        }
+    }
+
+    fn has_jump_lasted(&self, wall: Millis) -> bool {
+        self.jump.is_some_and(|jump| wall >= jump.believed_at())
     }
 
     /// Takes the system's clock, given the latest time that may have been stored.
     fn compare(&mut self, clock: &dyn Clock, latest: Millis) {
-        (self.steady, self.wall, self.floor) = (clock.now(), clock.wall(), latest);
+        self.steady = clock.now();
+        self.wall = clock.wall();
+        self.floor = latest;
         self.ahead_since = None;
+
         let wall = self.wall;
         if wall + TOLERANCE >= latest {
-            self.jump.take_if(|jump| wall >= jump.believed_at());
+            if self.has_jump_lasted(wall) {
+                self.jump = None;
+            }
             if self.jump.is_none() && latest > 0 && wall > latest + LARGE_JUMP {
-                let jump = self.jump.insert(Jump {
+                let jump = Jump {
                     from: latest,
                     to: wall,
-                });
+                };
+                self.jump = Some(jump);
                 tracing::warn!(
                     "the clock says {}, and the last write was at {}: in case the clock is wrong, \
                      keys that expired in between stay on disk until {}",
@@ -204,8 +240,11 @@ impl ClockState {
                     date(jump.believed_at())
                 );
             }
-        } else if let Some(jump) = self.jump.as_mut().filter(|it| wall + TOLERANCE >= it.from) {
-            (self.floor, jump.to) = (jump.from, wall);
+        } else if let Some(jump) = &mut self.jump
+            && wall + TOLERANCE >= jump.from
+        {
+            self.floor = jump.from;
+            jump.to = wall;
             tracing::warn!(
                 "the clock went back from {} to {}: the later time is taken for a mistake, and \
                  keys that were claimed with it get the present one",
@@ -240,21 +279,27 @@ mod tests {
 
     const START: Millis = 1_800_000_000_000;
 
-    /// The steady clock, and how far the system's is ahead of it.
-    struct Settable(AtomicU64, AtomicU64);
+    struct Settable {
+        steady: AtomicU64,
+        /// How far the system's clock is ahead of the steady one.
+        ahead: AtomicU64,
+    }
 
     impl Clock for Settable {
         fn now(&self) -> Millis {
-            self.0.load(Relaxed)
+            self.steady.load(Relaxed)
         }
 
         fn wall(&self) -> Millis {
-            self.now() + self.1.load(Relaxed)
+            self.now() + self.ahead.load(Relaxed)
         }
     }
 
     fn started_after(last_commit: Millis) -> (Time, Arc<Settable>) {
-        let clock = Arc::new(Settable(START.into(), 0.into()));
+        let clock = Arc::new(Settable {
+            steady: START.into(),
+            ahead: 0.into(),
+        });
         let mut state = ClockState::default();
         state.compare(&*clock, last_commit);
         let time = Time {
@@ -267,9 +312,9 @@ mod tests {
     #[test]
     fn a_step_forward_is_followed_once_it_has_lasted_and_is_then_in_doubt() {
         let (time, clock) = started_after(START);
-        clock.1.store(600 * MINUTE, Relaxed);
+        clock.ahead.store(600 * MINUTE, Relaxed);
         assert!(!time.has_clock_been_corrected());
-        clock.0.fetch_add(LASTING_STEP, Relaxed);
+        clock.steady.fetch_add(LASTING_STEP, Relaxed);
         assert!(time.has_clock_been_corrected());
         time.reread_clock();
         assert_eq!((time.now(), time.trusted()), (clock.wall(), clock.now()));
@@ -279,9 +324,9 @@ mod tests {
     fn a_clock_that_is_minutes_behind_serves_once_it_reaches_the_last_commit_and_catches_up() {
         let (time, clock) = started_after(START + 5 * MINUTE);
         assert!(time.check_not_behind().is_err());
-        clock.0.fetch_add(4 * MINUTE, Relaxed);
+        clock.steady.fetch_add(4 * MINUTE, Relaxed);
         assert!(time.check_not_behind().is_ok() && time.now() > START + 5 * MINUTE);
-        clock.0.fetch_add(36 * MINUTE, Relaxed);
+        clock.steady.fetch_add(36 * MINUTE, Relaxed);
         assert_eq!(time.now(), clock.wall());
     }
 }

@@ -1,5 +1,5 @@
-//! Changes to unfinished keys, in batches of bounded size. A batch is read outside the writer, which
-//! then reads again only the keys that a write has raced.
+//! Changes to unfinished keys, in batches of bounded size. A batch is read outside the writer,
+//! which then reads again only the keys that a write has raced.
 
 use std::sync::Arc;
 

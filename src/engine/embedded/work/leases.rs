@@ -16,24 +16,29 @@ use crate::{Error, Result};
 /// The most leases that one commit ends.
 const END_STEP: usize = 1000;
 
-/// Takes the room for one more lease. The sets' leases are counted only when the room that the last
-/// count found is used up.
+/// Takes one from the engine's quota of new leases. The sets' leases are counted only when the
+/// quota that the last count found is used up.
 pub fn take_quota(engine: &EngineState) -> Result<()> {
     let mut quota = engine.lease_quota.lock();
-    let most = engine.options.max_leases;
+    let max_leases = engine.options.max_leases;
     if *quota == 0 {
         let sets = engine.all_sets();
         let leases = sets.iter().map(|set| set.holders.lock().lease_count());
-        *quota = most.saturating_sub(leases.sum());
+        // A store may have been opened with more leases than are now allowed.
+        *quota = max_leases.saturating_sub(leases.sum());
     }
-    *quota = quota.checked_sub(1).ok_or_else(|| too_many_leases(most))?;
+    if *quota == 0 {
+        return Err(too_many_leases(max_leases));
+    }
+    *quota -= 1;
     Ok(())
 }
 
 pub fn open(txn: &mut Txn<'_>, set: &Arc<SetState>, id: LeaseId, ttl: Duration) {
-    let (key, set) = (Space::Lease.key(set.id, &[id.0.get()]), set.clone());
+    let record = StoredLease::Open { ttl: millis(ttl) };
     txn.batch
-        .put(&key, &StoredLease::Open { ttl: millis(ttl) }.encode());
+        .put(&Space::Lease.key(set.id, &[id.0.get()]), &record.encode());
+    let set = set.clone();
     txn.on_commit(move |engine| set.holders.lock().start(id, ttl, engine.now()));
 }
 
@@ -54,13 +59,15 @@ pub async fn end(handle: &EmbeddedSet, id: LeaseId, ending: Ending) -> Result<bo
         return Ok(false);
     }
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
+        txn.assert_untouched();
         write_end(txn, set, id, ending);
         Ok(true)
     };
     handle.write(Grouping::Alone, 0, job).await
 }
 
-/// Ends a lease before its lapse is reported, so that a restart cannot bring it back.
+/// Passes `outcome` on. If it reports a lapse, the lease is ended first, so that a restart cannot
+/// bring it back.
 pub async fn record_lapse<T>(handle: &EmbeddedSet, id: LeaseId, outcome: Result<T>) -> Result<T> {
     if matches!(outcome, Err(Error::LeaseLapsed)) {
         Box::pin(end(handle, id, Ending::Lapsed)).await?;
@@ -76,6 +83,7 @@ pub fn end_lapsed(handle: &EmbeddedSet) -> Result<()> {
         return Ok(());
     }
     handle.write_blocking(Grouping::Alone, move |txn, set| {
+        txn.assert_untouched();
         for id in lapsed {
             write_end(txn, set, id, Ending::Lapsed);
         }
@@ -83,16 +91,22 @@ pub fn end_lapsed(handle: &EmbeddedSet) -> Result<()> {
     })
 }
 
-/// Must have its transaction to itself, so that the lease's count of keys is exact.
-fn write_end(txn: &mut Txn<'_>, set: &Arc<SetState>, id: LeaseId, ending: Ending) {
+/// The transaction must have written no row, so that the lease's count of keys is exact.
+fn write_end(txn: &mut Txn<'_>, set: &Arc<SetState>, id: LeaseId, asked: Ending) {
     let holders = set.holders.lock();
-    let ending = match ending {
-        _ if !holders.is_open(id) => return,
-        Ending::Released if holders.is_live(id, txn.now) => Ending::Released,
-        _ if holders.held(Holder::Lease(id)) == 1 => Ending::LapsedAlone,
-        _ => Ending::Lapsed,
+    if !holders.is_open(id) {
+        return;
+    }
+    let ending = if asked == Ending::Released && holders.is_live(id, txn.now) {
+        Ending::Released
+    } else if holders.held(Holder::Lease(id)) == 1 {
+        Ending::LapsedAlone
+    } else {
+        Ending::Lapsed
     };
-    let (key, set) = (Space::Lease.key(set.id, &[id.0.get()]), set.clone());
+
+    let key = Space::Lease.key(set.id, &[id.0.get()]);
     txn.batch.put(&key, &StoredLease::Ended(ending).encode());
+    let set = set.clone();
     txn.on_commit(move |_| set.holders.lock().end(id, ending));
 }

@@ -18,37 +18,41 @@ use crate::model::{
 };
 use crate::util::Millis;
 
-/// In steps, since each row is read and written again with whatever version it has.
+/// A large acknowledgement goes in steps, since each row is read and written again with whatever
+/// version it has.
 pub async fn ack(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     if keys.len() <= STEP_ROWS && keys.key_bytes() <= STEP_BYTES {
         return ack_step(handle, keys).await;
     }
-    let (mut sent, mut acked) = (keys.expected_versions(), 0);
+    let mut sent = keys.expected_versions();
+    let mut acked = 0;
     loop {
-        let mut step = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_ROWS, 0);
-        let (mut versions, mut bytes) = (Versions::default(), 0);
-        while step.positions() < STEP_ROWS
+        let mut builder = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_ROWS, 0);
+        let mut versions = Versions::default();
+        let mut bytes = 0;
+        while builder.positions() < STEP_ROWS
             && bytes < STEP_BYTES
             && let Some((index, version)) = sent.next()
         {
-            step.push_stored(keys.key(index));
+            builder.push_stored(keys.key(index));
             versions.push(version.flatten());
             bytes += keys.key(index).len();
         }
-        let mut step = step.finish();
-        if step.is_empty() {
+
+        let mut step_keys = builder.finish();
+        if step_keys.is_empty() {
             return Ok(acked);
         }
         if keys.versions().is_some() {
-            step.set_versions(versions);
+            step_keys.set_versions(versions);
         }
-        acked += ack_step(handle, Arc::new(step)).await?;
+        acked += ack_step(handle, Arc::new(step_keys)).await?;
     }
 }
 
 async fn ack_step(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     let screen = handle.screen(&keys, Need::Row).await?;
-    // The writer looks only at these, so that it reads no finished key from the disk.
+    // The writer looks only at the unfinished keys, so that it reads no finished key from the disk.
     let mut is_unfinished = vec![false; keys.len()];
     for (index, stored) in screen.rows() {
         is_unfinished[index] = stored.place.is_some();
@@ -59,17 +63,19 @@ async fn ack_step(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     let bytes = keys.memory_bytes();
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
         let mut acked = 0;
-        for (index, expected) in keys
-            .expected_versions()
-            .filter(|sent| is_unfinished[sent.0])
-        {
+        for (index, expected) in keys.expected_versions() {
+            if !is_unfinished[index] {
+                continue;
+            }
             let at = RowKey::in_batch(set, &keys, index);
             if let Some(old) = txn.row(at, &screen, index)?
                 && old.place.is_some()
                 && expected.is_none_or(|version| version == old.version())
             {
                 txn.write_row(at, Some(&old), Some((old.row.clone(), None)));
-                acked += u64::from(old.is_live(txn.now));
+                if old.is_live(txn.now) {
+                    acked += 1;
+                }
             }
         }
         Ok(acked)
@@ -93,6 +99,10 @@ pub fn requeue(handle: &EmbeddedSet, keys: &KeyBatch) -> Result<u64> {
     change_held(handle, keys, Holder::SetAside, Unfinished::requeue)
 }
 
+/// The version that a caller expects a key to have. `None` accepts any, and `Some(None)` only a key
+/// without one.
+type ExpectedVersion = Option<Option<Box<str>>>;
+
 /// Changes those of the keys that `holder` has with an expected version, and counts them.
 fn change_held(
     handle: &EmbeddedSet,
@@ -100,33 +110,40 @@ fn change_held(
     holder: Holder,
     change: impl Fn(&mut Unfinished, Millis) + Clone + Send + 'static,
 ) -> Result<u64> {
-    let (mut sent, mut changed) = (keys.expected_versions().peekable(), 0);
+    let mut sent = keys.expected_versions().peekable();
+    let mut changed = 0;
     while sent.peek().is_some() {
-        let mut step = WorkBatch::begin(handle, STEP_BYTES)?;
-        let mut expected = HashMap::<Vec<u8>, Vec<_>>::new();
+        let mut batch = WorkBatch::begin(handle, STEP_BYTES)?;
+        // A key may be sent several times, with different versions.
+        let mut expected = HashMap::<Vec<u8>, Vec<ExpectedVersion>>::new();
         for (index, version) in sent.by_ref().take(STEP_KEYS) {
             let versions = expected.entry(keys.key(index).into()).or_default();
             if versions.is_empty() {
-                step.add(keys.key(index), holder)?;
+                batch.add(keys.key(index), holder)?;
             }
-            versions.push(version.map(|version| version.map(Box::<str>::from)));
-            if !step.has_capacity(STEP_KEYS) {
+            versions.push(version.map(|version| version.map(Box::from)));
+            if !batch.has_capacity(STEP_KEYS) {
                 break;
             }
         }
-        if step.key_count() == 0 {
+        if batch.key_count() == 0 {
             continue;
         }
-        let (step, change) = (step.finish(), change.clone());
+
+        let pending = batch.finish();
+        let change = change.clone();
         let written = handle.write_blocking(Grouping::Grouped, move |txn, set| {
             let now = txn.now;
-            step.write(txn, set, |key, row, unfinished| {
-                let mut versions = expected[key].iter();
-                let matches = versions.any(|sent| sent.as_ref().is_none_or(|v| *v == row.version));
-                if matches {
+            pending.write(txn, set, |key, row, unfinished| {
+                let accepts = |expected: &ExpectedVersion| match expected {
+                    Some(version) => *version == row.version,
+                    None => true,
+                };
+                let is_expected = expected[key].iter().any(accepts);
+                if is_expected {
                     change(unfinished, now);
                 }
-                matches
+                is_expected
             })
         })?;
         set_aside::log(

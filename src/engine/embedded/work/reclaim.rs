@@ -198,7 +198,8 @@ fn receipts_of<'q>(
 
 /// What a lease's reclaims left in the store before this process started.
 fn read_receipts(handle: &EmbeddedSet, lease: LeaseId) -> Result<LeaseReceipts> {
-    // The refill may have just forgotten this lease, and nothing would make the queue forget it again.
+    // The refill may have just forgotten this lease, and nothing would make the queue forget it
+    // again.
     handle.set.check_lease(lease, handle.engine.now())?;
     let reader = handle.reader()?;
 

@@ -102,7 +102,8 @@ impl<'a> QueueScan<'a> {
     }
 
     /// Runs `job` on the writer, and advances the heads once it is committed. The job must give
-    /// each of the keys another holder, unless a write has done so or given it a new turn meanwhile.
+    /// each of the keys another holder, unless a write has done so or given it a new turn
+    /// meanwhile.
     pub fn commit<T: Send + 'static>(
         self,
         job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>, PendingKeys) -> Result<T> + Send + 'static,

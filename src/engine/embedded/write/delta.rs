@@ -10,12 +10,17 @@ use crate::util::Millis;
 
 pub struct TxnDelta {
     pub set: Arc<SetState>,
+    /// The counts as they will be after the commit.
     pub counts: Counts,
+    /// The change in the number of rows that expire at each time.
     pub expiring_at: BTreeMap<Millis, i64>,
+    /// The change in each holder's number of keys.
     pub held: HashMap<Holder, i64>,
     /// For holders with turns, the earliest that a key was given.
     first_turns: HashMap<Holder, Millis>,
+    /// The hashes to add to the filter.
     pub inserted: Vec<u64>,
+    /// The hashes to take out of the filter.
     pub removed: Vec<u64>,
 }
 
@@ -32,6 +37,8 @@ impl TxnDelta {
         }
     }
 
+    /// Adds a row to the counts if `change` is 1, and takes it out if it is -1. See [`Counts`] for
+    /// why they saturate.
     #[inline]
     pub fn count(&mut self, stored: &StoredRow, change: i64) {
         self.counts.rows = self.counts.rows.saturating_add_signed(change);
@@ -66,19 +73,37 @@ impl TxnDelta {
             return;
         }
         let mut removals = HashMap::<u64, usize>::new();
-        self.removed
-            .drain(..)
-            .for_each(|hash| *removals.entry(hash).or_default() += 1);
-        self.inserted.retain(|hash| {
-            let opposite = removals.get_mut(hash).filter(|left| **left > 0);
-            opposite.map(|left| *left -= 1).is_none()
+        for hash in self.removed.drain(..) {
+            *removals.entry(hash).or_default() += 1;
+        }
+        self.inserted.retain(|hash| match removals.get_mut(hash) {
+            Some(left) if *left > 0 => {
+                *left -= 1;
+                false
+            }
+            _ => true,
         });
         for (hash, left) in removals {
             self.removed.extend(std::iter::repeat_n(hash, left));
         }
     }
 
+    /// Whether the filter lets through every row that the transaction adds.
+    fn is_in_filter(&self) -> bool {
+        // A sweep removes keys beside the writer, and trusts a saved filter to match the store.
+        if self.counts.swept_through > 0 {
+            return true;
+        }
+        let maybe = self.set.filter.contains(&self.inserted);
+        maybe.is_none_or(|maybe| !maybe.contains(&false))
+    }
+
+    /// Brings the set's state in memory up to date with the commit.
     pub fn apply(self) {
+        debug_assert!(
+            self.is_in_filter(),
+            "keys enter the filter before their commit"
+        );
         *self.set.counts.lock() = self.counts;
         if !self.removed.is_empty() {
             self.set.filter.remove(&self.removed);

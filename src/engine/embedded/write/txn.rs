@@ -8,35 +8,45 @@ use hashbrown::HashTable;
 use super::delta::TxnDelta;
 use crate::engine::embedded::read::screen::Screen;
 use crate::engine::embedded::schema::{self, Counts, PREFIX_LEN, Place, Space, StoredRow};
-use crate::engine::embedded::state::cache::CacheKey;
+use crate::engine::embedded::state::cache::{CacheKey, Ring};
 use crate::engine::embedded::state::{EngineState, SetState};
 use crate::lsm::{OpKind, Snapshot, WriteBatch};
 use crate::model::{KeyBatch, Row, Unfinished};
 use crate::util::Millis;
 use crate::{Error, Result};
 
-/// Only one exists at a time.
+/// Only one transaction exists at a time.
 pub struct Txn<'a> {
     pub engine: &'a EngineState,
     /// The store as it was before this transaction.
     pub snapshot: Box<dyn Snapshot>,
     pub now: Millis,
     pub batch: WriteBatch,
+    /// See `ConflictTable`.
     number: u64,
-    /// Each row written, in order: its key's hash and its offset in `batch`.
-    written: Vec<(u64, usize)>,
+    /// Each row written, in order.
+    written: Vec<RowWrite>,
     /// Those of `written` that replace or delete a row.
-    replaced: Vec<(u64, usize)>,
+    replaced: Vec<RowWrite>,
     /// The last write of each key among `written[..indexed]`; filled only when a race needs it.
-    latest: HashTable<(u64, usize)>,
+    latest: HashTable<RowWrite>,
     indexed: usize,
     /// Where a row is encoded.
     row_bytes: Vec<u8>,
+    /// One for each set that is touched.
     deltas: Vec<TxnDelta>,
     on_commit: Vec<AfterCommit>,
 }
 
 type AfterCommit = Box<dyn FnOnce(&EngineState)>;
+
+#[derive(Clone, Copy)]
+struct RowWrite {
+    /// The hash of the row's key.
+    hash: u64,
+    /// Where the write is in the transaction's `batch`.
+    offset: usize,
+}
 
 /// A key of a set, in its stored form.
 #[derive(Clone, Copy)]
@@ -92,10 +102,10 @@ impl<'a> Txn<'a> {
         screen: &Screen,
         index: usize,
     ) -> Result<Option<StoredRow>> {
-        if self.engine.conflicts.get(at.hash) <= screen.settled {
+        if self.engine.conflicts.last_write(at.hash) <= screen.settled {
             return Ok(screen.row(index));
         }
-        if let Some(offset) = self.last_write(at) {
+        if let Some(offset) = self.offset_of_write(at) {
             let written = self.batch.op_at(offset).outcome();
             return written.map(StoredRow::decode).transpose();
         }
@@ -113,72 +123,95 @@ impl<'a> Txn<'a> {
         settled: u64,
         read: UnfinishedRow,
     ) -> Result<Option<UnfinishedRow>> {
-        if self.engine.conflicts.get(at.hash) <= settled {
+        if self.engine.conflicts.last_write(at.hash) <= settled {
             return Ok(Some(read));
         }
-        let written = self
-            .last_write(at)
-            .map(|offset| (offset, self.batch.op_at(offset)));
-        let stored = match written {
-            Some((_, op)) => op.outcome().map(StoredRow::decode).transpose()?,
-            None => schema::read_row(&*self.snapshot, &schema::row_key(at.set.id, at.key))?,
+        let Some(offset) = self.offset_of_write(at) else {
+            return self.read_unfinished(at);
         };
-        let Some(
-            stored @ StoredRow {
-                place: Some(place), ..
-            },
-        ) = stored
-        else {
+
+        let write = self.batch.op_at(offset);
+        let Some(value) = write.outcome() else {
             return Ok(None);
         };
-        let unfinished = match written {
-            // `write_row` puts an entry right after its row.
-            Some((offset, op)) => {
-                let entry = self.batch.op_at(offset + op.encoded_len());
-                schema::decode_unfinished(place, entry.value)?
-            }
-            None => schema::read_unfinished(&*self.snapshot, at.set.id, place, at.key)?,
+        let stored = StoredRow::decode(value)?;
+        let Some(place) = stored.place else {
+            return Ok(None);
         };
+        // `write_row` puts an entry right after its row.
+        let entry = self.batch.op_at(offset + write.encoded_len());
+        let unfinished = schema::decode_unfinished(place, entry.value)?;
+        Ok(Some(UnfinishedRow { stored, unfinished }))
+    }
+
+    /// A key's row and entry as they were before this transaction, if it was unfinished.
+    fn read_unfinished(&self, at: RowKey<'_>) -> Result<Option<UnfinishedRow>> {
+        let store_key = schema::row_key(at.set.id, at.key);
+        let Some(stored) = schema::read_row(&*self.snapshot, &store_key)? else {
+            return Ok(None);
+        };
+        let Some(place) = stored.place else {
+            return Ok(None);
+        };
+        let unfinished = schema::read_unfinished(&*self.snapshot, at.set.id, place, at.key)?;
         Ok(Some(UnfinishedRow { stored, unfinished }))
     }
 
     /// The offset of this transaction's last write of a key's row.
-    fn last_write(&mut self, at: RowKey<'_>) -> Option<usize> {
-        if self.engine.conflicts.get(at.hash) != self.number {
+    fn offset_of_write(&mut self, at: RowKey<'_>) -> Option<usize> {
+        if self.engine.conflicts.last_write(at.hash) != self.number {
             return None;
         }
-        let (batch, hash) = (&self.batch, at.hash);
-        let store_key = schema::row_key(at.set.id, at.key);
-        for &(hash, offset) in &self.written[self.indexed..] {
-            let same = |&(h, o): &_| h == hash && batch.op_at(o).key == batch.op_at(offset).key;
-            let latest = self.latest.entry(hash, same, |write| write.0);
-            latest.insert((hash, offset));
+        let key_of = |write: &RowWrite| self.batch.op_at(write.offset).key;
+
+        for write in &self.written[self.indexed..] {
+            let is_same =
+                |other: &RowWrite| other.hash == write.hash && key_of(other) == key_of(write);
+            let latest = self.latest.entry(write.hash, is_same, |other| other.hash);
+            latest.insert(*write);
         }
         self.indexed = self.written.len();
-        let same = |&(h, offset): &_| h == hash && batch.op_at(offset).key == store_key;
-        self.latest.find(hash, same).map(|write| write.1)
+
+        let store_key = schema::row_key(at.set.id, at.key);
+        let is_wanted = |write: &RowWrite| write.hash == at.hash && key_of(write) == store_key;
+        let write = self.latest.find(at.hash, is_wanted)?;
+        Some(write.offset)
     }
 
-    /// Replaces `old`, which must be the key's present row, with `new`.
+    /// Replaces `old`, which must be the key's present row, with `new`: a row and, if the key is to
+    /// be unfinished, its entry.
     pub fn write_row(
         &mut self,
         at: RowKey<'_>,
         old: Option<&StoredRow>,
         new: Option<(Row, Option<&Unfinished>)>,
     ) {
-        let unfinished = new.as_ref().and_then(|new| new.1);
+        debug_assert_eq!(
+            at.hash,
+            at.set.rules.hash(at.key),
+            "a key is hashed by its set's rules"
+        );
+        let has_row = old.is_some();
+        let unfinished = new.as_ref().and_then(|&(_, unfinished)| unfinished);
         let place = unfinished.map(Place::of);
         let new = new.map(|(row, _)| StoredRow { row, place });
+
+        // A swept row is in neither the counts nor the filter.
         let delta = self.delta_of(at.set);
-        let (swept_through, has_row) = (delta.counts.swept_through, old.is_some());
+        let swept_through = delta.counts.swept_through;
         let old = old.filter(|old| !old.is_swept(swept_through));
         let new = new.filter(|new| !new.is_swept(swept_through));
-        old.inspect(|old| delta.count(old, -1));
-        new.as_ref().inspect(|new| delta.count(new, 1));
-        // A filter holds every row until it is swept, so an overwrite leaves them alone.
+        if let Some(old) = old {
+            delta.count(old, -1);
+        }
+        if let Some(new) = &new {
+            delta.count(new, 1);
+        }
+        // A filter holds every row until it is swept, so an overwrite leaves the filter alone.
         let kind = match (old, &new) {
-            (_, None) => {
-                delta.removed.extend(old.map(|_| at.hash));
+            (None, None) => OpKind::Delete,
+            (Some(_), None) => {
+                delta.removed.push(at.hash);
                 OpKind::Delete
             }
             (None, Some(_)) => {
@@ -187,6 +220,8 @@ impl<'a> Txn<'a> {
             }
             (Some(_), Some(_)) => OpKind::Put,
         };
+
+        // The old entry of the lease index, the row, and the new entry.
         if let Some(place) = old.and_then(|old| old.place) {
             let prefix = place.prefix(at.set.id);
             self.batch.push(OpKind::Delete, &prefix, at.key, &[]);
@@ -197,19 +232,25 @@ impl<'a> Txn<'a> {
         }
         let prefix = Space::Row.prefix(at.set.id);
         let offset = self.batch.push(kind, &prefix, at.key, &self.row_bytes);
-        if let Some((place, unfinished)) = place.zip(unfinished) {
-            let (prefix, value) = (
-                place.prefix(at.set.id),
-                schema::encode_unfinished(unfinished),
-            );
+        if let Some(unfinished) = unfinished {
+            let prefix = Place::of(unfinished).prefix(at.set.id);
+            let value = schema::encode_unfinished(unfinished);
             self.batch.push(OpKind::Insert, &prefix, at.key, &value);
         }
-        self.written.push((at.hash, offset));
-        self.replaced.extend(has_row.then_some((at.hash, offset)));
-        self.engine.conflicts.set(at.hash, self.number);
+
+        let write = RowWrite {
+            hash: at.hash,
+            offset,
+        };
+        self.written.push(write);
+        if has_row {
+            self.replaced.push(write);
+        }
+        self.engine.conflicts.record_write(at.hash, self.number);
     }
 
-    /// Refuses a job that would add about `bytes` to a full disk. It must not have written yet.
+    /// Refuses a job that would add about `bytes` to a full disk. The job must not have written
+    /// yet.
     pub fn check_free_disk(&self, bytes: usize) -> Result<()> {
         // Once in the log, and once in the reserve for its flush.
         let bytes = 2 * (self.batch.as_bytes().len() + bytes);
@@ -218,12 +259,10 @@ impl<'a> Txn<'a> {
 
     /// Counts a stored row that the counts do not know of.
     pub fn count_row(&mut self, set: &Arc<SetState>, stored: &StoredRow) {
-        let (delta, row) = (self.delta_of(set), &stored.row);
+        let delta = self.delta_of(set);
         delta.count(stored, 1);
-        delta.counts.as_of = delta
-            .counts
-            .as_of
-            .max(row.changed_at.unwrap_or(row.first_seen));
+        let written_at = stored.row.changed_at.unwrap_or(stored.row.first_seen);
+        delta.counts.as_of = delta.counts.as_of.max(written_at);
     }
 
     /// Takes a row that expires at `time` out of the counts of expiring rows.
@@ -235,7 +274,7 @@ impl<'a> Txn<'a> {
         &mut self.delta_of(set).counts
     }
 
-    /// Runs if the commit succeeds, before anybody hears of it.
+    /// Runs `effect` if the commit succeeds, before anybody hears of it.
     pub fn on_commit(&mut self, effect: impl FnOnce(&EngineState) + 'static) {
         self.on_commit.push(Box::new(effect));
     }
@@ -244,8 +283,17 @@ impl<'a> Txn<'a> {
         self.batch.op_count() == 0 && self.deltas.is_empty()
     }
 
+    /// For a job that takes the snapshot or the state in memory for the whole truth, which they are
+    /// only until something is written.
+    pub fn assert_untouched(&self) {
+        assert!(self.is_empty(), "this job needs a transaction of its own");
+    }
+
     /// On failure nothing changes but the cache and the filters, whose extra bits do no harm.
     pub fn commit(mut self) -> Result<()> {
+        let is_next = self.number == self.engine.conflicts.settled() + 1;
+        assert!(is_next, "only one transaction exists at a time");
+
         let mut deltas = std::mem::take(&mut self.deltas);
         for delta in &mut deltas {
             delta.counts.as_of = delta.counts.as_of.max(self.now);
@@ -254,6 +302,7 @@ impl<'a> Txn<'a> {
             // Before the rows are visible: a filter must never deny a stored key.
             delta.set.filter.insert(&delta.inserted);
         }
+
         // On a full disk the commit waits for merges, whose inputs a snapshot would keep.
         let Self {
             engine,
@@ -272,20 +321,27 @@ impl<'a> Txn<'a> {
                 .time
                 .commit_with_jump(&mut batch, |batch| engine.store.commit(batch))?;
         }
-        deltas.into_iter().for_each(TxnDelta::apply);
-        on_commit.into_iter().for_each(|effect| effect(engine));
+
+        for delta in deltas {
+            delta.apply();
+        }
+        for effect in on_commit {
+            effect(engine);
+        }
         engine.conflicts.settle(number);
         Ok(())
     }
 
     #[inline]
     fn delta_of(&mut self, set: &Arc<SetState>) -> &mut TxnDelta {
-        let at = self.deltas.iter().rposition(|of| of.set.id == set.id);
-        let at = at.unwrap_or_else(|| {
-            self.deltas.push(TxnDelta::new(set));
-            self.deltas.len() - 1
-        });
-        &mut self.deltas[at]
+        let nth = match self.deltas.iter().rposition(|delta| delta.set.id == set.id) {
+            Some(nth) => nth,
+            None => {
+                self.deltas.push(TxnDelta::new(set));
+                self.deltas.len() - 1
+            }
+        };
+        &mut self.deltas[nth]
     }
 
     fn write_counts(&mut self, delta: &TxnDelta) -> Result<()> {
@@ -309,29 +365,32 @@ impl<'a> Txn<'a> {
         Ok(())
     }
 
+    /// A count of zero is not stored.
     fn write_count(&mut self, key: &[u8], old: u64, change: i64) {
-        match old.saturating_add_signed(change) {
-            new if new == old => {}
-            0 => self.batch.delete(key),
-            new if old == 0 => {
-                _ = self
-                    .batch
-                    .push(OpKind::Insert, key, &[], &new.to_le_bytes())
-            }
-            new => self.batch.put(key, &new.to_le_bytes()),
+        // `old` comes from the store, and is too low if damage has hidden it now or before.
+        let new = old.saturating_add_signed(change);
+        if new == old {
+            return;
+        }
+        if new == 0 {
+            self.batch.delete(key);
+        } else if old == 0 {
+            self.batch
+                .push(OpKind::Insert, key, &[], &new.to_le_bytes());
+        } else {
+            self.batch.put(key, &new.to_le_bytes());
         }
     }
 }
 
-fn forget_cached(engine: &EngineState, batch: &WriteBatch, writes: &[(u64, usize)]) {
-    let hash_of = |nth: usize| writes[nth].0;
-    engine
-        .cache
-        .change_each(writes.len(), hash_of, |ring, nth| {
-            let (hash, offset) = writes[nth];
-            let store_key = batch.op_at(offset).key;
-            let set = schema::set_of(store_key).expect("a key that write_row made");
-            let key = &store_key[PREFIX_LEN..];
-            ring.put(CacheKey { set, hash, key }, None);
-        });
+fn forget_cached(engine: &EngineState, batch: &WriteBatch, writes: &[RowWrite]) {
+    let hash_of = |nth: usize| writes[nth].hash;
+    let forget = |ring: &mut Ring, nth: usize| {
+        let RowWrite { hash, offset } = writes[nth];
+        let store_key = batch.op_at(offset).key;
+        let set = schema::set_of(store_key).expect("a key that write_row made");
+        let key = &store_key[PREFIX_LEN..];
+        ring.put(CacheKey { set, hash, key }, None);
+    };
+    engine.cache.change_each(writes.len(), hash_of, forget);
 }

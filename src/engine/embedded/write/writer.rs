@@ -19,27 +19,35 @@ use crate::{Error, Result};
 
 /// The most that the queue holds, where requests have the memory for it.
 const QUEUE_BYTES: usize = 32 << 20;
-/// How long a request waits for room in the queue before it is refused.
+/// What a queued job is taken to hold beside the bytes that it declares.
+const JOB_OVERHEAD_BYTES: usize = 512;
+/// How long a request waits for its queue permits before it is refused.
 const QUEUE_WAIT: Duration = Duration::from_secs(10);
 /// A commit takes no more jobs once it is this large.
 const GROUP_BYTES: usize = 2 << 20;
 /// A commit that has taken this long fails the readiness check.
 const STALL: Duration = Duration::from_secs(5);
+/// How often the writer lets the store do its upkeep, and retries a disk that has failed.
 const TICK: Duration = Duration::from_millis(200);
 
 /// Runs once the job's commit has succeeded or failed.
 type Respond = Box<dyn FnOnce(&Result<()>) + Send>;
 
-/// Stages a job's writes. If the job fails after it has written, this also returns its error, and
-/// the whole transaction is aborted.
-type Stage = Box<dyn FnOnce(&mut Txn<'_>) -> (Respond, Option<Error>) + Send>;
+/// Stages a job's writes in a transaction.
+type Stage = Box<dyn FnOnce(&mut Txn<'_>) -> Staged + Send>;
+
+struct Staged {
+    respond: Respond,
+    /// The job's error, if it failed after it had written. That aborts the whole transaction.
+    abort: Option<Error>,
+}
 
 /// Whether a job may share its transaction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Grouping {
-    /// With others: it reads rows only through [`Txn::row`].
+    /// The job may share, because it reads rows only through [`Txn::row`] or [`Txn::unfinished`].
     Grouped,
-    /// In a transaction of its own, so the snapshot and the state in memory are all there is.
+    /// The job has a transaction of its own, so the snapshot and the state in memory are current.
     Alone,
 }
 
@@ -59,6 +67,7 @@ struct WriterStatus {
 
 pub struct Writer {
     queue: mpsc::Sender<Message>,
+    /// One for each byte of `capacity` that no queued job holds.
     queue_permits: Arc<Semaphore>,
     capacity: usize,
     status: Arc<WriterStatus>,
@@ -91,7 +100,7 @@ impl Writer {
         bytes: usize,
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let bytes = (bytes + 512).min(self.capacity) as u32;
+        let bytes = (bytes + JOB_OVERHEAD_BYTES).min(self.capacity) as u32;
         let permit = self.queue_permits.clone().acquire_many_owned(bytes);
         let Ok(Ok(permit)) = tokio::time::timeout(QUEUE_WAIT, permit).await else {
             return Err(Error::Unavailable(
@@ -103,7 +112,7 @@ impl Writer {
             .unwrap_or_else(|_| Err(stopped()))
     }
 
-    /// The same for a thread outside the runtime, which has one small job at a time.
+    /// Like `submit_and_wait`, for a thread outside the runtime, which has one small job at a time.
     pub fn submit_and_block<T: Send + 'static>(
         &self,
         grouping: Grouping,
@@ -126,13 +135,16 @@ impl Writer {
             let ops_before = txn.batch.op_count();
             let answer = job(txn);
             let has_written = txn.batch.op_count() > ops_before;
-            let abort = answer.as_ref().err().filter(|_| has_written).cloned();
-            let reply: Respond = Box::new(move |committed| {
+            let abort = match &answer {
+                Err(error) if has_written => Some(error.clone()),
+                _ => None,
+            };
+            let respond: Respond = Box::new(move |committed| {
                 drop(permit);
                 // The client may be gone; its retry finds the outcome in the store.
                 let _ = reply.send(committed.clone().and(answer));
             });
-            (reply, abort)
+            Staged { respond, abort }
         });
         self.status.queued.fetch_add(1, Relaxed);
         // After a stop the job is dropped, which the receiver sees.
@@ -146,13 +158,18 @@ impl Writer {
         }
         let since = *self.status.committing_since.lock();
         let waited = since.map(|since| since.elapsed());
-        if let Some(waited) = waited.filter(|&waited| waited > STALL) {
+        if let Some(waited) = waited
+            && waited > STALL
+        {
             let seconds = waited.as_secs();
             return Err(Error::Unavailable(format!(
                 "a commit has been stalled for {seconds} s: check the data folder's disk"
             )));
         }
-        self.status.failure.lock().clone().map_or(Ok(()), Err)
+        match &*self.status.failure.lock() {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
     }
 
     pub fn queued_jobs(&self) -> u64 {
@@ -167,7 +184,7 @@ impl Writer {
         self.status.failed_commits.load(Relaxed)
     }
 
-    /// Finishes what is queued. Returns whether it was this call that stopped it.
+    /// Finishes what is queued. Returns whether it was this call that stopped the writer.
     pub fn stop(&self) -> bool {
         let _ = self.queue.send(Message::Stop);
         let thread = self.thread.lock().take();
@@ -187,10 +204,14 @@ struct WriterThread {
 
 impl WriterThread {
     fn run(mut self) {
-        let (mut held_back, mut last_tick) = (None, Instant::now());
+        let mut held_back = None;
+        let mut last_tick = Instant::now();
         loop {
-            let next = || self.jobs.recv_timeout(TICK);
-            match held_back.take().map_or_else(next, Ok) {
+            let message = match held_back.take() {
+                Some(message) => Ok(message),
+                None => self.jobs.recv_timeout(TICK),
+            };
+            match message {
                 Ok(Message::Job(grouping, stage)) => held_back = self.run_group(grouping, stage),
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
@@ -202,17 +223,21 @@ impl WriterThread {
         }
     }
 
-    /// Returns a message that could not join the group.
+    /// Stages `first` and the queued jobs that may join it, commits them, and responds to each.
+    /// Returns the message that it took from the queue but that could not join.
     fn run_group(&mut self, grouping: Grouping, first: Stage) -> Option<Message> {
         let engine = self.engine.clone();
         let mut txn = Txn::begin(&engine);
-        let (mut replies, mut stage, mut held_back) = (Vec::new(), first, None);
+        let mut responses = Vec::new();
+        let mut held_back = None;
+        let mut stage = first;
         let abort = loop {
-            self.status.queued.fetch_sub(1, Relaxed);
+            let queued = self.status.queued.fetch_sub(1, Relaxed);
+            debug_assert!(queued > 0, "a job is counted before it is sent");
             // A job never acts at an earlier time than its request has already seen.
             txn.now = engine.now();
-            let (reply, abort) = stage(&mut txn);
-            replies.push(reply);
+            let Staged { respond, abort } = stage(&mut txn);
+            responses.push(respond);
             let is_full = grouping == Grouping::Alone || txn.batch.as_bytes().len() > GROUP_BYTES;
             if is_full || abort.is_some() {
                 break abort;
@@ -225,8 +250,17 @@ impl WriterThread {
                 }
             }
         };
-        let outcome = abort.map_or_else(|| self.commit(txn), Err);
-        replies.into_iter().for_each(|reply| reply(&outcome));
+
+        let outcome = match abort {
+            Some(error) => {
+                drop(txn);
+                Err(error)
+            }
+            None => self.commit(txn),
+        };
+        for respond in responses {
+            respond(&outcome);
+        }
         held_back
     }
 
@@ -236,19 +270,28 @@ impl WriterThread {
         }
         let started = Instant::now();
         *self.status.committing_since.lock() = Some(started);
-        let outcome = self.probe().and_then(|()| txn.commit());
+        let outcome = self.probe_and_commit(txn);
         *self.status.committing_since.lock() = None;
-        let (seconds, failed) = (started.elapsed().as_secs_f64(), outcome.is_err());
+
+        let seconds = started.elapsed().as_secs_f64();
         self.engine.options.commit_seconds.observe(seconds);
-        self.status.failed_commits.fetch_add(failed.into(), Relaxed);
+        if outcome.is_err() {
+            self.status.failed_commits.fetch_add(1, Relaxed);
+        }
         // A damaged block fails only the commits that read it.
         if !matches!(outcome, Err(Error::Damaged { .. })) {
-            self.note(&outcome);
+            self.record_health(&outcome);
         }
         outcome
     }
 
-    fn note(&self, outcome: &Result<()>) {
+    fn probe_and_commit(&self, txn: Txn<'_>) -> Result<()> {
+        self.probe()?;
+        txn.commit()
+    }
+
+    /// Keeps the outcome for `ready`, and logs it if the disk has begun or ceased to fail.
+    fn record_health(&self, outcome: &Result<()>) {
         let before = std::mem::replace(&mut *self.status.failure.lock(), outcome.clone().err());
         match (outcome, before) {
             (Err(error), None) => tracing::error!("{error}"),
@@ -275,6 +318,6 @@ impl WriterThread {
         // With no traffic, only a write of our own can show that the disk is back.
         let probed = self.probe();
         *self.status.committing_since.lock() = None;
-        self.note(&probed);
+        self.record_health(&probed);
     }
 }

@@ -1,40 +1,56 @@
 //! The hot cache: whole keys with their retry id, expiry and version, in a fixed number of bytes.
 //!
-//! It is cut into shards by hash, and a batch takes each shard's lock once.
+//! The cache is cut into shards by hash, and a batch takes each shard's lock once.
 
 mod ring;
 
 use parking_lot::RwLock;
 
-use self::ring::{Hit, Ring};
+use self::ring::{Hit, Probe};
 use crate::Result;
 use crate::engine::embedded::schema::SetId;
-pub use ring::{CacheKey, Cached};
+pub use ring::{CacheKey, Cached, Ring};
 
 const MIN_SHARD_BYTES: u64 = 1 << 20;
 
 /// A change holds a lock for at most this many keys, so that reads go on in between.
-const STEP_KEYS: usize = 256;
+const KEYS_PER_LOCK: usize = 256;
 
-pub struct HotCache(Box<[Shard]>);
+/// A shard is chosen by the hash's bits from this one up. A ring uses the lowest and the highest.
+const SHARD_SHIFT: u32 = 24;
 
-/// Alone on its cache lines.
+pub struct HotCache {
+    /// Their number is a power of two.
+    shards: Box<[Shard]>,
+}
+
+/// Aligned so that no two locks share a cache line.
 #[repr(align(64))]
-struct Shard(RwLock<Ring>);
+struct Shard {
+    ring: RwLock<Ring>,
+}
 
 impl HotCache {
-    /// A cache of at most `budget` bytes, but never under a few pages, with about `shards` locks.
-    pub fn new(budget: u64, shards: usize) -> Result<Self> {
-        let shards = 1 << (budget / MIN_SHARD_BYTES).clamp(1, shards as u64).ilog2();
-        let shard = |_| Ok(Shard(Ring::new(budget / shards)?.into()));
-        (0..shards).map(shard).collect::<Result<_>>().map(Self)
+    /// A cache of at most `budget` bytes, but never under a few pages, with up to `max_shards`
+    /// locks.
+    pub fn new(budget: u64, max_shards: usize) -> Result<Self> {
+        let count = 1
+            << (budget / MIN_SHARD_BYTES)
+                .clamp(1, max_shards as u64)
+                .ilog2();
+        let mut shards = Vec::new();
+        for _ in 0..count {
+            let ring = RwLock::new(Ring::new(budget / count)?);
+            shards.push(Shard { ring });
+        }
+        Ok(Self {
+            shards: shards.into(),
+        })
     }
 
     pub fn memory_bytes(&self) -> u64 {
-        self.0
-            .iter()
-            .map(|shard| shard.0.read().memory_bytes())
-            .sum()
+        let bytes = |shard: &Shard| shard.ring.read().memory_bytes();
+        self.shards.iter().map(bytes).sum()
     }
 
     /// Looks up many keys, calling `found` with the index in `hashes` of each hit.
@@ -45,43 +61,52 @@ impl HotCache {
         key: impl Fn(usize) -> &'a [u8],
         mut found: impl FnMut(usize, Hit<'_>),
     ) {
-        self.by_shard(hashes.iter().copied(), |ring, hashes| {
-            ring.read().get_each(set, hashes, &key, &mut found);
+        self.by_shard(hashes.iter().copied(), |ring, probes| {
+            ring.read().get_each(set, probes, &key, &mut found);
         });
     }
 
-    /// Calls `change` with each index below `count`, while it holds the ring for that one's hash.
+    /// Calls `change` with each index below `count`, and with the locked ring for its hash.
     pub fn change_each(
         &self,
         count: usize,
         hash: impl Fn(usize) -> u64,
         mut change: impl FnMut(&mut Ring, usize),
     ) {
-        self.by_shard((0..count).map(hash), |ring, hashes| {
-            for step in hashes.chunks(STEP_KEYS) {
+        self.by_shard((0..count).map(hash), |ring, probes| {
+            for chunk in probes.chunks(KEYS_PER_LOCK) {
                 let mut ring = ring.write();
-                step.iter().for_each(|&(hash, _)| ring.prefetch(hash));
-                step.iter().for_each(|&(_, index)| change(&mut ring, index));
+                ring.prefetch_buckets(chunk);
+                for probe in chunk {
+                    change(&mut ring, probe.index);
+                }
             }
         });
     }
 
-    /// Visits each shard with its hashes and their indexes.
+    /// Visits each shard that some of the hashes belong to, with those hashes.
     #[inline]
     fn by_shard(
         &self,
         hashes: impl Iterator<Item = u64>,
-        mut visit: impl FnMut(&RwLock<Ring>, &[(u64, usize)]),
+        mut visit: impl FnMut(&RwLock<Ring>, &[Probe]),
     ) {
-        // A ring uses the lowest bits and the highest.
-        let shard = |key: &(u64, usize)| (key.0 >> 24) as usize & (self.0.len() - 1);
-        let mut hashes = Vec::from_iter(hashes.zip(0..));
-        if let ([only], [_, ..]) = (&*self.0, &*hashes) {
-            return visit(&only.0, &hashes);
+        let probes = hashes
+            .enumerate()
+            .map(|(index, hash)| Probe { hash, index });
+        let mut probes = Vec::from_iter(probes);
+        if probes.is_empty() {
+            return;
         }
-        hashes.sort_unstable_by_key(shard);
-        for keys in hashes.chunk_by(|a, b| shard(a) == shard(b)) {
-            visit(&self.0[shard(&keys[0])].0, keys);
+        if let [only] = &*self.shards {
+            return visit(&only.ring, &probes);
+        }
+
+        let shard_of =
+            |probe: &Probe| (probe.hash >> SHARD_SHIFT) as usize & (self.shards.len() - 1);
+        probes.sort_unstable_by_key(shard_of);
+        for group in probes.chunk_by(|a, b| shard_of(a) == shard_of(b)) {
+            visit(&self.shards[shard_of(&group[0])].ring, group);
         }
     }
 }
@@ -96,7 +121,8 @@ mod tests {
         let keys = Vec::from_iter((0..1000u64).map(u64::to_le_bytes));
         let hashes = Vec::from_iter((0..1000).map(|n| crate::model::integer::mix(n, 1)));
         let put = |ring: &mut Ring, nth: usize| {
-            let (hash, key) = (hashes[2 * nth], &keys[2 * nth]);
+            let hash = hashes[2 * nth];
+            let key = &keys[2 * nth];
             let cached = Cached {
                 retry_id: None,
                 expires_at: 2 * nth as u64,
@@ -109,10 +135,10 @@ mod tests {
         let mut found = vec![None; 1000];
         let note = |index: usize, hit: Hit<'_>| found[index] = Some(hit.cached.expires_at);
         cache.get_each(0, &hashes, |index| &keys[index], note);
-        assert_eq!(cache.0.len(), 4);
+        assert_eq!(cache.shards.len(), 4);
         assert_eq!(
             found,
-            Vec::from_iter((0..1000).map(|n| (n % 2 == 0).then_some(n)))
+            Vec::from_iter((0..1000).map(|n| if n % 2 == 0 { Some(n) } else { None }))
         );
     }
 }
