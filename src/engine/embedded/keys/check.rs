@@ -73,3 +73,36 @@ async fn read_in_parts(
     let found = found.into_iter().collect::<Result<Vec<_>>>()?;
     screen.presence_with(&handle.set, found.into_iter().flatten())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use crate::engine::embedded::EmbeddedEngine;
+    use crate::engine::{Claim, Engine, EngineOptions};
+    use crate::model::{KeyBatch, SetChange};
+
+    #[tokio::test]
+    async fn a_check_answers_in_order_however_its_reads_are_divided() {
+        let dir = tempfile::tempdir().unwrap();
+        let engine = EmbeddedEngine::open(dir.path(), EngineOptions::default()).unwrap();
+        engine
+            .put_set("s", SetChange::default(), false)
+            .await
+            .unwrap();
+        let set = engine.set("s").await.unwrap();
+        let batch = |numbers: Vec<u32>| {
+            let keys = numbers.iter().map(u32::to_string);
+            Arc::new(KeyBatch::of_stored(set.rules(), keys))
+        };
+        let is_stored = |number: &u32| !number.is_multiple_of(3);
+        let stored = (0..20_000).filter(is_stored).collect();
+        set.claim(batch(stored), Claim::default()).await.unwrap();
+
+        // Inline, on one thread, divided, and divided after a start on a blocking thread.
+        for numbers in [0..10, 10..300, 300..3001, 3001..20_000] {
+            let expected = Vec::from_iter(numbers.clone().map(|number| is_stored(&number)));
+            assert_eq!(set.check(batch(numbers.collect())).await, Ok(expected));
+        }
+    }
+}
