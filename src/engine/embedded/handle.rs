@@ -1,10 +1,11 @@
-//! One set of a running engine, and the steps that its operations share.
+//! One set of a running engine, and the ways to read and write it that its operations share.
 
 use std::sync::Arc;
 
 use super::read::reader::SetReader;
 use super::read::screen::{Need, Screen};
-use super::state::{EngineState, QueueState, SetState};
+use super::state::queue::LockedQueue;
+use super::state::{EngineState, SetState};
 use super::write::txn::Txn;
 use super::write::writer::{Grouping, Writer};
 use crate::Result;
@@ -13,7 +14,7 @@ use crate::model::KeyBatch;
 use crate::util::blocking;
 
 /// Work up to these sizes takes less time than a hop to another thread and back.
-const INLINE_KEYS: usize = 4096;
+pub const INLINE_KEYS: usize = 4096;
 const INLINE_READS: usize = 32;
 
 #[derive(Clone)]
@@ -25,14 +26,14 @@ pub struct EmbeddedSet {
 
 impl EmbeddedSet {
     pub fn new(engine: &Arc<EngineState>, writer: &Arc<Writer>, set: Arc<SetState>) -> Self {
-        let (engine, writer) = (engine.clone(), writer.clone());
         Self {
-            engine,
-            writer,
+            engine: engine.clone(),
+            writer: writer.clone(),
             set,
         }
     }
 
+    /// Screens a batch, on this thread as far as that is quick and needs no disk.
     pub async fn screen(&self, keys: &Arc<KeyBatch>, need: Need) -> Result<Screen> {
         if keys.len() > INLINE_KEYS {
             let keys = keys.clone();
@@ -40,11 +41,8 @@ impl EmbeddedSet {
             return self.blocking(screen).await;
         }
         let mut screen = Screen::begin(&self.engine, &self.set, keys, need);
-        if screen.reads_left() <= INLINE_READS {
-            screen.read(&self.engine, &self.set, keys, Reach::Memory)?;
-            if screen.reads_left() == 0 {
-                return Ok(screen);
-            }
+        if self.complete_inline(&mut screen, keys)? {
+            return Ok(screen);
         }
         let keys = keys.clone();
         Box::pin(self.blocking(move |handle| handle.complete(screen, &keys))).await
@@ -54,20 +52,36 @@ impl EmbeddedSet {
         self.complete(Screen::begin(&self.engine, &self.set, keys, need), keys)
     }
 
-    fn complete(&self, mut screen: Screen, keys: &KeyBatch) -> Result<Screen> {
+    /// Does a screen's reads if they are few and need no disk. Returns whether it is complete.
+    #[inline]
+    pub fn complete_inline(&self, screen: &mut Screen, keys: &KeyBatch) -> Result<bool> {
+        if screen.reads_left() > INLINE_READS {
+            return Ok(false);
+        }
+        screen.read(&self.engine, &self.set, keys, Reach::Memory)?;
+        Ok(screen.reads_left() == 0)
+    }
+
+    /// Does the reads that a screen has left. May wait for the disk.
+    pub fn complete(&self, mut screen: Screen, keys: &KeyBatch) -> Result<Screen> {
         screen.read(&self.engine, &self.set, keys, Reach::Disk)?;
         Ok(screen)
     }
 
-    /// A snapshot in which the set is whole: its rows are cleared only after it is marked deleted.
+    /// Takes a snapshot in which the set is whole. A set's rows are cleared only after it is marked
+    /// deleted, so the mark is checked after the snapshot is taken.
     pub fn reader(&self) -> Result<SetReader> {
         let snapshot = self.engine.store.snapshot().into();
-        let (set, now) = (self.set.id, self.engine.now());
+        let now = self.engine.now();
         self.set.check_exists()?;
-        Ok(SetReader { snapshot, set, now })
+        Ok(SetReader {
+            snapshot,
+            set: self.set.id,
+            now,
+        })
     }
 
-    /// Runs `work` where it may block.
+    /// Runs `work` on a thread that may block.
     pub async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
@@ -76,13 +90,13 @@ impl EmbeddedSet {
         blocking(move || work(&handle)).await
     }
 
-    /// Like `blocking`, once no other reclaim or refill is under way.
+    /// Like `blocking`, with the set's queue locked. No thread is held while waiting for the lock.
     pub async fn with_queue<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Self, &mut QueueState) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Self, &mut LockedQueue) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let mut state = self.set.reclaims.clone().lock_owned().await;
-        self.blocking(move |handle| work(handle, &mut state)).await
+        let mut queue = self.set.queue.lock().await;
+        self.blocking(move |handle| work(handle, &mut queue)).await
     }
 
     /// Runs a job on the writer, unless the set has been deleted by then.
@@ -93,10 +107,14 @@ impl EmbeddedSet {
         job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let set = self.set.clone();
-        let job = move |txn: &mut Txn<'_>| set.check_exists().and_then(|()| job(txn, &set));
+        let job = move |txn: &mut Txn<'_>| {
+            set.check_exists()?;
+            job(txn, &set)
+        };
         self.writer.submit_and_wait(grouping, bytes, job).await
     }
 
+    /// Like `write`, for a thread that may block.
     pub fn write_blocking<T: Send + 'static>(
         &self,
         grouping: Grouping,
@@ -104,7 +122,8 @@ impl EmbeddedSet {
     ) -> Result<T> {
         let set = self.set.clone();
         self.writer.submit_and_block(grouping, move |txn| {
-            set.check_exists().and_then(|()| job(txn, &set))
+            set.check_exists()?;
+            job(txn, &set)
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The contract's operations on one set.
+//! Implements `KeySet` for the embedded engine, mostly by calling `keys` and `work`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,17 +8,19 @@ use async_trait::async_trait;
 
 use super::background::expiry;
 use super::handle::EmbeddedSet;
-use super::keys::{claim, listing, removal};
-use super::read::screen::{Claimant, Need};
+use super::keys::{check, claim, listing, removal};
+use super::schema::Counts;
 use super::state::damage;
 use super::work::reclaim::reclaim;
 use super::work::{leases, outcomes, refill};
 use super::write::writer::Grouping;
-use crate::engine::{Chunks, Claim, Entry, KeySet, Params, SetAsidePage, SetCounters, Verdict};
-use crate::model::{
-    Ending, Failure, Holder, KeyBatch, KeyRules, KeyState, LeaseId, Reclaim, SetSettings,
-    UnfinishedKey,
+use crate::engine::{
+    Chunks, Claim, Entry, KeySet, LeaseStats, Params, SetAsidePage, SetCounters, Verdict,
 };
+use crate::model::{
+    Ending, Failure, KeyBatch, KeyRules, KeyState, LeaseId, Reclaim, SetSettings, UnfinishedKey,
+};
+use crate::util::Millis;
 use crate::{Error, Result};
 
 #[async_trait]
@@ -35,9 +37,9 @@ impl KeySet for EmbeddedSet {
         &self.set.counters
     }
 
-    async fn claim(&self, keys: Arc<KeyBatch>, terms: Claim) -> Result<Vec<Verdict>> {
-        let lease = terms.lease();
-        let outcome = claim::claim(self, keys, terms).await;
+    async fn claim(&self, keys: Arc<KeyBatch>, claim: Claim) -> Result<Vec<Verdict>> {
+        let lease = claim.lease();
+        let outcome = claim::claim(self, keys, claim).await;
         match lease {
             Some(lease) => leases::record_lapse(self, lease, outcome).await,
             None => outcome,
@@ -45,11 +47,7 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn check(&self, keys: Arc<KeyBatch>) -> Result<Vec<bool>> {
-        let owners = self.screen(&keys, Need::Claimant).await?.owners;
-        Ok(owners
-            .iter()
-            .map(|&owner| owner != Claimant::Nobody)
-            .collect())
+        check::check(self, keys).await
     }
 
     async fn maybe(&self, keys: Arc<KeyBatch>) -> Result<Vec<bool>> {
@@ -77,7 +75,7 @@ impl KeySet for EmbeddedSet {
     }
 
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
-        leases::take_room(&self.engine)?;
+        leases::take_quota(&self.engine)?;
         let id = LeaseId::random()?;
         self.write(Grouping::Grouped, 0, move |txn, set| {
             txn.check_free_disk(0)?;
@@ -93,7 +91,8 @@ impl KeySet for EmbeddedSet {
 
     async fn end_lease(&self, lease: LeaseId, ending: Ending) -> Result<()> {
         if leases::end(self, lease, ending).await? {
-            // The lease has ended whether or not this works. Maintenance moves the keys that are left.
+            // The lease has ended whether or not this works. Maintenance moves the keys that are
+            // left.
             let _ = self.with_queue(refill::step).await;
         }
         Ok(())
@@ -116,9 +115,9 @@ impl KeySet for EmbeddedSet {
             .await
     }
 
-    async fn reclaim(&self, terms: Reclaim) -> Result<Vec<UnfinishedKey>> {
-        let work = self.with_queue(move |handle, state| reclaim(handle, state, terms));
-        leases::record_lapse(self, terms.lease, work.await).await
+    async fn reclaim(&self, request: Reclaim) -> Result<Vec<UnfinishedKey>> {
+        let work = self.with_queue(move |handle, queue| reclaim(handle, queue, request));
+        leases::record_lapse(self, request.lease, work.await).await
     }
 
     async fn set_aside(&self, from: Vec<u8>, limit: usize) -> Result<SetAsidePage> {
@@ -128,26 +127,15 @@ impl KeySet for EmbeddedSet {
 
     async fn params(&self) -> Result<Params> {
         self.set.check_exists()?;
-        let (counts, now) = (self.set.counts(), self.engine.now());
-        let live_count = |handle: &Self| expiry::live_count(&handle.reader()?);
-        let count = if expiry::may_have_due(&counts, now) {
-            self.blocking(live_count).await?
-        } else {
-            counts.rows.saturating_sub(counts.expired)
-        };
-        let (mut leases, delayed) = {
-            let holders = self.set.holders.lock();
-            let head = holders
-                .may_have_due(now)
-                .then(|| holders.head(Holder::Delayed));
-            (holders.stats(now), head)
-        };
-        if let Some(head) = delayed {
-            let due = self.blocking(move |handle| handle.reader()?.count_due(&head));
-            leases.reclaimable = leases.unfinished.min(leases.reclaimable + due.await?);
-        }
+        let counts = self.set.counts();
+        let now = self.engine.now();
+        let count = count_live_keys(self, counts, now).await?;
+        let leases = lease_stats(self, now).await?;
         let mut filter = self.set.filter.stats(counts.rows);
-        filter.rebuilding &= damage::check_rows(&self.engine, self.set.id).is_ok();
+        // No rebuild starts while some of the set's rows cannot be read.
+        if damage::check_rows(&self.engine, self.set.id).is_err() {
+            filter.rebuilding = false;
+        }
         Ok(Params {
             keys: self.set.rules.kind,
             count,
@@ -176,4 +164,28 @@ impl KeySet for EmbeddedSet {
     fn scratch_dir(&self) -> PathBuf {
         self.engine.store.dir()
     }
+}
+
+async fn count_live_keys(handle: &EmbeddedSet, counts: Counts, now: Millis) -> Result<u64> {
+    if expiry::may_have_due(&counts, now) {
+        let count = |handle: &EmbeddedSet| expiry::live_count(&handle.reader()?);
+        return handle.blocking(count).await;
+    }
+    // Damage can leave the counts wrong until a repair.
+    Ok(counts.rows.saturating_sub(counts.expired))
+}
+
+/// Counts as reclaimable the delayed keys that are due, although no refill has moved them yet.
+async fn lease_stats(handle: &EmbeddedSet, now: Millis) -> Result<LeaseStats> {
+    let (mut stats, due_head) = {
+        let holders = handle.set.holders.lock();
+        (holders.stats(now), handle.set.queue.due_head(&holders, now))
+    };
+    if let Some(head) = due_head {
+        let count_due = move |handle: &EmbeddedSet| handle.reader()?.count_due(&head);
+        let due = handle.blocking(count_due).await?;
+        // The two counts are from different moments.
+        stats.reclaimable = stats.unfinished.min(stats.reclaimable + due);
+    }
+    Ok(stats)
 }

@@ -10,12 +10,17 @@ use crate::util::Millis;
 
 pub struct TxnDelta {
     pub set: Arc<SetState>,
+    /// The counts as they will be after the commit.
     pub counts: Counts,
+    /// The change in the number of rows that expire at each time.
     pub expiring_at: BTreeMap<Millis, i64>,
+    /// The change in each holder's number of keys.
     pub held: HashMap<Holder, i64>,
     /// For holders with turns, the earliest that a key was given.
     first_turns: HashMap<Holder, Millis>,
+    /// The hashes to add to the filter.
     pub inserted: Vec<u64>,
+    /// The hashes to take out of the filter.
     pub removed: Vec<u64>,
 }
 
@@ -32,15 +37,17 @@ impl TxnDelta {
         }
     }
 
+    /// Adds a row to the counts if `change` is 1, and takes it out if it is -1. See [`Counts`] for
+    /// why they saturate.
     #[inline]
-    pub fn count(&mut self, stored: &StoredRow, delta: i64) {
-        self.counts.rows = self.counts.rows.saturating_add_signed(delta);
+    pub fn count(&mut self, stored: &StoredRow, change: i64) {
+        self.counts.rows = self.counts.rows.saturating_add_signed(change);
         if let Some(time) = stored.expiry() {
-            self.count_expiry(time, delta);
+            self.count_expiry(time, change);
         }
         if let Some(Place { holder, turn }) = stored.place {
-            *self.held.entry(holder).or_default() += delta;
-            if delta > 0 && holder.has_turns() {
+            *self.held.entry(holder).or_default() += change;
+            if change > 0 && holder.has_turns() {
                 let first = self.first_turns.entry(holder).or_insert(turn);
                 *first = turn.min(*first);
             }
@@ -48,15 +55,15 @@ impl TxnDelta {
     }
 
     #[inline]
-    pub fn count_expiry(&mut self, time: Millis, delta: i64) {
+    pub fn count_expiry(&mut self, time: Millis, change: i64) {
         let count = if time <= self.counts.folded_through {
             &mut self.counts.expired
         } else {
-            *self.expiring_at.entry(time).or_default() += delta;
+            *self.expiring_at.entry(time).or_default() += change;
             self.counts.next_expiry = self.counts.next_expiry.min(time);
             &mut self.counts.expiring
         };
-        *count = count.saturating_add_signed(delta);
+        *count = count.saturating_add_signed(change);
     }
 
     /// Removals reach the filter after inserts, whatever their order here. So a key that is deleted
@@ -66,25 +73,46 @@ impl TxnDelta {
             return;
         }
         let mut removals = HashMap::<u64, usize>::new();
-        self.removed
-            .drain(..)
-            .for_each(|hash| *removals.entry(hash).or_default() += 1);
-        self.inserted.retain(|hash| {
-            let opposite = removals.get_mut(hash).filter(|left| **left > 0);
-            opposite.map(|left| *left -= 1).is_none()
+        for hash in self.removed.drain(..) {
+            *removals.entry(hash).or_default() += 1;
+        }
+        self.inserted.retain(|hash| match removals.get_mut(hash) {
+            Some(left) if *left > 0 => {
+                *left -= 1;
+                false
+            }
+            _ => true,
         });
         for (hash, left) in removals {
             self.removed.extend(std::iter::repeat_n(hash, left));
         }
     }
 
+    /// Whether the filter lets through every row that the transaction adds.
+    fn is_in_filter(&self) -> bool {
+        // A sweep removes keys beside the writer, and trusts a saved filter to match the store.
+        if self.counts.swept_through > 0 {
+            return true;
+        }
+        let maybe = self.set.filter.contains(&self.inserted);
+        maybe.is_none_or(|maybe| !maybe.contains(&false))
+    }
+
+    /// Brings the set's state in memory up to date with the commit.
     pub fn apply(self) {
+        debug_assert!(
+            self.is_in_filter(),
+            "keys enter the filter before their commit"
+        );
         *self.set.counts.lock() = self.counts;
         if !self.removed.is_empty() {
             self.set.filter.remove(&self.removed);
         }
         if !self.held.is_empty() {
-            self.set.holders.lock().apply(self.held, self.first_turns);
+            // Under one lock, so that nobody sees new keys counted behind a head that hides them.
+            let mut holders = self.set.holders.lock();
+            holders.apply(self.held);
+            self.set.queue.record_turns(self.first_turns);
         }
     }
 }
