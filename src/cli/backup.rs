@@ -14,7 +14,7 @@ use super::console::{ConsoleArgs, counted};
 use super::files::is_standard_stream;
 use super::interrupt::remove_on_interrupt;
 use super::output::standard_output;
-use super::{Failure, Outcome};
+use super::{CommandError, Outcome};
 use crate::backup::BackupReader;
 use crate::model::Record;
 
@@ -49,7 +49,9 @@ pub fn run(args: BackupArgs) -> Outcome {
     let counts = if !is_standard_stream(&args.file) {
         replace(&args.file, download)?
     } else if io::stdout().is_terminal() {
-        return Err(Failure::new("a backup is not text: name a file, or a pipe"));
+        return Err(CommandError::new(
+            "a backup is not text: name a file, or a pipe",
+        ));
     } else {
         download(&mut standard_output()?)?
     };
@@ -97,13 +99,13 @@ fn copy_checked(from: impl Read, to: &mut dyn Write) -> Outcome<BackupCounts> {
     let counts = BackupCounts::of(&mut tee);
 
     // A closed pipe is a failure too: part of a backup is of no use to anyone.
-    let cannot_write = |error| Failure::new(format!("cannot write the backup: {error}"));
+    let cannot_write = |error| CommandError::new(format!("cannot write the backup: {error}"));
     // A failed write also stops the reading, so it is the error to report.
     if let Some(error) = tee.write_error {
         return Err(cannot_write(error));
     }
     tee.to.flush().map_err(cannot_write)?;
-    counts.map_err(|why| Failure::new(format!("the download failed: {why}")))
+    counts.map_err(|why| CommandError::new(format!("the download failed: {why}")))
 }
 
 /// Writes all that is read through it.

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use super::{Failure, Outcome};
+use super::{CommandError, Outcome};
 
 #[derive(clap::Args)]
 pub struct CompletionsArgs {
@@ -14,6 +14,8 @@ pub fn run(args: CompletionsArgs, mut command: clap::Command) -> Outcome {
     // The generator panics on a failed write, so it writes to memory.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "firstseen", &mut script);
-    io::stdout().write_all(&script).map_err(Failure::stdout)?;
+    io::stdout()
+        .write_all(&script)
+        .map_err(CommandError::stdout)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -8,7 +8,7 @@ use tokio::runtime::Runtime;
 
 use super::config::{DEFAULT_ADDRESS, read_text};
 use super::console::{Console, ConsoleArgs};
-use super::failure::{Failure, Outcome, runtime};
+use super::error::{CommandError, Outcome, runtime};
 use super::input::unreadable;
 use crate::client::{self, Client, DEFAULT_RETRY_FOR};
 use crate::model::DEFAULT_SET;
@@ -89,7 +89,7 @@ impl ServerArgs {
             .server
             .or_else(|| variable("FIRSTSEEN_SERVER"))
             .unwrap_or_else(|| format!("http://{DEFAULT_ADDRESS}"));
-        client::base_url(&url).map_err(|why| Failure::Usage(format!("--server: {why}")))?;
+        client::base_url(&url).map_err(|why| CommandError::Usage(format!("--server: {why}")))?;
         let warn = console.warner();
         let mut builder = Client::builder(&url)
             .timeout(SILENCE_TIMEOUT)
@@ -119,15 +119,15 @@ impl Remote {
     /// Waits for a call, and adds to its error the flag that would help.
     pub fn call<T>(&self, call: impl Future<Output = crate::Result<T>>) -> Outcome<T> {
         self.runtime.block_on(call).map_err(|error| match error {
-            Error::Forbidden(why) => Failure::new(format!(
+            Error::Forbidden(why) => CommandError::new(format!(
                 "{why}. Put the token in {}, or in a file that --token-file names",
                 self.token_variable
             )),
-            Error::Tls(why) => Failure::new(format!(
+            Error::Tls(why) => CommandError::new(format!(
                 "{why}. Give a private CA's certificate with --ca-file, or use http:// if the \
                  server has no TLS"
             )),
-            Error::UnknownSet(name) => Failure::new(format!(
+            Error::UnknownSet(name) => CommandError::new(format!(
                 "there is no set named {name:?}: see `firstseen sets list`, or run `firstseen sets \
                  create {name}`"
             )),
@@ -175,7 +175,7 @@ fn token_in_file(path: &Path) -> Outcome<String> {
 fn first_token(text: &str, place: &str) -> Outcome<String> {
     let token = text.trim().lines().next().unwrap_or_default();
     if client::bearer(token).is_err() {
-        return Err(Failure::new(format!(
+        return Err(CommandError::new(format!(
             "{place} must start with the token, as one line of ASCII"
         )));
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{Failure, Outcome};
+use super::{CommandError, Outcome};
 
 const REDRAW_PERIOD: Duration = Duration::from_millis(200);
 
@@ -97,7 +97,9 @@ impl Console {
         {
             return Ok(());
         }
-        Err(Failure::new("nothing was changed: answer y, or pass --yes"))
+        Err(CommandError::new(
+            "nothing was changed: answer y, or pass --yes",
+        ))
     }
 
     pub fn set_progress(&self, done_bytes: u64, total_bytes: u64) {

@@ -11,7 +11,7 @@ use super::console::{Console, counted};
 use super::files::Format;
 use super::input::unfit_for_a_line;
 use super::output::Output;
-use super::{Failure, Outcome};
+use super::{CommandError, Outcome};
 use crate::library::Key;
 use crate::model::{KeyKind, KeyState};
 
@@ -70,7 +70,7 @@ async fn print(
         if format == Format::Jsonl && kind != KeyKind::Integer {
             output.push_json(&key);
         } else if let Some(why) = unfit_for_a_line(&key, kind, count == 0) {
-            return Err(Failure::new(format!(
+            return Err(CommandError::new(format!(
                 "a key {why}, so it would not read back from a line and this export is not whole: \
                  run it again with --format jsonl"
             )));

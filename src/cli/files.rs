@@ -11,7 +11,7 @@ use encoding_rs::Encoding;
 use indicatif::{HumanCount, ProgressBar};
 
 use super::console::{Console, ConsoleArgs, counted};
-use super::{Failure, Outcome};
+use super::{CommandError, Outcome};
 use crate::Result;
 use crate::cli::input::{self, CsvOptions, InputOptions, Lines, Syntax, unreadable};
 use crate::model::KeyKind;
@@ -144,7 +144,7 @@ impl FileArgs {
         }
         let syntax = match (self.format, self.column, self.field) {
             (Some(Format::Jsonl), Some(_), _) => {
-                return Err(Failure::Usage(
+                return Err(CommandError::Usage(
                     "--column reads CSV: leave out --format jsonl".into(),
                 ));
             }

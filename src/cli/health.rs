@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::StatusCode;
 
-use super::{Failure, Outcome, runtime};
+use super::{CommandError, Outcome, runtime};
 use crate::cli::config::{Address, Config, ServerFlags, StoreFlags};
 use crate::client::root_cause;
 use crate::util::tls_provider;
@@ -57,7 +57,7 @@ pub fn run(args: HealthArgs) -> Outcome {
         Ok(problem) => problem.detail,
         Err(_) => String::new(),
     };
-    Err(Failure::new(format!(
+    Err(CommandError::new(format!(
         "{address} answers {status}: {detail}"
     )))
 }

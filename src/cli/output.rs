@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::fs::{OFlags, fcntl_getfl};
 
 use crate::cli::input::Lines;
-use crate::cli::{Failure, Outcome};
+use crate::cli::{CommandError, Outcome};
 use crate::model::KeyKind;
 use crate::wire::json;
 use crate::wire::key::JsonKey;
@@ -81,19 +81,25 @@ impl Output {
     pub fn print(&mut self) -> Outcome<()> {
         let printed = self.file.write_all(&self.lines);
         self.lines.clear();
-        printed.map_err(Failure::stdout)
+        printed.map_err(CommandError::stdout)
     }
 
     /// Prints, and returns only once the lines are safe to forget: on disk, or taken by the
     /// reader of a pipe or a socket.
     pub fn deliver(&mut self) -> Outcome<()> {
-        let kind = self.file.metadata().map_err(Failure::stdout)?.file_type();
+        let kind = self
+            .file
+            .metadata()
+            .map_err(CommandError::stdout)?
+            .file_type();
         if kind.is_fifo() || kind.is_socket() {
-            return self.hand_over(kind.is_socket()).map_err(Failure::stdout);
+            return self
+                .hand_over(kind.is_socket())
+                .map_err(CommandError::stdout);
         }
         self.print()?;
         if kind.is_file() {
-            self.file.sync_data().map_err(Failure::stdout)?;
+            self.file.sync_data().map_err(CommandError::stdout)?;
         }
         Ok(())
     }
@@ -138,9 +144,9 @@ pub fn standard_output() -> Outcome<File> {
     let file = io::stdout()
         .as_fd()
         .try_clone_to_owned()
-        .map_err(Failure::stdout)?;
+        .map_err(CommandError::stdout)?;
     if fcntl_getfl(&file).is_ok_and(|flags| flags & OFlags::RWMODE == OFlags::RDONLY) {
-        return Err(Failure::new(
+        return Err(CommandError::new(
             "standard output is closed: send it to a file, a pipe or /dev/null",
         ));
     }

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::console::counted;
-use super::{Failure, Outcome};
+use super::{CommandError, Outcome};
 use crate::Result;
 use crate::model::sizing::{FilterKind, FilterSpec, Layout, Sizing, bitmap, bloom};
 use crate::util::{Count, Rate, Size};
@@ -94,7 +94,7 @@ pub fn run(args: PlanArgs) -> Outcome {
         args.memory.is_some(),
     ];
     if given.into_iter().filter(|&given| given).count() < 2 {
-        return Err(Failure::Usage(
+        return Err(CommandError::Usage(
             "give two of --capacity, --fpr and --memory, as in `firstseen plan --capacity 100M \
              --fpr 1%`"
                 .into(),
@@ -108,7 +108,7 @@ pub fn run(args: PlanArgs) -> Outcome {
     } else {
         plan.print(out, args.memory.is_some())
     };
-    printed.map_err(Failure::stdout)?;
+    printed.map_err(CommandError::stdout)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::console::ConsoleArgs;
-use super::{Failure, Outcome};
+use super::{CommandError, Outcome};
 use crate::engine::{EngineOptions, embedded};
 
 #[derive(clap::Args)]
@@ -33,7 +33,7 @@ pub fn run(args: RepairArgs) -> Outcome {
 
     console.bar.finish_and_clear();
     for line in &report {
-        writeln!(io::stdout(), "{line}").map_err(Failure::stdout)?;
+        writeln!(io::stdout(), "{line}").map_err(CommandError::stdout)?;
     }
     let dir = args.data_dir.display();
     if !report.is_empty() {

@@ -10,7 +10,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use super::{Failure, Outcome};
+use super::{CommandError, Outcome};
 use crate::cli::config::{
     self, Config, LogFormat, ServerFlags, ServerSettings, StoreFlags, StoreSettings, process,
 };
@@ -172,7 +172,7 @@ async fn put_sets(service: &Service, config: &Config) -> Outcome<()> {
             Ok((Put::Created, _)) => tracing::info!(set, "created a set"),
             Ok((Put::Changed, _)) => tracing::info!(set, "changed a set's settings"),
             Ok(_) => {}
-            Err(error) => return Err(Failure::new(format!("the set {set:?}: {error}"))),
+            Err(error) => return Err(CommandError::new(format!("the set {set:?}: {error}"))),
         }
     }
     Ok(())

@@ -9,7 +9,7 @@ use super::config::named;
 use super::connect::{ADMIN_TOKEN, Remote, ServerArgs, WORKER_TOKEN};
 use super::console::{Console, ConsoleArgs, counted};
 use super::output::print_table;
-use super::{Failure, Outcome};
+use super::{CommandError, Outcome};
 use crate::Error;
 use crate::library::backend::Backend;
 use crate::model::sizing::FilterKind;
@@ -220,7 +220,7 @@ pub fn create(remote: &Remote, name: &str, change: SetChange) -> Outcome<bool> {
             Ok(true)
         }
         Some(set) if change.beyond(&set) == SetChange::default() => Ok(false),
-        Some(_) => Err(Failure::new(format!(
+        Some(_) => Err(CommandError::new(format!(
             "the set {name:?} exists with other settings, which `firstseen sets show {name}` prints. \
              To change its ttl or its filter, send PUT /sets/{name}"
         ))),

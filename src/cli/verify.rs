@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use super::backup::BackupCounts;
 use super::console::ConsoleArgs;
 use super::files::InputFile;
-use super::{Failure, Outcome};
+use super::{CommandError, Outcome};
 use crate::engine::embedded;
 
 #[derive(clap::Args)]
@@ -36,7 +36,7 @@ pub fn run(args: VerifyArgs) -> Outcome {
     // The parser requires a file where there is no `--data-dir`.
     let file = args.file.unwrap_or_default();
     if file.is_dir() {
-        return Err(Failure::Usage(format!(
+        return Err(CommandError::Usage(format!(
             "{} is a folder: name a data folder with --data-dir",
             file.display()
         )));
@@ -54,7 +54,7 @@ fn verify_folder(dir: &Path, console: &ConsoleArgs) -> Outcome {
     console.bar.finish_and_clear();
     // The exit code is the answer, whether or not anybody reads the list.
     let _ = writeln!(io::stdout(), "{}", damage.join("\n"));
-    Err(Failure::new(format!(
+    Err(CommandError::new(format!(
         "{} is damaged: run `firstseen repair`, or restore a backup into an empty folder",
         dir.display()
     )))

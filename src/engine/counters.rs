@@ -32,7 +32,7 @@ impl SetCounters {
     }
 
     /// Counts the keys that the filter could not answer for, by where they were looked up.
-    pub fn confirmed(&self, cache_hits: usize, store_reads: usize) {
+    pub fn looked_up(&self, cache_hits: usize, store_reads: usize) {
         add(&self.cache_hits, cache_hits);
         add(&self.store_reads, store_reads);
     }

@@ -1,6 +1,6 @@
 //! What the committing thread and the background workers share.
 //!
-//! Lock order: `LsmTree`'s `tail` or `State`'s `installed` (no thread holds both), then
+//! Lock order: `LsmTree`'s `tail` or `TreeState`'s `installed` (no thread holds both), then
 //! `background`, then `version`. No other lock is taken under `footprint`, `retired` or the
 //! reserve's lock.
 
@@ -26,7 +26,7 @@ const MIN_FREE_DISK: i64 = 64 << 10;
 /// How many times a merge waits a millisecond for readers to let go of the runs that it replaced.
 const READER_WAITS: u32 = 50;
 
-pub struct State {
+pub struct TreeState {
     pub context: Arc<TableContext>,
     pub options: LsmOptions,
     pub reserve: Reserve,
@@ -78,7 +78,7 @@ impl Garbage for NoGarbage {
     }
 }
 
-impl State {
+impl TreeState {
     pub fn new(
         context: Arc<TableContext>,
         version: Version,

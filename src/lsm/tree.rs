@@ -17,7 +17,7 @@ use super::log::wal::{MAX_PADDING, Wal};
 use super::memtable::Memtable;
 use super::recovery::open::recover;
 use super::run::extents::{self, Extent};
-use super::state::{State, closed};
+use super::state::{TreeState, closed};
 use super::version::TreeSnapshot;
 use super::{Damage, DiskUse, Garbage, LsmOptions, OrderedMap, Snapshot, WriteBatch};
 use crate::util::{Size, spawn_background};
@@ -47,7 +47,7 @@ const FREED_DISK_WAIT: Duration = Duration::from_secs(20);
 const RECHECK: Duration = Duration::from_millis(100);
 
 pub struct LsmTree {
-    state: Arc<State>,
+    state: Arc<TreeState>,
     /// `None` once closed. Taken before any lock of `state`.
     tail: Mutex<Option<Tail>>,
     /// Whether the rule for garbage has changed since the log began.
@@ -91,7 +91,7 @@ impl LsmTree {
         Ok(tree)
     }
 
-    fn start_worker(&self, name: &str, work: fn(&State)) -> Result<()> {
+    fn start_worker(&self, name: &str, work: fn(&TreeState)) -> Result<()> {
         let state = self.state.clone();
         let worker = spawn_background(name, move || work(&state))?;
         self.workers.lock().push(worker);
@@ -244,7 +244,7 @@ impl OrderedMap for LsmTree {
 
         let mut active = self.state.version().active.clone();
         let is_long = active.committed() as u64 > self.log_limit() && self.may_end_log();
-        if tail.must_rotate || !active.has_room(batch) || is_long {
+        if tail.must_rotate || !active.has_capacity_for(batch) || is_long {
             self.rotate_wal(tail, batch)?;
             active = self.state.version().active.clone();
         }

@@ -2,7 +2,7 @@
 
 use tokio::runtime::{Builder, Runtime};
 
-use crate::cli::{Failure, Outcome};
+use crate::cli::{CommandError, Outcome};
 use crate::util::{Size, memory_within};
 
 /// The memory to keep to: what was asked for, unless the machine or the container has less.
@@ -26,7 +26,7 @@ pub fn runtime_within(memory: u64) -> Outcome<Runtime> {
         .max_blocking_threads(blocking_threads)
         .enable_all()
         .build()
-        .map_err(|e| Failure::new(format!("cannot start threads: {e}")))
+        .map_err(|e| CommandError::new(format!("cannot start threads: {e}")))
 }
 
 /// By default glibc keeps up to 64 MiB of freed memory in each of eight arenas per core. That is

@@ -127,7 +127,7 @@ impl Integers {
         let slots = &mut *self.slots;
         loop {
             match slots[at] {
-                EMPTY if self.full => return InMemory::NoRoom,
+                EMPTY if self.full => return InMemory::Full,
                 EMPTY => break,
                 found if found == number => return InMemory::Duplicate,
                 _ => at = if at + 1 == slots.len() { 0 } else { at + 1 },
@@ -304,7 +304,7 @@ mod tests {
             for (number, held) in batch.iter().zip(set.insert_all(batch).unwrap()) {
                 match model.insert(number, held) {
                     None => assert_ne!(held, InMemory::Duplicate),
-                    Some(InMemory::NoRoom) => assert_eq!(held, InMemory::NoRoom),
+                    Some(InMemory::Full) => assert_eq!(held, InMemory::Full),
                     Some(_) => assert_eq!(held, InMemory::Duplicate),
                 }
             }

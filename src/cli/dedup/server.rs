@@ -11,7 +11,7 @@ use crate::cli::connect::Remote;
 use crate::cli::files::{Input, Totals};
 use crate::cli::input::Lines;
 use crate::cli::output::Output;
-use crate::cli::{Failure, Outcome};
+use crate::cli::{CommandError, Outcome};
 use crate::library::{Claimed, Counted, Lease, Set, Work};
 
 /// Longer than a request is retried for by default, so that a lost answer is asked for in time.
@@ -54,7 +54,7 @@ pub fn run(remote: &Remote, name: &str, input: &mut Input, output: &mut Output) 
         ));
     }
     // After a failure the server may be gone, and the lease lapses by itself.
-    if matches!(totals, Ok(_) | Err(Failure::ClosedPipe)) {
+    if matches!(totals, Ok(_) | Err(CommandError::ClosedPipe)) {
         claimer.end_lease()?;
     } else {
         let _ = claimer.await_ack();
@@ -117,7 +117,11 @@ impl Claimer<'_> {
         let Some(ack) = self.ack.take() else {
             return Ok(());
         };
-        let acked = self.remote.runtime.block_on(ack).map_err(Failure::new)?;
+        let acked = self
+            .remote
+            .runtime
+            .block_on(ack)
+            .map_err(CommandError::new)?;
         // `call` adds its advice to an error.
         self.remote.call(async { acked })?;
         Ok(())

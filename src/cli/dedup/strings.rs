@@ -66,7 +66,7 @@ impl Strings {
         }
         self.full |= self.bytes.len() + key.len() + table_bytes > self.budget;
         if self.full {
-            return InMemory::NoRoom;
+            return InMemory::Full;
         }
 
         let slot = Slot::new(hash, self.bytes.len(), key.len());
@@ -99,8 +99,8 @@ mod tests {
     fn a_full_set_keeps_its_keys_and_takes_no_more() {
         let mut seen = Strings::new(1000);
         assert_eq!(seen.insert(b"first", 1), InMemory::New);
-        assert_eq!(seen.insert(&[0; 1000], 2), InMemory::NoRoom);
-        assert_eq!(seen.insert(b"short", 3), InMemory::NoRoom);
+        assert_eq!(seen.insert(&[0; 1000], 2), InMemory::Full);
+        assert_eq!(seen.insert(b"short", 3), InMemory::Full);
         assert_eq!(seen.insert(b"first", 1), InMemory::Duplicate);
     }
 }

@@ -101,7 +101,7 @@ pub async fn claim(
     if maybe.is_some() {
         mirror.counters.filtered(negatives, false_positives);
     }
-    mirror.counters.confirmed(0, keys.len() - negatives);
+    mirror.counters.looked_up(0, keys.len() - negatives);
     Ok(verdicts)
 }
 
@@ -177,7 +177,7 @@ async fn read_presence(
 ) -> Result<()> {
     let replies: Vec<Vec<u8>> = ask_each(partitions, "check", keys, pieces).await?;
     let reads = pieces.iter().map(|piece| piece.indexes.len()).sum();
-    partitions.mirror.counters.confirmed(0, reads);
+    partitions.mirror.counters.looked_up(0, reads);
     for (index, answer) in by_index(pieces, replies) {
         present[index] = answer == b'y';
     }

@@ -11,7 +11,7 @@ use super::scrub::Scrub;
 use super::situation::{Merge, Situation};
 use super::{describe, merge_step, survey};
 use crate::lsm::run::extents::{self, Run};
-use crate::lsm::state::{Background, State};
+use crate::lsm::state::{Background, TreeState};
 use crate::util::in_parallel;
 use crate::{Error, Result};
 
@@ -27,7 +27,7 @@ const RECHECK_PERIOD: Duration = Duration::from_secs(10);
 const SURVEY_PAUSES: u32 = 25;
 const LONGEST_SURVEY_PAUSE: Duration = Duration::from_secs(20);
 
-pub fn compact_until_closed(state: &State) {
+pub fn compact_until_closed(state: &TreeState) {
     let mut compactor = Compactor::new(state);
     while state.is_open() {
         let began = Instant::now();
@@ -44,7 +44,7 @@ pub fn compact_until_closed(state: &State) {
 }
 
 struct Compactor<'a> {
-    state: &'a State,
+    state: &'a TreeState,
     /// The tier merges under way. Each one's runs are newer than those of the one before.
     tiers: Vec<Merge>,
     /// The first purge is under way, and the others wait.
@@ -62,7 +62,7 @@ enum Round {
 }
 
 impl<'a> Compactor<'a> {
-    fn new(state: &'a State) -> Self {
+    fn new(state: &'a TreeState) -> Self {
         Self {
             state,
             tiers: Vec::new(),

@@ -3,9 +3,9 @@
 use super::situation::{Disk, ExtentFacts, RunFacts, TableHealth};
 use crate::lsm::Garbage;
 use crate::lsm::run::extents::{Extent, Run};
-use crate::lsm::state::State;
+use crate::lsm::state::TreeState;
 
-pub fn disk(state: &State) -> Disk {
+pub fn disk(state: &TreeState) -> Disk {
     Disk {
         free_bytes: state.free_disk(),
         table_bytes: state.footprint().table_bytes,
@@ -26,7 +26,7 @@ fn extent<'a>(extent: &'a Extent, garbage: &dyn Garbage) -> ExtentFacts<'a> {
     // damaged metadata.
     let table = if !extent.table.has_flaws() {
         TableHealth::Sound
-    } else if extent.table.has_lost_blocks() {
+    } else if extent.table.has_damaged_blocks() {
         TableHealth::DamagedBlocks
     } else {
         TableHealth::DamagedMetadata

@@ -12,7 +12,7 @@ use crate::lsm::files::folder::{self, LOG};
 use crate::lsm::memtable::Memtable;
 use crate::lsm::run::extents::{self, Extent};
 use crate::lsm::run::writer::RunWriter;
-use crate::lsm::state::State;
+use crate::lsm::state::TreeState;
 use crate::util::in_parallel;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -22,7 +22,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const MANY_RUNS: usize = 20;
 const DELAY_PER_RUN: Duration = Duration::from_millis(25);
 
-pub fn flush_until_closed(state: &State) {
+pub fn flush_until_closed(state: &TreeState) {
     while let Some(memtable) = wait_for_sealed(state) {
         let bytes = memtable.committed() as u64;
         let outcome = state.borrow_reserve(bytes, || flush(state, memtable));
@@ -37,7 +37,7 @@ pub fn flush_until_closed(state: &State) {
 }
 
 /// The oldest sealed memtable, once it is time to flush it. `None` once the store is closing.
-fn wait_for_sealed(state: &State) -> Option<Arc<Memtable>> {
+fn wait_for_sealed(state: &TreeState) -> Option<Arc<Memtable>> {
     let mut background = state.background.lock();
     let mut waiting_since = None;
     while state.is_open() {
@@ -61,7 +61,7 @@ fn wait_for_sealed(state: &State) -> Option<Arc<Memtable>> {
     None
 }
 
-fn flush(state: &State, memtable: Arc<Memtable>) -> Result<()> {
+fn flush(state: &TreeState, memtable: Arc<Memtable>) -> Result<()> {
     let garbage = state.garbage();
     let extents = write_tables(state, &memtable, &*garbage)?;
 
@@ -83,7 +83,7 @@ fn flush(state: &State, memtable: Arc<Memtable>) -> Result<()> {
 
 /// Writes what must be kept of a memtable, and returns the new run's extents.
 fn write_tables(
-    state: &State,
+    state: &TreeState,
     memtable: &Arc<Memtable>,
     garbage: &dyn Garbage,
 ) -> Result<Vec<Extent>> {

@@ -15,10 +15,10 @@ use crate::lsm::encoding::merge::{Cursor, MergingCursor};
 use crate::lsm::run::extents::{self, Extent, Run, RunCursor};
 use crate::lsm::run::unreadable::{self, Stretch};
 use crate::lsm::run::writer::RunWriter;
-use crate::lsm::state::State;
+use crate::lsm::state::TreeState;
 
 /// Takes all the steps of a merge.
-pub fn finish(state: &State, mut merge: Merge) -> Result<()> {
+pub fn finish(state: &TreeState, mut merge: Merge) -> Result<()> {
     while !merge.is_done() {
         step(state, &mut merge)?;
     }
@@ -26,7 +26,7 @@ pub fn finish(state: &State, mut merge: Merge) -> Result<()> {
 }
 
 /// Merges the first part of `merge.keys`, and takes that part off the range.
-pub fn step(state: &State, merge: &mut Merge) -> Result<()> {
+pub fn step(state: &TreeState, merge: &mut Merge) -> Result<()> {
     let runs = state.runs();
     let inputs = Inputs::choose(&runs, merge);
     if !inputs.are_worth_merging() {
@@ -110,7 +110,7 @@ impl<'a> Inputs<'a> {
 /// Writes what must be kept of `entries`. If the budget ends first, returns the bound at which it
 /// stopped: every entry below that bound has been dealt with, and no other.
 fn copy_live_entries(
-    state: &State,
+    state: &TreeState,
     mut entries: MergingCursor<RunCursor>,
     garbage: &dyn Garbage,
     budget: StepBudget,

@@ -9,7 +9,7 @@ use crate::lsm::encoding::keys::{END, KeyRange, overlap};
 use crate::lsm::encoding::merge::Cursor;
 use crate::lsm::run::extents::{self, Run};
 use crate::lsm::run::unreadable::{self, Stretch};
-use crate::lsm::state::State;
+use crate::lsm::state::TreeState;
 
 /// How long after the store opens the first pass starts.
 const FIRST_PASS_DELAY: Duration = Duration::from_secs(10);
@@ -58,7 +58,7 @@ impl Scrub {
     }
 
     /// Reads on within the present zone, and returns that zone if it has a dead entry.
-    pub fn step(&mut self, state: &State) -> Option<KeyRange> {
+    pub fn step(&mut self, state: &TreeState) -> Option<KeyRange> {
         let runs = state.runs();
         let zone = zones(state, &runs)
             .into_iter()
@@ -117,7 +117,7 @@ enum ReadEnd {
     DeadEntry,
 }
 
-fn read_entries(state: &State, keys: &KeyRange) -> Result<ReadEnd> {
+fn read_entries(state: &TreeState, keys: &KeyRange) -> Result<ReadEnd> {
     let garbage = state.garbage();
     let mut entries = extents::merged(&state.runs(), keys);
     let mut bytes = 0;
@@ -138,7 +138,7 @@ fn read_entries(state: &State, keys: &KeyRange) -> Result<ReadEnd> {
 fn check_indexes(runs: &[Run], keys: &KeyRange) {
     for extent in runs.iter().flat_map(|run| run.overlapping(keys)) {
         if keys.contains(&extent.keys.start) {
-            extent.table.check_summary();
+            extent.table.check_index_and_filter();
         }
     }
 }

@@ -6,7 +6,7 @@
 use crate::lsm::encoding::keys::{self, END, KeyRange};
 use crate::lsm::run::extents::{self, Extent, Run, Runs};
 use crate::lsm::run::lookup::{Wanted, find_each};
-use crate::lsm::state::State;
+use crate::lsm::state::TreeState;
 use crate::lsm::{Garbage, Reach};
 
 const SAMPLES: u64 = 4096;
@@ -17,7 +17,7 @@ const LONG_STRETCH: usize = 4;
 
 /// The ranges in which dead data is judged and purged: about one table of the oldest run each.
 /// Together they cover all keys.
-pub fn zones(state: &State, runs: &[Run]) -> Vec<KeyRange> {
+pub fn zones(state: &TreeState, runs: &[Run]) -> Vec<KeyRange> {
     let Some(oldest) = runs.last() else {
         return vec![keys::everything()];
     };
@@ -38,7 +38,7 @@ pub fn zones(state: &State, runs: &[Run]) -> Vec<KeyRange> {
 }
 
 /// The ranges to purge. A zone is wasteful if one in `dead_one_in` of its samples is dead.
-pub fn wasteful_ranges(state: &State, dead_one_in: u64) -> Vec<KeyRange> {
+pub fn wasteful_ranges(state: &TreeState, dead_one_in: u64) -> Vec<KeyRange> {
     let runs = state.runs();
     let zones = zones(state, &runs);
     let is_wasteful: Vec<bool> = sample_zones(state, &runs, &zones)
@@ -55,7 +55,7 @@ struct ZoneSamples {
 }
 
 /// Samples every extent at even gaps from a random start, and counts the samples of each zone.
-fn sample_zones(state: &State, runs: &Runs, zones: &[KeyRange]) -> Vec<ZoneSamples> {
+fn sample_zones(state: &TreeState, runs: &Runs, zones: &[KeyRange]) -> Vec<ZoneSamples> {
     let garbage = state.garbage();
     let unreadable = extents::unreadable_ranges(runs);
     let gap = (state.footprint().table_bytes / SAMPLES).max(MIN_SAMPLE_GAP);
@@ -121,7 +121,7 @@ struct SampledEntry {
 /// The entry at `offset` in the extent's table, which the first `newer_runs` of `runs` may hide.
 /// Damage yields no sample, nor does an entry that was cut off the extent.
 fn sample(
-    state: &State,
+    state: &TreeState,
     extent: &Extent,
     offset: u64,
     runs: &Runs,

@@ -125,7 +125,7 @@ impl Memtable {
     }
 
     /// Whether the arena and the index can both take `batch`.
-    pub fn has_room(&self, batch: &WriteBatch) -> bool {
+    pub fn has_capacity_for(&self, batch: &WriteBatch) -> bool {
         self.fits(&self.tally.lock(), batch)
     }
 

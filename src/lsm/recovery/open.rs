@@ -12,12 +12,12 @@ use crate::lsm::log::mark::Mark;
 use crate::lsm::log::wal::Wal;
 use crate::lsm::run::extents::Runs;
 use crate::lsm::run::manifest::{self, FORMAT, ManifestText};
-use crate::lsm::state::State;
+use crate::lsm::state::TreeState;
 use crate::lsm::table::TableContext;
 use crate::lsm::version::Version;
 
 /// Opens the store in a folder, after creating or upgrading it if need be.
-pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, Mark)> {
+pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(TreeState, Wal, Mark)> {
     if !folder.has_store()? {
         create(&folder)?;
     }
@@ -51,7 +51,7 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(State, Wal, 
         sealed,
         runs: Runs::new(scanned.runs),
     };
-    let state = State::new(scanned.context, version, scanned.flushed, options);
+    let state = TreeState::new(scanned.context, version, scanned.flushed, options);
     Ok((state, wal, mark))
 }
 

@@ -136,7 +136,7 @@ fn read_tables(runs: &[Run], progress: Progress<'_>) -> Result<()> {
     let total = Footprint::of(runs).table_bytes;
     let mut done = 0;
     for extent in extents::extents(runs) {
-        extent.table.check_summary();
+        extent.table.check_index_and_filter();
         let reached = |offset| progress(done + offset - extent.blocks.start, total);
         let mut keys = extent.keys.clone();
         while !keys.is_empty()

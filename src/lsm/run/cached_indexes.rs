@@ -27,10 +27,10 @@ pub fn assign(runs: &mut [Run], context: &TableContext, memory: u64) -> Assigned
         let table = &extent.table;
         let present = extent.cached_index.take();
         let index = by_table.entry(table.meta.id).or_insert_with(|| {
-            if table.summary_bytes() > memory_left {
+            if table.cached_index_bytes() > memory_left {
                 return None;
             }
-            memory_left -= table.summary_bytes();
+            memory_left -= table.cached_index_bytes();
             if present.is_some() {
                 return present;
             }
@@ -45,9 +45,9 @@ pub fn assign(runs: &mut [Run], context: &TableContext, memory: u64) -> Assigned
 }
 
 fn load(table: &SsTable, context: &TableContext, memory: u64) -> Option<Arc<CachedIndex>> {
-    let in_use = context.summary_bytes.load(Relaxed);
-    if in_use + table.summary_bytes() > memory || table.has_flaws() {
+    let in_use = context.cached_index_bytes.load(Relaxed);
+    if in_use + table.cached_index_bytes() > memory || table.has_flaws() {
         return None;
     }
-    table.load_summary().map(Arc::new)
+    table.load_cached_index().map(Arc::new)
 }

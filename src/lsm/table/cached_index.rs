@@ -32,7 +32,7 @@ pub struct CachedIndex {
 
 impl SsTable {
     /// The memory that the table's `CachedIndex` takes.
-    pub fn summary_bytes(&self) -> u64 {
+    pub fn cached_index_bytes(&self) -> u64 {
         let stored = self.meta.index_bytes + self.meta.filter_bytes;
         let groups_and_fences = self.meta.index_bytes / 3;
         stored.next_multiple_of(MEMORY_PAGE_BYTES) + groups_and_fences
@@ -40,17 +40,17 @@ impl SsTable {
 
     /// Reads the index and the filter into memory. `None` if that fails or a page is not sound, and
     /// lookups then read them from the disk, page by page.
-    pub fn load_summary(&self) -> Option<CachedIndex> {
+    pub fn load_cached_index(&self) -> Option<CachedIndex> {
         let index_bytes = self.meta.index_bytes as usize;
         let mut bytes = zeroed(index_bytes + self.meta.filter_bytes as usize).ok()?;
         let Some(groups) = self.read_index_and_filter(&mut bytes) else {
             // Find out which pages are damaged, and note them.
-            self.check_summary();
+            self.check_index_and_filter();
             return None;
         };
 
-        let charged = self.summary_bytes();
-        self.context.summary_bytes.fetch_add(charged, Relaxed);
+        let charged = self.cached_index_bytes();
+        self.context.cached_index_bytes.fetch_add(charged, Relaxed);
         Some(CachedIndex {
             index_bytes,
             fences: Fences::new(groups.count(), |group| groups.first_bound(&bytes, group)),
@@ -142,7 +142,10 @@ impl CachedIndex {
 
 impl Drop for CachedIndex {
     fn drop(&mut self) {
-        let in_use = self.context.summary_bytes.fetch_sub(self.charged, Relaxed);
+        let in_use = self
+            .context
+            .cached_index_bytes
+            .fetch_sub(self.charged, Relaxed);
         debug_assert!(
             in_use >= self.charged,
             "a cached index is counted until it is dropped"

@@ -13,7 +13,7 @@ pub struct TableContext {
     /// The id of the next table to be written.
     pub next_id: AtomicU64,
     /// The memory of all cached indexes, including those that only an old snapshot still holds.
-    pub summary_bytes: AtomicU64,
+    pub cached_index_bytes: AtomicU64,
     /// How many more bytes of blocks may be mapped.
     pub mappable_bytes: AtomicU64,
     /// Whether any block has failed a read.
@@ -26,7 +26,7 @@ impl TableContext {
             folder: folder.clone(),
             salt,
             next_id: next_id.into(),
-            summary_bytes: 0.into(),
+            cached_index_bytes: 0.into(),
             mappable_bytes: 0.into(),
             has_met_damage: false.into(),
         }

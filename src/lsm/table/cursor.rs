@@ -149,7 +149,7 @@ impl Cursor for TableCursor {
 
             match self.next_block() {
                 Ok(true) => {}
-                Err(_) if self.skips_damage && self.table.has_lost_blocks() => {
+                Err(_) if self.skips_damage && self.table.has_damaged_blocks() => {
                     self.buffer.clear();
                     self.block = 0..0;
                 }

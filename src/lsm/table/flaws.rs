@@ -45,7 +45,7 @@ impl SsTable {
         !self.flaws.lock().is_empty()
     }
 
-    pub fn has_lost_blocks(&self) -> bool {
+    pub fn has_damaged_blocks(&self) -> bool {
         self.flaws
             .lock()
             .iter()
@@ -53,7 +53,7 @@ impl SsTable {
     }
 
     /// Reads all but the blocks from the disk, and notes any flaws.
-    pub fn check_summary(&self) {
+    pub fn check_index_and_filter(&self) {
         if self.meta.directory_bytes > 0 {
             self.read_directory();
         }

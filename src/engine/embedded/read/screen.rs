@@ -78,7 +78,7 @@ impl Screen {
             screen.ask_filter(set, keys, hits);
         }
         screen.false_positives = screen.unread.len();
-        set.counters.confirmed(hits, screen.unread.len());
+        set.counters.looked_up(hits, screen.unread.len());
         screen
     }
 

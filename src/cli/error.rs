@@ -4,10 +4,10 @@ use std::fmt::Display;
 use std::io;
 use std::process::ExitCode;
 
-pub type Outcome<T = ExitCode> = Result<T, Failure>;
+pub type Outcome<T = ExitCode> = Result<T, CommandError>;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum CommandError {
     /// One line for the user, with the cause and the remedy. The exit code is 1.
     #[error("{0}")]
     Message(String),
@@ -21,7 +21,7 @@ pub enum Failure {
     ClosedPipe,
 }
 
-impl Failure {
+impl CommandError {
     pub fn new(message: impl Display) -> Self {
         Self::Message(message.to_string())
     }
@@ -52,13 +52,13 @@ pub fn without_passwords(message: &str) -> String {
     safe
 }
 
-impl From<crate::Error> for Failure {
+impl From<crate::Error> for CommandError {
     fn from(error: crate::Error) -> Self {
         Self::new(error)
     }
 }
 
-impl From<String> for Failure {
+impl From<String> for CommandError {
     fn from(message: String) -> Self {
         Self::Message(message)
     }
@@ -66,5 +66,6 @@ impl From<String> for Failure {
 
 /// For a subcommand that calls an engine or a server.
 pub fn runtime() -> Outcome<tokio::runtime::Runtime> {
-    tokio::runtime::Runtime::new().map_err(|e| Failure::new(format!("cannot start threads: {e}")))
+    tokio::runtime::Runtime::new()
+        .map_err(|e| CommandError::new(format!("cannot start threads: {e}")))
 }
