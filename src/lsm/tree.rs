@@ -15,7 +15,7 @@ use super::files::folder::{Folder, cannot};
 use super::log::mark::Mark;
 use super::log::wal::{MAX_PADDING, Wal};
 use super::memtable::Memtable;
-use super::recovery::open::recover;
+use super::recovery::open::{Recovered, recover};
 use super::run::extents::{self, Extent};
 use super::state::{TreeState, closed};
 use super::version::TreeSnapshot;
@@ -73,7 +73,7 @@ impl LsmTree {
         options.write_buffer = options
             .write_buffer
             .clamp(*WRITE_BUFFER.start(), *WRITE_BUFFER.end());
-        let (state, wal, mark) = recover(folder.into(), options)?;
+        let Recovered { state, wal, mark } = recover(folder.into(), options)?;
         let tree = Self {
             state: Arc::new(state),
             tail: Mutex::new(Some(Tail {

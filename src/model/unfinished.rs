@@ -20,14 +20,21 @@ pub const MAX_LAPSES: u8 = GROUP_SIZES.len() as u8 - 1;
 /// The reason of a key that is blamed for a lapse.
 pub const LAPSE_REASON: &str = "lease_lapsed";
 
-/// How many keys a reclaim takes from each queue, as pairs of a number of lapses and a count.
+/// How many keys a reclaim takes from the queue of those with this number of lapses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Quota {
+    pub lapses: u8,
+    pub keys: usize,
+}
+
+/// How many keys a reclaim takes from each queue.
 /// `held` is how many keys the lease holds, and `waiting` tells how many wait with a number of
 /// lapses.
 ///
 /// The keys with most lapses go first. A lease that is small enough for their group gets nothing
 /// else until they are all out. Otherwise a worker that keeps topping its lease up would never hold
 /// few enough keys to take the rest.
-pub fn reclaim_quotas(limit: usize, held: u64, waiting: impl Fn(u8) -> u64) -> Vec<(u8, usize)> {
+pub fn reclaim_quotas(limit: usize, held: u64, waiting: impl Fn(u8) -> u64) -> Vec<Quota> {
     let mut quotas = Vec::new();
     let mut taken = 0;
     for lapses in (0..=MAX_LAPSES).rev() {
@@ -37,7 +44,10 @@ pub fn reclaim_quotas(limit: usize, held: u64, waiting: impl Fn(u8) -> u64) -> V
         };
         let count = free_in_group.min(limit as u64 - taken).min(waiting(lapses));
         if count > 0 {
-            quotas.push((lapses, count as usize));
+            quotas.push(Quota {
+                lapses,
+                keys: count as usize,
+            });
         }
         taken += count;
 

@@ -89,19 +89,22 @@ impl Config {
             max_sets: server.max_sets.map(|count| count.0),
         };
         let plan = MemoryPlan::new(total, given)?;
-        // The other parts make room for the filters that the configuration asks for, if they can.
         let asked = self.filter_bytes();
-        given
-            .total_filter_memory
-            .get_or_insert(asked.saturating_add(asked / 16));
-        let roomier = MemoryPlan::new(total, given).ok();
-        Ok(roomier.filter(|_| asked > plan.filters).unwrap_or(plan))
+        if asked <= plan.filters || given.total_filter_memory.is_some() {
+            return Ok(plan);
+        }
+
+        // The other parts shrink to fit the filters that the configuration asks for, if they can.
+        given.total_filter_memory = Some(asked.saturating_add(asked / 16));
+        Ok(MemoryPlan::new(total, given).unwrap_or(plan))
     }
 
     /// What the sets that are configured with a size start with.
     fn filter_bytes(&self) -> u64 {
-        let specs =
-            (self.sets.iter()).filter_map(|(name, set)| Some(set.create(name).ok()?.filter));
+        let specs = self
+            .sets
+            .iter()
+            .filter_map(|(name, set)| Some(set.create(name).ok()?.filter));
         let sizings = specs.filter(|spec| spec.is_sized()).flat_map(Sizing::of);
         sizings.fold(0, |sum, sizing| sizing.layout.bytes.saturating_add(sum))
     }

@@ -16,8 +16,15 @@ use crate::lsm::state::TreeState;
 use crate::lsm::table::TableContext;
 use crate::lsm::version::Version;
 
+/// A store that is ready for its next commit.
+pub struct Recovered {
+    pub state: TreeState,
+    pub wal: Wal,
+    pub mark: Mark,
+}
+
 /// Opens the store in a folder, after creating or upgrading it if need be.
-pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(TreeState, Wal, Mark)> {
+pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<Recovered> {
     if !folder.has_store()? {
         create(&folder)?;
     }
@@ -52,7 +59,7 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<(TreeState, W
         runs: Runs::new(scanned.runs),
     };
     let state = TreeState::new(scanned.context, version, scanned.flushed, options);
-    Ok((state, wal, mark))
+    Ok(Recovered { state, wal, mark })
 }
 
 /// Creates an empty store. The manifest comes last: until it is there, the folder counts as new.

@@ -13,7 +13,7 @@ use crate::engine::embedded::state::SetState;
 use crate::engine::embedded::state::queue::{LeaseReceipts, LockedQueue};
 use crate::engine::embedded::write::txn::Txn;
 use crate::lsm::OpKind;
-use crate::model::{Holder, LeaseId, MAX_LAPSES, Reclaim, UnfinishedKey, reclaim_quotas};
+use crate::model::{Holder, LeaseId, MAX_LAPSES, Quota, Reclaim, UnfinishedKey, reclaim_quotas};
 use crate::util::Millis;
 
 pub fn reclaim(
@@ -108,9 +108,9 @@ fn choose_sources(set: &SetState, request: Reclaim) -> Vec<ScanSource> {
     drop(holders);
 
     let quotas = reclaim_quotas(request.limit, held, |lapses| waiting[usize::from(lapses)]);
-    let source = |(lapses, max_keys)| ScanSource {
-        holder: Holder::Queue(lapses),
-        max_keys,
+    let source = |quota: Quota| ScanSource {
+        holder: Holder::Queue(quota.lapses),
+        max_keys: quota.keys,
         until: Millis::MAX,
     };
     quotas.into_iter().map(source).collect()

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::engine::redis::partitions::handle::Partitions;
 use crate::engine::redis::store::client::CALL_KEYS;
 use crate::engine::redis::store::codec::{self, Candidate, Described};
-use crate::model::{Holder, LeaseId, MAX_LAPSES, reclaim_quotas};
+use crate::model::{Holder, LeaseId, MAX_LAPSES, Quota, reclaim_quotas};
 
 /// A contended read starts within this many keys of a queue's head, because the store has to walk
 /// past the keys that it skips.
@@ -96,7 +96,11 @@ async fn plan(partitions: &Partitions, lease: LeaseId, limit: usize) -> Result<P
     fastrand::shuffle(&mut order);
 
     let mut shares = Vec::new();
-    for (lapses, mut quota) in reclaim_quotas(limit, survey.total(HELD), queued_with) {
+    for Quota {
+        lapses,
+        keys: mut quota,
+    } in reclaim_quotas(limit, survey.total(HELD), queued_with)
+    {
         for &partition in &order {
             let waiting = survey.count(partition, lapses.into()) as usize;
             let keys = quota.min(waiting);
