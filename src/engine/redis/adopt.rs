@@ -47,7 +47,7 @@ pub async fn adopt(store: &Arc<RedisStore>, options: &RedisOptions) -> Result<Ar
             upgrade(store, catalog, options).await?;
             continue;
         }
-        let is_new = |begun| snapshot.now < begun + millis(TIME_TO_OBJECT);
+        let is_new = |begun| snapshot.now.saturating_sub(begun) < millis(TIME_TO_OBJECT);
         if catalog.begun.is_some_and(is_new) && !has_waited {
             sleep(TIME_TO_OBJECT).await;
             has_waited = true;

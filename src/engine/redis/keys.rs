@@ -83,7 +83,7 @@ pub async fn claim(
     let mut verdicts = vec![Verdict::Duplicate; keys.len()];
     let mut negatives = 0;
     let mut false_positives = 0;
-    for (index, answer) in by_index(&pieces, answers?) {
+    for (index, answer) in by_index(&pieces, answers?)? {
         verdicts[index] = match answer {
             claimed::DUPLICATE => Verdict::Duplicate,
             claimed::CHANGED => Verdict::Changed,
@@ -178,7 +178,7 @@ async fn read_presence(
     let replies: Vec<Vec<u8>> = ask_each(partitions, "check", keys, pieces).await?;
     let reads = pieces.iter().map(|piece| piece.indexes.len()).sum();
     partitions.mirror.counters.looked_up(0, reads);
-    for (index, answer) in by_index(pieces, replies) {
+    for (index, answer) in by_index(pieces, replies)? {
         present[index] = answer == b'y';
     }
     Ok(())
@@ -213,7 +213,7 @@ pub async fn lookup(partitions: &Partitions, keys: &KeyBatch) -> Result<Vec<Opti
         .collect();
 
     let mut entries = vec![None; keys.len()];
-    for (index, described) in by_index(&pieces, answers) {
+    for (index, described) in by_index(&pieces, answers)? {
         let unfinished = codec::read_entry(&described.entry)?;
         entries[index] = codec::read_row(&described.row)?.map(|row| Entry {
             row,

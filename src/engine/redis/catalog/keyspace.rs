@@ -9,6 +9,7 @@ use crate::Result;
 use crate::engine::redis::net::ScriptCall;
 use crate::engine::redis::store::client::Consistency::{self, Primary, Replicated};
 use crate::engine::redis::store::client::{CALL_KEYS, RedisStore};
+use crate::engine::redis::store::codec;
 use crate::engine::redis::store::layout::Tag;
 use crate::engine::redis::store::scripts::Script;
 
@@ -23,12 +24,20 @@ pub struct Piece {
     pub indexes: Vec<usize>,
 }
 
-/// Pairs each answer in the replies to some pieces with its key's index. The length of a reply is up
-/// to the store, so it is not asserted: a key without an answer is left out.
-pub fn by_index<T>(pieces: &[Piece], replies: Vec<Vec<T>>) -> impl Iterator<Item = (usize, T)> {
+/// Pairs each answer in the replies to some pieces with its key's index. Fails unless every key has
+/// one answer, so that a missing one cannot pass for "duplicate".
+pub fn by_index<T>(
+    pieces: &[Piece],
+    replies: Vec<Vec<T>>,
+) -> Result<impl Iterator<Item = (usize, T)>> {
     debug_assert_eq!(pieces.len(), replies.len(), "each piece has one reply");
+    for (piece, reply) in pieces.iter().zip(&replies) {
+        if reply.len() != piece.indexes.len() {
+            return Err(codec::damaged());
+        }
+    }
     let answered = pieces.iter().zip(replies);
-    answered.flat_map(|(piece, reply)| piece.indexes.iter().copied().zip(reply))
+    Ok(answered.flat_map(|(piece, reply)| piece.indexes.iter().copied().zip(reply)))
 }
 
 pub struct Keyspace {
@@ -212,4 +221,21 @@ pub async fn empty_trash(store: &Arc<RedisStore>, tags: &[Tag], catalog: &Catalo
     let edits: Vec<_> = catalog.trash.iter().copied().map(Edit::cleared).collect();
     record::commit(store, Some(catalog), &edits).await?;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_must_answer_each_key_of_its_piece() {
+        let pieces = [Piece {
+            partition: 0,
+            indexes: vec![4, 1],
+        }];
+        let pair = |reply: &[u8]| by_index(&pieces, vec![reply.to_vec()]).map(Vec::from_iter);
+        assert_eq!(pair(b"ab"), Ok(vec![(4, b'a'), (1, b'b')]));
+        assert_eq!(pair(b"a"), Err(codec::damaged()));
+        assert_eq!(pair(b"abc"), Err(codec::damaged()));
+    }
 }

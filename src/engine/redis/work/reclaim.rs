@@ -132,7 +132,7 @@ impl<'a> Reclaimer<'a> {
 
         // Put the replies back in the receipt's order, so that a retry gives the same answer.
         let mut taken = vec![None; candidates.len()];
-        for (index, described) in by_index(&pieces, replies) {
+        for (index, described) in by_index(&pieces, replies)? {
             taken[index] = described.to_unfinished_key(&candidates[index].as_first_sent())?;
         }
         let mut owned = Owned::default();
