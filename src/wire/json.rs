@@ -1,5 +1,7 @@
 //! Reading and writing bodies, with errors that name the field at fault.
 
+use std::borrow::Cow;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -9,6 +11,10 @@ use crate::model::SetChange;
 
 /// The limit on a body that holds settings and no keys.
 const MAX_SETTINGS_BYTES: usize = 128 << 10;
+
+/// A string, which is borrowed unless it has escapes.
+#[derive(Deserialize)]
+pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// A body's text, if it is UTF-8 and starts like a JSON object.
 pub fn object_text(body: &[u8]) -> Result<&str, Problem> {

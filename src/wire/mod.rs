@@ -6,9 +6,8 @@ pub mod key;
 pub mod merged;
 pub mod parse;
 pub mod problem;
-mod values;
 
-pub use values::Text;
+pub use json::Text;
 
 /// The header that makes a request's retries one request.
 pub const IDEMPOTENCY_KEY: http::HeaderName = http::HeaderName::from_static("idempotency-key");

@@ -1,22 +1,16 @@
 //! Reads the small values that stand beside a body's keys. No error quotes a long one.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::time::Duration;
 
-use serde::de::{self, DeserializeSeed, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, de};
 use serde_json::value::RawValue;
 
-use crate::model::Versions;
 use crate::util::Span;
+use crate::wire::json::Text;
 
 /// More than any field's name, `ttl` or `lease` needs.
 pub const MAX_WORD_BYTES: usize = 200;
-
-/// A string, which is borrowed unless it has escapes.
-#[derive(Deserialize)]
-pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// A short value. The outer error has the position, so the inner one's is left out.
 pub fn word<'de, T: Deserialize<'de>, E: de::Error>(json: &'de RawValue) -> Result<T, E> {
@@ -60,72 +54,5 @@ pub fn text<E: de::Error>(json: &RawValue, max_bytes: usize) -> Result<Option<St
             "it is too long: {length} bytes, and the limit is {max_bytes}"
         ))),
         _ => Ok(text.map(Cow::into_owned)),
-    }
-}
-
-/// A list of up to this many strings and nulls, read with no allocation for each. It is for the
-/// quick pass, whose errors nobody sees.
-pub struct PlainVersions(pub usize);
-
-impl<'de> DeserializeSeed<'de> for PlainVersions {
-    type Value = Versions;
-
-    fn deserialize<D: Deserializer<'de>>(self, reader: D) -> Result<Versions, D::Error> {
-        reader.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for PlainVersions {
-    type Value = Versions;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list")
-    }
-
-    fn visit_str<E: de::Error>(self, _: &str) -> Result<Versions, E> {
-        Err(E::custom("not a list"))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Versions, A::Error> {
-        let mut versions = Versions::default();
-        while list
-            .next_element_seed(NextVersion(&mut versions))?
-            .is_some()
-        {
-            if versions.positions() > self.0 {
-                return Err(de::Error::custom("too many"));
-            }
-        }
-        Ok(versions)
-    }
-}
-
-struct NextVersion<'a>(&'a mut Versions);
-
-impl<'de> DeserializeSeed<'de> for NextVersion<'_> {
-    type Value = ();
-
-    #[inline]
-    fn deserialize<D: Deserializer<'de>>(self, reader: D) -> Result<(), D::Error> {
-        reader.deserialize_any(self)
-    }
-}
-
-impl Visitor<'_> for NextVersion<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a version")
-    }
-
-    #[inline]
-    fn visit_str<E>(self, version: &str) -> Result<(), E> {
-        self.0.push(Some(version));
-        Ok(())
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        self.0.push(None);
-        Ok(())
     }
 }
