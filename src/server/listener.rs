@@ -19,8 +19,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::head_timer::{HeadTimer, Progress};
+use super::http::buffers::CONNECTION_BUFFER;
 use super::http::gate::Gate;
-use super::http::respond::CONNECTION_BUFFER;
 use super::socket::{self, Socket};
 use super::tls::Tls;
 

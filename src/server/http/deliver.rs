@@ -12,7 +12,7 @@ use futures_util::stream;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
-use super::respond::{CONNECTION_BUFFER, charged};
+use super::buffers::{CONNECTION_BUFFER, charged};
 use crate::service::admission::{Budget, LARGE_BODY, Permit, shrink};
 
 /// While others wait for its memory, a reader must take `LARGE_BODY` bytes in this time.

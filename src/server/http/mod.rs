@@ -5,6 +5,7 @@
 
 pub mod access;
 pub mod app;
+pub mod buffers;
 mod call;
 mod deliver;
 pub mod gate;
@@ -12,6 +13,5 @@ mod handlers;
 mod metrics;
 mod openapi;
 mod receive;
-pub mod respond;
+mod respond;
 mod routes;
-mod schemas;

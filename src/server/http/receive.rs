@@ -12,7 +12,7 @@ use hyper::body::{Body, Frame, Incoming};
 use tokio::time::{Instant, timeout_at};
 
 use super::app::App;
-use super::respond::charged;
+use super::buffers::charged;
 use crate::service::COPIES;
 use crate::service::admission::{BodyCharge, BodyPool, LARGE_BODY, overloaded};
 use crate::wire::problem::{Code, Problem};

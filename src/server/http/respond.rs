@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use serde::{Serialize, Serializer};
 
+use super::buffers::CONNECTION_BUFFER;
 use super::deliver::LongAnswer;
 use crate::engine::Verdict;
 use crate::model::KeyBatch;
@@ -15,9 +16,6 @@ use crate::service::{Answer, ByPosition};
 use crate::wire::bodies::{KeysAnswer, field};
 use crate::wire::json;
 use crate::wire::problem::Problem;
-
-/// The size of a connection's own buffer. A body or an answer that fits in it is not charged.
-pub const CONNECTION_BUFFER: usize = 32 << 10;
 
 pub fn per_key<T: Serialize>(field: &'static str, answer: Answer<ByPosition<T>>) -> Response {
     let columns = Columns(&[(field, &answer.value)], &answer.keys, answer.single);
@@ -103,17 +101,6 @@ pub fn whole(kind: &'static str, bytes: Vec<u8>, permit: Permit) -> Response {
     }
     (response.headers_mut()).insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
     response
-}
-
-/// Bytes that keep their charge until their last copy is dropped.
-pub fn charged(bytes: Vec<u8>, charge: impl Send + 'static) -> Bytes {
-    struct Charged<C>(Vec<u8>, C);
-    impl<C> AsRef<[u8]> for Charged<C> {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
-        }
-    }
-    Bytes::from_owner(Charged(bytes, charge))
 }
 
 /// An error on the way cuts the connection, so a stream that ends is whole.
