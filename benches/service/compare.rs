@@ -9,7 +9,7 @@ use crate::links::Links;
 use crate::options::Options;
 use crate::protocol::{Keys, Protocol, Verb};
 use crate::report::{Results, Row};
-use crate::server::Server;
+use crate::server::{Server, version};
 use crate::session::{Phase, Sample, Session};
 use crate::system::System;
 use crate::urls::Urls;
@@ -17,7 +17,10 @@ use crate::workload::Workload;
 use crate::{Result, chart};
 
 pub fn run(options: &Options) -> Result<Value> {
-    let versions = options.systems.iter().map(|system| system.version(options));
+    let versions = options
+        .systems
+        .iter()
+        .map(|&system| version(system, options));
     let versions = versions.collect::<Result<BTreeSet<_>>>()?;
     let chosen = match options.workloads.as_slice() {
         [] => Workload::value_variants(),

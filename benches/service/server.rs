@@ -18,6 +18,11 @@ const SETTLE_LIMIT: Duration = Duration::from_secs(900);
 /// A server that uses at most one tick of CPU in this time is idle.
 const QUIET: Duration = Duration::from_millis(200);
 
+/// Asking for a system's version also shows that its program is there, before any time is spent.
+pub fn version(system: System, options: &Options) -> Result<String> {
+    machine::output_of(&options.program(system).to_string_lossy(), &["--version"])
+}
+
 /// A running server. Dropping it kills the process and deletes its data.
 pub struct Server {
     pub system: System,
@@ -57,12 +62,12 @@ impl Server {
         std::fs::create_dir(&data)?;
         let address = free_address()?;
 
-        let mut command = Command::new(system.program(options));
+        let mut command = Command::new(options.program(system));
         if let Some(cgroup) = &options.cgroup {
             // It must be inside before it starts, as it reads its limit then.
             command = Command::new("sh");
             command.args(["-c", r#"echo $$ > "$0/cgroup.procs" && exec "$@""#]);
-            command.args([cgroup, &system.program(options)]);
+            command.args([cgroup, &options.program(system)]);
         }
         command.args(system.settings()).args(settings);
         command.stdin(Stdio::null());

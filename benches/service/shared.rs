@@ -10,7 +10,7 @@ use crate::options::{Options, Shared};
 use crate::plan::{Mix, Plan};
 use crate::protocol::{Keys, Verb};
 use crate::report::{Spread, cell, print_table, thousands};
-use crate::server::Server;
+use crate::server::{Server, version};
 use crate::session::{BATCH, Phase, Sample, Session};
 use crate::system::System;
 use crate::urls::{FIRST_ABSENT, Urls};
@@ -42,7 +42,7 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
     {
         return Err("--stores takes redis, valkey and kvrocks".into());
     }
-    let versions = shared.stores.iter().map(|store| store.version(options));
+    let versions = shared.stores.iter().map(|&store| version(store, options));
     let versions = versions.collect::<Result<Vec<_>>>()?;
     let urls = Urls::new(options.seed);
     let plan = || Plan::mixed(Mix::CRAWL, shared.keys, shared.keys, BATCH, options.seed);

@@ -1,12 +1,8 @@
 //! The systems under test, and how each is started.
 
-use std::path::PathBuf;
-
 use serde::Serialize;
 
-use crate::options::Options;
 use crate::protocol::Protocol;
-use crate::{Result, machine};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -47,21 +43,6 @@ impl System {
             _ => Protocol::RedisSet {
                 multi: self == Self::Kvrocks,
             },
-        }
-    }
-
-    /// Also shows that the program is there, before any time is spent.
-    pub fn version(self, options: &Options) -> Result<String> {
-        machine::output_of(&self.program(options).to_string_lossy(), &["--version"])
-    }
-
-    pub fn program(self, options: &Options) -> PathBuf {
-        match self {
-            Self::Firstseen => options.binary.clone(),
-            Self::Baseline => options.baseline.clone(),
-            Self::Redis | Self::RedisMemory => "redis-server".into(),
-            Self::Valkey => "valkey-server".into(),
-            Self::Kvrocks => "kvrocks".into(),
         }
     }
 
