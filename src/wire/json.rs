@@ -57,19 +57,43 @@ pub fn settings<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
     })
 }
 
-/// The body of a `PUT` of this set, and whether it has `name`, as an answer that is sent back does.
-pub fn set_change(body: &[u8], set: &str) -> Result<(SetChange, bool), Problem> {
-    let mut fields: Map<String, Value> = settings(body)?;
-    match fields.remove("name") {
-        None => Ok((settings(body)?, false)),
-        Some(name) if name == set => Ok((read(&Value::from(fields).to_string())?, true)),
-        Some(_) => Err(Code::Invalid.because(
-            "`name` is not the name in the path, and a set cannot be renamed: to copy another \
-             set's settings, leave it out",
-        )),
-    }
+/// The body of `PUT /sets/{name}`.
+pub struct PutSetBody {
+    pub change: SetChange,
+    /// Whether the body has `name`, as it does when a client sends an earlier answer back.
+    pub is_sent_back: bool,
 }
 
+/// Reads the body of a `PUT` of the set with this name.
+pub fn put_set_body(body: &[u8], set: &str) -> Result<PutSetBody, Problem> {
+    let refusal = match settings(body) {
+        Ok(change) => {
+            return Ok(PutSetBody {
+                change,
+                is_sent_back: false,
+            });
+        }
+        Err(refusal) => refusal,
+    };
+
+    // `SetChange` has no `name`, so reading an answer that was sent back stops at that field.
+    let mut fields: Map<String, Value> = settings(body)?;
+    let Some(name) = fields.remove("name") else {
+        return Err(refusal);
+    };
+    if name != set {
+        return Err(Code::Invalid.because(
+            "`name` is not the name in the path, and a set cannot be renamed: to copy another \
+             set's settings, leave it out",
+        ));
+    }
+    Ok(PutSetBody {
+        change: read(&Value::from(fields).to_string())?,
+        is_sent_back: true,
+    })
+}
+
+/// Reads JSON text. An error names the top-level field in which it arose.
 pub fn read<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Problem> {
     let mut reader = serde_json::Deserializer::from_str(text);
     let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
@@ -100,4 +124,31 @@ pub fn longest_list(object: &[u8]) -> usize {
         }
     }
     longest
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_put_may_carry_its_own_name() {
+        let plain = put_set_body(br#"{"ttl": "1h"}"#, "a").unwrap();
+        let named = put_set_body(br#"{"ttl": "1h", "name": "a"}"#, "a").unwrap();
+        assert!(!plain.is_sent_back);
+        assert!(named.is_sent_back);
+        assert_eq!(plain.change, named.change);
+    }
+
+    #[test]
+    fn bad_json_and_then_a_wrong_name_are_reported_before_a_bad_setting() {
+        for (body, start) in [
+            (r#"{"ttl": 1, "name": "b""#, "the body is not valid JSON"),
+            (r#"{"ttl": 1, "name": "b"}"#, "`name` is not the name"),
+            (r#"{"ttl": 1, "name": "a"}"#, "`ttl`: "),
+            (r#"{"ttl": 1}"#, "`ttl`: "),
+        ] {
+            let problem = put_set_body(body.as_bytes(), "a").err().unwrap();
+            assert!(problem.detail.starts_with(start), "{}", problem.detail);
+        }
+    }
 }

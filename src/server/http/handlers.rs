@@ -17,6 +17,7 @@ use crate::wire::bodies::{
     Rebuilding, ReclaimBody, ReleaseQuery, Renewed, SetAsideList, SetAsideQuery, Sets, WorkList,
     field,
 };
+use crate::wire::json::PutSetBody;
 use crate::wire::key::JsonKey;
 use crate::wire::parse::Shape;
 use crate::wire::problem::Problem;
@@ -192,17 +193,22 @@ pub async fn get_set(call: Call<'_>) -> Reply {
 pub async fn put_set(call: Call<'_>) -> Reply {
     check_name(call.path.set)?;
     let service = &call.app.service;
-    let (mut change, is_sent_back) = json::set_change(&call.body, call.path.set)?;
-    // An answer spells out the sizes that follow from the others, which must not now be fixed.
+    let PutSetBody {
+        mut change,
+        is_sent_back,
+    } = json::put_set_body(&call.body, call.path.set)?;
+    // An answer also shows the sizes that were derived from the others. Sending it back must not
+    // turn those into fixed settings, so keep only what differs from the set.
     if is_sent_back && let Ok(set) = call.set().await {
         change = change.beyond(&set.info());
     }
-    Ok(
-        match service.put_set(call.role, call.path.set, change).await? {
-            (Put::Created, set) => (StatusCode::CREATED, Json(set)).into_response(),
-            (_, set) => Json(set).into_response(),
-        },
-    )
+
+    let (put, info) = service.put_set(call.role, call.path.set, change).await?;
+    let status = match put {
+        Put::Created => StatusCode::CREATED,
+        _ => StatusCode::OK,
+    };
+    Ok((status, Json(info)).into_response())
 }
 
 pub async fn delete_set(call: Call<'_>) -> Reply {
