@@ -76,7 +76,7 @@ async fn through_rust(keys: &[String], options: &Options) -> Result<Timings> {
     store.close().await?;
 
     let on_folder = Server::start(System::Firstseen, options)?;
-    let on_redis = Server::start_replica(vec![Server::start(System::Redis, options)?], options)?;
+    let on_redis = Server::start_on_store(vec![Server::start(System::Redis, options)?], options)?;
     let fewer = &keys[..keys.len() / 10];
     for (name, server, keys) in [
         ("Client", on_folder, keys),

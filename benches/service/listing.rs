@@ -33,7 +33,7 @@ pub fn run(options: &Options, listing: &Listing) -> Result<Value> {
         for keys in [listing.keys / 10, listing.keys].map(u64::from) {
             let server = match listing.store {
                 Some(store) => {
-                    Server::start_replica(vec![Server::start(store, options)?], options)?
+                    Server::start_on_store(vec![Server::start(store, options)?], options)?
                 }
                 None => Server::start(System::Firstseen, options)?,
             };

@@ -41,7 +41,7 @@ pub fn run(options: &Options, reclaim: &Reclaim) -> Result<Value> {
         for size in sizes.map(|size| options.scaled(size)) {
             let server = match reclaim.store {
                 Some(store) => {
-                    Server::start_replica(vec![Server::start(store, options)?], options)?
+                    Server::start_on_store(vec![Server::start(store, options)?], options)?
                 }
                 None => Server::start(crate::system::System::Firstseen, options)?,
             };

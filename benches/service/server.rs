@@ -27,7 +27,7 @@ pub fn version(system: System, options: &Options) -> Result<String> {
 pub struct Server {
     pub system: System,
     pub address: SocketAddr,
-    /// The nodes of a replica's shared store.
+    /// The nodes of the shared store, if this is a firstseen server that uses one.
     pub store: Vec<Server>,
     command: Command,
     child: Child,
@@ -44,8 +44,8 @@ impl Server {
         Self::launch(system, settings, Vec::new(), options)
     }
 
-    /// Several nodes are a cluster.
-    pub fn start_replica(store: Vec<Self>, options: &Options) -> Result<Self> {
+    /// Starts firstseen on a shared store. Several nodes are a cluster.
+    pub fn start_on_store(store: Vec<Self>, options: &Options) -> Result<Self> {
         Self::launch(System::Firstseen, &[], store, options)
     }
 

@@ -1,4 +1,4 @@
-//! The `shared` mode: what a replica costs, against claiming keys straight in its store.
+//! The `shared` mode: what a firstseen server costs, against claiming keys straight in its store.
 
 use std::time::Duration;
 
@@ -23,7 +23,8 @@ const SMALL_BATCH: u32 = 20;
 struct Round {
     store: System,
     direct_keys_per_second: f64,
-    replica: Sample,
+    #[serde(rename = "replica")]
+    through_server: Sample,
     store_bytes_per_key: f64,
     beside_large_batches: Contention,
 }
@@ -53,16 +54,16 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
         let direct = cluster::claim_directly(&nodes, &urls, &plan(), shared.keys)?;
         drop(nodes);
 
-        let replica = Server::start_replica(start()?, options)?;
-        let mut session = Session::new(replica, Keys::Urls(&urls), options);
+        let server = Server::start_on_store(start()?, options)?;
+        let mut session = Session::new(server, Keys::Urls(&urls), options);
         let empty = footprint(&session.server)?;
         session.load(shared.keys)?;
-        let replica = session.measure(&Phase::claim("crawl", plan()))?;
+        let through_server = session.measure(&Phase::claim("crawl", plan()))?;
         let grown = footprint(&session.server)?.saturating_sub(empty);
         Ok(Round {
             store,
             direct_keys_per_second: f64::from(shared.keys) / direct.as_secs_f64(),
-            replica,
+            through_server,
             store_bytes_per_key: grown as f64 / f64::from(session.known),
             beside_large_batches: contend(&mut session, options.time_limit)?,
         })
@@ -121,8 +122,8 @@ fn contend(session: &mut Session, limit: Duration) -> Result<Contention> {
     })
 }
 
-fn footprint(replica: &Server) -> Result<u64> {
-    replica.store.iter().map(node_footprint).sum()
+fn footprint(server: &Server) -> Result<u64> {
+    server.store.iter().map(node_footprint).sum()
 }
 
 /// Bytes that a node takes: RAM for Redis and Valkey, compacted tables for Kvrocks.
@@ -162,9 +163,9 @@ fn row(store: System, rounds: &[Round]) -> Vec<String> {
     vec![
         store.label().to_owned(),
         speed(|round| round.direct_keys_per_second),
-        speed(|round| round.replica.keys_per_second),
+        speed(|round| round.through_server.keys_per_second),
         cell(spread(|round| {
-            round.replica.keys_per_second / round.direct_keys_per_second
+            round.through_server.keys_per_second / round.direct_keys_per_second
         })),
         cell(cost.map(|cost| format!("{:.0} B of {medium}", cost.median))),
         speed(|round| round.beside_large_batches.large_keys_per_second),
