@@ -1,19 +1,32 @@
-// Whatever comes from the server or the visitor enters the page as text alone.
+// The status page's script. It polls the API and updates the page.
+// Whatever comes from the server or the visitor enters the page only as text, never as HTML.
 
 const REFRESH_MS = 1000;
 const LONGEST_PAUSE_MS = 15000;
+// Between those bounds, the pause after a refresh is this many times as long as the refresh took.
+const PAUSE_FACTOR = 4;
 const TIMEOUT_MS = 15000;
 // Rates are averaged over this long.
 const WINDOW_MS = 5000;
 const PAGE_KEYS = 100;
+const SHOWN_DAMAGED_BLOCKS = 3;
+const SHOWN_REASONS = 5;
 const NONE = "\u2013";
 
+// The area inside the axes of a set's chart, in the units of its viewBox in index.html.
+const PLOT = { left: 44, bottom: 98, width: 288, height: 90 };
+const CURVE_SEGMENTS = 60;
+// Any further left, the capacity's label would overlap the axis's "0".
+const MIN_CAPACITY_LABEL_X = 76;
+
 const byId = (id) => document.getElementById(id);
+// The card of each set that is shown, by name.
 const cards = new Map();
 const totalSamples = [];
 let setsRead = 0;
 let token = sessionStorage.getItem("token");
 
+// The server answered, but with an error or with something other than JSON.
 class Refusal extends Error {
   constructor(status, detail) {
     super(detail);
@@ -21,17 +34,21 @@ class Refusal extends Error {
   }
 }
 
-// JavaScript would round a large number into another key, so that is kept as its digits.
-const keepDigits = (_, value, context) => (value > Number.MAX_SAFE_INTEGER && Number.isInteger(value) ? context?.source : value);
+// A reviver for JSON.parse. JavaScript would round a large integer key into another key, so such a
+// number is kept as its digits.
+function keepDigits(_, value, context) {
+  if (Number.isInteger(value) && value > Number.MAX_SAFE_INTEGER) return context?.source;
+  return value;
+}
 
-// A request that may read a whole set is `patient`, and has no timeout.
-async function api(path, { body, patient } = {}) {
+// Pass `noTimeout` for a request that may read a whole set.
+async function api(path, { body, noTimeout } = {}) {
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
     body: body && JSON.stringify(body),
     headers: token ? { Authorization: `Bearer ${token}` } : {},
     cache: "no-store",
-    signal: patient ? null : AbortSignal.timeout(TIMEOUT_MS),
+    signal: noTimeout ? null : AbortSignal.timeout(TIMEOUT_MS),
   });
   const answer = await response.text().then((text) => JSON.parse(text, keepDigits)).catch(() => null);
   if (!response.ok || !answer) {
@@ -40,21 +57,21 @@ async function api(path, { body, patient } = {}) {
   return answer;
 }
 
-const format = (options) => {
+const numberFormatter = (options) => {
   const numbers = new Intl.NumberFormat("en", options);
   return (value) => (Number.isFinite(value) ? numbers.format(value) : NONE);
 };
-const whole = format({ maximumFractionDigits: 0 });
-const short = format({ notation: "compact", maximumSignificantDigits: 3 });
-const share = format({ style: "percent", maximumSignificantDigits: 3 });
-const rate = (value) => (value > 0 && value < 1e-6 ? value.toExponential(1) : share(value));
+const formatWhole = numberFormatter({ maximumFractionDigits: 0 });
+const formatCompact = numberFormatter({ notation: "compact", maximumSignificantDigits: 3 });
+const formatPercent = numberFormatter({ style: "percent", maximumSignificantDigits: 3 });
+const formatRate = (value) => (value > 0 && value < 1e-6 ? value.toExponential(1) : formatPercent(value));
 
-function size(bytes) {
+function formatBytes(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
   return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+const counted = (count, noun) => `${formatWhole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 // `append` takes a string as text.
 function make(tag, className, ...children) {
@@ -78,7 +95,7 @@ const row = (tag, cells) => make("tr", "", ...cells.map((cell) => make(tag, "", 
 const table = (headings, rows) =>
   make("div", "scroll", make("table", "", row("th", headings), ...rows.map((cells) => row("td", cells))));
 
-function badge(element, text, tone) {
+function setBadge(element, text, tone) {
   element.textContent = text;
   element.className = `badge ${tone}`;
 }
@@ -86,106 +103,117 @@ function badge(element, text, tone) {
 // The rate that this filter is expected to have with n keys.
 function designRate(params, n) {
   if (params.filter === "cuckoo") {
-    // Its rate is in proportion to its keys, and whole-bit fingerprints keep it below the target.
-    const slope = params.count > 0 && params.estimated_fpr / params.count;
-    return n * (slope || params.target_fpr / params.capacity);
+    // A cuckoo filter's rate is in proportion to its keys. Fingerprints of whole bits keep the rate
+    // below the target, so prefer the slope that the filter shows.
+    if (params.count > 0 && params.estimated_fpr > 0) return n * (params.estimated_fpr / params.count);
+    return n * (params.target_fpr / params.capacity);
   }
   const emptyAtCapacity = 1 - params.target_fpr ** (1 / params.k);
   return (1 - emptyAtCapacity ** (n / params.capacity)) ** params.k;
 }
 
 function drawCurve(svg, params) {
-  const right = Math.max(1.25 * params.capacity, 1.1 * params.count);
-  const top = 1.1 * Math.max(designRate(params, right), params.estimated_fpr, params.target_fpr);
-  const x = (n) => (44 + (288 * n) / right).toFixed(1);
-  const y = (p) => (98 - (90 * p) / top).toFixed(1);
+  const maxKeys = Math.max(1.25 * params.capacity, 1.1 * params.count);
+  const maxRate = 1.1 * Math.max(designRate(params, maxKeys), params.estimated_fpr, params.target_fpr);
+  const x = (n) => (PLOT.left + (PLOT.width * n) / maxKeys).toFixed(1);
+  const y = (p) => (PLOT.bottom - (PLOT.height * p) / maxRate).toFixed(1);
   const set = (selector, name, value) => svg.querySelector(selector).setAttribute(name, value);
-  const steps = Array.from({ length: 61 }, (_, step) => (right * step) / 60);
+
+  const steps = Array.from({ length: CURVE_SEGMENTS + 1 }, (_, step) => (maxKeys * step) / CURVE_SEGMENTS);
   set(".curve", "d", `M${steps.map((n) => `${x(n)} ${y(designRate(params, n))}`).join("L")}`);
-  set(".guides", "d", `M44 ${y(params.target_fpr)}H${x(params.capacity)}V98`);
+  set(".guides", "d", `M${PLOT.left} ${y(params.target_fpr)}H${x(params.capacity)}V${PLOT.bottom}`);
   set("circle", "cx", x(params.count));
   set("circle", "cy", y(params.estimated_fpr));
-  set(".capacity", "x", Math.max(76, x(params.capacity)));
+  set(".capacity", "x", Math.max(MIN_CAPACITY_LABEL_X, x(params.capacity)));
   set(".target", "y", y(params.target_fpr));
-  svg.querySelector(".capacity").textContent = short(params.capacity);
-  svg.querySelector(".target").textContent = rate(params.target_fpr);
+  svg.querySelector(".capacity").textContent = formatCompact(params.capacity);
+  svg.querySelector(".target").textContent = formatRate(params.target_fpr);
 }
 
-// The figures that a set and the whole server have in common.
-function activity(samples, counts) {
+// Adds `counts` to `samples`, and returns the texts that a set and the whole server have in common.
+function activityTexts(samples, counts) {
   const now = { at: performance.now(), new: counts.claimed_new, duplicate: counts.claimed_duplicate };
   // The counts fall when the server restarts, or a set is deleted.
   const last = samples.at(-1);
   if (now.new < last?.new || now.duplicate < last?.duplicate) samples.length = 0;
   samples.push(now);
   while (samples.length > 2 && now.at - samples[0].at > WINDOW_MS) samples.shift();
-  const [then] = samples;
-  const perSecond = (name) => (1000 * (now[name] - then[name])) / (now.at - then.at);
-  const [fresh, duplicate] = [perSecond("new"), perSecond("duplicate")];
+
+  const oldest = samples[0];
+  const perSecond = (name) => (1000 * (now[name] - oldest[name])) / (now.at - oldest.at);
+  const fresh = perSecond("new");
+  const duplicate = perSecond("duplicate");
   return {
-    count: whole(counts.count),
-    new: whole(fresh),
-    duplicate: whole(duplicate),
-    duplicates: fresh + duplicate > 0 ? `${share(duplicate / (fresh + duplicate))} of keys sent` : "",
-    unfinished: whole(counts.unfinished),
-    aside: whole(counts.set_aside),
+    count: formatWhole(counts.count),
+    new: formatWhole(fresh),
+    duplicate: formatWhole(duplicate),
+    duplicates: fresh + duplicate > 0 ? `${formatPercent(duplicate / (fresh + duplicate))} of keys sent` : "",
+    unfinished: formatWhole(counts.unfinished),
+    aside: formatWhole(counts.set_aside),
   };
 }
 
-function fill(element, counts, texts) {
-  const field = (name) => element.querySelector(`[data-field="${name}"]`);
+const fieldOf = (element, name) => element.querySelector(`[data-field="${name}"]`);
+
+function fillFields(element, counts, texts) {
   for (const [name, text] of Object.entries(texts)) {
+    const field = fieldOf(element, name);
     // Replacing the same text would clear the visitor's selection.
-    if (field(name).textContent !== text) field(name).textContent = text;
+    if (field.textContent !== text) field.textContent = text;
   }
-  field("aside").className = counts.set_aside > 0 ? "warn" : "";
-  return field;
+  fieldOf(element, "aside").className = counts.set_aside > 0 ? "warn" : "";
 }
 
 function filterState(params) {
-  if (params.rebuilding) return [`rebuilding ${whole(100 * params.rebuild_progress)}%`, "warn"];
-  if (!params.filter_complete) return ["filter not in use; answers stay exact", "warn"];
-  if (params.estimated_fpr > 2 * params.target_fpr) return ["rate above target", "warn"];
-  return ["filter in use", "good"];
+  if (params.rebuilding) return { text: `rebuilding ${formatWhole(100 * params.rebuild_progress)}%`, tone: "warn" };
+  if (!params.filter_complete) return { text: "filter not in use; answers stay exact", tone: "warn" };
+  if (params.estimated_fpr > 2 * params.target_fpr) return { text: "rate above target", tone: "warn" };
+  return { text: "filter in use", tone: "good" };
 }
 
 function describeDamage(blocks) {
-  const more = blocks.length > 3 ? `, and ${whole(blocks.length - 3)} more` : "";
-  return `Damaged: ${blocks.slice(0, 3).join("; ")}${more}. Requests that need these blocks fail. ` +
+  const shown = blocks.slice(0, SHOWN_DAMAGED_BLOCKS);
+  const more = blocks.length > shown.length ? `, and ${formatWhole(blocks.length - shown.length)} more` : "";
+  return `Damaged: ${shown.join("; ")}${more}. Requests that need these blocks fail. ` +
     "Stop the server and run firstseen repair.";
 }
 
 function showSet({ element, samples }, params) {
   const exact = params.filter === "bitmap";
-  const field = fill(element, params, {
-    ...activity(samples, params),
+  fillFields(element, params, {
+    ...activityTexts(samples, params),
     kind: `${params.keys} keys, ${params.filter} filter${params.ttl ? `, ttl ${params.ttl}` : ""}`,
-    leases: whole(params.leases),
-    reclaimable: params.unfinished > 0 ? `${whole(params.reclaimable)} reclaimable` : "",
-    capacity: `${share(params.count / params.capacity)} of its capacity of ${whole(params.capacity)} keys`,
-    m: whole(params.m),
-    k: whole(params.k),
-    memory: size(params.memory_bytes) + (params.layers > 1 ? ` in ${params.layers} layers` : ""),
-    target: rate(params.target_fpr),
-    estimated: rate(params.estimated_fpr),
-    observed: rate(params.observed_fpr),
+    leases: formatWhole(params.leases),
+    reclaimable: params.unfinished > 0 ? `${formatWhole(params.reclaimable)} reclaimable` : "",
+    capacity: `${formatPercent(params.count / params.capacity)} of its capacity of ${formatWhole(params.capacity)} keys`,
+    m: formatWhole(params.m),
+    k: formatWhole(params.k),
+    memory: formatBytes(params.memory_bytes) + (params.layers > 1 ? ` in ${params.layers} layers` : ""),
+    target: formatRate(params.target_fpr),
+    estimated: formatRate(params.estimated_fpr),
+    observed: formatRate(params.observed_fpr),
     caption: exact ? "A bitmap has no false positives" : "False-positive rate against keys stored",
   });
   element.querySelector('[data-action="hosts"]').hidden = params.keys === "integer";
-  field("damage").hidden = !params.damage;
-  field("damage").textContent = params.damage ? describeDamage(params.damage) : "";
-  badge(field("state"), ...filterState(params));
+
+  const damage = fieldOf(element, "damage");
+  damage.hidden = !params.damage;
+  damage.textContent = params.damage ? describeDamage(params.damage) : "";
+
+  const state = filterState(params);
+  setBadge(fieldOf(element, "state"), state.text, state.tone);
   const rebuild = element.querySelector(".rebuild");
   rebuild.hidden = !params.rebuilding;
   rebuild.value = params.rebuild_progress ?? 0;
+
   const svg = element.querySelector("svg");
   svg.toggleAttribute("hidden", exact);
   if (!exact) drawCurve(svg, params);
 }
 
 async function showHosts(name, panel) {
-  const { hosts } = await api(`sets/${name}/hosts`, { patient: true });
-  const rows = hosts.map(({ host, count }) => [host, whole(count)]);
+  const { hosts } = await api(`sets/${name}/hosts`, { noTimeout: true });
+  const rows = hosts.map(({ host, count }) => [host, formatWhole(count)]);
   panel.replaceChildren(rows.length ? table(["Host", "Keys"], rows) : "None of this set's keys is a URL.");
 }
 
@@ -194,17 +222,18 @@ async function showSetAside(name, panel, cursor = "", message = "") {
   const requeue = (text, body) =>
     button(text, () =>
       inPanel(panel, async () => {
-        const { requeued } = await api(`sets/${name}/requeue`, { body, patient: true });
+        const { requeued } = await api(`sets/${name}/requeue`, { body, noTimeout: true });
         await showSetAside(name, panel, "", `Requeued ${counted(requeued, "key")}.`);
       }),
     );
   const rows = page.keys.map((key, at) => [
     key.hex ? `hex ${key.hex}` : String(key),
     page.reasons[at] ?? NONE,
-    whole(page.attempts[at]),
+    formatWhole(page.attempts[at]),
     requeue("Requeue", { keys: [key] }),
   ]);
-  const reasons = [...new Set(page.reasons)].filter((reason) => reason !== null).slice(0, 5);
+
+  const reasons = [...new Set(page.reasons)].filter((reason) => reason !== null).slice(0, SHOWN_REASONS);
   const actions = [
     requeue("Requeue all", { all: true }),
     ...reasons.map((reason) => requeue(`Requeue all with ${reason}`, { reasons: [reason] })),
@@ -212,18 +241,30 @@ async function showSetAside(name, panel, cursor = "", message = "") {
   if (page.cursor) {
     actions.push(button("Next page", () => inPanel(panel, () => showSetAside(name, panel, page.cursor))));
   }
-  const list = [table(["Key", "Reason", "Attempts", ""], rows), make("p", "row", ...actions)];
-  panel.replaceChildren(
-    ...(message ? [make("p", "good", message)] : []),
-    ...(rows.length ? list : [make("p", "", "No key is set aside.")]),
-  );
+
+  const children = [];
+  if (message) children.push(make("p", "good", message));
+  if (rows.length > 0) {
+    children.push(table(["Key", "Reason", "Attempts", ""], rows), make("p", "row", ...actions));
+  } else {
+    children.push(make("p", "", "No key is set aside."));
+  }
+  panel.replaceChildren(...children);
 }
 
-const inPanel = (panel, work) => work().catch((error) => panel.replaceChildren(make("p", "bad", error.message)));
+// Runs `work`, and shows its error in the panel if it fails.
+async function inPanel(panel, work) {
+  try {
+    await work();
+  } catch (error) {
+    panel.replaceChildren(make("p", "bad", error.message));
+  }
+}
 
 function newCard(name) {
   const element = byId("set").content.firstElementChild.cloneNode(true);
-  element.querySelector("h2").textContent = element.dataset.set = name;
+  element.dataset.set = name;
+  element.querySelector("h2").textContent = name;
   for (const [kind, show] of Object.entries({ hosts: showHosts, aside: showSetAside })) {
     const toggle = element.querySelector(`[data-action="${kind}"]`);
     const panel = element.querySelector(`[data-panel="${kind}"]`);
@@ -255,21 +296,23 @@ async function refreshSets() {
   const find = byId("find").value;
   const overview = await api(`status.json?find=${encodeURIComponent(find)}`);
   const { shown, disk_used_bytes: disk } = overview;
-  // Rates over other sets cannot be compared.
+  // Totals over different sets cannot be compared, so the rates start afresh.
   if (overview.sets_read !== setsRead) totalSamples.length = 0;
   setsRead = overview.sets_read;
-  fill(byId("totals"), overview, {
-    ...activity(totalSamples, overview),
-    sets: `in ${setsRead < overview.sets ? `${whole(setsRead)} of ` : ""}${counted(overview.sets, "set")}`,
-    disk: disk ? size(disk) : NONE,
-    free: disk ? `${size(overview.disk_free_bytes)} free` : "in the shared store",
+  fillFields(byId("totals"), overview, {
+    ...activityTexts(totalSamples, overview),
+    sets: `in ${setsRead < overview.sets ? `${formatWhole(setsRead)} of ` : ""}${counted(overview.sets, "set")}`,
+    disk: disk ? formatBytes(disk) : NONE,
+    free: disk ? `${formatBytes(overview.disk_free_bytes)} free` : "in the shared store",
   });
+
   listSets(shown.map((set) => set.name));
   for (const set of shown) showSet(cards.get(set.name), set);
+
   const isPart = overview.found > shown.length;
   byId("search").hidden = !(isPart || find || document.activeElement === byId("find"));
   byId("shown").textContent = isPart
-    ? `Showing ${shown.length} of ${whole(overview.found)}: those that need attention, then the largest`
+    ? `Showing ${shown.length} of ${formatWhole(overview.found)}: those that need attention, then the largest`
     : `Found ${counted(overview.found, "set")}`;
   byId("lookup").hidden = shown.length === 0;
   byId("report").hidden = !byId("login").hidden;
@@ -280,31 +323,43 @@ function askForToken(problem) {
   token = null;
   sessionStorage.removeItem("token");
   listSets([]);
-  byId("report").hidden = byId("change-token").hidden = true;
+  byId("report").hidden = true;
+  byId("change-token").hidden = true;
   byId("login").hidden = false;
   byId("login-error").textContent = problem;
   byId("token").focus();
 }
 
-async function refresh() {
-  const failure = (promise) => promise.then(() => null, (error) => error);
-  const unready = await failure(api("readyz"));
-  if (!unready) badge(byId("health"), "ready", "good");
-  else badge(byId("health"), unready instanceof Refusal ? "not ready" : "no answer", "bad");
-
-  let unread = byId("login").hidden ? await failure(refreshSets()) : null;
-  if (unread?.status === 401) {
-    askForToken(token ? "That token is wrong." : "");
-    unread = null;
+// Resolves to the promise's error, or to null if it succeeds.
+async function errorOf(promise) {
+  try {
+    await promise;
+    return null;
+  } catch (error) {
+    return error;
   }
-  const trouble = unready ?? unread;
+}
+
+async function refresh() {
+  const readyError = await errorOf(api("readyz"));
+  if (readyError) setBadge(byId("health"), readyError instanceof Refusal ? "not ready" : "no answer", "bad");
+  else setBadge(byId("health"), "ready", "good");
+
+  let setsError = null;
+  if (byId("login").hidden) setsError = await errorOf(refreshSets());
+  if (setsError?.status === 401) {
+    askForToken(token ? "That token is wrong." : "");
+    setsError = null;
+  }
+
+  const trouble = readyError ?? setsError;
   byId("trouble").hidden = !trouble;
   byId("trouble").textContent =
     trouble instanceof Refusal ? trouble.message : "The server does not answer.";
-  byId("report").classList.toggle("stale", Boolean(unread));
+  byId("report").classList.toggle("stale", Boolean(setsError));
 }
 
-function describe(entry) {
+function describeEntry(entry) {
   if (!entry) return "not stored, so its next claim is new.";
   const facts = [`first seen ${entry.first_seen}`];
   if (entry.expires_at) facts.push(`expires ${entry.expires_at}`);
@@ -319,10 +374,13 @@ function describe(entry) {
 byId("lookup").addEventListener("submit", async (event) => {
   event.preventDefault();
   const key = byId("key").value;
-  const verdict = await api(`sets/${byId("lookup-set").value}/lookup`, { body: { key } }).then(
-    (answer) => describe(answer.entries),
-    (error) => error.message,
-  );
+  let verdict;
+  try {
+    const answer = await api(`sets/${byId("lookup-set").value}/lookup`, { body: { key } });
+    verdict = describeEntry(answer.entries);
+  } catch (error) {
+    verdict = error.message;
+  }
   byId("found").replaceChildren(make("code", "", key), `: ${verdict}`);
 });
 
@@ -330,7 +388,7 @@ byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   token = byId("token").value.trim();
   byId("token").value = "";
-  // A header cannot carry anything else.
+  // An Authorization header can carry only printable ASCII.
   if (!/^[!-~]+$/.test(token)) return askForToken("That token is wrong.");
   sessionStorage.setItem("token", token);
   byId("login").hidden = true;
@@ -338,6 +396,7 @@ byId("login").addEventListener("submit", (event) => {
 
 byId("change-token").addEventListener("click", () => askForToken(""));
 
+// Typing in the search box ends the pause between two refreshes.
 let wake = () => {};
 byId("find").addEventListener("input", () => wake());
 
@@ -346,6 +405,7 @@ for (;;) {
   const started = performance.now();
   if (!document.hidden) await refresh();
   // With many sets a refresh is slow, and the page must not become a load of its own.
-  const pause = Math.min(Math.max(REFRESH_MS, 4 * (performance.now() - started)), LONGEST_PAUSE_MS);
+  const took = performance.now() - started;
+  const pause = Math.min(Math.max(REFRESH_MS, PAUSE_FACTOR * took), LONGEST_PAUSE_MS);
   await Promise.race([typed, new Promise((resolve) => setTimeout(resolve, pause))]);
 }
