@@ -1,8 +1,9 @@
 //! Cuts off a client that is slow over a request's headers.
 //!
-//! hyper has one timer for the wait between two requests and for the headers of the second. That
-//! one is set to the long wait. This one runs from a request's first byte, or on a new connection
-//! from the start. Headers that begin in one read with the request before them get the long wait.
+//! hyper has a single timer that covers both the idle wait between two requests and the second
+//! request's headers. The listener sets that timer to the long `idle_timeout`. The timer here adds
+//! the short `header_timeout`. It runs from a request's first byte, or on a new connection from the
+//! start. Headers that begin in the same read as the request before them get only hyper's timer.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -13,13 +14,14 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
-/// How far a connection's request has come. Only the connection's own task touches it.
-pub struct Progress {
+/// How far a connection's request has come. Only the connection's own task touches it: the
+/// fields are atomic only so that the task is `Send`.
+pub struct RequestProgress {
     in_head: AtomicBool,
     in_handler: AtomicBool,
 }
 
-impl Progress {
+impl RequestProgress {
     pub fn new() -> Self {
         Self {
             in_head: true.into(),
@@ -37,16 +39,17 @@ impl Progress {
     }
 }
 
+/// A stream whose reads fail once a request's headers have taken longer than `timeout`.
 pub struct HeadTimer<'a, S> {
     stream: S,
-    progress: &'a Progress,
+    progress: &'a RequestProgress,
     timeout: Duration,
-    /// Made only once headers keep us waiting, which most never do.
+    /// The timer is created only when a read of headers has to wait, which most never do.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl<'a, S> HeadTimer<'a, S> {
-    pub fn new(stream: S, progress: &'a Progress, timeout: Duration) -> Self {
+    pub fn new(stream: S, progress: &'a RequestProgress, timeout: Duration) -> Self {
         Self {
             stream,
             progress,
@@ -65,16 +68,22 @@ impl<S: AsyncRead + Unpin> AsyncRead for HeadTimer<'_, S> {
         let this = self.get_mut();
         let before = buffer.filled().len();
         let read = Pin::new(&mut this.stream).poll_read(cx, buffer);
+
         if !this.progress.in_head.load(Relaxed) {
             this.timer = None;
-            // Some clients send a spare line break after a body.
+            // Bytes that arrive outside a handler begin the next request, unless they are blank:
+            // some clients send a spare line break after a body.
             let has_begun = !this.progress.in_handler.load(Relaxed)
                 && !buffer.filled()[before..].trim_ascii_start().is_empty();
             this.progress.in_head.store(has_begun, Relaxed);
         } else if read.is_pending() {
-            let timer = (this.timer).get_or_insert_with(|| Box::pin(sleep(this.timeout)));
-            let late = |()| Err(io::Error::new(io::ErrorKind::TimedOut, "slow headers"));
-            return timer.as_mut().poll(cx).map(late);
+            let timer = this
+                .timer
+                .get_or_insert_with(|| Box::pin(sleep(this.timeout)));
+            if timer.as_mut().poll(cx).is_ready() {
+                let late = io::Error::new(io::ErrorKind::TimedOut, "slow headers");
+                return Poll::Ready(Err(late));
+            }
         }
         read
     }

@@ -18,7 +18,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::head_timer::{HeadTimer, Progress};
+use super::head_timer::{HeadTimer, RequestProgress};
 use super::http::buffers::CONNECTION_BUFFER;
 use super::http::gate::Gate;
 use super::socket::{self, Socket};
@@ -29,18 +29,26 @@ use super::tls::Tls;
 const SURPLUS: usize = 64;
 const SURPLUS_HEADER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// File descriptors that are kept for the store, or half of them all if that is less.
+/// This many file descriptors are kept for the store, or half of the limit if that is less.
 const STORE_FILES: u64 = 1024;
 
-/// Raises the limit on open files as far as allowed, and says how many of `wanted` connections it
-/// has room for. Clients must never take the descriptors that a commit needs.
+/// How many connections may wait in the system's queue.
+const BACKLOG: u32 = 4096;
+
+/// The pause after a failure to accept, such as for lack of file descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Raises the limit on open files as far as allowed, and says how many of `wanted` connections
+/// fit within it. Clients must never take the descriptors that a commit needs.
 pub fn connections_that_fit(wanted: u64) -> u64 {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum.or(Some(wanted + SURPLUS as u64 + STORE_FILES));
-    // Where this is refused, the present limit stands.
+    // If the system refuses, the present limit stands.
     let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+
     let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let spare = files - STORE_FILES.min(files / 2);
+    // A low `ulimit -n` can leave fewer than `SURPLUS`.
     wanted.min(spare.saturating_sub(SURPLUS as u64)).max(1)
 }
 
@@ -57,7 +65,7 @@ impl Listener {
         };
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
-        let tcp = socket.listen(4096)?;
+        let tcp = socket.listen(BACKLOG)?;
         Ok(Self { tcp, tls })
     }
 
@@ -73,12 +81,12 @@ impl Listener {
             () = self.accept(gate, &stopping) => {}
             () = stop => {}
         }
+
+        // Close the port first, so that new clients are refused while the others finish.
         drop(self);
         stopping.send_replace(());
-        if timeout(gate.app.options.shutdown_timeout, stopping.closed())
-            .await
-            .is_err()
-        {
+        let drained = timeout(gate.app.options.shutdown_timeout, stopping.closed()).await;
+        if drained.is_err() {
             let connections = stopping.receiver_count();
             tracing::warn!(
                 connections,
@@ -87,22 +95,25 @@ impl Listener {
         }
     }
 
+    /// Starts a task for each connection, for ever.
     async fn accept(&self, gate: &Arc<Gate>, stopping: &watch::Sender<()>) {
         let cap = gate.app.options.max_connections as usize;
-        let (within_cap, sockets) = (
-            Arc::new(Semaphore::new(cap)),
-            Arc::new(Semaphore::new(cap + SURPLUS)),
-        );
-        while let Ok(descriptor) = sockets.clone().acquire_owned().await {
+        // Every socket holds a descriptor until it is closed. A connection that gets no permit from
+        // `within_cap` as well is surplus.
+        let descriptors = Arc::new(Semaphore::new(cap + SURPLUS));
+        let within_cap = Arc::new(Semaphore::new(cap));
+
+        while let Ok(descriptor) = descriptors.clone().acquire_owned().await {
             let stream = match self.tcp.accept().await {
                 Ok((stream, _)) => stream,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a connection");
-                    sleep(Duration::from_millis(100)).await;
+                    sleep(ACCEPT_PAUSE).await;
                     continue;
                 }
             };
+
             let permit = within_cap.clone().try_acquire_owned().ok();
             let connection = ClientConnection {
                 gate: gate.clone(),
@@ -112,6 +123,7 @@ impl Listener {
             let tls = self.tls.as_deref().map(Tls::acceptor);
             tokio::spawn(async move {
                 let stream = connection.run(stream, tls).await;
+                // Closing can take seconds, in which the socket no longer counts against the cap.
                 drop(permit);
                 socket::close(stream).await;
                 drop(descriptor);
@@ -122,23 +134,27 @@ impl Listener {
 
 struct ClientConnection {
     gate: Arc<Gate>,
+    /// Whether the connection is past the cap.
     surplus: bool,
-    /// Shutdown waits until each of these is dropped.
+    /// Signals the shutdown, which then waits until every connection has dropped its receiver.
     stopping: watch::Receiver<()>,
 }
 
 impl ClientConnection {
+    /// Answers the connection's requests, and returns its socket for closing.
     async fn run(mut self, stream: TcpStream, tls: Option<TlsAcceptor>) -> Socket {
         let mut socket = socket::open(stream, self.gate.app.options.write_timeout);
         self.gate.app.metrics.connections.fetch_add(1, Relaxed);
         let ended = match tls {
             None => self.answer(&mut socket).await,
+            // The box keeps the large TLS state out of the tasks of plain connections.
             Some(tls) => Box::pin(self.answer_with_tls(&mut socket, tls)).await,
         };
         if let Err(error) = ended {
             tracing::debug!(%error, "a connection ended early");
         }
-        self.gate.app.metrics.connections.fetch_sub(1, Relaxed);
+        let were_open = self.gate.app.metrics.connections.fetch_sub(1, Relaxed);
+        debug_assert!(were_open > 0, "a connection is counted until it ends");
         socket
     }
 
@@ -160,8 +176,9 @@ impl ClientConnection {
     }
 
     async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
-        let (gate, surplus) = (&*self.gate, self.surplus);
-        let progress = &Progress::new();
+        let gate = &*self.gate;
+        let surplus = self.surplus;
+        let progress = &RequestProgress::new();
         let service = service_fn(|request| {
             progress.head_ended();
             async move {
@@ -170,16 +187,18 @@ impl ClientConnection {
                 Ok::<_, Infallible>(response)
             }
         });
+
         let stream = HeadTimer::new(stream, progress, self.header_timeout());
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(gate.app.options.idle_timeout.max(self.header_timeout()))
             .max_buf_size(CONNECTION_BUFFER)
             .keep_alive(!surplus)
-            // A handler then outlives a client that vanishes, and so holds its part of the budget
-            // for as long as the engine holds its keys.
+            // With half-close, hyper does not cancel the handler of a client that vanishes. The
+            // request thus keeps its memory permit for as long as the engine holds its keys.
             .half_close(true)
             .serve_connection(TokioIo::new(stream), service);
+
         let mut connection = pin!(connection);
         tokio::select! {
             biased;

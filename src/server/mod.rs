@@ -1,4 +1,8 @@
-//! The server: connections, HTTP and the status page.
+//! The server. It calls the service, never an engine.
+//!
+//! The files here handle connections: `listener` accepts them and runs a task for each, over
+//! `socket`, `tls` and `head_timer`. `http` answers their requests, and `status` is the status
+//! page.
 
 mod head_timer;
 mod http;

@@ -8,19 +8,24 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 
-/// A closing socket waits this long for each further piece from its client, and this long in all.
+/// How long a closing socket waits for each further piece from its client.
 const LINGER_GAP: Duration = Duration::from_millis(500);
+/// How long a closing socket waits in all.
 const LINGER: Duration = Duration::from_secs(5);
 
+const DISCARD_BUFFER_BYTES: usize = 16 << 10;
+
+/// The most unsent bytes that the kernel buffers for one socket.
 #[cfg(target_os = "linux")]
 const UNSENT_BYTES: u32 = 64 << 10;
 
 pub type Socket = Pin<Box<TimeoutWriter<TcpStream>>>;
 
 pub fn open(stream: TcpStream, write_timeout: Duration) -> Socket {
-    // It fails only on a connection that is already gone, which the first read reports.
+    // Setting an option fails only if the connection is already gone, which the first read reports.
     let _ = stream.set_nodelay(true);
-    // The system's buffers count against a container, and would take megabytes of an unread answer.
+    // The kernel's buffers count against a container's memory, and would otherwise take megabytes
+    // of an unread answer.
     #[cfg(target_os = "linux")]
     let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
     let mut socket = TimeoutWriter::new(stream);
@@ -32,8 +37,13 @@ pub fn open(stream: TcpStream, write_timeout: Duration) -> Socket {
 /// connection, and the client would see that instead of the answer that says why.
 pub async fn close(mut socket: Socket) {
     let _ = socket.shutdown().await;
-    let mut waste = vec![0; 16 << 10];
-    let discard =
-        async { while let Ok(Ok(1..)) = timeout(LINGER_GAP, socket.read(&mut waste)).await {} };
+    let mut waste = vec![0; DISCARD_BUFFER_BYTES];
+    let discard = async {
+        while let Ok(Ok(read)) = timeout(LINGER_GAP, socket.read(&mut waste)).await {
+            if read == 0 {
+                break;
+            }
+        }
+    };
     let _ = timeout(LINGER, discard).await;
 }

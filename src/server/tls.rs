@@ -11,7 +11,7 @@ use tokio_rustls::rustls::sign::SingleCertAndKey;
 use crate::Result;
 use crate::util::{Identity, tls_provider};
 
-/// The server's certificate. Each connection takes the one that was read last.
+/// The server's certificate. A new connection uses the one that was loaded last.
 pub struct Tls {
     cert: PathBuf,
     key: PathBuf,
@@ -21,15 +21,15 @@ pub struct Tls {
 impl Tls {
     pub fn read(cert: &Path, key: &Path) -> Result<Self> {
         Ok(Self {
-            acceptor: acceptor(cert, key)?.into(),
+            acceptor: RwLock::new(load_acceptor(cert, key)?),
             cert: cert.into(),
             key: key.into(),
         })
     }
 
-    /// If the files cannot be used, the present certificate stays.
+    /// Reads the files again. If they cannot be used, the present certificate stays.
     pub fn reload(&self) -> Result<()> {
-        *self.acceptor.write() = acceptor(&self.cert, &self.key)?;
+        *self.acceptor.write() = load_acceptor(&self.cert, &self.key)?;
         Ok(())
     }
 
@@ -38,7 +38,7 @@ impl Tls {
     }
 }
 
-fn acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor> {
+fn load_acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor> {
     let identity = SingleCertAndKey::from(Identity::read("tls", cert, key)?.pair);
     let mut config = ServerConfig::builder_with_provider(tls_provider())
         .with_safe_default_protocol_versions()

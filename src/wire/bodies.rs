@@ -16,7 +16,7 @@ use crate::engine::{Entry, SetAsidePage};
 use crate::model::{Holder, HostCount, KeyKind, KeyState, Rejected, SetInfo, UnfinishedKey};
 use crate::util::{END_OF_TIME, Millis, Span};
 
-/// The name of the field that holds the answer to a request with keys.
+/// The names of the fields in the answers to requests with keys.
 pub mod field {
     pub const NEW: &str = "new";
     pub const CHANGED: &str = "changed";
@@ -61,18 +61,20 @@ pub struct KeysToSend<'a> {
     pub retry_after: Option<Span>,
 }
 
-/// Fields and their values, with `rejected` beside them if any key was.
-pub struct KeysAnswer<'a, T>(pub &'a [(&'static str, T)], pub &'a [Rejected]);
+/// The answer to a request with keys: these fields, and `rejected` too if any key was rejected.
+pub struct KeysAnswer<'a, T> {
+    pub fields: &'a [(&'static str, T)],
+    pub rejected: &'a [Rejected],
+}
 
 impl<T: Serialize> Serialize for KeysAnswer<'_, T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self(fields, rejected) = self;
         let mut object = serializer.serialize_map(None)?;
-        for (name, value) in *fields {
+        for (name, value) in self.fields {
             object.serialize_entry(name, value)?;
         }
-        if !rejected.is_empty() {
-            object.serialize_entry(field::REJECTED, rejected)?;
+        if !self.rejected.is_empty() {
+            object.serialize_entry(field::REJECTED, self.rejected)?;
         }
         object.end()
     }
@@ -159,10 +161,13 @@ impl Serialize for Cursor {
 
 impl<'de> Deserialize<'de> for Cursor {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let bytes = BASE64_URL_SAFE_NO_PAD.decode(String::deserialize(deserializer)?);
-        bytes
-            .map(Self)
-            .map_err(|_| de::Error::custom("it is not one that a page of this list gave"))
+        let text = String::deserialize(deserializer)?;
+        match BASE64_URL_SAFE_NO_PAD.decode(text) {
+            Ok(bytes) => Ok(Self(bytes)),
+            Err(_) => Err(de::Error::custom(
+                "it is not one that a page of this list gave",
+            )),
+        }
     }
 }
 
@@ -274,7 +279,7 @@ fn payload(text: &Option<Box<str>>) -> Option<&RawValue> {
     serde_json::from_str(text.as_deref()?).ok()
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Default, Serialize, ToSchema)]
 #[schema(as = Entry)]
 pub struct EntryView<'a> {
     #[schema(format = DateTime)]
@@ -311,30 +316,35 @@ pub struct EntryView<'a> {
 
 impl<'a> From<&'a Entry> for EntryView<'a> {
     fn from(entry: &'a Entry) -> Self {
+        let row = &entry.row;
         let unfinished = entry.unfinished.as_ref();
-        let state = unfinished.map(|key| match key.holder {
+        let expiry = row.expiry(unfinished.map(|key| (key.holder, key.turn)));
+        let mut view = Self {
+            first_seen: rfc3339(row.first_seen),
+            expires_at: expiry.or(row.expires_at).map(rfc3339),
+            version: row.version.as_deref(),
+            changed_at: row.changed_at.map(rfc3339),
+            ..Self::default()
+        };
+        let Some(key) = unfinished else {
+            return view;
+        };
+
+        view.state = Some(match key.holder {
             _ if entry.reclaimable => "reclaimable",
             Holder::SetAside => "set_aside",
             Holder::Delayed => "waiting",
             Holder::Lease(_) | Holder::Queue(_) => "unfinished",
         });
-        let expiry = entry
-            .row
-            .expiry(unfinished.map(|key| (key.holder, key.turn)));
-        let lease = unfinished.and_then(|key| key.holder.lease().or(key.last_lease));
-        let waiting = unfinished.filter(|key| key.holder == Holder::Delayed && !entry.reclaimable);
-        Self {
-            first_seen: rfc3339(entry.row.first_seen),
-            expires_at: expiry.or(entry.row.expires_at).map(rfc3339),
-            lease: lease.map(|id| id.to_string()),
-            version: entry.row.version.as_deref(),
-            changed_at: entry.row.changed_at.map(rfc3339),
-            state,
-            reclaimable_at: waiting.map(|key| rfc3339(key.turn)),
-            reason: unfinished.and_then(|key| key.reason.as_deref()),
-            attempts: unfinished.map(|key| key.attempts),
-            payload: unfinished.and_then(|key| payload(&key.payload)),
+        if key.holder == Holder::Delayed && !entry.reclaimable {
+            view.reclaimable_at = Some(rfc3339(key.turn));
         }
+        let lease = key.holder.lease().or(key.last_lease);
+        view.lease = lease.map(|id| id.to_string());
+        view.reason = key.reason.as_deref();
+        view.attempts = Some(key.attempts);
+        view.payload = payload(&key.payload);
+        view
     }
 }
 

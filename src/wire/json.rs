@@ -16,7 +16,7 @@ const MAX_SETTINGS_BYTES: usize = 128 << 10;
 #[derive(Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
-/// A body's text, if it is UTF-8 and starts like a JSON object.
+/// A body's text without any byte order mark, if it is UTF-8 and starts like a JSON object.
 pub fn object_text(body: &[u8]) -> Result<&str, Problem> {
     let text = str::from_utf8(body).map_err(|error| {
         Code::Malformed.because(format!(
@@ -32,11 +32,14 @@ pub fn object_text(body: &[u8]) -> Result<&str, Problem> {
     Ok(text)
 }
 
+/// The problem for an error that arose while `field` was being read.
 pub fn bad_json(field: Option<&str>, error: &serde_json::Error) -> Problem {
-    match (error.is_data(), field) {
-        (false, _) => Code::Malformed.because(format!("the body is not valid JSON: {error}")),
-        (true, Some(field)) => Code::Invalid.because(format!("`{field}`: {error}")),
-        (true, None) => Code::Invalid.because(error.to_string()),
+    if !error.is_data() {
+        return Code::Malformed.because(format!("the body is not valid JSON: {error}"));
+    }
+    match field {
+        Some(field) => Code::Invalid.because(format!("`{field}`: {error}")),
+        None => Code::Invalid.because(error.to_string()),
     }
 }
 
@@ -44,17 +47,17 @@ pub fn write(out: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) {
     serde_json::to_writer(out, value).expect("answers have text keys, and memory takes any write");
 }
 
-/// A body that holds no keys. An empty one stands for `{}`.
+/// Reads a body that holds no keys. An empty body stands for `{}`.
 pub fn settings<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
     if body.len() > MAX_SETTINGS_BYTES {
         return Err(Code::TooLarge.because(format!(
             "this path takes a few settings, in a body of at most {MAX_SETTINGS_BYTES} bytes"
         )));
     }
-    read(match body.trim_ascii() {
-        b"" => "{}",
-        _ => object_text(body)?,
-    })
+    if body.trim_ascii().is_empty() {
+        return read("{}");
+    }
+    read(object_text(body)?)
 }
 
 /// The body of `PUT /sets/{name}`.
@@ -104,16 +107,27 @@ pub fn read<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Problem> {
     Ok(value)
 }
 
-/// The most elements that a field of this object has, and at least 1. It checks nothing.
+/// The most elements that any field of this object has, and at least 1. The text need not be valid
+/// JSON: nothing is checked.
 pub fn longest_list(object: &[u8]) -> usize {
-    let (mut depth, mut length, mut longest) = (0usize, 1, 1);
-    let (mut bytes, mut in_string) = (object.iter(), false);
+    let mut longest = 1;
+    // The number of elements so far in the field that is being read.
+    let mut length = 1;
+    // The object's fields are at depth 1, and their elements at depth 2.
+    let mut depth = 0usize;
+    let mut in_string = false;
+
+    let mut bytes = object.iter();
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => in_string = !in_string,
-            b'\\' => _ = bytes.next(),
+            b'\\' => {
+                // Skip the escaped byte, which may be a quote.
+                bytes.next();
+            }
             _ if in_string => {}
             b'[' | b'{' => depth += 1,
+            // A client can send more closing brackets than opening ones.
             b']' | b'}' => depth = depth.saturating_sub(1),
             b',' if depth == 1 => length = 1,
             b',' if depth == 2 => {

@@ -8,10 +8,11 @@ use serde_json::value::RawValue;
 
 use crate::model::{KeyKind, integer};
 
-/// A line of this length has room for the longest key with every byte escaped.
+/// The limit on a line of keys. The longest key fits in it with every byte escaped.
 pub const MAX_LINE_BYTES: usize = 1 << 20;
 
-/// A key in its stored form. Under `KeyKind::Bytes` that is also a key as sent, and as read.
+/// A key in its stored form, with the kind that says how to write it. Use `KeyKind::Bytes` for a
+/// key as its caller spelled it. Deserialising always gives that kind.
 pub struct JsonKey<'a>(pub KeyKind, pub Cow<'a, [u8]>);
 
 #[derive(Serialize, Deserialize)]
@@ -23,7 +24,9 @@ struct Hex<'a> {
 impl Serialize for JsonKey<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Self(kind, key) = self;
-        if let (KeyKind::Integer, Some(number)) = (kind, integer::from_stored(key)) {
+        if *kind == KeyKind::Integer
+            && let Some(number) = integer::from_stored(key)
+        {
             return serializer.serialize_u64(number);
         }
         if let Ok(text) = str::from_utf8(key) {
@@ -45,9 +48,13 @@ impl<'de: 'a, 'a> Deserialize<'de> for JsonKey<'a> {
 /// The key that a value stands for. A number gives its digits, so none is ever rounded.
 pub fn read_key(value: &[u8]) -> Result<Cow<'_, [u8]>, &'static str> {
     let key = match value.first() {
-        Some(b'"') => (serde_json::from_slice(value).ok()).map(|s: String| s.into_bytes().into()),
+        Some(b'"') => match serde_json::from_slice::<String>(value) {
+            Ok(text) => Some(Cow::Owned(text.into_bytes())),
+            Err(_) => None,
+        },
         Some(b'{') => from_hex(value).map(Cow::Owned),
-        _ => (value.iter().all(u8::is_ascii_digit)).then_some(value.into()),
+        _ if value.iter().all(u8::is_ascii_digit) => Some(Cow::Borrowed(value)),
+        _ => None,
     };
     match key {
         Some(key) if key.is_empty() => Err("the key is empty"),
@@ -59,9 +66,17 @@ pub fn read_key(value: &[u8]) -> Result<Cow<'_, [u8]>, &'static str> {
 /// Reads a key that is written as `{"hex": "..."}`.
 pub fn from_hex(json: &[u8]) -> Option<Vec<u8>> {
     let Hex { hex } = serde_json::from_slice(json).ok()?;
-    let digit = |byte: u8| char::from(byte).to_digit(16);
-    let byte = |pair: &[u8]| Some((digit(pair[0])? * 16 + digit(*pair.get(1)?)?) as u8);
-    hex.as_bytes().chunks(2).map(byte).collect()
+    hex.as_bytes().chunks(2).map(hex_byte).collect()
+}
+
+/// Returns `None` unless `pair` is two hexadecimal digits.
+fn hex_byte(pair: &[u8]) -> Option<u8> {
+    let &[high, low] = pair else {
+        return None;
+    };
+    let high = char::from(high).to_digit(16)?;
+    let low = char::from(low).to_digit(16)?;
+    Some((high * 16 + low) as u8)
 }
 
 #[cfg(test)]

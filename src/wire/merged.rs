@@ -17,7 +17,7 @@ pub const MAX_CLAIMS: usize = 64;
 #[serde(deny_unknown_fields)]
 struct Merged<'a> {
     #[serde(borrow)]
-    claims: Vec<Claim<'a>>,
+    claims: Vec<MergedClaim<'a>>,
 }
 
 #[derive(Deserialize)]
@@ -25,13 +25,13 @@ struct Merged<'a> {
     deny_unknown_fields,
     expecting = "an object with `idempotency_key` and `body`"
 )]
-struct Claim<'a> {
+struct MergedClaim<'a> {
     idempotency_key: String,
     #[serde(borrow)]
     body: &'a RawValue,
 }
 
-/// Each claim's body and idempotency key.
+/// Returns each claim's body and idempotency key. The bodies share the memory of `body`.
 pub fn split(body: &Bytes) -> Result<Vec<(KeysBody, String)>, Problem> {
     let too_large = || {
         Code::TooLarge.because(format!(
@@ -46,11 +46,12 @@ pub fn split(body: &Bytes) -> Result<Vec<(KeysBody, String)>, Problem> {
     if claims.len() > MAX_CLAIMS {
         return Err(too_large());
     }
-    let mut sources: Vec<(KeysBody, String)> = Vec::with_capacity(claims.len());
+
+    let mut sources = Vec::with_capacity(claims.len());
     for (at, claim) in claims.into_iter().enumerate() {
-        let (key, text) = (claim.idempotency_key, claim.body.get());
+        let text = claim.body.get();
         let invalid = |fault| Code::Invalid.because(format!("`claims[{at}]`: {fault}"));
-        if !fits_the_header(&key) {
+        if !fits_the_header(&claim.idempotency_key) {
             return Err(invalid(
                 "`idempotency_key` must be one line of ASCII text, with no space at an end",
             ));
@@ -60,7 +61,11 @@ pub fn split(body: &Bytes) -> Result<Vec<(KeysBody, String)>, Problem> {
                 r#"`body` must be an object, such as {"keys": ["a"]}"#,
             ));
         }
-        sources.push((KeysBody(Shape::Claim, body.slice_ref(text.as_bytes())), key));
+        let keys = KeysBody {
+            shape: Shape::Claim,
+            bytes: body.slice_ref(text.as_bytes()),
+        };
+        sources.push((keys, claim.idempotency_key));
     }
     Ok(sources)
 }

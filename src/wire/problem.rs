@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
-/// A detail may quote the request, which can be megabytes long.
+/// A longer detail loses its middle. It may quote the request, which can be megabytes long.
 const MAX_DETAIL_BYTES: usize = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -58,6 +58,7 @@ impl Code {
         }
     }
 
+    /// A problem with this code, its usual status and this detail.
     #[cold]
     pub fn because(self, detail: impl Into<String>) -> Problem {
         let mut detail = detail.into();
@@ -66,25 +67,31 @@ impl Code {
             let tail = detail.floor_char_boundary(detail.len() - MAX_DETAIL_BYTES / 2);
             detail = format!("{}...{}", &detail[..head], &detail[tail..]);
         }
+
+        let status = self.status();
         Problem {
             r#type: "about:blank".into(),
-            title: "".into(),
-            status: 0,
+            title: title(status),
+            status: status.as_u16(),
             detail,
             code: self,
         }
-        .with_status(self.status())
     }
 }
 
 impl Problem {
+    /// Replaces the status that the code usually has.
     pub fn with_status(self, status: StatusCode) -> Self {
         Self {
-            title: status.canonical_reason().unwrap_or_default().into(),
+            title: title(status),
             status: status.as_u16(),
             ..self
         }
     }
+}
+
+fn title(status: StatusCode) -> Cow<'static, str> {
+    status.canonical_reason().unwrap_or_default().into()
 }
 
 impl From<Error> for Problem {

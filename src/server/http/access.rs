@@ -1,4 +1,4 @@
-//! Who may ask: bearer tokens, and the guards that keep web pages out.
+//! Authentication: bearer tokens, and the checks that keep other sites' web pages out.
 
 use std::net::Ipv4Addr;
 
@@ -31,19 +31,26 @@ impl Credentials {
             return Err(Code::Unauthorized
                 .because("this server needs a token: send `Authorization: Bearer <token>`"));
         };
-        let is_among =
-            |tokens: &[String]| (tokens.iter()).any(|token| token.as_bytes().ct_eq(sent).into());
-        match (is_among(&self.admin), is_among(&self.worker)) {
-            (true, _) => Ok(Role::Admin),
-            (_, true) => Ok(Role::Worker),
-            _ => Err(Code::Unauthorized
-                .because("the token is wrong: send the server's worker token or admin token")),
+        let is_among = |tokens: &[String]| {
+            tokens
+                .iter()
+                .any(|token| token.as_bytes().ct_eq(sent).into())
+        };
+        let is_admin = is_among(&self.admin);
+        let is_worker = is_among(&self.worker);
+        if is_admin {
+            Ok(Role::Admin)
+        } else if is_worker {
+            Ok(Role::Worker)
+        } else {
+            Err(Code::Unauthorized
+                .because("the token is wrong: send the server's worker token or admin token"))
         }
     }
 }
 
 pub struct Access {
-    /// A reload replaces them.
+    /// SIGHUP replaces the tokens while the server runs.
     pub credentials: RwLock<Credentials>,
     /// The dotted names that a server with no tokens answers to.
     pub hosts: Vec<String>,
@@ -52,7 +59,7 @@ pub struct Access {
 }
 
 impl Access {
-    /// What every request must pass before its body is read. An `open` route needs no token.
+    /// Finds the caller's role, before the request's body is read. An `open` route needs no token.
     pub fn authenticate(&self, open: bool, headers: &HeaderMap) -> Result<Role, Problem> {
         let host = headers.get(header::HOST).map(|host| host.as_bytes());
         let host = host.unwrap_or_default();
@@ -62,8 +69,10 @@ impl Access {
                  own address behind a proxy, list it in `allowed_origins`",
             ));
         }
+
         let credentials = self.credentials.read();
-        // A hostile page can point its own name at this address, and then it has our origin.
+        // DNS rebinding: a hostile page can point its own name at this address, and so pass the
+        // check on its origin.
         if !credentials.any() && !self.answers_to(host) {
             return Err(Code::Forbidden.because(
                 "the Host header is a name that this server does not answer to: list it in \
@@ -76,6 +85,7 @@ impl Access {
         credentials.role(headers)
     }
 
+    /// Whether a browser sent the request for a page of an origin that is not allowed.
     fn is_foreign(&self, open: bool, headers: &HeaderMap, host: &[u8]) -> bool {
         let Some(origin) = headers.get(header::ORIGIN) else {
             // A page's images and links carry no Origin, and could start an export or a backup.
@@ -83,27 +93,36 @@ impl Access {
             return site.is_some_and(|site| site == "cross-site" || site == "same-site") && !open;
         };
         let origin = origin.to_str().unwrap_or_default();
-        let authority = (origin.strip_prefix("http://")).or(origin.strip_prefix("https://"));
-        let own = authority.is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(host));
-        !own && !self.origins.iter().any(|allowed| allowed == origin)
+        let authority = origin
+            .strip_prefix("http://")
+            .or(origin.strip_prefix("https://"));
+        let is_own = authority.is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(host));
+        !is_own && !self.origins.iter().any(|allowed| allowed == origin)
     }
 
-    /// Nobody can register an address or a name without a dot.
+    /// Whether a server with no tokens accepts this Host header. An IP address or a name without a
+    /// dot is always safe, since no attacker can register one.
     fn answers_to(&self, host: &[u8]) -> bool {
         let Ok(host) = str::from_utf8(host) else {
             return false;
         };
-        // Of an IPv6 address, this leaves the bracket and the first group, which have no dot.
+        // Cutting the port off an IPv6 address leaves the bracket and the first group, with no dot.
         let name = host.split_once(':').map_or(host, |(name, _port)| name);
-        let bare = name.trim_end_matches('.');
-        !name.contains('.')
-            || name.parse::<Ipv4Addr>().is_ok()
-            || (self.hosts.iter()).any(|host| host.trim_end_matches('.').eq_ignore_ascii_case(bare))
+        if !name.contains('.') || name.parse::<Ipv4Addr>().is_ok() {
+            return true;
+        }
+        let name = name.trim_end_matches('.');
+        self.hosts
+            .iter()
+            .any(|allowed| allowed.trim_end_matches('.').eq_ignore_ascii_case(name))
     }
 }
 
 fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
     let value = headers.get(header::AUTHORIZATION)?.as_bytes();
     let (scheme, token) = value.split_at_checked("Bearer ".len())?;
-    (scheme.eq_ignore_ascii_case(b"Bearer ")).then(|| token.trim_ascii())
+    if !scheme.eq_ignore_ascii_case(b"Bearer ") {
+        return None;
+    }
+    Some(token.trim_ascii())
 }

@@ -1,4 +1,4 @@
-//! What all requests share.
+//! The state that all requests share.
 
 use std::time::Duration;
 
@@ -24,5 +24,6 @@ pub struct App {
     pub options: ServerOptions,
     pub access: Access,
     pub metrics: Metrics,
+    /// The OpenAPI document, rendered once at the start.
     pub openapi: Bytes,
 }

@@ -6,13 +6,20 @@ use bytes::Bytes;
 /// The size of a connection's own buffer. A body or an answer that fits in it is not charged.
 pub const CONNECTION_BUFFER: usize = 32 << 10;
 
-/// Bytes that keep their charge until their last copy is dropped.
+/// Wraps `bytes` so that their `charge` to the memory budget is held until the last clone of them
+/// is dropped.
 pub fn charged(bytes: Vec<u8>, charge: impl Send + 'static) -> Bytes {
-    struct Charged<C>(Vec<u8>, C);
+    struct Charged<C> {
+        bytes: Vec<u8>,
+        _charge: C,
+    }
     impl<C> AsRef<[u8]> for Charged<C> {
         fn as_ref(&self) -> &[u8] {
-            &self.0
+            &self.bytes
         }
     }
-    Bytes::from_owner(Charged(bytes, charge))
+    Bytes::from_owner(Charged {
+        bytes,
+        _charge: charge,
+    })
 }

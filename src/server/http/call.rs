@@ -21,7 +21,7 @@ pub struct Call<'a> {
     pub path: PathParams<'a>,
 }
 
-/// The variable parts of a path.
+/// The variable parts of a path. `set` is `default` if the path names none, and `lease` is empty.
 #[derive(Clone, Copy)]
 pub struct PathParams<'a> {
     pub set: &'a str,
@@ -35,13 +35,17 @@ impl<'a> Call<'a> {
 
     /// Takes the body, so that its memory is freed as soon as its keys have been read.
     pub fn keys(&mut self, shape: Shape) -> KeysBody {
-        KeysBody(shape, std::mem::take(&mut self.body))
+        KeysBody {
+            shape,
+            bytes: std::mem::take(&mut self.body),
+        }
     }
 
     pub fn idempotency_key(&self) -> Result<Option<&'a [u8]>, Problem> {
         let header = self.head.headers.get(IDEMPOTENCY_KEY);
         match header.map(|key| key.as_bytes()) {
-            // Every client with an unset variable would pass for the same request.
+            // An empty key usually comes from an unset variable. All clients with that mistake
+            // would look like retries of each other.
             Some(b"" | b"\"\"") => Err(Code::Malformed.because(
                 "`Idempotency-Key` is empty: send fresh random text, or leave the header out",
             )),
@@ -56,7 +60,8 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Refuses fields that would be ignored, as their sender expects something else to happen.
+    /// Refuses a body with fields, on a route that would ignore them: their sender expects
+    /// something else to happen. `instead` tells the sender what to do.
     pub fn no_fields(&self, instead: &str) -> Result<(), Problem> {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields)]

@@ -3,13 +3,14 @@
 use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
 use futures_util::TryStreamExt;
 
 use super::call::Call;
 use super::respond;
 use crate::Error;
 use crate::engine::Put;
-use crate::model::{Ending, LeaseId, check_name};
+use crate::model::{Ending, KeyKind, LeaseId, check_name};
 use crate::server::status;
 use crate::util::Span;
 use crate::wire::bodies::{
@@ -26,7 +27,8 @@ use crate::wire::{json, merged};
 pub type Reply = Result<Response, Problem>;
 
 pub async fn check_and_add(mut call: Call<'_>) -> Reply {
-    let (set, keys) = (call.set().await?, call.keys(Shape::Claim));
+    let set = call.set().await?;
+    let keys = call.keys(Shape::Claim);
     let new = set.claim(keys, call.idempotency_key()?).await?;
     Ok(respond::verdicts(new))
 }
@@ -38,55 +40,64 @@ pub async fn check_and_add_merged(call: Call<'_>) -> Reply {
 }
 
 pub async fn add(mut call: Call<'_>) -> Reply {
-    let (set, keys) = (call.set().await?, call.keys(Shape::Claim));
+    let set = call.set().await?;
+    let keys = call.keys(Shape::Claim);
     let added = set.add(keys, call.idempotency_key()?).await?;
     Ok(respond::count(field::ADDED, added))
 }
 
 pub async fn check(mut call: Call<'_>) -> Reply {
     let CheckQuery { confirm } = call.query()?;
-    let (set, keys) = (call.set().await?, call.keys(Shape::Keys));
-    Ok(match confirm {
-        Some(false) => respond::per_key(field::MAYBE, set.maybe(keys).await?),
-        _ => respond::per_key(field::PRESENT, set.check(keys).await?),
-    })
+    let set = call.set().await?;
+    let keys = call.keys(Shape::Keys);
+    if confirm == Some(false) {
+        Ok(respond::per_key(field::MAYBE, set.maybe(keys).await?))
+    } else {
+        Ok(respond::per_key(field::PRESENT, set.check(keys).await?))
+    }
 }
 
 pub async fn lookup(mut call: Call<'_>) -> Reply {
-    let (set, keys) = (call.set().await?, call.keys(Shape::Keys));
+    let set = call.set().await?;
+    let keys = call.keys(Shape::Keys);
     Ok(respond::per_key(field::ENTRIES, set.lookup(keys).await?))
 }
 
 pub async fn remove(mut call: Call<'_>) -> Reply {
-    let (set, keys) = (call.set().await?, call.keys(Shape::Removal));
+    let set = call.set().await?;
+    let keys = call.keys(Shape::Removal);
     Ok(respond::count(field::REMOVED, set.remove(keys).await?))
 }
 
 pub async fn ack(mut call: Call<'_>) -> Reply {
-    let (set, keys) = (call.set().await?, call.keys(Shape::Ack));
+    let set = call.set().await?;
+    let keys = call.keys(Shape::Ack);
     Ok(respond::count(field::ACKED, set.ack(keys).await?))
 }
 
 pub async fn fail(mut call: Call<'_>) -> Reply {
-    let (set, keys) = (call.set().await?, call.keys(Shape::Failure));
+    let set = call.set().await?;
+    let keys = call.keys(Shape::Failure);
     Ok(respond::count(field::FAILED, set.fail(keys).await?))
 }
 
 pub async fn requeue(mut call: Call<'_>) -> Reply {
-    let (set, keys) = (call.set().await?, call.keys(Shape::Requeue));
+    let set = call.set().await?;
+    let keys = call.keys(Shape::Requeue);
     Ok(respond::count(field::REQUEUED, set.requeue(keys).await?))
 }
 
 pub async fn open_lease(call: Call<'_>) -> Reply {
     let set = call.set().await?;
     let NewLease { ttl } = json::settings(&call.body)?;
-    let lease = set.open_lease(ttl.map(|ttl| ttl.0)).await?.to_string();
+    let lease = set.open_lease(ttl.map(|Span(ttl)| ttl)).await?.to_string();
     Ok(Json(Opened { lease }).into_response())
 }
 
 pub async fn renew_lease(call: Call<'_>) -> Reply {
     let set = call.set().await?;
     call.no_fields("a lease keeps the `ttl` that it was opened with")?;
+    // The lease is the resource in this path, so a lapsed one is a 404 and not the usual 409.
     let gone = |error| match error {
         Error::LeaseLapsed => Problem::from(error).with_status(StatusCode::NOT_FOUND),
         _ => error.into(),
@@ -104,6 +115,7 @@ pub async fn release_lease(call: Call<'_>) -> Reply {
         ReleaseQuery { lapse: Some(true) } => Ending::Lapsed,
         _ => Ending::Released,
     };
+    // An id that cannot be parsed names no lease, which is as good as one that has ended.
     if let Ok(lease) = call.path.lease.parse() {
         set.end_lease(lease, ending).await?;
     }
@@ -117,7 +129,7 @@ pub async fn reclaim(call: Call<'_>) -> Reply {
         .reclaim(lease.parse()?, limit, call.idempotency_key()?)
         .await?;
     let list = WorkList::new(set.key_kind(), &work);
-    Ok(respond::with_permit(&list, 0, permit))
+    Ok(respond::json(&list, permit))
 }
 
 pub async fn set_aside(call: Call<'_>) -> Reply {
@@ -126,7 +138,7 @@ pub async fn set_aside(call: Call<'_>) -> Reply {
     let from = cursor.map(|cursor| cursor.0).unwrap_or_default();
     let (page, permit) = set.set_aside(from, limit).await?;
     let list = SetAsideList::new(set.key_kind(), &page);
-    Ok(respond::with_permit(&list, 0, permit))
+    Ok(respond::json(&list, permit))
 }
 
 pub async fn count(call: Call<'_>) -> Reply {
@@ -140,7 +152,7 @@ pub async fn hosts(call: Call<'_>) -> Reply {
     call.no_fields("`limit` goes in the query")?;
     let HostsQuery { limit } = call.query()?;
     let (hosts, permit) = call.set().await?.hosts(limit).await?;
-    Ok(respond::with_permit(&Hosts { hosts }, 0, permit))
+    Ok(respond::json(&Hosts { hosts }, permit))
 }
 
 pub async fn export(call: Call<'_>) -> Reply {
@@ -149,18 +161,19 @@ pub async fn export(call: Call<'_>) -> Reply {
     let set = call.set().await?;
     call.check_can_stream()?;
     let kind = set.key_kind();
-    let lines = set
-        .export(prefix.as_deref(), state)
-        .await?
-        .map_ok(move |keys| {
-            let mut out = Vec::with_capacity(keys.iter().map(|key| key.len() + 3).sum());
-            for key in &keys {
-                json::write(&mut out, &JsonKey(kind, key.into()));
-                out.push(b'\n');
-            }
-            out.into()
-        });
+    let chunks = set.export(prefix.as_deref(), state).await?;
+    let lines = chunks.map_ok(move |keys| json_lines(kind, &keys));
     Ok(respond::stream("application/x-ndjson", lines))
+}
+
+fn json_lines(kind: KeyKind, keys: &[Vec<u8>]) -> Bytes {
+    let line_bytes = |key: &Vec<u8>| key.len() + "\"\"\n".len();
+    let mut out = Vec::with_capacity(keys.iter().map(line_bytes).sum());
+    for key in keys {
+        json::write(&mut out, &JsonKey(kind, key.into()));
+        out.push(b'\n');
+    }
+    out.into()
 }
 
 pub async fn backup(call: Call<'_>) -> Reply {
@@ -183,7 +196,7 @@ pub async fn rebuild(call: Call<'_>) -> Reply {
 pub async fn list_sets(call: Call<'_>) -> Reply {
     let permit = call.app.service.admit_listing().await?;
     let sets = call.app.service.sets(call.role).await?;
-    Ok(respond::with_permit(&Sets { sets }, 0, permit))
+    Ok(respond::json(&Sets { sets }, permit))
 }
 
 pub async fn get_set(call: Call<'_>) -> Reply {
@@ -231,8 +244,8 @@ pub async fn metrics(call: Call<'_>) -> Reply {
     let app = call.app;
     let permit = app.service.admit_listing().await?;
     let text = app.metrics.scrape(&app.service, call.role).await?;
-    let kind = "text/plain; version=0.0.4; charset=utf-8";
-    Ok(respond::whole(kind, text.into(), permit))
+    let content_type = "text/plain; version=0.0.4; charset=utf-8";
+    Ok(respond::whole(content_type, text.into(), permit))
 }
 
 pub async fn openapi(call: Call<'_>) -> Reply {
@@ -244,7 +257,7 @@ pub async fn overview(call: Call<'_>) -> Reply {
     let service = &call.app.service;
     let permit = service.admit_listing().await?;
     let overview = status::overview(service, call.role, call.query()?).await?;
-    Ok(respond::with_permit(&overview, 0, permit))
+    Ok(respond::json(&overview, permit))
 }
 
 pub async fn status_page(call: Call<'_>) -> Reply {

@@ -1,5 +1,5 @@
 //! Prometheus metrics. Requests are counted as they end; everything else is read at each scrape.
-//! Labels hold only set names and addresses, which are plain, and file names and words of our own.
+//! Labels hold only plain text: set names, store addresses, and our own file names and words.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -22,6 +22,7 @@ pub struct Metrics {
     errors: Family<Labels, Counter>,
     commit_seconds: Histogram,
     max_connections: u64,
+    /// The connections that are open now.
     pub connections: AtomicUsize,
 }
 
@@ -30,6 +31,7 @@ impl Metrics {
     pub fn new(commit_seconds: Histogram, max_connections: u64) -> Self {
         let metrics = Self {
             latency: Family::new_with_constructor(|| {
+                // From 100 microseconds to 13 seconds.
                 Histogram::new(exponential_buckets(0.000_1, 2.0, 18))
             }),
             errors: Family::default(),
@@ -59,6 +61,7 @@ impl Metrics {
     pub async fn scrape(&self, service: &Service, role: Role) -> Result<String> {
         let (ready, readings) = tokio::join!(service.ready(), service.monitor(role));
         let (stats, sets) = readings?;
+
         let mut registry = Registry::default();
         if let Some(bytes) = resident_memory() {
             let gauge = ConstGauge::new(bytes);
@@ -66,7 +69,10 @@ impl Metrics {
         }
         let own = registry.sub_registry_with_prefix("firstseen");
         register_server(own, self, service, &stats, ready.is_ok());
+        register_damage(own, &stats);
+        register_store_replicas(own, &stats);
         register_sets(own, &sets);
+
         let mut text = String::new();
         prometheus_text::encode(&mut text, &registry).expect("a string takes any write");
         Ok(text)
@@ -74,7 +80,8 @@ impl Metrics {
 }
 
 fn resident_memory() -> Option<u64> {
-    let (mut system, pid) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    let mut system = System::new().ok()?;
+    let pid = sysinfo::get_current_pid().ok()?;
     let memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory);
     Some(system.process(pid)?.memory())
@@ -107,23 +114,45 @@ fn register_server(
     for (name, help, value) in gauges {
         registry.register(name, help, ConstGauge::new(value));
     }
+}
+
+fn register_damage(registry: &mut Registry, stats: &EngineStats) {
     let damaged = Family::<Labels, Gauge>::default();
-    // A series with no file is always there, at zero.
+    // Create a series with no `file` label, at zero, so that the metric is there without damage.
     drop(damaged.get_or_create(&Labels::new()));
     for file in &stats.damaged_files {
         damaged.get_or_create(&vec![("file", file.clone())]).inc();
     }
-    registry.register("damaged_blocks", "Damaged blocks that have been found", damaged);
-    let [required, in_step] = [(); 2].map(|()| Family::<Labels, Gauge>::default());
-    for replicas in &stats.store_replicas {
-        let labels = vec![("primary", replicas.primary.clone())];
-        required.get_or_create(&labels).set(replicas.required.into());
-        in_step.get_or_create(&labels).set(replicas.in_step.into());
-    }
-    registry.register("store_replicas_required", "The store's replicas that an answer waits for", required);
-    registry.register("store_replicas_in_step", "The store's replicas that confirm writes", in_step);
+    registry.register(
+        "damaged_blocks",
+        "Damaged blocks that have been found",
+        damaged,
+    );
 }
 
+fn register_store_replicas(registry: &mut Registry, stats: &EngineStats) {
+    let required = Family::<Labels, Gauge>::default();
+    let in_step = Family::<Labels, Gauge>::default();
+    for replicas in &stats.store_replicas {
+        let labels = vec![("primary", replicas.primary.clone())];
+        required
+            .get_or_create(&labels)
+            .set(replicas.required.into());
+        in_step.get_or_create(&labels).set(replicas.in_step.into());
+    }
+    registry.register(
+        "store_replicas_required",
+        "The store's replicas that an answer waits for",
+        required,
+    );
+    registry.register(
+        "store_replicas_in_step",
+        "The store's replicas that confirm writes",
+        in_step,
+    );
+}
+
+/// A metric with one series for each set: its name, its help text, and how to read its value.
 type SetMetric<T> = (&'static str, &'static str, fn(&Params) -> T);
 
 #[rustfmt::skip]
@@ -155,14 +184,14 @@ fn register_sets(registry: &mut Registry, sets: &[(String, Params)]) {
     let labels = |set: &str| vec![("set", set.to_owned())];
     for (name, help, read) in SET_GAUGES {
         let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-        for (set, value) in sets
-            .iter()
-            .filter_map(|(set, params)| Some((set, read(params)?)))
-        {
-            family.get_or_create(&labels(set)).set(value);
+        for (set, params) in sets {
+            if let Some(value) = read(params) {
+                family.get_or_create(&labels(set)).set(value);
+            }
         }
         registry.register(name, help, family);
     }
+
     for (name, help, read) in SET_COUNTERS {
         let family = Family::<Labels, Counter>::default();
         for (set, params) in sets {
@@ -170,6 +199,7 @@ fn register_sets(registry: &mut Registry, sets: &[(String, Params)]) {
         }
         registry.register(name, help, family);
     }
+
     let claimed = Family::<Labels, Counter>::default();
     for (set, Params { traffic, .. }) in sets {
         for (outcome, keys) in [

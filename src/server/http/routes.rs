@@ -10,19 +10,21 @@ use crate::service::Operation::{self, *};
 
 /// The path acts on the set `default`, and on another set under `/sets/{name}`.
 pub const PER_SET: u8 = 1;
-/// It takes a query. Other paths refuse one, so that `?set=news` cannot quietly act on `default`.
+/// The route takes a query. Others refuse one, so that `?set=news` cannot quietly act on `default`.
 pub const QUERY: u8 = 2;
-/// Probes, scrapers or the status page need it, so a `GET` is served even past the connection cap.
+/// Probes, scrapers or the status page need the route, so its `GET` is served even past the
+/// connection cap.
 pub const MONITORING: u8 = 4;
 
 pub struct Route {
     pub method: Method,
     pub path: &'static str,
-    /// What logs and metrics call it. They never show the path, which is users' text.
+    /// The route's name in logs and metrics. They never show the path, which holds users' text.
     pub label: &'static str,
-    /// `None` if it needs no token.
+    /// What the caller's role must allow, or `None` if the route needs no token.
     pub operation: Option<Operation>,
     flags: u8,
+    /// The OpenAPI document's `operationId`, and the key to the route's description there.
     pub handler_name: &'static str,
     pub handler: for<'a> fn(Call<'a>) -> BoxFuture<'a, Reply>,
 }
@@ -41,7 +43,8 @@ macro_rules! routes {
     };
 }
 
-/// Rows are tried in order, so the busiest come first.
+/// The columns are method, path, handler, label, operation and flags. Rows are tried in order, so
+/// the busiest come first.
 pub static ROUTES: &[Route] = routes! {
     POST   "/check-and-add"     check_and_add "check-and-add" Some(Claim),        PER_SET;
     POST   "/check-and-add/merged" check_and_add_merged "check-and-add" Some(Claim), PER_SET;
@@ -77,45 +80,87 @@ pub static ROUTES: &[Route] = routes! {
     GET    "/status.css"        status_page   "page"          None,               MONITORING | QUERY;
 };
 
-/// A row whose path a request has, whatever its method.
+/// A row whose path matches a request's. Its method may not.
 #[derive(Clone, Copy)]
 pub struct Match<'a> {
+    /// The route's index in `ROUTES`.
     pub row: usize,
     pub route: &'static Route,
     pub params: PathParams<'a>,
 }
 
+/// The row for a request. If the method is wrong, this is the path's first row, which then decides
+/// access and labels the request.
+pub fn find<'a>(method: &Method, path: &'a str) -> Option<Match<'a>> {
+    let exact = matches(path).find(|found| found.route.takes(method));
+    exact.or_else(|| matches(path).next())
+}
+
+/// Every row with this path, in order.
 pub fn matches(path: &str) -> impl Iterator<Item = Match<'_>> {
-    let named = path.strip_prefix("/sets/");
-    let under_a_set = named.and_then(|named| Some(named.split_at(named.find('/')?)));
+    let under_a_set = UnderSet::of(path);
     ROUTES.iter().enumerate().filter_map(move |(row, route)| {
-        let (set, path) = under_a_set
-            .filter(|_| route.has(PER_SET))
-            .unwrap_or((DEFAULT_SET, path));
-        let mut params = PathParams { set, lease: "" };
-        match route.path.split_once('{') {
-            Some((before, "name}")) => params.set = segment(path, before, "")?,
-            Some((before, id)) => params.lease = segment(path, before, id.strip_prefix("id}")?)?,
-            None if path == route.path => {}
-            None => return None,
-        }
+        let params = match under_a_set {
+            Some(UnderSet { set, rest }) if route.has(PER_SET) => route.params(set, rest)?,
+            _ => route.params(DEFAULT_SET, path)?,
+        };
         Some(Match { row, route, params })
     })
 }
 
-/// The one segment that a path has between `before` and `after`. The last one cannot be empty.
+/// A path of the form `/sets/{set}{rest}`, where `rest` starts with a slash.
+#[derive(Clone, Copy)]
+struct UnderSet<'a> {
+    set: &'a str,
+    rest: &'a str,
+}
+
+impl<'a> UnderSet<'a> {
+    fn of(path: &'a str) -> Option<Self> {
+        let named = path.strip_prefix("/sets/")?;
+        let (set, rest) = named.split_at(named.find('/')?);
+        Some(Self { set, rest })
+    }
+}
+
+/// The one segment that a path has between `before` and `after`. A path's last segment cannot be
+/// empty.
 fn segment<'a>(path: &'a str, before: &str, after: &str) -> Option<&'a str> {
     let segment = path.strip_prefix(before)?.strip_suffix(after)?;
-    (!segment.contains('/') && !path.ends_with('/')).then_some(segment)
+    if segment.contains('/') || path.ends_with('/') {
+        return None;
+    }
+    Some(segment)
 }
 
 impl Route {
+    /// The variable parts of `path`, if it matches this route. A route's path has at most one
+    /// placeholder: `{name}`, which overrides `set`, or a lease's `{id}`.
+    fn params<'a>(&self, set: &'a str, path: &'a str) -> Option<PathParams<'a>> {
+        let mut params = PathParams { set, lease: "" };
+        match self.path.split_once('{') {
+            Some((before, "name}")) => params.set = segment(path, before, "")?,
+            Some((before, rest)) => {
+                let after = rest.strip_prefix("id}")?;
+                params.lease = segment(path, before, after)?;
+            }
+            None if path == self.path => {}
+            None => return None,
+        }
+        Some(params)
+    }
+
+    /// Whether the route needs no token.
+    pub fn is_open(&self) -> bool {
+        self.operation.is_none()
+    }
+
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }
 
     pub fn takes(&self, method: &Method) -> bool {
-        self.method == method || self.method == Method::GET && method == Method::HEAD
+        self.method == method || (self.method == Method::GET && method == Method::HEAD)
     }
 }
 

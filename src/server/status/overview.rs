@@ -13,17 +13,17 @@ use crate::util::Span;
 const SHOWN_SETS: usize = 20;
 
 #[derive(Deserialize)]
-pub struct Search {
+pub struct OverviewQuery {
     /// Part of a set's name.
     #[serde(default)]
     find: String,
 }
 
-/// The counts are over all sets.
+/// The answer of `/status.json`. Its counts are totals over all sets.
 #[derive(Serialize)]
 pub struct Overview {
     sets: u64,
-    /// Fewer than `sets` while a slow store has not yet been asked about all.
+    /// How many sets the totals cover: fewer than `sets` until a slow store has answered for all.
     sets_read: usize,
     count: u64,
     claimed_new: u64,
@@ -34,7 +34,8 @@ pub struct Overview {
     disk_free_bytes: u64,
     /// How many sets the search finds.
     found: usize,
-    /// Of those, the ones that need attention, and then the largest. They are in order of name.
+    /// Some of the sets found, in order of name. An exact match is chosen first, then the sets that
+    /// need attention, then the largest.
     shown: Vec<ShownSet>,
 }
 
@@ -46,7 +47,7 @@ struct ShownSet {
     params: Params,
 }
 
-pub async fn overview(service: &Service, role: Role, search: Search) -> Result<Overview> {
+pub async fn overview(service: &Service, role: Role, query: OverviewQuery) -> Result<Overview> {
     let (stats, mut sets) = service.monitor(role).await?;
     let sum = |of: fn(&Params) -> u64| sets.iter().map(|(_, params)| of(params)).sum();
     let mut overview = Overview {
@@ -62,17 +63,20 @@ pub async fn overview(service: &Service, role: Role, search: Search) -> Result<O
         found: 0,
         shown: Vec::new(),
     };
-    let find = search.find.trim().to_lowercase();
+
+    let find = query.find.trim().to_lowercase();
     sets.retain(|(name, _)| name.to_lowercase().contains(&find));
     overview.found = sets.len();
+
     sets.sort_by_cached_key(|(name, set)| {
         let is_exact = name.eq_ignore_ascii_case(&find);
         Reverse((is_exact, set.damage.len(), set.leases.set_aside, set.count))
     });
     sets.truncate(SHOWN_SETS);
-    sets.sort_by(|a, b| a.0.cmp(&b.0));
+    sets.sort_by(|(a, _), (b, _)| a.cmp(b));
+
     for (name, params) in sets {
-        // It may have been deleted just now.
+        // The set may have been deleted since it was read.
         if let Ok(set) = service.set(role, &name).await {
             let ttl = set.info().ttl;
             overview.shown.push(ShownSet { name, ttl, params });

@@ -6,12 +6,15 @@ use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, SeqAccess, Unexpected, Visitor};
 use serde_json::value::RawValue;
 
-use super::pass::Pass;
+use super::pass::{Mode, Pass};
 use crate::wire::key::from_hex;
 
-pub struct Keys<'p, 'a>(pub &'p mut Pass<'a>);
+/// The value of `keys` or `urls`.
+pub struct ManyKeys<'p, 'a> {
+    pub pass: &'p mut Pass<'a>,
+}
 
-impl<'de> DeserializeSeed<'de> for Keys<'_, '_> {
+impl<'de> DeserializeSeed<'de> for ManyKeys<'_, '_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, reader: D) -> Result<(), D::Error> {
@@ -19,7 +22,7 @@ impl<'de> DeserializeSeed<'de> for Keys<'_, '_> {
     }
 }
 
-impl<'de> Visitor<'de> for Keys<'_, '_> {
+impl<'de> Visitor<'de> for ManyKeys<'_, '_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -31,30 +34,37 @@ impl<'de> Visitor<'de> for Keys<'_, '_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
-        while list.next_element_seed(OneKey(self.0))?.is_some() {
-            self.0.check_count(self.0.builder.positions())?;
+        let pass = self.pass;
+        while list.next_element_seed(OneKey { pass })?.is_some() {
+            pass.check_count(pass.builder.positions())?;
         }
         Ok(())
     }
 }
 
-pub struct OneKey<'p, 'a>(pub &'p mut Pass<'a>);
+/// An element of `keys`, or the value of `key` or `url`.
+pub struct OneKey<'p, 'a> {
+    pub pass: &'p mut Pass<'a>,
+}
 
 impl<'de> DeserializeSeed<'de> for OneKey<'_, '_> {
     type Value = ();
 
     #[inline]
     fn deserialize<D: Deserializer<'de>>(self, reader: D) -> Result<(), D::Error> {
-        match (self.0.careful, self.0.integers) {
-            (true, _) => {
-                <&RawValue>::deserialize(reader).map(|key| self.0.push_carefully(key.get()))
+        match self.pass.mode {
+            Mode::Careful => {
+                let json = <&RawValue>::deserialize(reader)?;
+                push_carefully(self.pass, json.get());
+                Ok(())
             }
-            (false, true) => reader.deserialize_any(self),
-            (false, false) => reader.deserialize_str(self),
+            Mode::Quick if self.pass.has_integer_keys => reader.deserialize_any(self),
+            Mode::Quick => reader.deserialize_str(self),
         }
     }
 }
 
+/// Only the quick pass uses this visitor.
 impl Visitor<'_> for OneKey<'_, '_> {
     type Value = ();
 
@@ -64,34 +74,34 @@ impl Visitor<'_> for OneKey<'_, '_> {
 
     #[inline]
     fn visit_str<E>(self, key: &str) -> Result<(), E> {
-        self.0.builder.push(key.as_bytes());
+        self.pass.builder.push(key.as_bytes());
         Ok(())
     }
 
     #[inline]
     fn visit_u64<E>(self, key: u64) -> Result<(), E> {
-        self.0.builder.push_stored(&key.to_be_bytes());
+        self.pass.builder.push_stored(&key.to_be_bytes());
         Ok(())
     }
 }
 
-impl Pass<'_> {
-    fn push_carefully(&mut self, json: &str) {
-        if self.spec.refuses_next(&mut self.builder) {
-            return;
-        }
-        match json.as_bytes().first() {
-            Some(b'"') => match serde_json::from_str::<String>(json) {
-                Ok(key) => self.builder.push(key.as_bytes()),
-                Err(_) => (self.builder).reject("the key is not Unicode: it has a lone surrogate"),
-            },
-            _ if self.integers => self.builder.push(json.as_bytes()),
-            Some(b'{') => match from_hex(json.as_bytes()) {
-                Some(key) => self.builder.push(&key),
-                None => (self.builder)
-                    .reject("the key is not a string, nor an object with pairs of digits in `hex`"),
-            },
-            _ => self.builder.reject("the key is not a string"),
-        }
+/// Adds the key with this JSON text to the batch, or rejects its position.
+fn push_carefully(pass: &mut Pass<'_>, json: &str) {
+    let builder = &mut pass.builder;
+    if pass.spec.refuses_next(builder) {
+        return;
+    }
+    match json.as_bytes().first() {
+        Some(b'"') => match serde_json::from_str::<String>(json) {
+            Ok(key) => builder.push(key.as_bytes()),
+            Err(_) => builder.reject("the key is not Unicode: it has a lone surrogate"),
+        },
+        _ if pass.has_integer_keys => builder.push(json.as_bytes()),
+        Some(b'{') => match from_hex(json.as_bytes()) {
+            Some(key) => builder.push(&key),
+            None => builder
+                .reject("the key is not a string, nor an object with pairs of digits in `hex`"),
+        },
+        _ => builder.reject("the key is not a string"),
     }
 }

@@ -4,6 +4,9 @@
 //! gives up at the first that is not a plain key. The careful pass then reads the body again and
 //! looks at each key's JSON text, so that a bad one is rejected alone.
 //!
+//! `object` runs a pass. It looks each field up in the body's `shape`, and hands the value to
+//! `keys` or `options`, which fill in the state in `pass`.
+//!
 //! The visitors keep serde from quoting a long value in an error, which would take several times
 //! the body's size.
 
@@ -22,58 +25,58 @@ use memchr::memmem::Finder;
 
 use super::json::{longest_list, object_text};
 use super::problem::{Code, Problem};
-use crate::model::KeyKind;
 use crate::service::{BatchSpec, Extras, KeySource, KeysRequest};
-use pass::Pass;
+use pass::{Mode, Pass};
 
 pub use shape::Shape;
 
-/// A body as the server received it.
-pub struct KeysBody(pub Shape, pub Bytes);
+/// A body of keys as the server received it, not yet parsed.
+pub struct KeysBody {
+    pub shape: Shape,
+    pub bytes: Bytes,
+}
 
 impl KeySource for KeysBody {
     type Error = Problem;
 
     fn size(&self) -> (usize, usize) {
-        (self.1.len(), memchr::memchr_iter(b',', &self.1).count() + 1)
+        let commas = memchr::memchr_iter(b',', &self.bytes).count();
+        (self.bytes.len(), commas + 1)
     }
 
     fn count(&self) -> usize {
-        longest_list(&self.1)
+        longest_list(&self.bytes)
     }
 
+    /// Guesses from the field names in the raw text, without parsing it.
     fn extras(&self) -> Extras {
         static NAME_END: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new("\":"));
+
         let mut extras = Extras::default();
-        let body = if self.0 == Shape::Claim {
-            &self.1[..]
-        } else {
-            &[]
-        };
+        if self.shape != Shape::Claim {
+            return extras;
+        }
+        let body = &self.bytes[..];
         for end in NAME_END.find_iter(body) {
-            let is = |name: &str| body[..end].ends_with(name.as_bytes());
-            extras.is_unfinished |= is("\"lease") || is("\"queue");
-            extras.has_versions |= is("\"version") || is("\"versions");
+            let follows = |name: &str| body[..end].ends_with(name.as_bytes());
+            extras.is_unfinished |= follows("\"lease") || follows("\"queue");
+            extras.has_versions |= follows("\"version") || follows("\"versions");
         }
         extras
     }
 
     fn read(&self, spec: BatchSpec<'_>) -> Result<KeysRequest, Problem> {
-        let text = object_text(&self.1)?;
-        let pass = |careful| Pass {
-            builder: spec.builder(),
-            spec,
-            integers: spec.rules.kind == KeyKind::Integer,
-            shape: self.0,
-            careful,
-            field: None,
-            too_many: false,
-            version: None,
-            request: KeysRequest::default(),
+        let text = object_text(&self.bytes)?;
+        let run = |mode| object::read(Pass::new(spec, self.shape, mode), text);
+
+        // Only the careful pass rejects the positions that the `BatchSpec` refuses.
+        let first_mode = if spec.refusals.is_empty() {
+            Mode::Quick
+        } else {
+            Mode::Careful
         };
-        let careful = !spec.refusals.is_empty();
-        match pass(careful).run(text) {
-            Err(problem) if problem.code != Code::TooLarge => pass(true).run(text),
+        match run(first_mode) {
+            Err(problem) if problem.code != Code::TooLarge => run(Mode::Careful),
             outcome => outcome,
         }
     }

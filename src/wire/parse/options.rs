@@ -6,89 +6,130 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Unexpected, Visitor};
 use serde_json::value::RawValue;
 
-use super::pass::Pass;
-use super::values::{delay, string_or_null, text, word};
+use super::pass::{Mode, Pass};
+use super::values::{bounded_text, delay, string_or_null, word};
 use super::versions::PlainVersions;
 use crate::model::{MAX_REASON_BYTES, MAX_VERSION_BYTES, Versions};
 use crate::service::Selection;
 use crate::util::Span;
 
-impl Pass<'_> {
-    /// Reads the value of a field that does not hold keys.
-    pub fn read_option<'de, A: MapAccess<'de>>(
-        &mut self,
-        field: &str,
-        map: &mut A,
-    ) -> Result<(), A::Error> {
-        let request = &mut self.request;
-        match field {
-            "ttl" => request.ttl = word::<Option<Span>, _>(map.next_value()?)?.map(|ttl| ttl.0),
-            "lease" => request.lease = word(map.next_value()?)?,
-            "queue" => request.queue = word::<Option<bool>, _>(map.next_value()?)? == Some(true),
-            "retry" => {
-                request.no_retry = word::<Option<bool>, _>(map.next_value()?)? == Some(false)
-            }
-            "retry_after" => request.retry_after = delay(map.next_value()?)?,
-            "reason" => request.reason = text(map.next_value()?, MAX_REASON_BYTES)?.map(Box::from),
-            "version" => self.version = Some(text(map.next_value()?, MAX_VERSION_BYTES)?),
-            "prefix" => request.prefix = Some(map.next_value()?),
-            "all" if word(map.next_value()?)? => request.selection = Some(Selection::All),
-            "all" => {
+/// Reads the next value of `map`, which is that of `field`.
+pub fn read_option<'de, A: MapAccess<'de>>(
+    pass: &mut Pass<'_>,
+    field: &str,
+    map: &mut A,
+) -> Result<(), A::Error> {
+    let request = &mut pass.request;
+    match field {
+        "ttl" => {
+            let ttl: Option<Span> = word(map.next_value()?)?;
+            request.ttl = ttl.map(|Span(ttl)| ttl);
+        }
+        "lease" => request.lease = word(map.next_value()?)?,
+        "queue" => {
+            let queue: Option<bool> = word(map.next_value()?)?;
+            request.queue = queue == Some(true);
+        }
+        "retry" => {
+            let retry: Option<bool> = word(map.next_value()?)?;
+            request.no_retry = retry == Some(false);
+        }
+        "retry_after" => request.retry_after = delay(map.next_value()?)?,
+        "reason" => {
+            let reason = bounded_text(map.next_value()?, MAX_REASON_BYTES)?;
+            request.reason = reason.map(Box::from);
+        }
+        "version" => pass.version = Some(bounded_text(map.next_value()?, MAX_VERSION_BYTES)?),
+        "prefix" => request.prefix = Some(map.next_value()?),
+        "all" => {
+            let all: bool = word(map.next_value()?)?;
+            if !all {
                 return Err(de::Error::custom(
                     "send true, or `keys` or `reasons` in its place",
                 ));
             }
-            "reasons" => {
-                let mut reasons = HashSet::new();
-                let is_list = self.read_list(map, |json| {
-                    let reason = text(json, MAX_REASON_BYTES)?.filter(|text| !text.is_empty());
-                    reasons.insert(reason.map(Box::from));
-                    Ok(())
-                })?;
-                if !is_list {
-                    return Err(de::Error::custom("send a list"));
-                }
-                self.request.selection = Some(Selection::Reasons(reasons));
-            }
-            "versions" if !self.careful => {
-                let plain = PlainVersions(self.spec.limits.max_keys);
-                request.versions = Some(map.next_value_seed(plain)?);
-            }
-            "versions" => {
-                let (mut versions, mut bad) = (Versions::default(), Vec::new());
-                let is_list = self.read_list(map, |json| {
-                    let version = string_or_null(json);
-                    bad.extend(version.is_none().then_some(versions.positions()));
-                    versions.push(version.flatten().as_deref());
-                    Ok(())
-                })?;
-                (self.request.versions, self.request.bad_versions) =
-                    (is_list.then_some(versions), bad);
-            }
-            _ => {
-                let mut payloads = Vec::new();
-                let is_list = self.read_list(map, |json| {
-                    payloads.push((json.get() != "null").then(|| json.get().into()));
-                    Ok(())
-                })?;
-                self.request.payloads = is_list.then_some(payloads);
+            request.selection = Some(Selection::All);
+        }
+        "reasons" => read_reasons(pass, map)?,
+        "versions" if pass.mode == Mode::Quick => {
+            let max_keys = pass.spec.limits.max_keys;
+            request.versions = Some(map.next_value_seed(PlainVersions { max_keys })?);
+        }
+        "versions" => read_versions_carefully(pass, map)?,
+        "payloads" => read_payloads(pass, map)?,
+        _ => unreachable!("the field `{field}` is in a shape, but has no reader"),
+    }
+    Ok(())
+}
+
+/// An empty reason stands for no reason, as `null` does.
+fn read_reasons<'de, A: MapAccess<'de>>(pass: &mut Pass<'_>, map: &mut A) -> Result<(), A::Error> {
+    let mut reasons = HashSet::new();
+    let is_list = read_list(pass, map, |json| {
+        let reason = bounded_text(json, MAX_REASON_BYTES)?.filter(|text| !text.is_empty());
+        reasons.insert(reason.map(Box::from));
+        Ok(())
+    })?;
+    if !is_list {
+        return Err(de::Error::custom("send a list"));
+    }
+    pass.request.selection = Some(Selection::Reasons(reasons));
+    Ok(())
+}
+
+/// Notes the positions whose version is not text, so that the service can reject those keys alone.
+fn read_versions_carefully<'de, A: MapAccess<'de>>(
+    pass: &mut Pass<'_>,
+    map: &mut A,
+) -> Result<(), A::Error> {
+    let mut versions = Versions::default();
+    let mut bad_positions = Vec::new();
+    let is_list = read_list(pass, map, |json| {
+        match string_or_null(json) {
+            Some(version) => versions.push(version.as_deref()),
+            None => {
+                bad_positions.push(versions.positions());
+                versions.push(None);
             }
         }
         Ok(())
+    })?;
+    if is_list {
+        pass.request.versions = Some(versions);
+        pass.request.bad_versions = bad_positions;
     }
+    Ok(())
+}
 
-    /// Passes each element of the next value to `each`. Returns false if the value is `null`.
-    fn read_list<'de, A: MapAccess<'de>>(
-        &mut self,
-        map: &mut A,
-        each: impl FnMut(&'de RawValue) -> serde_json::Result<()>,
-    ) -> Result<bool, A::Error> {
-        map.next_value_seed(List(self, each))
+fn read_payloads<'de, A: MapAccess<'de>>(pass: &mut Pass<'_>, map: &mut A) -> Result<(), A::Error> {
+    let mut payloads = Vec::new();
+    let is_list = read_list(pass, map, |json| {
+        match json.get() {
+            "null" => payloads.push(None),
+            payload => payloads.push(Some(payload.into())),
+        }
+        Ok(())
+    })?;
+    if is_list {
+        pass.request.payloads = Some(payloads);
     }
+    Ok(())
+}
+
+/// Passes each element of the next value to `each`. Returns false if the value is `null`.
+fn read_list<'de, A: MapAccess<'de>>(
+    pass: &mut Pass<'_>,
+    map: &mut A,
+    each: impl FnMut(&'de RawValue) -> serde_json::Result<()>,
+) -> Result<bool, A::Error> {
+    map.next_value_seed(List { pass, each })
 }
 
 /// A list of at most `max_keys` values, or `null`.
-struct List<'p, 'a, F>(&'p mut Pass<'a>, F);
+struct List<'p, 'a, F> {
+    pass: &'p mut Pass<'a>,
+    each: F,
+}
 
 impl<'de, F: FnMut(&'de RawValue) -> serde_json::Result<()>> DeserializeSeed<'de>
     for List<'_, '_, F>
@@ -118,9 +159,9 @@ impl<'de, F: FnMut(&'de RawValue) -> serde_json::Result<()>> Visitor<'de> for Li
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<bool, A::Error> {
         let mut count = 0;
         while let Some(json) = list.next_element()? {
-            self.1(json).map_err(de::Error::custom)?;
+            (self.each)(json).map_err(de::Error::custom)?;
             count += 1;
-            self.0.check_count(count)?;
+            self.pass.check_count(count)?;
         }
         Ok(true)
     }

@@ -6,9 +6,11 @@ use serde::de::{self, DeserializeSeed, Deserializer, SeqAccess, Visitor};
 
 use crate::model::Versions;
 
-/// A list of up to this many strings and nulls, read with no allocation for each. It is for the
-/// quick pass, whose errors nobody sees.
-pub struct PlainVersions(pub usize);
+/// A list of up to `max_keys` strings and nulls, read with no allocation for each. No client sees
+/// its errors, because the careful pass then reads the body again.
+pub struct PlainVersions {
+    pub max_keys: usize,
+}
 
 impl<'de> DeserializeSeed<'de> for PlainVersions {
     type Value = Versions;
@@ -35,7 +37,7 @@ impl<'de> Visitor<'de> for PlainVersions {
             .next_element_seed(NextVersion(&mut versions))?
             .is_some()
         {
-            if versions.positions() > self.0 {
+            if versions.positions() > self.max_keys {
                 return Err(de::Error::custom("too many"));
             }
         }
@@ -43,6 +45,7 @@ impl<'de> Visitor<'de> for PlainVersions {
     }
 }
 
+/// Appends one element of the list to the versions.
 struct NextVersion<'a>(&'a mut Versions);
 
 impl<'de> DeserializeSeed<'de> for NextVersion<'_> {
