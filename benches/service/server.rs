@@ -18,11 +18,16 @@ const SETTLE_LIMIT: Duration = Duration::from_secs(900);
 /// A server that uses at most one tick of CPU in this time is idle.
 const QUIET: Duration = Duration::from_millis(200);
 
+/// Asking for a system's version also shows that its program is there, before any time is spent.
+pub fn version(system: System, options: &Options) -> Result<String> {
+    machine::output_of(&options.program(system).to_string_lossy(), &["--version"])
+}
+
 /// A running server. Dropping it kills the process and deletes its data.
 pub struct Server {
     pub system: System,
     pub address: SocketAddr,
-    /// The nodes of a replica's shared store.
+    /// The nodes of the shared store, if this is a firstseen server that uses one.
     pub store: Vec<Server>,
     command: Command,
     child: Child,
@@ -39,8 +44,8 @@ impl Server {
         Self::launch(system, settings, Vec::new(), options)
     }
 
-    /// Several nodes are a cluster.
-    pub fn start_replica(store: Vec<Self>, options: &Options) -> Result<Self> {
+    /// Starts firstseen on a shared store. Several nodes are a cluster.
+    pub fn start_on_store(store: Vec<Self>, options: &Options) -> Result<Self> {
         Self::launch(System::Firstseen, &[], store, options)
     }
 
@@ -57,12 +62,12 @@ impl Server {
         std::fs::create_dir(&data)?;
         let address = free_address()?;
 
-        let mut command = Command::new(system.program(options));
+        let mut command = Command::new(options.program(system));
         if let Some(cgroup) = &options.cgroup {
             // It must be inside before it starts, as it reads its limit then.
             command = Command::new("sh");
             command.args(["-c", r#"echo $$ > "$0/cgroup.procs" && exec "$@""#]);
-            command.args([cgroup, &system.program(options)]);
+            command.args([cgroup, &options.program(system)]);
         }
         command.args(system.settings()).args(settings);
         command.stdin(Stdio::null());
