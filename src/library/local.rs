@@ -16,7 +16,7 @@ use crate::model::{
 };
 use crate::service::{
     Answer, BatchSpec, ByPosition, Extras, KeySource, KeysRequest, Role, Selection, Service,
-    SetService,
+    SetService, SourceSize,
 };
 use crate::{Error, Result};
 
@@ -189,9 +189,12 @@ impl Backend for LocalBackend {
 impl KeySource for Part {
     type Error = Error;
 
-    fn size(&self) -> (usize, usize) {
+    fn size(&self) -> SourceSize {
         let sizes = self.range.clone().map(|index| self.list.size_of(index));
-        (sizes.sum(), self.range.len())
+        SourceSize {
+            bytes: sizes.sum(),
+            keys: self.range.len(),
+        }
     }
 
     fn extras(&self) -> Extras {

@@ -8,6 +8,7 @@
 use std::future::ready;
 use std::sync::Arc;
 
+use super::budget::{LARGE_BODY, Permit};
 use super::request::{Answer, BatchSpec, KeySource, KeysRequest, Limits, SourceSize};
 use super::roles::Operation;
 use super::set::SetService;
@@ -15,8 +16,6 @@ use super::{columns, cost};
 use crate::model::KeyRules;
 use crate::util::blocking;
 use crate::{Error, Result};
-
-pub use super::budget::{BodyCharge, BodyPool, Budget, LARGE_BODY, Permit, overloaded, shrink};
 
 impl SetService<'_> {
     /// Reserves a request's memory and reads the request. The keys and the permit come back in an
@@ -106,7 +105,10 @@ impl SetService<'_> {
     /// A source's size. Its keys are counted exactly only where that may decide whether it fits in
     /// `memory` bytes. Otherwise the source's quick bound is used.
     fn measure(&self, source: &impl KeySource, memory: usize) -> SourceSize {
-        let (bytes, quick_bound) = source.size();
+        let SourceSize {
+            bytes,
+            keys: quick_bound,
+        } = source.size();
         let size_with = |keys: usize| SourceSize {
             bytes,
             keys: keys.min(self.limits.max_keys),

@@ -12,7 +12,7 @@
 //! | `admission`, `cost`, `budget` | Reserving a request's memory: when, how much, and from which pool |
 //! | `host_tally`, `monitor` | Counting hosts, and gathering every set's figures |
 
-pub mod admission;
+mod admission;
 pub mod budget;
 mod claim;
 mod columns;

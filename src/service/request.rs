@@ -35,12 +35,11 @@ pub trait KeySource: Send + Sync + 'static {
     type Error: From<Error> + Send;
 
     /// The source's length in bytes, and a quick upper bound on its number of keys.
-    fn size(&self) -> (usize, usize);
+    fn size(&self) -> SourceSize;
 
     /// The exact number of keys, which may take longer to find than the bound.
     fn count(&self) -> usize {
-        let (_bytes, keys) = self.size();
-        keys
+        self.size().keys
     }
 
     /// A quick guess at which extras the source asks for. A wrong guess costs only time.

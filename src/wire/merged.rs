@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use super::json;
 use super::parse::{KeysBody, Shape};
 use super::problem::{Code, Problem};
-use crate::service::admission::LARGE_BODY;
+use crate::service::budget::LARGE_BODY;
 
 pub const MAX_CLAIMS: usize = 64;
 

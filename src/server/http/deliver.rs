@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
 use super::buffers::{CONNECTION_BUFFER, charged};
-use crate::service::admission::{Budget, LARGE_BODY, Permit, shrink};
+use crate::service::budget::{Budget, LARGE_BODY, Permit, shrink};
 
 /// While other requests wait for an answer's memory, its client must read `LARGE_BODY` bytes in
 /// this time.

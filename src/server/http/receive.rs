@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use super::app::App;
 use super::buffers::charged;
 use crate::service::COPIES;
-use crate::service::admission::{BodyCharge, BodyPool, LARGE_BODY, overloaded};
+use crate::service::budget::{BodyCharge, BodyPool, LARGE_BODY, overloaded};
 use crate::wire::problem::{Code, Problem};
 
 /// How often to check on a body while nothing of it arrives.

@@ -11,7 +11,7 @@ use super::buffers::CONNECTION_BUFFER;
 use super::deliver::LongAnswer;
 use crate::engine::Verdict;
 use crate::model::KeyBatch;
-use crate::service::admission::Permit;
+use crate::service::budget::Permit;
 use crate::service::{Answer, ByPosition};
 use crate::wire::bodies::{KeysAnswer, field};
 use crate::wire::json;

@@ -25,7 +25,7 @@ use memchr::memmem::Finder;
 
 use super::json::{longest_list, object_text};
 use super::problem::{Code, Problem};
-use crate::service::{BatchSpec, Extras, KeySource, KeysRequest};
+use crate::service::{BatchSpec, Extras, KeySource, KeysRequest, SourceSize};
 use pass::{Mode, Pass};
 
 pub use shape::Shape;
@@ -39,9 +39,12 @@ pub struct KeysBody {
 impl KeySource for KeysBody {
     type Error = Problem;
 
-    fn size(&self) -> (usize, usize) {
+    fn size(&self) -> SourceSize {
         let commas = memchr::memchr_iter(b',', &self.bytes).count();
-        (self.bytes.len(), commas + 1)
+        SourceSize {
+            bytes: self.bytes.len(),
+            keys: commas + 1,
+        }
     }
 
     fn count(&self) -> usize {
