@@ -2,7 +2,8 @@
 //!
 //! Only a key's own failure costs it an attempt. A lapse does not tell which of a lease's keys
 //! killed the worker, so each lapse shrinks the group in which a key is handed out, until the key
-//! is alone and can be blamed. `engine/redis/store/lua/work.lua` takes the same steps in a shared store.
+//! is alone and can be blamed. `engine/redis/store/lua/work.lua` takes the same steps in a
+//! shared store.
 
 use std::num::NonZeroU64;
 
