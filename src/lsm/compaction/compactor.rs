@@ -93,7 +93,8 @@ impl<'a> Compactor<'a> {
         let mut stage = Stage::Garbage;
         while let Some(job) = self.plan(stage) {
             if let Err(error) = self.run(&job) {
-                // If another merge fails for lack of space, still run the purge, which may free some.
+                // Another merge may have failed for lack of space, so still run the purge, which
+                // may free some.
                 if matches!(job, Rewrite(_) | MergeSmallTier(_) | StepTiers { .. }) {
                     self.step_purge()?;
                 }

@@ -92,7 +92,8 @@ impl RunWriter {
         let table = &self.open.as_ref()?.writer;
         let is_full =
             table.block_bytes() >= self.limit.bytes || table.memory_bytes() >= self.limit.memory;
-        if is_full && table.ends_block_before(key) {
+        // A key that is out of order starts no table, so that the open one refuses it.
+        if is_full && key > table.last_key() && table.ends_block_before(key) {
             Some(separator(table.last_key(), key))
         } else {
             None
@@ -107,8 +108,8 @@ impl RunWriter {
 
     /// Adds an entry; a `value` of `None` is a deletion.
     ///
-    /// The order of keys is not asserted here, because a repair calls this with keys from the
-    /// ranges of damaged blocks, and a failing disk can make those ranges overlap.
+    /// Fails unless the key is above the last one. That is not asserted, because merges and repairs
+    /// pass on keys that they read from a disk that may be failing.
     #[inline]
     pub fn add(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
         if value.is_none() && self.is_oldest {
@@ -132,12 +133,6 @@ impl RunWriter {
         garbage: &dyn Garbage,
     ) -> Result<()> {
         let key = entry.key();
-        debug_assert!(
-            self.open
-                .as_ref()
-                .is_none_or(|open| open.writer.last_key() < key),
-            "a run's keys must be written in ascending order"
-        );
         match entry.value() {
             Some(_) if garbage.covers(key, key) => Ok(()),
             // An expired value becomes a deletion, which still hides the key in older runs.
@@ -183,5 +178,30 @@ impl RunWriter {
             self.extents.push(Extent::new(table, keys, false));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lsm::encoding::keys;
+    use crate::lsm::files::folder::Folder;
+
+    #[test]
+    fn a_key_that_is_out_of_order_does_not_start_the_next_table() {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = Arc::new(Folder::lock(dir.path()).unwrap());
+        let context = Arc::new(TableContext::new(&folder, 7, 1));
+        let one_entry_each = TableLimit {
+            bytes: 1,
+            memory: u64::MAX,
+            block_bytes: 1,
+        };
+        let mut writer = RunWriter::new(&context, one_entry_each, false);
+        writer.add(b"b", Some(&[0; 100])).unwrap();
+        assert!(writer.add(b"a", None).is_err());
+        assert!(writer.add(b"b", None).is_err());
+        writer.add(b"c", None).unwrap();
+        assert_eq!(writer.finish(&keys::everything()).unwrap().len(), 2);
     }
 }
