@@ -84,7 +84,9 @@ impl Mirror {
         }
 
         match (effect, result) {
-            (Effect::Claim { hashes }, Value::BulkString(answers)) => {
+            (Effect::Claim { hashes }, Value::BulkString(answers))
+                if answers.len() == hashes.len() =>
+            {
                 let mut added = Vec::new();
                 for (&hash, &answer) in hashes.iter().zip(answers) {
                     if answer == claimed::ADDED {
@@ -93,6 +95,8 @@ impl Mirror {
                 }
                 self.filter.insert(&added);
             }
+            // The reply does not tell which keys were added.
+            (Effect::Claim { .. }, _) => self.filter.invalidate(),
             // An unconfirmed removal may yet be undone, and a filter swapped in since the call was
             // made may never have held the keys.
             (Effect::Removal { swaps }, result) if confirmed && *swaps == state.swaps => {
