@@ -13,8 +13,8 @@ use crate::model::sizing::Sizing;
 /// Each layer doubles the capacity, so memory runs out long before this many.
 pub(super) const MAX_LAYERS: usize = 48;
 
-/// Threads that race see the same spare capacity, so each fills at most this fraction of a layer at
-/// a time.
+/// Threads that race see the same spare capacity, so each fills a layer in at least this many
+/// steps.
 const STEPS_PER_LAYER: u64 = 32;
 
 /// What [`Layered::fill_newest`] did.

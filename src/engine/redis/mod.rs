@@ -26,8 +26,7 @@
 //! | `backup` | Dumping and restoring |
 //! | `engine` | [`Engine`](super::Engine) |
 //!
-//! Everything that a store replies is outside input: a bad reply gives an error, never a failed
-//! assertion.
+//! Everything that a store replies is outside input, which must never trip an assertion.
 
 mod adopt;
 mod backup;

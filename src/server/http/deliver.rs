@@ -51,7 +51,7 @@ pub fn deliver(response: &mut Response, budget: &Arc<Budget>) {
     let PaidAnswer { bytes, work_permit } =
         Arc::into_inner(answer).expect("a long answer is never cloned");
 
-    // No request waits for the pool of answers, so there the client may take its time.
+    // Only scans wait for the pool of answers, so there the client may take its time.
     if let Some(permit) = budget.try_reserve_answer(bytes.len()) {
         *response.body_mut() = charged(bytes, permit).into();
         return;

@@ -88,9 +88,9 @@ impl TxnDelta {
         }
     }
 
-    /// Whether the filter lets through every row that the transaction adds.
+    /// Whether the filter lets through every row that the transaction adds. A set that has been
+    /// swept is not checked, because a sweep removes keys from the filter beside the writer.
     fn is_in_filter(&self) -> bool {
-        // A sweep removes keys beside the writer, and trusts a saved filter to match the store.
         if self.counts.swept_through > 0 {
             return true;
         }

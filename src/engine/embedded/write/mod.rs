@@ -1,4 +1,4 @@
-//! The only way to change the store: a transaction, and the thread that commits transactions.
+//! How a running engine changes its sets: a transaction, and the thread that commits transactions.
 
 pub mod delta;
 pub mod txn;
