@@ -124,6 +124,7 @@ fn give_to_lease(
 ) -> Result<Taken> {
     let mut taken = Taken::default();
     keys.write(txn, set, |key, row, unfinished| {
+        // The reclaim owns the key from now on, so a retry of its claim hears "duplicate".
         row.retry_id = request.retry_id;
         unfinished.reclaim(request.lease);
         if unfinished.lapses == MAX_LAPSES {
@@ -156,7 +157,8 @@ fn write_receipt(
     }
 }
 
-/// If the request is a retry: the keys of its first try that no later request has taken.
+/// If the request is a retry: the keys of its first try that no later request has taken. Those that
+/// have been finished since, and so have no place, are among them.
 fn replay(handle: &EmbeddedSet, request: Reclaim) -> Result<Option<Vec<UnfinishedKey>>> {
     let reader = handle.reader()?;
     let Some(retry_id) = request.retry_id else {
