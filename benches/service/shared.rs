@@ -23,7 +23,6 @@ const SMALL_BATCH: u32 = 20;
 struct Round {
     store: System,
     direct_keys_per_second: f64,
-    #[serde(rename = "replica")]
     through_server: Sample,
     store_bytes_per_key: f64,
     beside_large_batches: Contention,
@@ -79,7 +78,7 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Value> {
     let head = [
         "Crawl, thousand keys per second",
         "Straight to the store",
-        "Through one replica",
+        "Through one server",
         "Ratio",
         "Store's cost per key under firstseen",
         "Large batches of new keys",

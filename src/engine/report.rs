@@ -18,7 +18,7 @@ pub struct Params {
     pub traffic: Traffic,
     #[serde(flatten)]
     pub leases: LeaseStats,
-    /// On a shared store: whether this replica is the set's only writer, and so uses its filter.
+    /// On a shared store: whether this server is the set's only writer, and so uses its filter.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sole_writer: Option<bool>,
     /// The damaged blocks that may hold data of this set, if any have been found.
