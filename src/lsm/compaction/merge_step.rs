@@ -127,7 +127,10 @@ fn copy_live_entries(
         {
             return Ok(Some(next_table.into()));
         }
-        if let Some(last_key) = &last_key {
+        // A key that is out of order gives no bound, and goes on to the writer, which refuses it.
+        if let Some(last_key) = &last_key
+            && key > last_key.as_slice()
+        {
             return Ok(Some(separator(last_key, key).into()));
         }
 
