@@ -122,6 +122,28 @@ def test_pages_that_redirect_to_an_error_page_fail_with_it(site, crawl, queue, s
     assert site.url + "/new" in [each.key for each in seen.set_aside()]
 
 
+def test_an_error_page_that_ends_before_its_redirect_is_forgotten_again(site, crawl, seen):
+    hop, error_page = "/maintenance", "/maintenance/"
+    site.page("/", "/a")
+    site.script("/a", hop, 200)
+    site.scripts[hop] = [(301, {"Location": error_page}, "")]
+    site.script(error_page, 503, 503, 503, 404)
+    crawl().wait()
+
+    del site.visits[hop]
+    gate = site.hold(hop)
+    later = crawl()
+    wait_for(lambda: seen.check([site.url + error_page]) == [False], "the error page's removal")
+    gate.set()
+    later.wait()
+
+    site.page("/", "/new")
+    site.script("/new", hop)
+    site.script(error_page, 503)
+    crawl().wait()
+    assert site.url + "/new" in [each.key for each in seen.set_aside()]
+
+
 def test_an_errbacks_retry_that_succeeds_leaves_nothing_set_aside(site, crawl, seen):
     site.page("/", "/a")
     site.script("/a", 503, 503, 503, 200)

@@ -66,6 +66,9 @@ class Claims:
             candidate.parent = source.ticket
             if request is not source.result:
                 candidate.occurrence = source.asked[key]
+            else:
+                # If its source may be the site's error page, so may the redirect's target.
+                candidate.ticket.forget = source.ticket.forget
         if not filtered:
             # Scrapy, not the spider, put dont_filter on start_urls, which all workers share.
             if is_from_start and type(self._spider).start is Spider.start:
