@@ -190,6 +190,11 @@ fn a_full_kvrocks_refuses_every_request_until_it_has_room() {
     }
     node.run("FLUSHMEMTABLE");
     node.run("CONFIG SET max-db-size 1");
+    // Kvrocks counts only its tables, and compares them with the limit again after each flush.
+    wait_for("Kvrocks to be full", || {
+        // Once it is full, this is refused too.
+        node.try_ask::<()>(&["FLUSHMEMTABLE"]).err()
+    });
     for path in ["/check-and-add", "/check", "/remove"] {
         assert_unavailable(
             set.post(path, json!({"key": "a"})),
