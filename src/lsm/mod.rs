@@ -16,7 +16,7 @@
 //! | `table/` | One sorted, immutable file |
 //! | `run/` | Runs of tables: writing them, searching them, and the manifest that lists them |
 //! | `version` | The memtables and runs at one instant, and snapshots of them |
-//! | `reserve` | The disk space that is kept for flushes, merges and removals |
+//! | `reserve` | The disk space that is kept for flushes, merges and commits that free data |
 //! | `state` | What the committing thread and the background threads share, and its locks |
 //! | `compaction/` | The two background threads, which flush memtables and merge runs |
 //! | `recovery/` | Opening, upgrading, verifying and repairing a folder |
@@ -41,7 +41,7 @@ pub use files::damage::{Damage, Loss};
 pub use files::folder::Folder;
 pub use files::sync_pacer::SyncPacer;
 pub use log::wal;
-pub use recovery::repair::{Progress, Repair, repair, verify};
+pub use recovery::repair::{Progress, Repair, Verified, repair, verify};
 pub use tree::{LsmTree, WRITE_BUFFER};
 
 use std::path::PathBuf;
@@ -71,9 +71,13 @@ pub trait OrderedMap: Send + Sync {
     /// About how much [`Snapshot::scan_in_parts`] would read for what came after a commit.
     fn bytes_after(&self, commit: u64) -> u64;
 
-    /// Fails if the disk is too full to take `bytes` of new data. A commit that only frees data
-    /// does not ask, and may use the reserve. Cheap.
-    fn check_free_disk(&self, bytes: usize) -> Result<()>;
+    /// The length of the largest batch that the disk has room for. Cheap.
+    ///
+    /// `commit` does not check this, so that a few tiny commits can go ahead on any disk.
+    fn room(&self, purpose: Purpose) -> u64;
+
+    /// Whether background work may yet add to the room.
+    fn freeing(&self) -> Freeing;
 
     /// Replaces the rule for what merges may drop, and has the store look for such data. Until that
     /// data is dropped, reads still find it.
@@ -82,10 +86,13 @@ pub trait OrderedMap: Send + Sync {
     /// The damage that reads, merges and the scrub have found, and that is still there.
     fn damage(&self) -> Vec<Damage>;
 
+    /// How many reads of a block have failed so far.
+    fn failed_reads(&self) -> u64;
+
     /// Called between commits a few times per second, for work that no commit would start.
     fn maintain(&self);
 
-    /// Fails while a full disk or a failed flush keeps the store from committing.
+    /// Fails while a failed flush keeps the store from committing.
     fn health(&self) -> Result<()>;
 
     fn disk_use(&self) -> DiskUse;
@@ -95,6 +102,26 @@ pub trait OrderedMap: Send + Sync {
 
     /// Stops background work and lets another process in. Later commits fail.
     fn close(&self);
+}
+
+/// What a commit does to the size of the store, once merges have dropped what it replaces. Each
+/// purpose has more room than the one before.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Add,
+    /// It stores data under another key, and so takes little more.
+    Move,
+    Free,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Freeing {
+    UnderWay,
+    /// The disk is full, and merges wait for readers to let go of the tables that they replaced.
+    HeldByReaders,
+    /// Flushes or merges fail, and are being retried.
+    Failing,
+    Done,
 }
 
 /// How far a read may go.
@@ -127,7 +154,7 @@ pub trait Snapshot: Send + Sync {
     fn scan_from(&self, prefix: &[u8], from: &[u8]) -> Scan;
 
     /// Like `scan_from`, but leaves out what damaged blocks hold or may hide, for work that must
-    /// go on.
+    /// go on. It has left nothing out if [`OrderedMap::failed_reads`] is the same afterwards.
     fn scan_readable(&self, prefix: &[u8], from: &[u8]) -> Scan {
         self.scan_from(prefix, from)
     }

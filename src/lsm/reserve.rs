@@ -1,15 +1,17 @@
-//! Disk space that only flushes, merges and commits that free data may use.
+//! Disk space that only flushes, merges and commits that move or free data may use.
 //!
 //! It is held as a file, so that it is still there when something else fills the disk. Work borrows
 //! what it needs by shortening the file, which is filled again afterwards.
 
 use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
+use super::Purpose;
 use super::files::folder::Folder;
 use super::run::extents::{self, Run};
 use super::run::manifest;
@@ -20,6 +22,11 @@ const LAST_RESORT_BASE: u64 = 32 << 10;
 const COMMITS_BASE: u64 = 1 << 20;
 /// ...and a 32nd of its size on top, up to this.
 const COMMITS_EXTRA: u64 = 16 << 20;
+/// With no more than this beyond the reserve, the disk counts as full. It covers an ordinary
+/// claim, so that such claims fail together with the readiness check.
+const MIN_SURPLUS: i64 = 512 << 10;
+/// The file grows in steps of this size, because btrfs frees only whole steps when it shrinks.
+const FILE_STEP: u64 = 256 << 10;
 /// Stands in for the free space of a disk that does not tell, and keeps sums within an `i64`.
 const UNLIMITED: u64 = 1 << 60;
 
@@ -51,29 +58,75 @@ impl Footprint {
     }
 
     /// The part of the reserve that commits may use.
-    pub fn for_commits(&self, log_bytes: u64) -> u64 {
+    fn for_commits(&self, log_bytes: u64) -> u64 {
         let used = self.table_bytes + log_bytes;
         used.min(COMMITS_BASE) + (used / 32).min(COMMITS_EXTRA)
     }
 
     /// The whole reserve: the part for commits, and enough to flush the logs and to merge.
-    pub fn reserve(&self, log_bytes: u64) -> u64 {
-        self.for_commits(log_bytes) + log_bytes + self.merge_bytes + self.last_resort
+    fn reserve(&self, log_bytes: u64) -> u64 {
+        self.for_commits(log_bytes) + flushed_bytes(log_bytes) + self.merge_bytes + self.last_resort
+    }
+}
+
+/// The most that a flush writes: the entries, and their index, filter and fingerprints.
+pub fn flushed_bytes(log_bytes: u64) -> u64 {
+    log_bytes + log_bytes / 8
+}
+
+/// One measurement of the disk.
+#[derive(Clone, Copy, Default)]
+pub struct Room {
+    /// The space beyond a whole reserve. It is negative if the reserve is short.
+    surplus: i64,
+    for_commits: i64,
+    merge_bytes: i64,
+}
+
+impl Room {
+    /// The bytes that new data may take. 0 means a full disk.
+    pub fn free_bytes(self) -> u64 {
+        (self.surplus - MIN_SURPLUS).max(0) as u64
+    }
+
+    /// The length of the largest batch that leaves flushes and merges their room.
+    pub fn for_batch(self, purpose: Purpose) -> u64 {
+        let bytes = match purpose {
+            Purpose::Add if self.free_bytes() == 0 => 0,
+            Purpose::Add => self.surplus,
+            // Whatever has been moved, there is room to free it.
+            Purpose::Move => self.surplus + self.for_commits / 4 * 3,
+            Purpose::Free => self.surplus + self.for_commits,
+        };
+        // A batch takes its length in the log, and a little more in the table that it is flushed to.
+        bytes.max(0) as u64 / 9 * 4
+    }
+
+    /// What a merge may write without taking the room of a flush.
+    pub fn for_merges(self) -> u64 {
+        (self.surplus + self.for_commits + self.merge_bytes).max(0) as u64
+    }
+
+    /// Whether commits have used more than half of their part of the reserve.
+    pub fn is_running_out(self) -> bool {
+        self.surplus + self.for_commits / 2 < 0
     }
 }
 
 pub struct Reserve {
     folder: Arc<Folder>,
     held: Mutex<Held>,
-    surplus: AtomicI64,
+    /// Apart from `held`, so that reading it never waits for the disk.
+    room: Mutex<Room>,
 }
 
 #[derive(Default)]
 struct Held {
     /// `None` while the disk has no space even for an empty file.
     file: Option<File>,
-    /// The length of the file.
-    bytes: u64,
+    length: u64,
+    /// What the file really takes. On ZFS, for one, `fallocate` succeeds and allocates nothing.
+    allocated: u64,
     /// What is lent to work that is small enough to take the last resort.
     small_loans: u64,
     /// What is lent to other work, which must leave the last resort in the file.
@@ -85,14 +138,13 @@ impl Reserve {
         Self {
             folder: folder.clone(),
             held: Mutex::default(),
-            surplus: 0.into(),
+            room: Mutex::default(),
         }
     }
 
-    /// The disk space beyond a whole reserve, as of the last `balance`. It is negative if the
-    /// reserve is short.
-    pub fn surplus(&self) -> i64 {
-        self.surplus.load(Relaxed)
+    /// As of the last `balance`.
+    pub fn room(&self) -> Room {
+        *self.room.lock()
     }
 
     /// Measures the disk, and brings the file to about the size that the store needs, as far as the
@@ -103,17 +155,18 @@ impl Reserve {
         if held.file.is_none() {
             let path = self.folder.reserve();
             held.file = File::options().append(true).create(true).open(path).ok();
-            held.bytes = held.file.as_ref().map_or(0, len);
+            held.measure();
         }
 
         let free = self.folder.free_bytes().unwrap_or(UNLIMITED).min(UNLIMITED);
-        let available = free + held.bytes;
+        let available = free + held.allocated;
         let surplus = available as i64 - needed as i64;
-        self.surplus.store(surplus, Relaxed);
-
-        let Some(file) = &held.file else {
-            return;
+        *self.room.lock() = Room {
+            surplus,
+            for_commits: footprint.for_commits(log_bytes) as i64,
+            merge_bytes: footprint.merge_bytes as i64,
         };
+
         let most = held.most_to_hold(available, footprint.last_resort);
         // On a disk with space to spare the file is made larger, so that it need not grow with
         // every commit.
@@ -123,15 +176,11 @@ impl Reserve {
             0
         };
         let target = most.min(needed + slack);
-        if held.bytes < most.min(needed) {
+        if held.length < most.min(needed) || held.length > most.min(needed + 2 * slack) {
             // Where the file system cannot do this, the reserve is only a margin of free space.
-            let _ = fallocate(file, FallocateFlags::empty(), 0, target);
-        } else if held.bytes > most.min(needed + 2 * slack) {
-            let _ = file.set_len(target);
-        } else {
-            return;
+            let _ = held.resize(target);
+            held.measure();
         }
-        held.bytes = len(file);
     }
 
     /// Has `balance` leave about `bytes` free while `work` runs.
@@ -155,6 +204,30 @@ impl Reserve {
 }
 
 impl Held {
+    fn measure(&mut self) {
+        if let Some(Ok(about)) = self.file.as_ref().map(File::metadata) {
+            self.length = about.len();
+            self.allocated = about.len().min(about.blocks() * 512);
+        }
+    }
+
+    fn resize(&self, target: u64) -> io::Result<()> {
+        let Some(file) = &self.file else {
+            return Ok(());
+        };
+        let mut length = self.length;
+        if length > target {
+            length = target / FILE_STEP * FILE_STEP;
+            file.set_len(length)?;
+        }
+        while length < target {
+            let end = (length + 1).next_multiple_of(FILE_STEP).min(target);
+            fallocate(file, FallocateFlags::empty(), length, end - length)?;
+            length = end;
+        }
+        Ok(())
+    }
+
     fn loans(&mut self, is_large: bool) -> &mut u64 {
         if is_large {
             &mut self.large_loans
@@ -170,8 +243,4 @@ impl Held {
         let with_last_resort = after_large_loans.max(last_resort.min(available));
         with_last_resort.saturating_sub(self.small_loans)
     }
-}
-
-fn len(file: &File) -> u64 {
-    file.metadata().map_or(0, |about| about.len())
 }

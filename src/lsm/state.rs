@@ -20,9 +20,6 @@ use super::version::Version;
 use super::{Garbage, LsmOptions};
 use crate::{Error, Result};
 
-/// With no more than this beyond the reserve, the disk counts as full.
-const MIN_FREE_DISK: i64 = 64 << 10;
-
 /// How many times a merge waits a millisecond for readers to let go of the runs that it replaced.
 const READER_WAITS: u32 = 50;
 
@@ -55,6 +52,8 @@ pub struct Background {
     pub garbage: Arc<dyn Garbage>,
     /// Whether the runs may have gained dead data since they were last surveyed.
     pub wants_survey: bool,
+    /// The last survey purged the ranges in which one byte in this many was dead.
+    pub surveyed_one_in: u64,
     /// Whether the compactor has work that shortens the list of runs, and that succeeds.
     pub is_merging: bool,
     /// Whether the compactor has work that frees space, and that succeeds.
@@ -101,6 +100,7 @@ impl TreeState {
             background: Mutex::new(Background {
                 garbage: Arc::new(NoGarbage),
                 wants_survey: true,
+                surveyed_one_in: 0,
                 is_merging: false,
                 is_freeing: false,
                 last_flush: None,
@@ -239,7 +239,7 @@ impl TreeState {
 
     /// The bytes that new data may take, as of the last `balance_reserve`. 0 means a full disk.
     pub fn free_disk(&self) -> u64 {
-        (self.reserve.surplus() - MIN_FREE_DISK).max(0) as u64
+        self.reserve.room().free_bytes()
     }
 
     pub fn table_limit(&self) -> TableLimit {

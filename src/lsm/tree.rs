@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::compaction;
+use super::compaction::{self, describe, planner};
 use super::files::folder::{Folder, cannot};
 use super::log::mark::Mark;
 use super::log::wal::{MAX_PADDING, Wal};
@@ -19,7 +19,9 @@ use super::recovery::open::{Recovered, recover};
 use super::run::extents::{self, Extent};
 use super::state::{TreeState, closed};
 use super::version::TreeSnapshot;
-use super::{Damage, DiskUse, Garbage, LsmOptions, OrderedMap, Snapshot, WriteBatch};
+use super::{
+    Damage, DiskUse, Freeing, Garbage, LsmOptions, OrderedMap, Purpose, Snapshot, WriteBatch,
+};
 use crate::util::{Size, spawn_background};
 use crate::{Error, Result};
 
@@ -39,11 +41,7 @@ const LOG_LIFE_ON_A_FULL_DISK: Duration = Duration::from_millis(500);
 const LOGS_PER_DISK: u64 = 48;
 const MIN_LOG_LIMIT: u64 = 256 << 10;
 
-/// A commit of up to this size, such as a set's deletion, may take the last of the reserve.
-const SMALL_COMMIT: u64 = 4 << 10;
-/// How long a larger commit waits on a full disk for merges to free some space.
-const FREED_DISK_WAIT: Duration = Duration::from_secs(20);
-/// How often a commit that waits for background work looks again without being woken.
+/// How often a commit that waits for a flush looks again without being woken.
 const RECHECK: Duration = Duration::from_millis(100);
 
 pub struct LsmTree {
@@ -154,36 +152,15 @@ impl LsmTree {
         Ok(())
     }
 
-    /// Keeps commits that free data from using up the space that flushing and merging them takes:
-    /// they wait until what they have freed so far is back.
-    fn wait_for_freed_disk(&self, tail: &mut Tail, bytes: u64) -> Result<()> {
-        let state = &self.state;
-        let deadline = Instant::now() + FREED_DISK_WAIT;
-        // A commit takes space twice: in the log, and in the table that it is flushed to.
-        let fits = || {
-            let allowance = state.footprint().for_commits(state.version().log_bytes());
-            state.reserve.surplus() + allowance as i64 >= 2 * bytes as i64
-        };
-        while bytes > SMALL_COMMIT && !fits() {
-            state.check_open()?;
-            if Instant::now() > deadline {
-                return Err(self.disk_full());
-            }
-            if self.may_end_log() {
-                self.rotate_wal(tail, &WriteBatch::default())?;
-            }
-
-            let mut background = state.background.lock();
-            let may_free_more = background.wants_survey
-                || background.is_freeing
-                || background.merge_failure.is_some()
-                || !state.version().sealed.is_empty();
-            if !may_free_more {
-                break;
-            }
-            state.changed.wait_for(&mut background, RECHECK);
+    /// How long the active log may take commits, unless it fills up first.
+    fn log_life(&self, active: &Memtable) -> Duration {
+        if self.state.free_disk() == 0 {
+            LOG_LIFE_ON_A_FULL_DISK
+        } else if active.frees_data() || self.has_new_garbage.load(Ordering::Relaxed) {
+            LOG_LIFE_WITH_DEAD_DATA
+        } else {
+            LOG_LIFE
         }
-        Ok(())
     }
 
     /// Whether the log has a commit, and a rotation would not have to wait.
@@ -205,14 +182,6 @@ impl LsmTree {
                 .borrow_reserve(bytes, || wal.append(commit, batch, 0));
         }
         appended.map_err(cannot("commit to", &wal.path))
-    }
-
-    fn disk_full(&self) -> Error {
-        Error::Unavailable(format!(
-            "No space left on device for new data in {}: remove keys, delete a set, or free some \
-             space on its disk",
-            self.state.context.folder.path().display()
-        ))
     }
 }
 
@@ -240,7 +209,6 @@ impl OrderedMap for LsmTree {
         let mut tail = self.tail.lock();
         let tail = tail.as_mut().ok_or_else(closed)?;
         self.state.check_open()?;
-        self.wait_for_freed_disk(tail, bytes as u64)?;
 
         let mut active = self.state.version().active.clone();
         let is_long = active.committed() as u64 > self.log_limit() && self.may_end_log();
@@ -259,7 +227,7 @@ impl OrderedMap for LsmTree {
 
         // This costs an `fstatvfs` for each commit, which a count of our own writes cannot replace:
         // another program may have filled the disk. A commit into the log's padding still succeeds
-        // then, so only measuring makes `check_free_disk` refuse the next one.
+        // then, so only measuring shows that there is no room for the next one.
         self.state.balance_reserve();
         Ok(())
     }
@@ -274,11 +242,31 @@ impl OrderedMap for LsmTree {
         later.map(Extent::bytes).sum()
     }
 
-    fn check_free_disk(&self, bytes: usize) -> Result<()> {
-        if self.state.free_disk() <= bytes as u64 {
-            return Err(self.disk_full());
+    fn room(&self, purpose: Purpose) -> u64 {
+        self.state.reserve.room().for_batch(purpose)
+    }
+
+    fn freeing(&self) -> Freeing {
+        let disk = describe::disk(&self.state);
+        // Before `background`, in which a flush notes its work before its memtable goes.
+        let version = self.state.version();
+        let is_log_due = !version.active.is_empty() && self.log_life(&version.active) < LOG_LIFE;
+        let is_flush_due = is_log_due || !version.sealed.is_empty();
+        drop(version);
+
+        let background = self.state.background.lock();
+        if planner::must_wait_for_readers(&disk) {
+            Freeing::HeldByReaders
+        } else if background.flush_failure.is_some() || background.merge_failure.is_some() {
+            Freeing::Failing
+        } else if is_flush_due
+            || background.is_freeing
+            || describe::wants_survey(&background, &disk)
+        {
+            Freeing::UnderWay
+        } else {
+            Freeing::Done
         }
-        Ok(())
     }
 
     fn set_garbage(&self, garbage: Arc<dyn Garbage>) {
@@ -297,20 +285,17 @@ impl OrderedMap for LsmTree {
         all
     }
 
+    fn failed_reads(&self) -> u64 {
+        self.state.context.failed_reads()
+    }
+
     fn maintain(&self) {
         let Some(tail) = &mut *self.tail.lock() else {
             return;
         };
         tail.mark.sync();
         self.state.balance_reserve();
-        let active = self.state.version().active.clone();
-        let life = if self.state.free_disk() == 0 {
-            LOG_LIFE_ON_A_FULL_DISK
-        } else if active.frees_data() || self.has_new_garbage.load(Ordering::Relaxed) {
-            LOG_LIFE_WITH_DEAD_DATA
-        } else {
-            LOG_LIFE
-        };
+        let life = self.log_life(&self.state.version().active);
         if tail.begun.elapsed() >= life && self.may_end_log() {
             // After a failure, the next commit tries again and reports it.
             let _ = self.rotate_wal(tail, &WriteBatch::default());
@@ -319,7 +304,6 @@ impl OrderedMap for LsmTree {
 
     fn health(&self) -> Result<()> {
         self.state.check_open()?;
-        self.check_free_disk(0)?;
         match &self.state.background.lock().flush_failure {
             Some(failure) => Err(failure.clone()),
             None => Ok(()),

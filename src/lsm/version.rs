@@ -62,11 +62,10 @@ impl TreeSnapshot {
         }))
     }
 
-    /// Whether a damaged block may hide a newer entry of `key`. A point read fails in that case.
-    fn may_be_hidden_by_damage(&self, key: &[u8]) -> bool {
+    fn failed_reads(&self) -> u64 {
         // Any table can answer for the whole store.
         let any_extent = extents::extents(&self.version.runs).next();
-        any_extent.is_some_and(|it| it.table.has_store_met_damage()) && self.get(key).is_err()
+        any_extent.map_or(0, |extent| extent.table.failed_reads_of_store())
     }
 
     /// The memtables, newest first, each with the instant at which to read it.
@@ -131,10 +130,15 @@ impl Snapshot for TreeSnapshot {
 
     fn scan_readable(&self, prefix: &[u8], from: &[u8]) -> Scan {
         let snapshot = self.clone();
+        let failed_before = self.failed_reads();
         let pairs = self.merged(from.into()..past_prefix(prefix), &self.version.runs, true);
-        Box::new(pairs.filter(move |pair| match pair {
-            Ok((key, _)) => !snapshot.may_be_hidden_by_damage(key),
-            Err(_) => true,
+        Box::new(pairs.filter_map(move |pair| match pair {
+            // A block that was skipped may hold a newer entry, and a point read does not skip it.
+            Ok((key, _)) if snapshot.failed_reads() != failed_before => {
+                let value = snapshot.get(&key).ok()??;
+                Some(Ok((key, value)))
+            }
+            pair => Some(pair),
         }))
     }
 }

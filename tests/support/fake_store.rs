@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use firstseen::internals::engine::embedded::schema::{Space, StoredRow};
 use firstseen::internals::lsm::{
-    Damage, DiskUse, Found, Garbage, OpKind, OrderedMap, Reach, Scan, Slice, Snapshot, WriteBatch,
+    Damage, DiskUse, Found, Freeing, Garbage, OpKind, OrderedMap, Purpose, Reach, Scan, Slice,
+    Snapshot, WriteBatch,
 };
 use firstseen::{Error, Result};
 use parking_lot::{Condvar, Mutex};
@@ -139,8 +140,16 @@ impl OrderedMap for FakeDisk {
         Ok(())
     }
 
-    fn check_free_disk(&self, _: usize) -> Result<()> {
-        Ok(())
+    fn room(&self, _: Purpose) -> u64 {
+        u64::MAX
+    }
+
+    fn freeing(&self) -> Freeing {
+        Freeing::Done
+    }
+
+    fn failed_reads(&self) -> u64 {
+        0
     }
 
     fn set_garbage(&self, garbage: Arc<dyn Garbage>) {

@@ -6,6 +6,7 @@ use super::read::reader::SetReader;
 use super::read::screen::{Need, Screen};
 use super::state::queue::LockedQueue;
 use super::state::{EngineState, SetState};
+use super::write::room::Demand;
 use super::write::txn::Txn;
 use super::write::writer::{Grouping, Writer};
 use crate::Result;
@@ -103,7 +104,7 @@ impl EmbeddedSet {
     pub async fn write<T: Send + 'static>(
         &self,
         grouping: Grouping,
-        bytes: usize,
+        demand: Demand,
         job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let set = self.set.clone();
@@ -111,17 +112,18 @@ impl EmbeddedSet {
             set.check_exists()?;
             job(txn, &set)
         };
-        self.writer.submit_and_wait(grouping, bytes, job).await
+        self.writer.submit_and_wait(grouping, demand, job).await
     }
 
     /// Like `write`, for a thread that may block.
     pub fn write_blocking<T: Send + 'static>(
         &self,
         grouping: Grouping,
+        demand: Demand,
         job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let set = self.set.clone();
-        self.writer.submit_and_block(grouping, move |txn| {
+        self.writer.submit_and_block(grouping, demand, move |txn| {
             set.check_exists()?;
             job(txn, &set)
         })

@@ -13,10 +13,12 @@ use super::schema::Counts;
 use super::state::damage;
 use super::work::reclaim::reclaim;
 use super::work::{leases, outcomes, refill};
+use super::write::room::Demand;
 use super::write::writer::Grouping;
 use crate::engine::{
     Chunks, Claim, Entry, KeySet, LeaseStats, Params, SetAsidePage, SetCounters, Verdict,
 };
+use crate::lsm::Purpose;
 use crate::model::{
     Ending, Failure, KeyBatch, KeyRules, KeyState, LeaseId, Reclaim, SetSettings, UnfinishedKey,
 };
@@ -77,8 +79,9 @@ impl KeySet for EmbeddedSet {
     async fn open_lease(&self, ttl: Duration) -> Result<LeaseId> {
         leases::take_quota(&self.engine)?;
         let id = LeaseId::random()?;
-        self.write(Grouping::Grouped, 0, move |txn, set| {
-            txn.check_free_disk(0)?;
+        // A worker needs a lease to drain the queue.
+        let demand = Demand::Room(Purpose::Move, 0);
+        self.write(Grouping::Grouped, demand, move |txn, set| {
             leases::open(txn, set, id, ttl);
             Ok(id)
         })
@@ -93,7 +96,7 @@ impl KeySet for EmbeddedSet {
         if leases::end(self, lease, ending).await? {
             // The lease has ended whether or not this works. Maintenance moves the keys that are
             // left.
-            let _ = self.with_queue(refill::step).await;
+            let _ = self.with_queue(refill::step_ahead).await;
         }
         Ok(())
     }
@@ -167,11 +170,10 @@ impl KeySet for EmbeddedSet {
 }
 
 async fn count_live_keys(handle: &EmbeddedSet, counts: Counts, now: Millis) -> Result<u64> {
-    if expiry::may_have_due(&counts, now) {
+    if counts.may_have_due(now) {
         let count = |handle: &EmbeddedSet| expiry::live_count(&handle.reader()?);
         return handle.blocking(count).await;
     }
-    // Damage can leave the counts wrong until a repair.
     Ok(counts.rows.saturating_sub(counts.expired))
 }
 

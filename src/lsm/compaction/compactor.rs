@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 
+use super::crowding::Crowding;
 use super::planner::{self, CompactionJob, Stage};
 use super::scrub::Scrub;
 use super::situation::{Merge, Situation};
@@ -95,7 +96,9 @@ impl<'a> Compactor<'a> {
             if let Err(error) = self.run(&job) {
                 // Another merge may have failed for lack of space, so still run the purge, which
                 // may free some.
-                if matches!(job, Rewrite(_) | MergeSmallTier(_) | StepTiers { .. }) {
+                if matches!(job, Rewrite(_) | MergeSmallTier(_) | StepTiers { .. })
+                    && self.plan(Stage::Purge) == Some(StepPurge)
+                {
                     self.step_purge()?;
                 }
                 return Err(error);
@@ -118,9 +121,10 @@ impl<'a> Compactor<'a> {
 
     /// The job holds no table, so a merge can delete its inputs as it goes.
     fn plan(&self, stage: Stage) -> Option<CompactionJob> {
+        let disk = describe::disk(self.state);
         let background = self.state.background.lock();
         let garbage = background.garbage.clone();
-        let wants_survey = background.wants_survey;
+        let wants_survey = describe::wants_survey(&background, &disk);
         let last_flush = background.last_flush;
         drop(background);
 
@@ -128,7 +132,8 @@ impl<'a> Compactor<'a> {
         let now = Instant::now();
         let situation = Situation {
             runs: runs.iter().map(|it| describe::run(it, &*garbage)).collect(),
-            disk: describe::disk(self.state),
+            crowding: Crowding::of(&runs, disk.options),
+            disk,
             tiers: &self.tiers,
             purge: self.purges.front(),
             scrub_frontier: self.scrub.frontier(),
@@ -141,6 +146,9 @@ impl<'a> Compactor<'a> {
     }
 
     fn run(&mut self, job: &CompactionJob) -> Result<()> {
+        if *job != CompactionJob::StepScrub {
+            self.state.background.lock().is_freeing = true;
+        }
         match job {
             CompactionJob::DropGarbage => self.drop_garbage()?,
             CompactionJob::WaitForReaders => std::thread::sleep(READERS_PAUSE),
@@ -174,10 +182,9 @@ impl<'a> Compactor<'a> {
 
     fn survey(&mut self, dead_one_in: u64) {
         let began = Instant::now();
-        // Both change under one lock, so a commit that waits for space sees no pause in the work.
         let mut background = self.state.background.lock();
         background.wants_survey = false;
-        background.is_freeing = true;
+        background.surveyed_one_in = dead_one_in;
         drop(background);
 
         let wasteful = survey::wasteful_ranges(self.state, dead_one_in);
@@ -222,7 +229,10 @@ impl<'a> Compactor<'a> {
             return;
         }
         for extent in extents::extents(&self.state.runs()) {
-            extent.table.recheck_blocks();
+            if extent.table.recheck_blocks() {
+                // Surveys and purges have passed over the block's range.
+                self.state.background.lock().wants_survey = true;
+            }
         }
         self.next_recheck = Instant::now() + RECHECK_PERIOD;
     }
@@ -250,7 +260,8 @@ impl<'a> Compactor<'a> {
     /// Sleeps until the store changes, or until time alone may have made a job due.
     fn wait_for_work(&self, round_began: Instant, background: &mut MutexGuard<'_, Background>) {
         let disk = describe::disk(self.state);
-        if planner::is_survey_urgent(background.wants_survey, &disk) || !self.state.is_open() {
+        let wants_survey = describe::wants_survey(background, &disk);
+        if planner::is_survey_urgent(wants_survey, &disk) || !self.state.is_open() {
             return;
         }
         let mut until = self.scrub.due().min(Instant::now() + PAUSE);

@@ -1,17 +1,27 @@
 //! Describes the live store in the plain terms that the planner takes.
 
+use super::planner;
 use super::situation::{Disk, ExtentFacts, RunFacts, TableHealth};
 use crate::lsm::Garbage;
 use crate::lsm::run::extents::{Extent, Run};
-use crate::lsm::state::TreeState;
+use crate::lsm::state::{Background, TreeState};
 
 pub fn disk(state: &TreeState) -> Disk {
+    let room = state.reserve.room();
     Disk {
-        free_bytes: state.free_disk(),
+        free_bytes: room.free_bytes(),
+        merge_room: room.for_merges(),
+        is_running_out: room.is_running_out(),
         table_bytes: state.footprint().table_bytes,
         has_retired_tables: state.has_retired_tables(),
         options: state.options,
     }
+}
+
+/// Whether a survey may find more than the last one did: there may be more dead data, or the disk
+/// now tolerates less.
+pub fn wants_survey(background: &Background, disk: &Disk) -> bool {
+    background.wants_survey || planner::dead_share_worth_purging(disk) > background.surveyed_one_in
 }
 
 pub fn run<'a>(run: &'a Run, garbage: &dyn Garbage) -> RunFacts<'a> {

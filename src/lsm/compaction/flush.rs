@@ -6,26 +6,30 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::Result;
+use super::crowding::Crowding;
+use super::{describe, planner};
 use crate::lsm::Garbage;
 use crate::lsm::files::folder::{self, LOG};
 use crate::lsm::memtable::Memtable;
+use crate::lsm::reserve::flushed_bytes;
 use crate::lsm::run::extents::{self, Extent};
 use crate::lsm::run::writer::RunWriter;
 use crate::lsm::state::TreeState;
 use crate::util::in_parallel;
+use crate::{Error, Result};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Reads slow down with each run, so each one past this many delays a flush while merges catch up.
-/// Waiting until the runs are fewer would stop all commits for as long as a large merge takes.
+/// That mostly keeps the runs from their limit, at which all commits stop.
 const MANY_RUNS: usize = 20;
 const DELAY_PER_RUN: Duration = Duration::from_millis(25);
 
 pub fn flush_until_closed(state: &TreeState) {
     while let Some(memtable) = wait_for_sealed(state) {
-        let bytes = memtable.committed() as u64;
-        let outcome = state.borrow_reserve(bytes, || flush(state, memtable));
+        let bytes = flushed_bytes(memtable.committed() as u64);
+        let outcome = wait_for_merges(state)
+            .and_then(|()| state.borrow_reserve(bytes, || flush(state, memtable)));
 
         let mut background = state.background.lock();
         background.flush_failure = outcome.err();
@@ -59,6 +63,25 @@ fn wait_for_sealed(state: &TreeState) -> Option<Arc<Memtable>> {
         state.changed.wait_until(&mut background, due);
     }
     None
+}
+
+/// Waits until there may be another run. Fails if no merge can make the runs fewer just now.
+fn wait_for_merges(state: &TreeState) -> Result<()> {
+    while Crowding::of(&state.runs(), state.options).is_at_limit() {
+        state.check_open()?;
+        if planner::must_wait_for_readers(&describe::disk(state)) {
+            return Err(Error::Unavailable(
+                "the disk is full, and merges wait for a backup or an export: retry shortly".into(),
+            ));
+        }
+        let mut background = state.background.lock();
+        if let Some(failure) = &background.merge_failure {
+            return Err(failure.clone());
+        }
+        background.flush_failure = None;
+        state.changed.wait_for(&mut background, DELAY_PER_RUN);
+    }
+    Ok(())
 }
 
 fn flush(state: &TreeState, memtable: Arc<Memtable>) -> Result<()> {

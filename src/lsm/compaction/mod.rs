@@ -12,6 +12,7 @@
 //! |---|---|
 //! | `situation` | Plain data that describes the runs, the disk and the merges under way |
 //! | `planner`, `tiers` | Pure functions that choose the next job from that description |
+//! | `crowding` | The limit on the number of runs |
 //! | `describe` | Reads the description off the live store |
 //! | `merge_step` | Takes one step of a merge |
 //! | `survey`, `scrub` | Find dead data, by sampling and by reading everything |
@@ -19,10 +20,11 @@
 //! | `flush` | The thread that writes sealed memtables as runs |
 
 mod compactor;
-mod describe;
+mod crowding;
+pub mod describe;
 mod flush;
 mod merge_step;
-mod planner;
+pub mod planner;
 mod scrub;
 mod situation;
 mod survey;

@@ -57,7 +57,8 @@ impl Scrub {
         }
     }
 
-    /// Reads on within the present zone, and returns that zone if it has a dead entry.
+    /// Reads on within the present zone, and returns that zone if it has a dead entry or an outdated
+    /// table.
     pub fn step(&mut self, state: &TreeState) -> Option<KeyRange> {
         let runs = state.runs();
         let zone = zones(state, &runs)
@@ -66,7 +67,7 @@ impl Scrub {
 
         // `keys` shrinks or grows to the range that this step deals with.
         let mut keys = self.position.clone()..zone.end.clone();
-        let mut has_dead = false;
+        let mut needs_purge = false;
         match unreadable::first_stretch(&extents::unreadable_ranges(&runs), &keys) {
             Stretch::Unreadable { end } => keys.end = end,
             Stretch::Readable { end } => {
@@ -79,23 +80,28 @@ impl Scrub {
                     ReadEnd::DeadEntry => {
                         // The purge will read the rest of the zone.
                         keys.end = zone.end.clone();
-                        has_dead = true;
+                        needs_purge = true;
                     }
                 }
             }
         }
         check_indexes(&runs, &keys);
+        let mut extents = runs.iter().flat_map(|run| run.overlapping(&keys));
+        if extents.any(|extent| extent.table.meta.lacks_fingerprints()) {
+            keys.end = keys.end.max(zone.end.clone());
+            needs_purge = true;
+        }
 
         let bytes = stored_bytes(&runs, &keys);
         let rate = MIN_BYTES_PER_SECOND.max(state.footprint().table_bytes / LONGEST_PASS_SECONDS);
         self.due = Instant::now() + Duration::from_millis(1000 * bytes / rate);
-        self.has_purged = has_dead || (self.has_purged && keys.end < zone.end);
+        self.has_purged = needs_purge || (self.has_purged && keys.end < zone.end);
         self.position = keys.end;
         if *self.position >= *END {
             self.schedule_next_pass();
         }
 
-        if has_dead { Some(zone) } else { None }
+        if needs_purge { Some(zone) } else { None }
     }
 
     fn schedule_next_pass(&mut self) {

@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use super::crowding::Crowding;
 use crate::lsm::LsmOptions;
 use crate::lsm::encoding::keys::KeyRange;
 
@@ -9,6 +10,7 @@ use crate::lsm::encoding::keys::KeyRange;
 pub struct Situation<'a> {
     /// Newest first.
     pub runs: Vec<RunFacts<'a>>,
+    pub crowding: Crowding,
     pub disk: Disk,
     /// The tier merges under way. Each one's runs are newer than those of the one before.
     pub tiers: &'a [Merge],
@@ -17,7 +19,7 @@ pub struct Situation<'a> {
     /// The key at which the scrub is likely to ask for its next purge.
     pub scrub_frontier: Option<&'a [u8]>,
     pub is_scrub_due: bool,
-    /// Whether the runs may have gained dead data since the last survey.
+    /// Whether a survey may find more than the last one did.
     pub wants_survey: bool,
     /// Whether the pause that follows a survey is over.
     pub is_survey_pause_over: bool,
@@ -56,6 +58,10 @@ pub enum TableHealth {
 pub struct Disk {
     /// What new data may still take, without the reserve.
     pub free_bytes: u64,
+    /// What a merge may write, with its part of the reserve.
+    pub merge_room: u64,
+    /// Whether the commits that move or free data will soon have no room.
+    pub is_running_out: bool,
     /// What the runs take.
     pub table_bytes: u64,
     /// Whether readers keep tables on the disk that merges have replaced.

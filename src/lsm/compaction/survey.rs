@@ -10,6 +10,8 @@ use crate::lsm::state::TreeState;
 use crate::lsm::{Garbage, Reach};
 
 const SAMPLES: u64 = 4096;
+/// Each sample reads a block, so long blocks get fewer samples: about this many bytes in all.
+const SAMPLED_BYTES: u64 = 64 << 20;
 /// The least distance between two samples, in bytes.
 const MIN_SAMPLE_GAP: u64 = 256;
 /// This many wasteful zones in a row are purged together with the zone on either side.
@@ -37,17 +39,18 @@ pub fn zones(state: &TreeState, runs: &[Run]) -> Vec<KeyRange> {
     zones
 }
 
-/// The ranges to purge. A zone is wasteful if one in `dead_one_in` of its samples is dead.
+/// The ranges to purge. A zone is wasteful if one in `dead_one_in` of its bytes seems dead.
 pub fn wasteful_ranges(state: &TreeState, dead_one_in: u64) -> Vec<KeyRange> {
     let runs = state.runs();
     let zones = zones(state, &runs);
     let is_wasteful: Vec<bool> = sample_zones(state, &runs, &zones)
         .iter()
-        .map(|samples| samples.dead > 0 && samples.dead * dead_one_in >= samples.all)
+        .map(|samples| samples.dead > 0 && samples.dead.saturating_mul(dead_one_in) >= samples.all)
         .collect();
     join_zones(&zones, &is_wasteful)
 }
 
+/// The bytes that a zone's samples stand for.
 #[derive(Clone, Copy, Default)]
 struct ZoneSamples {
     all: u64,
@@ -58,7 +61,7 @@ struct ZoneSamples {
 fn sample_zones(state: &TreeState, runs: &Runs, zones: &[KeyRange]) -> Vec<ZoneSamples> {
     let garbage = state.garbage();
     let unreadable = extents::unreadable_ranges(runs);
-    let gap = (state.footprint().table_bytes / SAMPLES).max(MIN_SAMPLE_GAP);
+    let table_bytes = state.footprint().table_bytes;
 
     let mut counts = vec![ZoneSamples::default(); zones.len()];
     for (newer_runs, run) in runs.iter().enumerate() {
@@ -66,6 +69,8 @@ fn sample_zones(state: &TreeState, runs: &Runs, zones: &[KeyRange]) -> Vec<ZoneS
             if !state.is_open() {
                 return counts;
             }
+            let affordable = SAMPLED_BYTES / extent.table.meta.longest_block.max(1);
+            let gap = (table_bytes / affordable.clamp(1, SAMPLES)).max(MIN_SAMPLE_GAP);
             let first = extent.blocks.start + fastrand::u64(..gap);
             for offset in (first..extent.blocks.end).step_by(gap as usize) {
                 let Some(sample) = sample(state, extent, offset, runs, newer_runs, &*garbage)
@@ -77,9 +82,9 @@ fn sample_zones(state: &TreeState, runs: &Runs, zones: &[KeyRange]) -> Vec<ZoneS
                 }
                 let zone = zones.partition_point(|zone| zone.end <= sample.key);
                 if let Some(count) = counts.get_mut(zone) {
-                    count.all += 1;
+                    count.all += gap;
                     if sample.is_dead {
-                        count.dead += 1;
+                        count.dead += gap;
                     }
                 }
             }

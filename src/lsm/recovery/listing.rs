@@ -23,7 +23,7 @@ pub struct ListedExtent {
 }
 
 impl Listing {
-    /// Parses a manifest of the current format.
+    /// Parses a manifest of format 2 or later.
     pub fn parse(folder: &Folder, text: &ManifestText) -> Result<Self> {
         let manifest: Manifest = text.parse(folder)?;
         let mut runs = Vec::new();

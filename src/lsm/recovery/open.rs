@@ -10,11 +10,9 @@ use crate::lsm::LsmOptions;
 use crate::lsm::files::folder::{Folder, LOG, cannot};
 use crate::lsm::log::mark::Mark;
 use crate::lsm::log::wal::Wal;
-use crate::lsm::run::extents::Runs;
 use crate::lsm::run::manifest::{self, FORMAT, ManifestText};
 use crate::lsm::state::TreeState;
 use crate::lsm::table::TableContext;
-use crate::lsm::version::Version;
 
 /// A store that is ready for its next commit.
 pub struct Recovered {
@@ -29,7 +27,7 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<Recovered> {
         create(&folder)?;
     }
     let text = ManifestText::read(&folder.manifest())?;
-    let mut scanned = ScannedFolder::read(&folder, &text, false)?;
+    let scanned = ScannedFolder::read(&folder, &text, false)?;
     if let Some(damage) = scanned.damage.first() {
         return Err(damage.to_error());
     }
@@ -37,28 +35,26 @@ pub fn recover(folder: Arc<Folder>, options: LsmOptions) -> Result<Recovered> {
     // Make the manifest that was read durable before deleting the files that it does not list.
     folder.sync()?;
     scanned.delete_leftovers()?;
-    if scanned.format < FORMAT {
+    if scanned.format == 1 {
         upgrade(scanned, &text, options)?;
         return recover(folder, options);
     }
     manifest::refresh_copy(&folder);
 
     let salt = scanned.context.salt;
-    let last_log = scanned.logs.pop().expect("there is a log");
+    let last_log = scanned.logs.last().expect("there is a log");
     let wal = Wal::open(&folder, last_log.first_commit, last_log.end, salt)?;
     let mut mark = Mark::open(&folder, salt)?;
     mark.advance(scanned.last_commit);
 
-    let mut sealed = Vec::new();
-    while let Some(log) = scanned.logs.pop() {
-        sealed.push(Arc::new(scanned.memtable(log, 0)?));
+    let context = scanned.context.clone();
+    let flushed = scanned.flushed;
+    let version = scanned.into_version(options.write_buffer as usize)?;
+    let state = TreeState::new(context, version, flushed, options);
+    if text.format < FORMAT {
+        // The tables and logs of format 2 are read as they are, so a new manifest is the upgrade.
+        state.borrow_reserve(0, || state.install(None, |_| {}))?;
     }
-    let version = Version {
-        active: Arc::new(scanned.memtable(last_log, options.write_buffer as usize)?),
-        sealed,
-        runs: Runs::new(scanned.runs),
-    };
-    let state = TreeState::new(scanned.context, version, scanned.flushed, options);
     Ok(Recovered { state, wal, mark })
 }
 

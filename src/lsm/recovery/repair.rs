@@ -4,11 +4,11 @@
 //! end. So one that is interrupted has changed nothing.
 
 use std::fs;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::scanned_folder::ScannedFolder;
-use crate::lsm::LsmOptions;
 use crate::lsm::encoding::block::BlockReader;
 use crate::lsm::encoding::keys::{self, KeyRange};
 use crate::lsm::encoding::merge::Cursor;
@@ -17,10 +17,12 @@ use crate::lsm::files::folder::{self, Folder, LOG, TABLE, cannot};
 use crate::lsm::log::mark::Mark;
 use crate::lsm::reserve::Footprint;
 use crate::lsm::run::extents::{self, Extent, ExtentDamage, Run};
-use crate::lsm::run::manifest::{FORMAT, ManifestText};
+use crate::lsm::run::manifest::ManifestText;
 use crate::lsm::run::unreadable;
 use crate::lsm::run::writer::{RunWriter, TableLimit};
 use crate::lsm::table::{TableContext, TableCursor};
+use crate::lsm::version::TreeSnapshot;
+use crate::lsm::{LsmOptions, Snapshot};
 use crate::{Error, Result};
 
 /// While a table is read, progress is reported after this many entries.
@@ -38,23 +40,34 @@ pub struct Repair<'a> {
     pub prefers_loss: fn(&[u8]) -> bool,
 }
 
+pub enum Verified {
+    /// All that the store holds.
+    Sound(Box<dyn Snapshot>),
+    Damaged(Vec<Damage>),
+}
+
 /// Reads every file, and changes nothing.
-pub fn verify(folder: &Arc<Folder>, progress: Progress<'_>) -> Result<Vec<Damage>> {
+pub fn verify(folder: &Arc<Folder>, progress: Progress<'_>) -> Result<Verified> {
     let manifest = match read_manifest(folder) {
         Ok(manifest) => manifest,
-        Err(error) => return Ok(vec![Damage::from_error(error, Loss::Commits)?]),
+        Err(error) => {
+            let damage = Damage::from_error(error, Loss::Commits)?;
+            return Ok(Verified::Damaged(vec![damage]));
+        }
     };
-    let scanned = ScannedFolder::read(folder, &manifest.text, false)?;
+    let mut scanned = ScannedFolder::read(folder, &manifest.text, false)?;
     read_tables(&scanned.runs, progress)?;
 
-    let mut all = scanned.damage;
-    if let Some(damage) = manifest.damage {
-        all.insert(0, damage);
-    }
+    let mut all = Vec::from_iter(manifest.damage);
+    all.append(&mut scanned.damage);
     let in_tables = extents::extents(&scanned.runs).flat_map(Extent::damage);
     all.extend(in_tables.map(|found| found.damage));
     all.dedup();
-    Ok(all)
+    if !all.is_empty() {
+        return Ok(Verified::Damaged(all));
+    }
+    let version = Arc::new(scanned.into_version(0)?);
+    Ok(Verified::Sound(Box::new(TreeSnapshot::new(version))))
 }
 
 /// Makes the folder sound, and keeps the damaged files in [`Folder::damaged`].
@@ -105,7 +118,7 @@ pub fn repair(folder: &Arc<Folder>, how: Repair<'_>) -> Result<()> {
         }
     }
 
-    scanned.flush_logs(limit, scanned.format < FORMAT)?;
+    scanned.flush_logs(limit, scanned.format == 1)?;
     Mark::create(folder, scanned.context.salt, scanned.last_commit)?;
     scanned.commit(&old)
 }
@@ -220,11 +233,11 @@ impl Salvage<'_> {
             self.copy_sound(next_key..unreadable.start.clone())?;
             next_key = unreadable.end.clone();
 
-            if let Some(block) = self.extent.table.mended_block(place) {
+            if let Some(block) = self.extent.table.mended_block(place.clone()) {
                 self.copy_mended(&block, &unreadable)?;
                 damage.loss = Loss::Nothing;
             } else {
-                damage.loss = self.give_up(&unreadable)?;
+                damage.loss = self.give_up(&place, &unreadable)?;
                 if let Some(earlier) = found.last_mut()
                     && join_losses(&mut earlier.loss, &damage.loss, unreadable)
                 {
@@ -258,15 +271,17 @@ impl Salvage<'_> {
 
     /// Gives up a block that cannot be mended, and returns what that costs.
     ///
-    /// The block may have deleted or replaced an entry of the older runs. If the table's filter
-    /// says so, and the key is better lost, the key is deleted. If the filter cannot be read, the
-    /// older entry stays.
-    fn give_up(&mut self, keys: &KeyRange) -> Result<Loss> {
+    /// The block may have deleted or replaced an entry of the older runs. If it held the entry's
+    /// key, and the key is better lost, the key is deleted. Where the fingerprints are damaged too,
+    /// the filter stands in for them. Where that is as well, the older entry stays.
+    fn give_up(&mut self, place: &Range<u64>, keys: &KeyRange) -> Result<Loss> {
+        let table = &self.extent.table;
         let mut loss = Loss::Keys(keys.clone());
         let mut older = extents::merged(self.older, keys);
         while older.advance()? {
             let key = older.key();
-            match self.extent.table.may_hold(self.context.hash(key)) {
+            let hash = self.context.hash(key);
+            match table.has_lost(place, hash).or_else(|| table.may_hold(hash)) {
                 Some(true) if (self.prefers_loss)(key) => self.writer.add(key, None)?,
                 Some(_) => {}
                 None => loss = Loss::Changes(keys.clone()),

@@ -1,6 +1,6 @@
 //! What a folder holds, as read without changing it. Opening, verifying and repairing start here.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::sync::Arc;
 
@@ -14,10 +14,11 @@ use crate::lsm::files::folder::{self, Folder, LOG, TABLE, cannot};
 use crate::lsm::log::mark::Mark;
 use crate::lsm::log::replay::{Log, Replay, Transcode};
 use crate::lsm::memtable::Memtable;
-use crate::lsm::run::extents::{self, Extent, Run};
-use crate::lsm::run::manifest::{self, FORMAT, Manifest, ManifestText};
+use crate::lsm::run::extents::{self, Extent, Run, Runs};
+use crate::lsm::run::manifest::{self, Manifest, ManifestText};
 use crate::lsm::run::writer::{RunWriter, TableLimit};
 use crate::lsm::table::{SsTable, TableContext, TableMeta};
+use crate::lsm::version::Version;
 
 pub struct ScannedFolder {
     pub format: u32,
@@ -38,7 +39,8 @@ impl ScannedFolder {
     /// Opens the tables that a manifest lists, and reads the logs. With `mend`, damaged frames are
     /// mended in memory where that is possible.
     pub fn read(folder: &Arc<Folder>, text: &ManifestText, mend: bool) -> Result<Self> {
-        let is_current = text.format == FORMAT;
+        // Only format 1 needs readers of its own.
+        let is_current = text.format > 1;
         let Listing {
             salt,
             flushed,
@@ -155,8 +157,22 @@ impl ScannedFolder {
             .is_ok_and(|manifest| manifest.flushed == self.flushed)
     }
 
+    /// All that the folder holds. The last log gets a memtable of at least `capacity` bytes.
+    pub fn into_version(mut self, capacity: usize) -> Result<Version> {
+        let last_log = self.logs.pop().expect("there is a log");
+        let mut sealed = Vec::new();
+        while let Some(log) = self.logs.pop() {
+            sealed.push(Arc::new(self.memtable(log, 0)?));
+        }
+        Ok(Version {
+            active: Arc::new(self.memtable(last_log, capacity)?),
+            sealed,
+            runs: Runs::new(self.runs),
+        })
+    }
+
     /// A memtable with a log's commits, and a capacity of at least `capacity` bytes.
-    pub fn memtable(&self, log: Log, capacity: usize) -> Result<Memtable> {
+    fn memtable(&self, log: Log, capacity: usize) -> Result<Memtable> {
         let memtable = Memtable::new(log.first_commit, capacity, &log.batches, self.context.salt)?;
         for batch in log.batches {
             memtable.apply(&batch);
@@ -181,7 +197,7 @@ impl ScannedFolder {
     /// The ids of the table files that no run uses.
     pub fn unlisted_tables(&self) -> Result<Vec<u64>> {
         let extents = extents::extents(&self.runs);
-        let listed: Vec<u64> = extents.map(|extent| extent.table.meta.id).collect();
+        let listed: HashSet<u64> = extents.map(|extent| extent.table.meta.id).collect();
         let mut ids = self.context.folder.list(TABLE)?;
         ids.retain(|id| !listed.contains(id));
         Ok(ids)

@@ -249,8 +249,14 @@ impl<'a, F: FnMut(usize, Option<&[u8]>) -> Result<()>> Lookup<'a, F> {
             read.table.request_block(&read.place);
         }
         for read in missed {
-            let block = read.table.block(read.place.clone(), &mut buffer)?;
-            self.search(read, block)?;
+            match read.table.block(read.place.clone(), &mut buffer) {
+                Ok(block) => self.search(read, block)?,
+                // A damaged block fails only the keys that it may have held.
+                Err(_) if read.table.has_lost(&read.place, read.wanted.hash) == Some(false) => {
+                    self.wanted.push(read.wanted);
+                }
+                Err(error) => return Err(error),
+            }
         }
         Ok(())
     }

@@ -20,10 +20,10 @@ use crate::lsm::table::{TableContext, TableMeta};
 use crate::{Error, Result};
 
 pub const HEADER: &str = "firstseen data format ";
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 /// Enough for the JSON of one extent, without the text of its two bounds.
-const EXTENT_JSON_BYTES: usize = 230;
+const EXTENT_JSON_BYTES: usize = 330;
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {

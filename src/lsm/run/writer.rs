@@ -55,6 +55,13 @@ impl TableLimit {
             memory: MIN_WRITER_MEMORY.max(options.write_buffer / 4 / options.threads as u64),
         }
     }
+
+    pub fn at_most(self, bytes: u64) -> Self {
+        Self {
+            bytes: self.bytes.min(bytes).max(MIN_TABLE_BYTES),
+            ..self
+        }
+    }
 }
 
 pub struct RunWriter {

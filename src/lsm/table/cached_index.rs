@@ -1,7 +1,6 @@
 //! A table's index and filter, held in memory.
 
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -64,7 +63,7 @@ impl SsTable {
     /// Fills `bytes`, and returns the index's groups if every page is sound.
     fn read_index_and_filter(&self, bytes: &mut [u8]) -> Option<Groups> {
         let start = self.meta.block_bytes;
-        self.file.file.read_exact_at(bytes, start).ok()?;
+        self.file.read_exact_at(bytes, start).ok()?;
         let checksum_of = |place: Range<usize>| {
             let offset = start + place.start as u64;
             Some(

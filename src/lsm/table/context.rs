@@ -1,7 +1,7 @@
 //! What all of a store's tables share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -16,8 +16,8 @@ pub struct TableContext {
     pub cached_index_bytes: AtomicU64,
     /// How many more bytes of blocks may be mapped.
     pub mappable_bytes: AtomicU64,
-    /// Whether any block has failed a read.
-    pub has_met_damage: AtomicBool,
+    /// How many reads of a block have failed.
+    pub(super) failed_reads: AtomicU64,
 }
 
 impl TableContext {
@@ -28,8 +28,12 @@ impl TableContext {
             next_id: next_id.into(),
             cached_index_bytes: 0.into(),
             mappable_bytes: 0.into(),
-            has_met_damage: false.into(),
+            failed_reads: 0.into(),
         }
+    }
+
+    pub fn failed_reads(&self) -> u64 {
+        self.failed_reads.load(Relaxed)
     }
 
     /// The hash of a key for every table's filter.

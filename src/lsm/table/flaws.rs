@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::directory::PageEntry;
 use super::file::CHECKSUM_BYTES;
+use super::fingerprints::Fingerprints;
 use super::read::MAX_BLOCK_BYTES;
 use super::sstable::{Flaw, IndexPage, SsTable};
 use crate::Error;
@@ -19,7 +20,7 @@ use crate::lsm::encoding::index::{Groups, IndexWriter};
 use crate::lsm::encoding::keys::{self, END};
 use crate::lsm::files::damage::{Damage, Loss, mend_one_bit};
 
-/// A damaged block is remembered for at least this long, so that whoever watches the damage notices
+/// A damaged block is remembered for at least this long, so that an operator's monitoring can notice
 /// even a passing fault.
 const SHORTEST_FLAW: Duration = Duration::from_secs(5);
 
@@ -63,10 +64,24 @@ impl SsTable {
         for number in 0..self.directory.filter_checksums.len() {
             self.filter_page(number);
         }
+        self.read_fingerprints();
     }
 
-    /// Forgets the damaged blocks that read well now, as after a passing fault of the disk.
-    pub fn recheck_blocks(&self) {
+    /// Whether the damaged block at `place` held a key with this hash, unless nothing tells.
+    #[cold]
+    pub fn has_lost(&self, place: &Range<u64>, hash: u64) -> Option<bool> {
+        let flaws = self.flaws.lock();
+        let flaw = flaws.iter().find(|flaw| flaw.place == *place)?;
+        let fingerprints = flaw.fingerprints.clone();
+        drop(flaws);
+
+        let read = || Fingerprints::of_blocks(&self.read_fingerprints()?, place);
+        Some(fingerprints.get_or_init(read).as_ref()?.contains(hash))
+    }
+
+    /// Forgets the damaged blocks that read well now, as after a passing fault of the disk. Returns
+    /// whether there were any.
+    pub fn recheck_blocks(&self) -> bool {
         let mut lost = self.flaws();
         lost.retain(|flaw| {
             flaw.damage.loss != Loss::Nothing && flaw.found.elapsed() >= SHORTEST_FLAW
@@ -75,11 +90,11 @@ impl SsTable {
             // A page that was rebuilt during the fault has taken many blocks for one.
             self.rebuilt_pages.lock().clear();
         }
-        for Flaw { place, .. } in lost {
-            if self.is_block_sound(place.start) {
-                self.flaws.lock().retain(|flaw| flaw.place != place);
-            }
+        lost.retain(|flaw| self.is_block_sound(flaw.place.start));
+        for Flaw { place, .. } in &lost {
+            self.flaws.lock().retain(|flaw| flaw.place != *place);
         }
+        !lost.is_empty()
     }
 
     /// Reads the block that has this byte, without noting a flaw in it.
@@ -119,7 +134,7 @@ impl SsTable {
             // For all that is known, the block may hold any key.
             Err(Malformed) => Vec::new()..keys::successor(END),
         };
-        self.context.has_met_damage.store(true, Relaxed);
+        self.context.failed_reads.fetch_add(1, Relaxed);
         self.note_flaw(place, "block", cause, Loss::Keys(keys))
             .to_error()
     }
@@ -155,6 +170,7 @@ impl SsTable {
                 place,
                 damage: damage.clone(),
                 found: Instant::now(),
+                fingerprints: Arc::default(),
             });
         }
         damage
@@ -193,7 +209,7 @@ impl SsTable {
 
     /// The block that starts `place`, if it is sound.
     fn first_block_in(&self, place: Range<u64>) -> Option<FoundBlock> {
-        let file_len = self.file.file.metadata().ok()?.len();
+        let file_len = self.file.length().ok()?;
         let end = place.end.min(file_len);
         let mut window = FIRST_WINDOW;
         let mut bytes = Vec::new();

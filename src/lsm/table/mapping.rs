@@ -1,10 +1,10 @@
 //! A table's blocks, mapped into memory.
 
-use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::context::TableContext;
+use super::file::TableFile;
 use crate::util::MappedFile;
 
 /// While it lives, a mapping counts against the store's `mappable_bytes`.
@@ -17,8 +17,9 @@ pub struct Mapping {
 impl Mapping {
     /// Maps the first `bytes` of a file, unless the system refuses or the store may not map that
     /// much more.
-    pub fn new(file: &File, bytes: u64, context: &Arc<TableContext>) -> Option<Self> {
-        let file = MappedFile::new(file, bytes.try_into().ok()?).ok()?;
+    pub(super) fn new(file: &TableFile, bytes: u64, context: &Arc<TableContext>) -> Option<Self> {
+        let len = bytes.try_into().ok()?;
+        let file = file.with_open(|file| MappedFile::new(file, len)).ok()?;
         let take = |left: u64| left.checked_sub(bytes);
         context
             .mappable_bytes

@@ -1,4 +1,5 @@
-//! One sorted, immutable file: blocks, an index and a filter in pages, and a directory of those.
+//! One sorted, immutable file: blocks, an index and a filter in pages, the keys' fingerprints, and a
+//! directory of the pages.
 //!
 //! Every part is checked against its checksum whenever it is read. With the table's `CachedIndex`
 //! in memory, finding a key takes one small read; without, up to three.
@@ -13,6 +14,7 @@ mod cursor;
 pub mod directory;
 mod file;
 mod filter;
+mod fingerprints;
 mod flaws;
 mod mapping;
 mod page_cache;

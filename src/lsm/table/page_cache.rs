@@ -34,22 +34,24 @@ impl SsTable {
     #[cfg(target_os = "linux")]
     #[inline]
     pub fn try_read_block(&self, place: &Range<u64>, buffer: &mut Vec<u8>) -> Option<usize> {
+        use std::fs::File;
+
         use rustix::io::{ReadWriteFlags, preadv2};
         let into = &mut [std::io::IoSliceMut::new(self.sized_for(place, buffer)?)];
-        let read = preadv2(&self.file.file, into, place.start, ReadWriteFlags::NOWAIT).ok()?;
+        let read = |file: &File| Ok(preadv2(file, into, place.start, ReadWriteFlags::NOWAIT)?);
+        let read = self.file.with_open(read).ok()?;
         self.checked(place.start, &buffer[..read]).map(<[u8]>::len)
     }
 
     /// Has the system start reading a block.
     #[cfg(target_os = "linux")]
     pub fn request_block(&self, place: &Range<u64>) {
+        use std::fs::File;
+
+        use rustix::fs::{Advice, fadvise};
         let len = std::num::NonZero::new(place.end - place.start);
-        let _ = rustix::fs::fadvise(
-            &self.file.file,
-            place.start,
-            len,
-            rustix::fs::Advice::WillNeed,
-        );
+        let advise = |file: &File| Ok(fadvise(file, place.start, len, Advice::WillNeed)?);
+        let _ = self.file.with_open(advise);
     }
 
     #[cfg(not(target_os = "linux"))]
@@ -81,7 +83,7 @@ impl SsTable {
             None if self.context.mappable_bytes.load(Relaxed) < bytes => return None,
             None => self
                 .mapping
-                .get_or_init(|| Mapping::new(&self.file.file, bytes, &self.context)),
+                .get_or_init(|| Mapping::new(&self.file, bytes, &self.context)),
         };
         Some(&mapping.as_ref()?.file)
     }

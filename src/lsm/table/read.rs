@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use super::directory::Directory;
@@ -99,8 +98,21 @@ impl SsTable {
     pub(super) fn filter_page(&self, number: usize) -> Option<Vec<u8>> {
         let &checksum = self.directory.filter_checksums.get(number)?;
         let start = self.meta.filter_offset() + (number * FILTER_PAGE_BYTES) as u64;
-        let end = (start + FILTER_PAGE_BYTES as u64).min(self.meta.directory_place().start);
+        let end = (start + FILTER_PAGE_BYTES as u64).min(self.meta.fingerprint_place().start);
         self.read_checked_part(start..end, checksum, "filter")
+    }
+
+    /// `None` if the table has no fingerprints, or they are damaged.
+    pub(super) fn read_fingerprints(&self) -> Option<Vec<u8>> {
+        let place = self.meta.fingerprint_place();
+        if place.is_empty() {
+            return None;
+        }
+        self.read_checked_part(
+            place,
+            self.meta.fingerprint_checksum,
+            "list of fingerprints",
+        )
     }
 
     /// `None` if the directory is damaged, or does not agree with the manifest.
@@ -155,7 +167,7 @@ impl SsTable {
             return Err(io::ErrorKind::InvalidData.into());
         }
         buffer.resize((place.end - place.start) as usize, 0);
-        self.file.file.read_exact_at(buffer, place.start)
+        self.file.read_exact_at(buffer, place.start)
     }
 
     /// Turns a failure to parse a part of this table into an error that names the file.

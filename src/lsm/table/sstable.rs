@@ -1,7 +1,6 @@
 //! An open table, and what it keeps in memory.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::Ordering;
@@ -13,6 +12,7 @@ use parking_lot::Mutex;
 use super::context::TableContext;
 use super::directory::Directory;
 use super::file::{TableFile, TableMeta};
+use super::fingerprints::Fingerprints;
 use super::mapping::Mapping;
 use crate::Result;
 use crate::lsm::encoding::index::Groups;
@@ -27,6 +27,8 @@ pub struct Flaw {
     pub place: Range<u64>,
     pub damage: Damage,
     pub(super) found: Instant,
+    /// Those of a block's keys, read on first use. `None` if the table has none that are sound.
+    pub(super) fingerprints: Arc<OnceLock<Option<Fingerprints>>>,
 }
 
 /// A page of the index, ready to be searched.
@@ -65,12 +67,8 @@ impl SsTable {
         meta: TableMeta,
         directory: Option<Directory>,
     ) -> Result<Self> {
-        let path = context.folder.numbered(meta.id, TABLE);
-        let file = TableFile {
-            file: File::open(&path).map_err(cannot_read(&path))?,
-            path,
-            listed: true.into(),
-        };
+        let file = TableFile::new(context.folder.numbered(meta.id, TABLE), true);
+        file.length().map_err(cannot_read(&file.path))?;
         let directory = directory.unwrap_or_else(|| {
             let mut directory = Directory::default();
             directory.push(END, meta.block_bytes, 0, 0);
@@ -96,9 +94,8 @@ impl SsTable {
         }
     }
 
-    /// Whether a block of any of the store's tables has failed a read.
-    pub fn has_store_met_damage(&self) -> bool {
-        self.context.has_met_damage.load(Ordering::Relaxed)
+    pub fn failed_reads_of_store(&self) -> u64 {
+        self.context.failed_reads()
     }
 
     pub fn path(&self) -> &Path {
@@ -106,12 +103,8 @@ impl SsTable {
     }
 
     pub fn check_length(&self) -> Result<()> {
-        let metadata = self
-            .file
-            .file
-            .metadata()
-            .map_err(cannot_read(self.path()))?;
-        if metadata.len() != self.meta.file_bytes() {
+        let length = self.file.length().map_err(cannot_read(self.path()))?;
+        if length != self.meta.file_bytes() {
             return Err(damaged(self.path(), "its length is not what was written"));
         }
         Ok(())

@@ -9,6 +9,7 @@ use super::context::TableContext;
 use super::directory::{Directory, is_page_full};
 use super::file::{CHECKSUM_BYTES, TableFile, TableMeta};
 use super::filter::{self, PAGE_BYTES as FILTER_PAGE_BYTES};
+use super::fingerprints;
 use super::sstable::SsTable;
 use crate::lsm::encoding::block::BlockWriter;
 use crate::lsm::encoding::index::IndexWriter;
@@ -30,6 +31,7 @@ const WRITE_BYTES: usize = 256 << 10;
 pub struct SsTableWriter {
     context: Arc<TableContext>,
     file: TableFile,
+    handle: File,
     meta: TableMeta,
     /// Finished blocks that are not in the file yet.
     unwritten: Vec<u8>,
@@ -38,8 +40,9 @@ pub struct SsTableWriter {
     block_entries: usize,
     /// A block may end once it is this long.
     full_block_bytes: usize,
-    /// The hashes of all keys, if the table gets a filter.
+    /// The hashes of all keys, if the table gets a filter and fingerprints.
     hashes: Option<Vec<u64>>,
+    fingerprints: Vec<u8>,
     /// The page of the index that is being filled.
     page: IndexWriter,
     /// The finished pages of the index.
@@ -55,13 +58,11 @@ impl SsTableWriter {
     ) -> Result<Self> {
         let id = context.next_id.fetch_add(1, Relaxed);
         let path = context.folder.numbered(id, TABLE);
+        let handle = File::create_new(&path).map_err(cannot("create", &path))?;
         Ok(Self {
             context: context.clone(),
-            file: TableFile {
-                file: File::create_new(&path).map_err(cannot("create", &path))?,
-                path,
-                listed: false.into(),
-            },
+            file: TableFile::new(path, false),
+            handle,
             meta: TableMeta {
                 id,
                 ..TableMeta::default()
@@ -72,6 +73,7 @@ impl SsTableWriter {
             block_entries: 0,
             full_block_bytes: block_bytes,
             hashes: if with_filter { Some(Vec::new()) } else { None },
+            fingerprints: Vec::new(),
             page: IndexWriter::default(),
             index: Vec::new(),
             directory: Directory::default(),
@@ -86,7 +88,7 @@ impl SsTableWriter {
     /// The size of what the writer must keep in memory until it finishes.
     pub fn memory_bytes(&self) -> u64 {
         let hashes = self.hashes.as_ref().map_or(0, Vec::len);
-        (self.index.len() + hashes * size_of::<u64>()) as u64
+        (self.index.len() + self.fingerprints.len() + hashes * size_of::<u64>()) as u64
     }
 
     pub fn last_key(&self) -> &[u8] {
@@ -139,6 +141,7 @@ impl SsTableWriter {
         assert!(self.block_entries > 0, "a table has an entry");
         let written = self.write_rest();
         written.map_err(cannot("write", &self.file.path))?;
+        self.file.keep_open(self.handle);
         Ok(SsTable::new(
             &self.context,
             self.meta,
@@ -159,13 +162,18 @@ impl SsTableWriter {
         let len =
             u32::try_from(block.len() + CHECKSUM_BYTES).expect("a block's length fits the index");
         self.meta.block_bytes += u64::from(len);
+        self.meta.longest_block = self.meta.longest_block.max(len.into());
+        if let Some(hashes) = &self.hashes {
+            let of_block = &hashes[hashes.len() - self.block_entries..];
+            fingerprints::push_block(&mut self.fingerprints, len, of_block);
+        }
 
         self.index_block(start, next_key);
         self.block.clear();
         self.block_entries = 0;
 
         if self.unwritten.len() >= WRITE_BYTES {
-            self.pacer.write(&self.file.file, &self.unwritten)?;
+            self.pacer.write(&self.handle, &self.unwritten)?;
             self.unwritten.clear();
         }
         Ok(())
@@ -191,7 +199,7 @@ impl SsTableWriter {
         }
     }
 
-    /// Writes the last blocks, the index, the filter and the directory, and completes `meta`.
+    /// Writes the last blocks and the other four parts, and completes `meta`.
     fn write_rest(&mut self) -> io::Result<()> {
         self.end_block(None)?;
         let filter = filter::build(&self.hashes.take().unwrap_or_default());
@@ -211,14 +219,24 @@ impl SsTableWriter {
             .map(|(offset, page)| self.context.checksum(id, offset, page))
             .collect();
 
+        self.meta.fingerprint_bytes = self.fingerprints.len() as u64;
+        let place = self.meta.fingerprint_place();
+        self.meta.fingerprint_checksum = self.context.checksum(id, place.start, &self.fingerprints);
+
         let directory = self.directory.encode();
-        let directory_offset = self.meta.filter_offset() + self.meta.filter_bytes;
+        let directory_offset = place.end;
         self.meta.checksum = self.context.checksum(id, directory_offset, &directory);
         self.meta.directory_bytes = directory.len() as u64;
 
-        let parts = [&self.unwritten[..], &self.index, &filter, &directory];
-        self.file.file.write_all(&parts.concat())?;
-        self.file.file.sync_all()
+        let parts = [
+            &self.unwritten[..],
+            &self.index,
+            &filter,
+            &self.fingerprints,
+            &directory,
+        ];
+        self.handle.write_all(&parts.concat())?;
+        self.handle.sync_all()
     }
 }
 

@@ -4,6 +4,7 @@ use crate::Result;
 use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::schema::{PREFIX_LEN, Space, StoredRow};
 use crate::engine::embedded::state::damage;
+use crate::engine::embedded::write::room::Demand;
 use crate::engine::embedded::write::writer::Grouping;
 use crate::filter::Rebuild;
 use crate::lsm::{Scan, Snapshot};
@@ -20,12 +21,13 @@ pub fn rebuild(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()> + Sy
         return Ok(());
     }
     // Between commits, so that each row is either in the snapshot or inserted afterwards.
-    let (rebuild, counts, snapshot) = handle.write_blocking(Grouping::Alone, |txn, set| {
-        txn.assert_untouched();
-        let counts = set.counts();
-        let rebuild = set.filter.begin_rebuild(counts.rows);
-        Ok((rebuild, counts, txn.engine.store.snapshot()))
-    })?;
+    let (rebuild, counts, snapshot) =
+        handle.write_blocking(Grouping::Alone, Demand::Nothing, |txn, set| {
+            txn.assert_untouched();
+            let counts = set.counts();
+            let rebuild = set.filter.begin_rebuild(counts.rows);
+            Ok((rebuild, counts, txn.engine.store.snapshot()))
+        })?;
     let Some(rebuild) = rebuild else {
         return Ok(());
     };
@@ -86,7 +88,7 @@ fn scan_rows(handle: &EmbeddedSet, snapshot: &dyn Snapshot, after_commit: u64) -
 /// Puts a rebuilt filter in place. This runs on the writer, so that it cannot come between a
 /// removal's commit and that removal's change to the filter.
 pub fn swap_in(handle: &EmbeddedSet, rebuild: Rebuild) -> Result<()> {
-    handle.write_blocking(Grouping::Alone, |_, set| {
+    handle.write_blocking(Grouping::Alone, Demand::Nothing, |_, set| {
         if set.filter.finish_rebuild(rebuild) {
             set.counters.filter_replaced();
         }

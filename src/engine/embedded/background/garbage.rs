@@ -5,8 +5,9 @@ use std::sync::Arc;
 use crate::Result;
 use crate::engine::embedded::schema::{self, SetId, Space, StoredRow};
 use crate::engine::embedded::state::EngineState;
+use crate::engine::embedded::write::room::{Demand, ENTRY_BYTES};
 use crate::engine::embedded::write::writer::{Grouping, Writer};
-use crate::lsm::{Garbage, Snapshot};
+use crate::lsm::{Garbage, Purpose, Snapshot};
 use crate::util::Millis;
 
 /// Both lists ascend by id.
@@ -55,7 +56,7 @@ pub fn publish(engine: &EngineState) {
     }
     swept_through.sort_unstable();
 
-    // A deleted set whose mark lies past a damaged block merely keeps its disk space.
+    // A deleted set whose mark lies past a damaged block keeps its disk space until a retry.
     let deleted = deleted_sets(&*engine.store.snapshot())
         .map_while(Result::ok)
         .collect();
@@ -77,8 +78,12 @@ pub fn forget_cleared_sets(engine: &EngineState, writer: &Writer) -> Result<()> 
         }
     }
     drop(snapshot);
+    if cleared.is_empty() {
+        return Ok(());
+    }
 
-    writer.submit_and_block(Grouping::Grouped, move |txn| {
+    let demand = Demand::Room(Purpose::Free, cleared.len() * ENTRY_BYTES);
+    writer.submit_and_block(Grouping::Grouped, demand, move |txn| {
         for set in cleared {
             txn.batch.delete(&Space::Dropped.prefix(set));
         }

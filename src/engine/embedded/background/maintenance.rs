@@ -13,11 +13,15 @@ use parking_lot::Mutex;
 
 use super::saved_filters::{Checkpoints, Loading, SavedFilters};
 use super::{expiry, filters, garbage, rewind, sweep};
+use crate::engine::STEP_BYTES;
 use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::state::damage;
 use crate::engine::embedded::state::{EngineState, SetState};
 use crate::engine::embedded::work::refill;
+use crate::engine::embedded::write::room::{self, Demand};
+use crate::engine::embedded::write::txn::Txn;
 use crate::engine::embedded::write::writer::{Grouping, Writer, stopped};
+use crate::lsm::Purpose;
 use crate::util::spawn;
 use crate::{Error, Result};
 
@@ -26,8 +30,10 @@ const PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILED_SCAN: Duration = Duration::from_secs(2);
 /// The wait between two looks for deleted sets of which nothing is left.
 const FORGETTING_PAUSE: Duration = Duration::from_secs(60);
-/// The most steps of a refill that one set gets in a round.
-const REFILL_STEPS: usize = 50;
+/// The wait before reads that have failed are tried again.
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+/// The most steps of a refill or a tally that one set gets in a round.
+const ROUND_STEPS: usize = 50;
 /// The most sets that one commit folds or sweeps.
 const STEP_SETS: usize = 256;
 
@@ -54,6 +60,8 @@ impl Maintenance {
         };
         let deadlines = DeadlineThread {
             context: context.clone(),
+            retried_reads: 0,
+            next_retry: Instant::now(),
         };
         let scans = ScanThread {
             context,
@@ -140,14 +148,19 @@ impl Context {
 /// Does the short jobs that should be on time.
 struct DeadlineThread {
     context: Context,
+    /// The store's count of failed reads at the last retry.
+    retried_reads: u64,
+    next_retry: Instant,
 }
 
 impl DeadlineThread {
-    fn run(self) {
-        self.context.repeat(PAUSE, || self.round());
+    fn run(mut self) {
+        let context = self.context.clone();
+        context.repeat(PAUSE, || self.round());
     }
 
-    fn round(&self) -> Outcomes {
+    fn round(&mut self) -> Outcomes {
+        self.retry_failed_reads();
         let Context { engine, writer, .. } = &self.context;
         let now = engine.now();
         let mut outcomes = vec![self.follow_clock()];
@@ -164,24 +177,67 @@ impl DeadlineThread {
         let trusted = engine.time.trusted();
         let expiring = self
             .context
-            .handles(|set| expiry::may_have_due(&set.counts(), trusted));
+            .handles(|set| set.counts().may_have_due(trusted));
         for handles in expiring.chunks(STEP_SETS) {
             let sets = Vec::from_iter(handles.iter().map(|handle| handle.set.clone()));
-            let folded =
-                writer.submit_and_block(Grouping::Alone, move |txn| expiry::fold(txn, &sets));
-            outcomes.push(folded);
+            let bytes = room::step_bytes(engine, Purpose::Free, STEP_BYTES);
+            let demand = Demand::Room(Purpose::Free, bytes);
+            let fold = move |txn: &mut Txn<'_>| expiry::fold(txn, &sets, bytes);
+            outcomes.push(writer.submit_and_block(Grouping::Alone, demand, fold));
+        }
+
+        for handle in self
+            .context
+            .handles(|set| expiry::is_tally_due(set.counts(), now))
+        {
+            outcomes.push(self.tally(&handle));
         }
         outcomes
     }
 
+    /// Reclaims, refills and the rule for garbage go on past what they cannot read. This takes them
+    /// back to it, again and again until no read fails.
+    fn retry_failed_reads(&mut self) {
+        let engine = &self.context.engine;
+        let failed_reads = engine.store.failed_reads();
+        if failed_reads == self.retried_reads || Instant::now() < self.next_retry {
+            return;
+        }
+        self.retried_reads = failed_reads;
+        self.next_retry = Instant::now() + RETRY_PAUSE;
+        engine.has_new_garbage.store(true, Ordering::SeqCst);
+        for set in engine.all_sets() {
+            let mut queue = set.queue.blocking_lock();
+            queue.reset_heads();
+            set.holders.lock().resume_postponed();
+        }
+    }
+
+    fn tally(&self, handle: &EmbeddedSet) -> Result<()> {
+        for _ in 0..ROUND_STEPS {
+            if !expiry::is_tally_due(handle.set.counts(), handle.engine.now()) {
+                break;
+            }
+            self.context.check_running()?;
+            handle.write_blocking(
+                Grouping::Alone,
+                Demand::Room(Purpose::Free, 0),
+                expiry::tally,
+            )?;
+        }
+        Ok(())
+    }
+
     /// The queue is locked for one step at a time, so that reclaims get in between.
     fn refill(&self, handle: &EmbeddedSet) -> Result<()> {
-        for _ in 0..REFILL_STEPS {
+        for _ in 0..ROUND_STEPS {
             if !refill::is_due(&handle.set, handle.engine.now()) {
                 break;
             }
             self.context.check_running()?;
-            refill::step(handle, &mut handle.set.queue.blocking_lock())?;
+            if !refill::step_ahead(handle, &mut handle.set.queue.blocking_lock())? {
+                break;
+            }
         }
         Ok(())
     }
@@ -193,7 +249,7 @@ impl DeadlineThread {
         if !engine.time.has_clock_been_corrected() {
             return Ok(());
         }
-        writer.submit_and_block(Grouping::Alone, |txn| {
+        writer.submit_and_block(Grouping::Alone, Demand::Nothing, |txn| {
             txn.engine.time.reread_clock();
             for set in txn.engine.all_sets() {
                 set.holders.lock().restart_all(txn.engine.now());
@@ -235,7 +291,8 @@ impl ScanThread {
         }
 
         let now = engine.now();
-        let expired = context.handles(|set| sweep::is_due(&set.counts(), now));
+        let is_disk_full = room::check_room(engine, 0).is_err();
+        let expired = context.handles(|set| sweep::is_due(&set.counts(), now, is_disk_full));
         for handles in expired.chunks(STEP_SETS) {
             outcomes.push(sweep::sweep(handles, check_running));
         }

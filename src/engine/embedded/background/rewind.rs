@@ -2,72 +2,77 @@
 
 use std::sync::Arc;
 
+use crate::Result;
+use crate::engine::STEP_BYTES;
 use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::schema::{self, PREFIX_LEN, Space, StoredRow};
 use crate::engine::embedded::state::SetState;
 use crate::engine::embedded::state::time::TOLERANCE;
+use crate::engine::embedded::write::room::{self, Demand};
 use crate::engine::embedded::write::txn::{RowKey, Txn};
 use crate::engine::embedded::write::writer::Grouping;
-use crate::lsm::Slice;
+use crate::lsm::keys::successor;
+use crate::lsm::{Purpose, Slice};
 use crate::util::Millis;
-use crate::{Error, Result};
 
-const STEP_KEYS: usize = 1000;
-/// Small enough for the reserve: on a full disk, nothing is swept until this work is done.
-const STEP_BYTES: usize = 256 << 10;
+/// The most rows that are read from one snapshot.
+const STEP_ROWS: usize = 1000;
 
 pub fn is_due(set: &SetState, now: Millis) -> bool {
     set.counts().as_of > now + TOLERANCE
 }
 
-/// An error of `check_running` ends the work, which starts again from the beginning.
+/// An error ends the work, which starts again from the beginning. The clock stays in doubt until
+/// every row has been read.
 pub fn rewind(handle: &EmbeddedSet, check_running: impl Fn() -> Result<()>) -> Result<()> {
+    let engine = &handle.engine;
     let ahead = handle.set.counts().as_of;
     let prefix = Space::Row.prefix(handle.set.id);
-    let mut rows = handle
-        .engine
-        .store
-        .snapshot()
-        .scan_readable(&prefix, &prefix);
-    let mut keys = Vec::new();
-    loop {
-        let now = handle.engine.now();
-        while keys.len() < STEP_KEYS
-            && let Some((key, value)) = rows.next().transpose()?
-        {
-            check_running()?;
-            if rewound(&StoredRow::decode(&value)?, now, ahead).is_some() {
+    let mut next_from = Some(prefix.to_vec());
+    while let Some(from) = next_from.take() {
+        check_running()?;
+        let mut keys = Vec::new();
+        let rows = engine.store.snapshot().scan_from(&prefix, &from);
+        for pair in rows.take(STEP_ROWS) {
+            let (key, value) = pair?;
+            next_from = Some(successor(&key));
+            if rewound(&StoredRow::decode(&value)?, engine.now(), ahead).is_some() {
                 keys.push(key);
             }
         }
-        if keys.is_empty() {
-            return handle.write_blocking(Grouping::Alone, |txn, set| {
-                // The commit raises this to the present time.
-                txn.counts_mut(set).as_of = 0;
-                Ok(())
-            });
+        while !keys.is_empty() {
+            // On a full disk nothing is swept until this work is done, so it counts as freeing.
+            let bytes = room::step_bytes(engine, Purpose::Free, STEP_BYTES);
+            let job =
+                move |txn: &mut Txn<'_>, set: &Arc<SetState>| write(txn, set, keys, ahead, bytes);
+            keys =
+                handle.write_blocking(Grouping::Alone, Demand::Room(Purpose::Free, bytes), job)?;
         }
-        let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| write(txn, set, keys, ahead);
-        keys = handle.write_blocking(Grouping::Alone, job)?;
     }
+    handle.write_blocking(
+        Grouping::Alone,
+        Demand::Room(Purpose::Free, 0),
+        |txn, set| {
+            // The commit raises this to the present time.
+            txn.counts_mut(set).as_of = 0;
+            Ok(())
+        },
+    )
 }
 
-/// Rewinds the rows at these store keys, and returns the keys that did not fit in the commit.
+/// Rewinds the rows at these store keys, and returns the keys that did not fit in `bytes`.
 fn write(
     txn: &mut Txn<'_>,
     set: &Arc<SetState>,
     mut keys: Vec<Slice>,
     ahead: Millis,
+    bytes: usize,
 ) -> Result<Vec<Slice>> {
     txn.assert_untouched();
-    while txn.batch.as_bytes().len() < STEP_BYTES
+    while txn.batch.as_bytes().len() < bytes
         && let Some(store_key) = keys.pop()
     {
-        match write_key(txn, set, &store_key, ahead) {
-            // What cannot be read must not keep the rest in doubt.
-            Err(Error::Damaged { .. }) => {}
-            written => written?,
-        }
+        write_key(txn, set, &store_key, ahead)?;
     }
     Ok(keys)
 }

@@ -15,9 +15,10 @@ use std::time::{Duration, Instant};
 
 use crate::engine::embedded::schema::{SAVED_FILTERS, SetId};
 use crate::engine::embedded::state::{EngineState, SetState};
+use crate::engine::embedded::write::room::{Demand, check_room};
 use crate::engine::embedded::write::writer::{Grouping, Writer};
 use crate::filter::Rebuild;
-use crate::lsm::{SyncPacer, WriteBatch};
+use crate::lsm::{Purpose, SyncPacer, WriteBatch};
 use crate::model::sizing::FilterKind;
 use crate::{Error, Result};
 
@@ -159,7 +160,7 @@ pub fn save_all(engine: &EngineState, dir: &Path) -> Result<()> {
     }
     sets.retain(|set| set.filter.is_worth_saving(set.counts().rows));
     let bytes = engine.budget.used() as usize;
-    if engine.store.check_free_disk(bytes).is_err() {
+    if check_room(engine, bytes / 2).is_err() {
         delete_others(dir, &[]);
     }
 
@@ -216,10 +217,11 @@ impl Checkpoints {
         }
 
         // Between commits, so that the filters have every row up to this one.
-        let commit =
-            writer.submit_and_block(Grouping::Alone, |txn| Ok(txn.engine.store.last_commit()))?;
+        let commit = writer.submit_and_block(Grouping::Alone, Demand::Nothing, |txn| {
+            Ok(txn.engine.store.last_commit())
+        })?;
         let commit_record = |record: Vec<u8>| {
-            writer.submit_and_block(Grouping::Alone, move |txn| {
+            writer.submit_and_block(Grouping::Alone, Demand::Room(Purpose::Add, 0), move |txn| {
                 txn.batch.put(SAVED_FILTERS, &record);
                 Ok(())
             })
@@ -267,11 +269,9 @@ impl Checkpoints {
 /// way.
 fn has_free_disk(engine: &EngineState, bytes: u64) -> bool {
     let requests = &engine.options.requests;
-    let margin = 2 * requests.largest.min(requests.in_flight);
-    engine
-        .store
-        .check_free_disk(margin + bytes as usize)
-        .is_ok()
+    let largest_claim = requests.largest.min(requests.in_flight);
+    // A file takes its length once, and a batch about twice.
+    check_room(engine, largest_claim + bytes as usize / 2).is_ok()
 }
 
 /// Whether a scan of the set would take longer than some tens of flushes.

@@ -10,9 +10,10 @@ use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::keys::removal;
 use crate::engine::embedded::schema::{Counts, Space, StoredRow};
 use crate::engine::embedded::state::SetState;
+use crate::engine::embedded::write::room::Demand;
 use crate::engine::embedded::write::txn::Txn;
 use crate::engine::embedded::write::writer::Grouping;
-use crate::lsm::Snapshot;
+use crate::lsm::{Purpose, Snapshot};
 use crate::model::Holder;
 use crate::model::sizing::FilterKind;
 use crate::util::Millis;
@@ -24,19 +25,19 @@ const LONGEST_WAIT: Millis = 600_000;
 /// A set is swept without a wait once one in this many of its rows has expired.
 const ROWS_PER_EXPIRED: u64 = 16;
 
-pub fn is_due(counts: &Counts, now: Millis) -> bool {
+pub fn is_due(counts: &Counts, now: Millis, is_disk_full: bool) -> bool {
     if counts.expired == 0 {
         return false;
     }
     let waited = now.saturating_sub(counts.swept_through);
     let wait = (counts.rows / ROWS_PER_MILLISECOND).min(LONGEST_WAIT);
-    counts.expired >= counts.rows / ROWS_PER_EXPIRED || waited >= wait
+    is_disk_full || counts.expired >= counts.rows / ROWS_PER_EXPIRED || waited >= wait
 }
 
 /// Sweeps one or more sets with one commit. This must not run beside a rebuild of their filters. An
 /// error of `check_running` ends the work.
 pub fn sweep(handles: &[EmbeddedSet], check_running: impl Fn() -> Result<()>) -> Result<()> {
-    let EmbeddedSet { engine, writer, .. } = &handles[0];
+    let writer = &handles[0].writer;
     mark_sweeping(handles, true);
 
     // Keys that are set aside have more than a row, so they are deleted one by one, and first.
@@ -49,17 +50,18 @@ pub fn sweep(handles: &[EmbeddedSet], check_running: impl Fn() -> Result<()>) ->
     }
 
     let sets = Vec::from_iter(ready.iter().map(|handle| handle.set.clone()));
-    let swept = writer.submit_and_block(Grouping::Alone, move |txn| {
+    let demand = Demand::Room(Purpose::Free, sets.len() * size_of::<Counts>());
+    let swept = writer.submit_and_block(Grouping::Alone, demand, move |txn| {
         txn.assert_untouched();
         let counts_before = Vec::from_iter(sets.iter().map(|set| set.counts()));
         for set in &sets {
             advance(txn, set);
         }
+        txn.on_commit(|engine| engine.has_new_garbage.store(true, SeqCst));
         Ok((counts_before, txn.engine.store.snapshot()))
     });
     mark_sweeping(handles, false);
     let (counts_before, snapshot) = swept?;
-    engine.has_new_garbage.store(true, SeqCst);
 
     for (handle, before) in ready.into_iter().zip(counts_before) {
         // Keys that a failure leaves in a filter do no harm.

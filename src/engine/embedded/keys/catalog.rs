@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use crate::engine::Put;
 use crate::engine::embedded::schema::{self, NEXT_SET_ID, SetId, Space, UPGRADED};
 use crate::engine::embedded::state::SetState;
+use crate::engine::embedded::write::room::check_room;
 use crate::engine::embedded::write::txn::Txn;
 use crate::engine::limits::{check_set_fits, first_filter};
 use crate::filter::LiveFilter;
@@ -49,7 +50,7 @@ fn create_within_limits(txn: &mut Txn<'_>, name: &str, change: &SetChange) -> Re
     let settings = change.create(name)?;
     // A server must start on a full disk, and creates this set as it does.
     if name != DEFAULT_SET {
-        txn.check_free_disk(0)?;
+        check_room(engine, 0)?;
     }
     check_set_fits(
         &settings,

@@ -9,9 +9,11 @@ use crate::engine::embedded::read::screen::{Claimant, Need, Screen};
 use crate::engine::embedded::schema::expiry_after;
 use crate::engine::embedded::state::SetState;
 use crate::engine::embedded::state::cache::Cached;
+use crate::engine::embedded::write::room::{Demand, ENTRY_BYTES};
 use crate::engine::embedded::write::txn::{RowKey, Txn};
 use crate::engine::embedded::write::writer::Grouping;
 use crate::engine::{Claim, Verdict};
+use crate::lsm::Purpose;
 use crate::model::{KeyBatch, Row};
 
 /// How many keys ahead the writer prefetches slots of the conflict table.
@@ -37,16 +39,19 @@ pub async fn claim(
     }
 
     let payloads = claim.payloads.iter().flatten().map(|payload| payload.len());
-    let bytes = keys.memory_bytes() + payloads.sum::<usize>();
+    let entries_per_key = if claim.holder.is_some() { 2 } else { 1 };
+    let entry_bytes = keys.memory_bytes() + keys.len() * ENTRY_BYTES;
+    let bytes = entries_per_key * entry_bytes + payloads.sum::<usize>();
+    let demand = Demand::Room(Purpose::Add, bytes);
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
-        txn.check_free_disk(bytes)?;
         take_free_keys(txn, set, &keys, &screen, &claim, &mut verdicts)?;
         // The screen and the claim go back too: memory is freed more quickly on the thread that
         // allocated it.
         Ok((verdicts, screen, claim))
     };
     // Boxed, so that a batch of duplicates does not allocate and copy this large future.
-    let (verdicts, _screen, _claim) = Box::pin(handle.write(Grouping::Grouped, bytes, job)).await?;
+    let (verdicts, _screen, _claim) =
+        Box::pin(handle.write(Grouping::Grouped, demand, job)).await?;
     Ok(verdicts)
 }
 

@@ -41,7 +41,7 @@ fn export_from_rows(
             Ok(_) => None,
             Err(error) => Some(Err(error)),
         });
-    Ok(in_chunks(keys, Vec::len))
+    Ok(in_chunks(&handle.engine.streams, keys, Vec::len))
 }
 
 /// The lease index spares reading the rows of finished keys, which are nearly all.
@@ -68,7 +68,11 @@ fn export_from_index(
         }
         Ok(Some(key.to_vec()))
     });
-    Ok(in_chunks(keys.filter_map(Result::transpose), Vec::len))
+    Ok(in_chunks(
+        &handle.engine.streams,
+        keys.filter_map(Result::transpose),
+        Vec::len,
+    ))
 }
 
 fn check_readable(handle: &EmbeddedSet, store_prefix: &[u8]) -> Result<()> {

@@ -8,9 +8,11 @@ use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::read::screen::{Need, Screen};
 use crate::engine::embedded::schema::{self, PREFIX_LEN, Space, StoredRow};
 use crate::engine::embedded::state::SetState;
+use crate::engine::embedded::write::room::{self, Demand, ENTRY_BYTES};
 use crate::engine::embedded::write::txn::{RowKey, Txn};
 use crate::engine::embedded::write::writer::Grouping;
 use crate::engine::{STEP_BYTES, STEP_ROWS};
+use crate::lsm::Purpose;
 use crate::lsm::keys::successor;
 use crate::model::{BatchBuilder, Holder, KeyBatch, MAX_KEY_BYTES};
 
@@ -27,32 +29,37 @@ pub async fn remove(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     if screen.rows().next().is_none() {
         return Ok(0);
     }
-    let bytes = keys.memory_bytes();
-    let has_free_disk = handle.engine.store.check_free_disk(2 * bytes).is_ok();
-    let steps = if has_free_disk {
-        1
-    } else {
-        bytes.div_ceil(STEP_BYTES)
-    };
-    let step_keys = keys.len().div_ceil(steps);
-
     let mut removed = 0;
-    for start in (0..keys.len()).step_by(step_keys) {
+    let mut start = 0;
+    while start < keys.len() {
+        let step_bytes = room::step_bytes(&handle.engine, Purpose::Free, usize::MAX);
+        let mut indexes = start..start;
+        let mut bytes = 0;
+        while indexes.end < keys.len() && bytes < step_bytes {
+            bytes += keys.key(indexes.end).len() + ENTRY_BYTES;
+            indexes.end += 1;
+        }
+        start = indexes.end;
+
         let keys = keys.clone();
         let screen = screen.clone();
+        let demand = demand(&keys, &screen, &indexes);
         let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
-            delete(
-                txn,
-                set,
-                &keys,
-                &screen,
-                start..start + step_keys,
-                Scope::All,
-            )
+            delete(txn, set, &keys, &screen, indexes, Scope::All)
         };
-        removed += handle.write(Grouping::Grouped, bytes, job).await?;
+        removed += handle.write(Grouping::Grouped, demand, job).await?;
     }
     Ok(removed)
+}
+
+/// What it takes to delete the rows of the keys at `indexes`, and their entries.
+fn demand(keys: &KeyBatch, screen: &Screen, indexes: &Range<usize>) -> Demand {
+    let mut bytes = 0;
+    for (index, stored) in screen.rows().filter(|(index, _)| indexes.contains(index)) {
+        let entries = if stored.place.is_some() { 2 } else { 1 };
+        bytes += entries * (keys.key(index).len() + ENTRY_BYTES);
+    }
+    Demand::Room(Purpose::Free, bytes)
 }
 
 /// Returns how many of the rows were live.
@@ -94,7 +101,8 @@ fn remove_listed(
             screen,
             next_from,
         } = list_step(handle, prefix, &from, key_start)?;
-        removed += handle.write_blocking(Grouping::Grouped, move |txn, set| {
+        let demand = demand(&keys, &screen, &(0..keys.len()));
+        removed += handle.write_blocking(Grouping::Grouped, demand, move |txn, set| {
             delete(txn, set, &keys, &screen, 0..keys.len(), scope)
         })?;
         match next_from {
@@ -119,6 +127,7 @@ fn list_step(handle: &EmbeddedSet, prefix: &[u8], from: &[u8], key_start: usize)
     let mut rows = Vec::new();
     let mut bytes = 0;
     let mut next_from = None;
+    let step_bytes = room::step_bytes(&handle.engine, Purpose::Free, STEP_BYTES);
     let settled = handle.engine.conflicts.settled();
     let pairs = handle.engine.store.snapshot().scan_from(prefix, from);
     for pair in pairs {
@@ -128,7 +137,7 @@ fn list_step(handle: &EmbeddedSet, prefix: &[u8], from: &[u8], key_start: usize)
         }
         keys.push_stored(&store_key[key_start..]);
         bytes += store_key.len() + value.len();
-        if keys.positions() == STEP_ROWS || bytes >= STEP_BYTES {
+        if keys.positions() == STEP_ROWS || bytes >= step_bytes {
             next_from = Some(successor(&store_key));
             break;
         }

@@ -1,5 +1,6 @@
 //! Work on a data folder that is not serving: repair, restore and the upgrade of an older format.
 
+mod audit;
 mod files;
 mod reconcile;
 pub mod repair;

@@ -3,22 +3,24 @@
 //! A repair first makes the files sound, and then the counts and leases. In between, a marker file
 //! keeps the folder from being served, and remembers the damage for a repair that is run again.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
 use super::files::{cannot_write, sync_folder_of};
-use super::{reconcile, restore};
+use super::{audit, reconcile, restore};
 use crate::engine::EngineOptions;
-use crate::engine::embedded::schema::{CLOCK_JUMP, SAVED_FILTERS, Space};
+use crate::engine::embedded::schema::{self, CLOCK_JUMP, Counts, SAVED_FILTERS, SetId, Space};
 use crate::engine::embedded::state::damage;
 use crate::engine::embedded::state::time::Jump;
 use crate::engine::embedded::state::{EngineState, read_counts};
-use crate::lsm::{self, Damage, Folder, Loss, LsmTree, OrderedMap, Progress, WriteBatch};
+use crate::lsm::{self, Damage, Folder, Loss, LsmTree, OrderedMap, Progress, Verified, WriteBatch};
 use crate::{Error, Result};
 
-/// The marker's line for `--reset-clock`. Its other lines are pieces of damage, as JSON.
+/// The marker's line for `--reset-clock`. Its other lines are JSON: a piece of damage, or the
+/// sets' numbers of rows before the repair.
 const RESET_CLOCK: &str = "reset-clock";
 
 pub fn check_not_repairing(folder: &Folder) -> Result<()> {
@@ -31,12 +33,14 @@ pub fn check_not_repairing(folder: &Folder) -> Result<()> {
     )))
 }
 
-/// Returns a line for each piece of damage.
+/// Returns a line for each piece of damage, or else for each count or queue that is wrong.
 pub fn verify(dir: &Path, progress: Progress<'_>) -> Result<Vec<String>> {
     let folder = lock(dir)?;
     check_not_repairing(&folder)?;
-    let found = lsm::verify(&folder, progress)?;
-    Ok(found.iter().map(headline).collect())
+    match lsm::verify(&folder, progress)? {
+        Verified::Sound(snapshot) => audit::audit(&*snapshot),
+        Verified::Damaged(found) => Ok(found.iter().map(headline).collect()),
+    }
 }
 
 /// Returns a report of the damage and of what it cost, which is empty if there was none.
@@ -52,28 +56,26 @@ pub fn repair(
     let marker = folder.repair_marker();
     repair_files(&folder, &options, progress)?;
 
-    let mut lines = Vec::new();
+    let store = LsmTree::open(folder.clone(), options.lsm())?;
+    let mut lines = vec![stated_rows(&store)?];
     if reset_clock {
         lines.push(RESET_CLOCK.into());
     }
     append(&marker, &lines).map_err(cannot_write(&marker))?;
     let noted = read_marker(&marker)?;
 
-    let store = LsmTree::open(folder.clone(), options.lsm())?;
     let options = EngineOptions {
         cache_memory: 0,
         ..options
     };
-    // This runs even if no damage is left: a server goes on past a count that it cannot read for a
-    // while, which leaves the counts wrong.
+    // This runs even if no file is damaged, as the counts may be wrong all the same.
     let engine = repair_contents(store, options, &noted)?;
 
-    let report = Vec::from_iter(
-        noted
-            .damage
-            .iter()
-            .flat_map(|damage| describe(&engine, damage)),
-    );
+    let mut report = Vec::new();
+    for damage in &noted.damage {
+        report.extend(describe(&engine, damage));
+    }
+    report.extend(describe_dropped_keys(&engine, &noted));
     if !report.is_empty() {
         let kept = folder.damaged().join("report.txt");
         append(&kept, &report).map_err(cannot_write(&kept))?;
@@ -110,6 +112,18 @@ fn repair_files(
 struct Noted {
     damage: Vec<Damage>,
     reset_clock: bool,
+    /// Each set's number of rows, as its counts had it before they were first emptied.
+    rows_before: Option<BTreeMap<SetId, u64>>,
+}
+
+/// The marker's line for `Noted::rows_before`.
+fn stated_rows(store: &LsmTree) -> Result<String> {
+    let mut rows = BTreeMap::new();
+    for pair in store.snapshot().scan(&[Space::Counts as u8]) {
+        let (key, value) = pair?;
+        rows.insert(schema::set_of(&key)?, Counts::decode(&value)?.rows);
+    }
+    Ok(serde_json::to_string(&rows).expect("numbers are plain data"))
 }
 
 fn read_marker(marker: &Path) -> Result<Noted> {
@@ -118,6 +132,8 @@ fn read_marker(marker: &Path) -> Result<Noted> {
     for line in text.lines() {
         if line == RESET_CLOCK {
             noted.reset_clock = true;
+        } else if let Ok(rows) = serde_json::from_str(line) {
+            noted.rows_before.get_or_insert(rows);
         } else if let Ok(damage) = serde_json::from_str(line)
             && !noted.damage.contains(&damage)
         {
@@ -175,6 +191,47 @@ fn describe(engine: &EngineState, damage: &Damage) -> Vec<String> {
 
     let mut lines = vec![headline(damage)];
     lines.extend(losses.iter().map(|loss| format!("  {loss}")));
+    lines
+}
+
+/// The report's last lines: how many keys each set has lost.
+fn describe_dropped_keys(engine: &EngineState, noted: &Noted) -> Vec<String> {
+    let has_lost_commits = noted
+        .damage
+        .iter()
+        .any(|damage| damage.loss == Loss::Commits);
+    let mut lines = Vec::new();
+    for set in engine.all_sets() {
+        let touches = |space| {
+            noted
+                .damage
+                .iter()
+                .any(|it| damage::touches(it, space, set.id))
+        };
+        let name = set.settings().name;
+        let kept = set.counts().rows;
+        let before = noted
+            .rows_before
+            .as_ref()
+            .and_then(|rows| rows.get(&set.id));
+        let before = before.copied().unwrap_or(0);
+
+        if has_lost_commits || (touches(Space::Row) && touches(Space::Counts)) {
+            lines.push(format!(
+                "the set {name:?} has {kept} keys; how many were dropped is unknown, because its \
+                 count was lost too"
+            ));
+        } else if touches(Space::Row) {
+            let dropped = before.saturating_sub(kept);
+            lines.push(format!(
+                "dropped {dropped} keys of the set {name:?}, and kept {kept}"
+            ));
+        } else if before != kept && !touches(Space::Counts) {
+            lines.push(format!(
+                "the set {name:?} counted {before} keys, and has {kept}"
+            ));
+        }
+    }
     lines
 }
 

@@ -14,6 +14,7 @@ use crate::engine::embedded::schema::{
 };
 use crate::engine::embedded::state::decode_settings;
 use crate::engine::embedded::state::holders::Holders;
+use crate::engine::embedded::state::streams::{Revocable, Streams};
 use crate::engine::{Chunks, Entry, SetAsidePage};
 use crate::lsm::{Slice, Snapshot};
 use crate::model::{Holder, LeaseId, Record, RetryId, Unfinished, UnfinishedKey};
@@ -179,7 +180,7 @@ fn receipt_record(pair: Result<(Slice, Slice)>, holders: &Holders) -> Result<Opt
 }
 
 /// The records of every set, for a backup.
-pub fn dump(snapshot: Arc<dyn Snapshot>, now: Millis) -> Chunks<Record> {
+pub fn dump(streams: &Streams, snapshot: Arc<dyn Snapshot>, now: Millis) -> Chunks<Record> {
     let sets = snapshot.scan(&[Space::Settings as u8]);
     let records_of = move |pair: Result<(Slice, Slice)>| {
         let (key, settings) = pair?;
@@ -194,7 +195,7 @@ pub fn dump(snapshot: Arc<dyn Snapshot>, now: Millis) -> Chunks<Record> {
         Ok(records) => records,
         Err(error) => Box::new(once(Err(error))),
     });
-    in_chunks(records, record_bytes)
+    in_chunks(streams, records, record_bytes)
 }
 
 /// About how much a record holds on the heap.
@@ -215,19 +216,21 @@ fn record_bytes(record: &Record) -> usize {
 
 /// Reads `items` on a blocking thread, one chunk each time that the consumer asks.
 pub fn in_chunks<T: Send + 'static>(
+    streams: &Streams,
     items: impl Iterator<Item = Result<T>> + Send + 'static,
     size: fn(&T) -> usize,
 ) -> Chunks<T> {
-    let next_chunk = move |mut items: Items<T>| {
+    let next_chunk = move |items: Arc<Revocable<Items<T>>>| {
         blocking(move || {
-            let chunk = take_chunk(&mut items, size)?;
+            let chunk = items.read(|items| take_chunk(items, size))?;
             if chunk.is_empty() {
                 return Ok(None);
             }
             Ok(Some((chunk, items)))
         })
     };
-    stream::try_unfold(Box::new(items.fuse()) as Items<T>, next_chunk).boxed()
+    let items = streams.open(Box::new(items.fuse()) as Items<T>);
+    stream::try_unfold(items, next_chunk).boxed()
 }
 
 /// The chunk is empty only at the end of `items`.

@@ -22,7 +22,8 @@ pub enum Space {
     Settings = 1,
     Counts = 2,
     Row = 3,
-    /// How many rows expire at one millisecond.
+    /// How many rows expire at one millisecond. A change that was made while that count could not
+    /// be read is stored after it.
     Expiry = 4,
     Lease = 5,
     /// How many unfinished keys a holder has.

@@ -145,8 +145,8 @@ impl StoredLease {
 
 /// A set's totals, rewritten by each commit that touches the set.
 ///
-/// The totals can disagree with the rows: when damage hides a count of the `Expiry` space, work
-/// goes on without it until a repair counts again. So code that subtracts from them saturates.
+/// In a folder of format 2, a failed read may have left the totals wrong until a repair counts
+/// again. So code that subtracts from them saturates.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Counts {
     /// Rows in the store that are not swept, expired ones too.
@@ -162,9 +162,17 @@ pub struct Counts {
     pub swept_through: Millis,
     /// None of the `expiring` rows expires before this.
     pub next_expiry: Millis,
+    /// Those of the `expiring` rows that expire at or before `tallied_through`.
+    pub tallied: u64,
+    pub tallied_through: Millis,
 }
 
 impl Counts {
+    /// Whether any of the `expiring` rows may have expired.
+    pub fn may_have_due(&self, now: Millis) -> bool {
+        self.expiring > 0 && self.next_expiry <= now
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let fields = [
             self.rows,
@@ -174,11 +182,13 @@ impl Counts {
             self.as_of,
             self.swept_through,
             self.next_expiry,
+            self.tallied,
+            self.tallied_through,
         ];
         fields.map(u64::to_le_bytes).concat()
     }
 
-    /// Format 1 lacks the last two fields.
+    /// Format 1 lacks the last four fields, and format 2 the last two.
     pub fn decode(value: &[u8]) -> Result<Self> {
         let mut reader = FieldReader::new(value);
         Ok(Self {
@@ -189,6 +199,8 @@ impl Counts {
             as_of: reader.number(8)?,
             swept_through: reader.number(8).unwrap_or(0),
             next_expiry: reader.number(8).unwrap_or(0),
+            tallied: reader.number(8).unwrap_or(0),
+            tallied_through: reader.number(8).unwrap_or(0),
         })
     }
 }

@@ -20,19 +20,11 @@ pub const BACKED_UP: [Space; 5] = [
 ];
 
 /// Copies the store's list of damage that has cost data; the store mends all other damage by
-/// itself. Once a block reads well again, the keys that reclaims and refills passed over get their
-/// turn.
+/// itself.
 pub fn refresh(engine: &EngineState) {
     let mut damage = engine.store.damage();
     damage.retain(|damage| damage.loss != Loss::Nothing);
-    let before = std::mem::replace(&mut *engine.damage.write(), damage.clone());
-    if before.iter().any(|old| !damage.contains(old)) {
-        for set in engine.all_sets() {
-            let mut queue = set.queue.blocking_lock();
-            queue.reset_heads();
-            set.holders.lock().release_orphans();
-        }
-    }
+    *engine.damage.write() = damage;
 }
 
 /// Fails if damage that maintenance has seen would fail a scan of the set's rows.

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::available_parallelism;
 
 use parking_lot::{Mutex, RwLock};
@@ -14,6 +14,7 @@ use super::cache::HotCache;
 use super::conflicts::ConflictTable;
 use super::holders::Holders;
 use super::set::SetState;
+use super::streams::Streams;
 use super::time::Time;
 use crate::engine::EngineOptions;
 use crate::engine::embedded::schema::{self, Counts, SetId, Space};
@@ -41,6 +42,7 @@ pub struct EngineState {
     pub time: Time,
     /// Whether a set has been swept or deleted since the store was told what is garbage.
     pub has_new_garbage: AtomicBool,
+    pub streams: Streams,
     /// The store's damaged blocks, as of the last round of maintenance.
     pub damage: RwLock<Vec<Damage>>,
 }
@@ -62,6 +64,7 @@ impl EngineState {
             lease_quota: Mutex::new(0),
             read_permits: Arc::new(Semaphore::new(read_threads(&options) - 1)),
             has_new_garbage: true.into(),
+            streams: Streams::default(),
             damage: RwLock::default(),
             store,
             budget,
@@ -75,6 +78,17 @@ impl EngineState {
 
     pub fn now(&self) -> Millis {
         self.time.now()
+    }
+
+    /// Whether maintenance will soon give the store more to drop.
+    pub fn has_untold_garbage(&self) -> bool {
+        let trusted = self.time.trusted();
+        let has_expired_rows = |set: &Arc<SetState>| {
+            let counts = set.counts();
+            counts.expired > 0 || counts.may_have_due(trusted)
+        };
+        self.sets.read().values().any(has_expired_rows)
+            || self.has_new_garbage.load(Ordering::SeqCst)
     }
 
     pub fn find_set(&self, name: &str) -> Result<Arc<SetState>> {

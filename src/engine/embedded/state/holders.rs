@@ -21,6 +21,8 @@ pub struct Holders {
     deadlines: BTreeSet<(Millis, LeaseId)>,
     /// Ended leases that may still have keys or receipts.
     ended: BTreeMap<LeaseId, Ending>,
+    /// Ended leases whose refill met a failed read, until it is tried again.
+    postponed: BTreeMap<LeaseId, Ending>,
     /// How many unfinished keys each holder has; never zero.
     held: HashMap<Holder, u64>,
 }
@@ -53,8 +55,8 @@ impl Holders {
     }
 
     /// Ends, as released, each lease that has keys but no record. A restore leaves such leases, and
-    /// so does damage that takes a record or hides keys from the refill that deletes it.
-    pub fn release_orphans(&mut self) {
+    /// so does a repair that has lost the record.
+    fn release_orphans(&mut self) {
         let leases = self.held.keys().filter_map(|holder| holder.lease());
         for id in leases.filter(|id| !self.open.contains_key(id)) {
             self.ended.entry(id).or_insert(Ending::Released);
@@ -87,6 +89,14 @@ impl Holders {
         self.ended.remove(&id);
     }
 
+    pub fn postpone(&mut self, id: LeaseId) {
+        self.postponed.extend(self.ended.remove_entry(&id));
+    }
+
+    pub fn resume_postponed(&mut self) {
+        self.ended.append(&mut self.postponed);
+    }
+
     /// Gives every open lease its whole time again.
     pub fn restart_all(&mut self, now: Millis) {
         for (id, ttl) in Vec::from_iter(self.open_leases()) {
@@ -103,7 +113,7 @@ impl Holders {
 
     /// Open leases, and ended ones that are not yet forgotten.
     pub fn lease_count(&self) -> u64 {
-        (self.open.len() + self.ended.len()) as u64
+        (self.open.len() + self.ended.len() + self.postponed.len()) as u64
     }
 
     pub fn is_open(&self, id: LeaseId) -> bool {

@@ -7,7 +7,9 @@ pub mod damage;
 mod engine;
 pub mod holders;
 pub mod queue;
+pub mod receipts;
 mod set;
+pub mod streams;
 pub mod time;
 
 pub use engine::{EngineState, decode_settings, read_counts};

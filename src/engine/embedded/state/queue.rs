@@ -9,16 +9,16 @@
 //! A commit may move a head back at any time, through [`Queue::record_turns`]. Only a scan moves
 //! one forward, and it needs the [`LockedQueue`]. `work::scan::QueueScan` is that scan.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as AsyncMutex, MutexGuard, OwnedMutexGuard};
 
 use super::holders::Holders;
+use super::receipts::LeaseReceipts;
 use crate::Result;
-use crate::engine::RECEIPTS_PER_LEASE;
 use crate::model::{Holder, LeaseId, MAX_LAPSES};
 use crate::util::Millis;
 
@@ -224,33 +224,6 @@ impl Heads {
         };
         self.by_holder.insert(holder, head);
         position
-    }
-}
-
-/// What a lease's reclaims have left. A *receipt* lists the keys that one reclaim got, for its
-/// retry.
-pub struct LeaseReceipts {
-    /// The retry ids of the stored receipts, oldest first.
-    pub retry_ids: VecDeque<u64>,
-    /// The one key that the lease may hold in isolation.
-    pub isolated: Option<Vec<u8>>,
-}
-
-impl LeaseReceipts {
-    /// The retry id of the receipt that the next one replaces, if the lease has all that it may.
-    pub fn next_to_evict(&self) -> Option<u64> {
-        if self.retry_ids.len() < RECEIPTS_PER_LEASE {
-            return None;
-        }
-        self.retry_ids.front().copied()
-    }
-
-    /// Takes in a receipt that has been committed.
-    pub fn push(&mut self, retry_id: u64) {
-        if self.next_to_evict().is_some() {
-            self.retry_ids.pop_front();
-        }
-        self.retry_ids.push_back(retry_id);
     }
 }
 

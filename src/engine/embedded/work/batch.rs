@@ -8,8 +8,9 @@ use crate::engine::embedded::read::reader::{IndexEntry, SetReader};
 use crate::engine::embedded::schema::{self, READ_ROWS, StoredRow, read_rows};
 use crate::engine::embedded::state::SetState;
 use crate::engine::embedded::state::queue::{END, Position};
+use crate::engine::embedded::write::room::{self, Demand, ENTRY_BYTES};
 use crate::engine::embedded::write::txn::{RowKey, Txn, UnfinishedRow};
-use crate::lsm::Reach;
+use crate::lsm::{Purpose, Reach};
 use crate::model::{Holder, MAX_VERSION_BYTES, Row, Unfinished};
 use crate::util::Millis;
 use crate::{Error, Result};
@@ -53,6 +54,7 @@ pub struct Written {
 }
 
 impl WorkBatch {
+    /// The batch is smaller than `max_bytes` if the disk is short of room.
     pub fn begin(handle: &EmbeddedSet, max_bytes: usize) -> Result<Self> {
         // Before the snapshot, which then has at least these transactions.
         let settled = handle.engine.conflicts.settled();
@@ -63,7 +65,7 @@ impl WorkBatch {
                 keys: Vec::new(),
                 bytes: 0,
             },
-            max_bytes,
+            max_bytes: room::step_bytes(&handle.engine, Purpose::Move, max_bytes),
         })
     }
 
@@ -140,7 +142,7 @@ impl WorkBatch {
                 _ => match self.reader.live_row(&entry.key) {
                     Ok(Some(row)) => row,
                     Ok(None) => return Err(schema::malformed()),
-                    // A key in a damaged block waits for a repair, and holds up no other.
+                    // A key in a damaged block holds up no other, and is tried again later.
                     Err(Error::Damaged { .. }) => continue,
                     Err(error) => return Err(error),
                 },
@@ -168,6 +170,19 @@ fn entry_bytes(key: &[u8], unfinished: &Unfinished) -> usize {
 }
 
 impl PendingKeys {
+    /// What it takes to give the keys another holder.
+    pub fn demand(&self) -> Demand {
+        if self.keys.is_empty() {
+            return Demand::Room(Purpose::Free, 0);
+        }
+        // Beside its new entry, a key has its row, its old entry's deletion, and maybe a receipt.
+        let others = self
+            .keys
+            .iter()
+            .map(|(key, _)| 3 * (key.len() + ENTRY_BYTES));
+        Demand::Room(Purpose::Move, self.bytes + others.sum::<usize>())
+    }
+
     /// Passes each key that still has the same holder to `change`, and writes it if that returns
     /// true.
     pub fn write(
@@ -176,9 +191,6 @@ impl PendingKeys {
         set: &Arc<SetState>,
         mut change: impl FnMut(&[u8], &mut Row, &mut Unfinished) -> bool,
     ) -> Result<Written> {
-        if self.bytes > 0 {
-            txn.check_free_disk(self.bytes)?;
-        }
         let mut written = Written::default();
         for (key, read) in self.keys {
             let at = RowKey::new(set, &key);

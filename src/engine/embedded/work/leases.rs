@@ -6,9 +6,11 @@ use std::time::Duration;
 use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::schema::{Space, StoredLease};
 use crate::engine::embedded::state::{EngineState, SetState};
+use crate::engine::embedded::write::room::{Demand, ENTRY_BYTES};
 use crate::engine::embedded::write::txn::Txn;
 use crate::engine::embedded::write::writer::Grouping;
 use crate::engine::limits::too_many_leases;
+use crate::lsm::Purpose;
 use crate::model::{Ending, Holder, LeaseId};
 use crate::util::millis;
 use crate::{Error, Result};
@@ -63,7 +65,9 @@ pub async fn end(handle: &EmbeddedSet, id: LeaseId, ending: Ending) -> Result<bo
         write_end(txn, set, id, ending);
         Ok(true)
     };
-    handle.write(Grouping::Alone, 0, job).await
+    handle
+        .write(Grouping::Alone, Demand::Room(Purpose::Free, 0), job)
+        .await
 }
 
 /// Passes `outcome` on. If it reports a lapse, the lease is ended first, so that a restart cannot
@@ -82,7 +86,8 @@ pub fn end_lapsed(handle: &EmbeddedSet) -> Result<()> {
     if lapsed.is_empty() {
         return Ok(());
     }
-    handle.write_blocking(Grouping::Alone, move |txn, set| {
+    let demand = Demand::Room(Purpose::Free, lapsed.len() * ENTRY_BYTES);
+    handle.write_blocking(Grouping::Alone, demand, move |txn, set| {
         txn.assert_untouched();
         for id in lapsed {
             write_end(txn, set, id, Ending::Lapsed);

@@ -9,10 +9,12 @@ use crate::Result;
 use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::read::screen::Need;
 use crate::engine::embedded::state::SetState;
+use crate::engine::embedded::write::room::{self, Demand, ENTRY_BYTES};
 use crate::engine::embedded::write::txn::{RowKey, Txn};
 use crate::engine::embedded::write::writer::Grouping;
 use crate::engine::set_aside::{self, Cause};
 use crate::engine::{STEP_BYTES, STEP_ROWS};
+use crate::lsm::Purpose;
 use crate::model::{
     BatchBuilder, Failure, Holder, KeyBatch, LeaseId, MAX_KEY_BYTES, Unfinished, Versions,
 };
@@ -21,7 +23,8 @@ use crate::util::Millis;
 /// A large acknowledgement goes in steps, since each row is read and written again with whatever
 /// version it has.
 pub async fn ack(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
-    if keys.len() <= STEP_ROWS && keys.key_bytes() <= STEP_BYTES {
+    let step_bytes = || room::step_bytes(&handle.engine, Purpose::Free, STEP_BYTES);
+    if keys.len() <= STEP_ROWS && keys.key_bytes() <= step_bytes() {
         return ack_step(handle, keys).await;
     }
     let mut sent = keys.expected_versions();
@@ -30,8 +33,9 @@ pub async fn ack(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
         let mut builder = BatchBuilder::new(&handle.set.rules, MAX_KEY_BYTES, STEP_ROWS, 0);
         let mut versions = Versions::default();
         let mut bytes = 0;
+        let step_bytes = step_bytes();
         while builder.positions() < STEP_ROWS
-            && bytes < STEP_BYTES
+            && bytes < step_bytes
             && let Some((index, version)) = sent.next()
         {
             builder.push_stored(keys.key(index));
@@ -60,7 +64,8 @@ async fn ack_step(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     if !is_unfinished.contains(&true) {
         return Ok(0);
     }
-    let bytes = keys.memory_bytes();
+    let bytes = 2 * (keys.memory_bytes() + keys.len() * ENTRY_BYTES);
+    let demand = Demand::Room(Purpose::Free, bytes);
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
         let mut acked = 0;
         for (index, expected) in keys.expected_versions() {
@@ -80,7 +85,7 @@ async fn ack_step(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
         }
         Ok(acked)
     };
-    handle.write(Grouping::Grouped, bytes, job).await
+    handle.write(Grouping::Grouped, demand, job).await
 }
 
 pub fn fail(
@@ -132,20 +137,21 @@ fn change_held(
 
         let pending = batch.finish();
         let change = change.clone();
-        let written = handle.write_blocking(Grouping::Grouped, move |txn, set| {
-            let now = txn.now;
-            pending.write(txn, set, |key, row, unfinished| {
-                let accepts = |expected: &ExpectedVersion| match expected {
-                    Some(version) => *version == row.version,
-                    None => true,
-                };
-                let is_expected = expected[key].iter().any(accepts);
-                if is_expected {
-                    change(unfinished, now);
-                }
-                is_expected
-            })
-        })?;
+        let written =
+            handle.write_blocking(Grouping::Grouped, pending.demand(), move |txn, set| {
+                let now = txn.now;
+                pending.write(txn, set, |key, row, unfinished| {
+                    let accepts = |expected: &ExpectedVersion| match expected {
+                        Some(version) => *version == row.version,
+                        None => true,
+                    };
+                    let is_expected = expected[key].iter().any(accepts);
+                    if is_expected {
+                        change(unfinished, now);
+                    }
+                    is_expected
+                })
+            })?;
         set_aside::log(
             &handle.set.settings().name,
             written.set_aside,

@@ -1,6 +1,5 @@
 //! Hands queued keys to a lease. A set has one reclaim at a time.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::batch::PendingKeys;
@@ -10,11 +9,18 @@ use crate::Result;
 use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::schema::{self, Space};
 use crate::engine::embedded::state::SetState;
-use crate::engine::embedded::state::queue::{LeaseReceipts, LockedQueue};
+use crate::engine::embedded::state::queue::LockedQueue;
+use crate::engine::embedded::state::receipts::{LeaseReceipts, Receipt};
+use crate::engine::embedded::write::room::check_room;
 use crate::engine::embedded::write::txn::Txn;
 use crate::lsm::OpKind;
-use crate::model::{Holder, LeaseId, MAX_LAPSES, Quota, Reclaim, UnfinishedKey, reclaim_quotas};
+use crate::model::{
+    Holder, LeaseId, MAX_LAPSES, Quota, Reclaim, RetryId, UnfinishedKey, reclaim_quotas,
+};
 use crate::util::Millis;
+
+/// Unless the disk is full, a lease keeps its spent receipts while all of them take this much.
+const RECEIPT_BYTES_PER_LEASE: usize = 1 << 20;
 
 pub fn reclaim(
     handle: &EmbeddedSet,
@@ -40,17 +46,59 @@ pub fn reclaim(
     };
 
     // One commit moves the keys to the lease, and stores the receipt for a retry.
-    let evicted = receipts.next_to_evict();
-    let taken = take_keys(handle, queue, Reclaim { limit, ..request }, evicted)?;
+    let evicted = choose_evicted(handle, receipts, request);
+    let taken = take_keys(handle, queue, Reclaim { limit, ..request }, &evicted)?;
 
     let receipts = receipts_of(handle, queue, lease)?;
-    if let Some(retry_id) = request.retry_id {
-        receipts.push(retry_id.0.get());
+    receipts.remove(&evicted);
+    if let Some(receipt) = taken.receipt {
+        receipts.push(receipt);
     }
     if limit > 0 {
         receipts.isolated = taken.isolated;
     }
     Ok(taken.keys)
+}
+
+/// The retry ids of the receipts that go when this request's is stored.
+fn choose_evicted(
+    handle: &EmbeddedSet,
+    receipts: &mut LeaseReceipts,
+    request: Reclaim,
+) -> Vec<u64> {
+    if request.retry_id.is_none() {
+        return Vec::new();
+    }
+    let most_bytes = match check_room(&handle.engine, 0) {
+        Ok(()) => RECEIPT_BYTES_PER_LEASE,
+        Err(_) => 0,
+    };
+    let mut evicted = receipts.next_to_look_at(most_bytes);
+    if handle.set.holders.lock().held(Holder::Lease(request.lease)) > 0 {
+        // A receipt that cannot be read just now stays.
+        evicted.retain(|&retry_id| is_spent(handle, request.lease, retry_id) == Ok(true));
+    }
+    if evicted.is_empty() {
+        evicted.extend(receipts.oldest_if_full());
+    }
+    evicted
+}
+
+fn is_spent(handle: &EmbeddedSet, lease: LeaseId, retry_id: u64) -> Result<bool> {
+    let reader = handle.reader()?;
+    let store_key = schema::receipt_key(reader.set, lease, retry_id);
+    let receipt = reader.snapshot.get(&store_key)?.unwrap_or_default();
+    for sent in schema::decode_receipt(&receipt)? {
+        if let Some(stored) = reader.live_row(&handle.set.rules.stored_form(&sent))?
+            && stored.row.retry_id == RetryId::from_stored(retry_id)
+            && stored
+                .place
+                .is_some_and(|place| place.holder == Holder::Lease(lease))
+        {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// What one commit moved to a lease.
@@ -59,14 +107,15 @@ struct Taken {
     keys: Vec<UnfinishedKey>,
     /// The stored form of the key among them that is isolated.
     isolated: Option<Vec<u8>>,
+    receipt: Option<Receipt>,
 }
 
-/// Moves keys from the head of the queue to the lease. The receipt replaces that of `evicted`.
+/// Moves keys from the head of the queue to the lease. The receipt replaces those of `evicted`.
 fn take_keys(
     handle: &EmbeddedSet,
     queue: &mut LockedQueue,
     request: Reclaim,
-    evicted: Option<u64>,
+    evicted: &[u64],
 ) -> Result<Taken> {
     let limits = ScanLimits {
         keys: request.limit,
@@ -83,15 +132,20 @@ fn take_keys(
             continue;
         }
 
+        let evicted = evicted.to_vec();
         let taken = scan.commit(move |txn, set, keys| {
             set.check_lease(request.lease, txn.now)?;
-            let taken = give_to_lease(txn, set, keys, request)?;
+            let mut taken = give_to_lease(txn, set, keys, request)?;
             if expects_keys && taken.keys.is_empty() {
                 // Other writes won the race for every key. An empty answer would say that there
                 // is nothing to take, so scan again.
                 return Ok(None);
             }
-            write_receipt(txn, set, request, &taken.keys, evicted);
+            taken.receipt = write_receipt(txn, set, request, &taken.keys);
+            for retry_id in evicted {
+                txn.batch
+                    .delete(&schema::receipt_key(set.id, request.lease, retry_id));
+            }
             Ok(Some(taken))
         })?;
         if let Some(taken) = taken {
@@ -143,18 +197,13 @@ fn write_receipt(
     set: &SetState,
     request: Reclaim,
     keys: &[UnfinishedKey],
-    evicted: Option<u64>,
-) {
-    let Some(retry_id) = request.retry_id else {
-        return;
-    };
-    let store_key = schema::receipt_key(set.id, request.lease, retry_id.0.get());
+) -> Option<Receipt> {
+    let retry_id = request.retry_id?.0.get();
+    let store_key = schema::receipt_key(set.id, request.lease, retry_id);
     let receipt = schema::encode_receipt(keys.iter().map(|taken| &taken.key));
     txn.batch.push(OpKind::Insert, &store_key, &[], &receipt);
-    if let Some(evicted) = evicted {
-        let store_key = schema::receipt_key(set.id, request.lease, evicted);
-        txn.batch.delete(&store_key);
-    }
+    let bytes = receipt.len();
+    Some(Receipt { retry_id, bytes })
 }
 
 /// If the request is a retry: the keys of its first try that no later request has taken. Those that
@@ -207,21 +256,20 @@ fn read_receipts(handle: &EmbeddedSet, lease: LeaseId) -> Result<LeaseReceipts> 
 
     let holder = Holder::Lease(lease);
     let held = handle.set.holders.lock().held(holder);
-    let mut isolated = None;
+    let mut receipts = LeaseReceipts::default();
     if held == 1
         && let Some(entry) = reader.held_by(holder, &[]).next()
     {
-        isolated = Some(entry?.key);
+        receipts.isolated = Some(entry?.key);
     }
 
     let prefix = Space::Receipt.key(reader.set, &[lease.0.get()]);
-    let mut retry_ids = VecDeque::new();
     for pair in reader.snapshot.scan(&prefix) {
-        let (store_key, _) = pair?;
-        retry_ids.push_back(schema::number_in(&store_key, 1)?);
+        let (store_key, value) = pair?;
+        receipts.push(Receipt {
+            retry_id: schema::number_in(&store_key, 1)?,
+            bytes: value.len(),
+        });
     }
-    Ok(LeaseReceipts {
-        retry_ids,
-        isolated,
-    })
+    Ok(receipts)
 }

@@ -12,6 +12,7 @@ use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::schema::Space;
 use crate::engine::embedded::state::SetState;
 use crate::engine::embedded::state::queue::LockedQueue;
+use crate::engine::embedded::write::room::check_room;
 use crate::engine::set_aside::{self, Cause};
 use crate::lsm::Slice;
 use crate::model::{Ending, Holder, LeaseId};
@@ -46,13 +47,33 @@ pub fn until_waiting(handle: &EmbeddedSet, queue: &mut LockedQueue, wanted: usiz
     Ok(())
 }
 
+/// Takes a step that no reclaim waits for. On a full disk it only ends leases, because what room
+/// there is belongs to the workers that drain the queue. Returns whether the step was whole.
+pub fn step_ahead(handle: &EmbeddedSet, queue: &mut LockedQueue) -> Result<bool> {
+    if check_room(&handle.engine, 0).is_err() {
+        leases::end_lapsed(handle)?;
+        return Ok(false);
+    }
+    step(handle, queue)?;
+    Ok(true)
+}
+
 /// Moves a bounded number of keys with one commit, and deletes the leases that this empties.
-pub fn step(handle: &EmbeddedSet, queue: &mut LockedQueue) -> Result<()> {
+fn step(handle: &EmbeddedSet, queue: &mut LockedQueue) -> Result<()> {
     leases::end_lapsed(handle)?;
 
     let Due { sources, endings } = find_due(&handle.set, handle.engine.now());
+    let failed_reads = handle.engine.store.failed_reads();
     let mut scan = QueueScan::begin(handle, queue, sources, STEP_LIMITS)?;
-    let Emptied { leases, store_keys } = read_sources(&handle.set, &mut scan)?;
+    let Emptied {
+        leases,
+        mut store_keys,
+    } = read_sources(&handle.set, &mut scan)?;
+    // A lease stays in the store until all that it has left has been read.
+    let has_read_all = handle.engine.store.failed_reads() == failed_reads;
+    if !has_read_all {
+        store_keys.clear();
+    }
 
     let max_attempts = handle.engine.options.max_attempts;
     let written = scan.commit(move |txn, set, keys| {
@@ -74,7 +95,11 @@ pub fn step(handle: &EmbeddedSet, queue: &mut LockedQueue) -> Result<()> {
 
     let mut holders = handle.set.holders.lock();
     for lease in leases {
-        holders.forget(lease);
+        if has_read_all {
+            holders.forget(lease);
+        } else {
+            holders.postpone(lease);
+        }
         queue.forget_lease(lease);
     }
     Ok(())

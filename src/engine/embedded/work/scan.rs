@@ -109,13 +109,14 @@ impl<'a> QueueScan<'a> {
         job: impl FnOnce(&mut Txn<'_>, &Arc<SetState>, PendingKeys) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let keys = self.batch.finish();
+        let demand = keys.demand();
         let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| job(txn, set, keys);
         self.cursors
-            .advance_after(|| self.handle.write_blocking(Grouping::Grouped, job))
+            .advance_after(|| self.handle.write_blocking(Grouping::Grouped, demand, job))
     }
 
     /// Ends a scan that found no key, and so has nothing to commit. The heads advance past the
-    /// entries that damage hides.
+    /// entries that could not be read, until maintenance takes them back.
     pub fn skip(self) -> Result<()> {
         assert_eq!(self.key_count(), 0, "a head must not pass a queued key");
         self.cursors.advance_after(|| Ok(()))

@@ -61,6 +61,9 @@ impl TxnDelta {
         } else {
             *self.expiring_at.entry(time).or_default() += change;
             self.counts.next_expiry = self.counts.next_expiry.min(time);
+            if time <= self.counts.tallied_through {
+                self.counts.tallied = self.counts.tallied.saturating_add_signed(change);
+            }
             &mut self.counts.expiring
         };
         *count = count.saturating_add_signed(change);

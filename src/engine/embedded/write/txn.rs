@@ -249,14 +249,6 @@ impl<'a> Txn<'a> {
         self.engine.conflicts.record_write(at.hash, self.number);
     }
 
-    /// Refuses a job that would add about `bytes` to a full disk. The job must not have written
-    /// yet.
-    pub fn check_free_disk(&self, bytes: usize) -> Result<()> {
-        // Once in the log, and once in the reserve for its flush.
-        let bytes = 2 * (self.batch.as_bytes().len() + bytes);
-        self.engine.store.check_free_disk(bytes)
-    }
-
     /// Counts a stored row that the counts do not know of.
     pub fn count_row(&mut self, set: &Arc<SetState>, stored: &StoredRow) {
         let delta = self.delta_of(set);
@@ -303,7 +295,7 @@ impl<'a> Txn<'a> {
             delta.set.filter.insert(&delta.inserted);
         }
 
-        // On a full disk the commit waits for merges, whose inputs a snapshot would keep.
+        // The commit may wait for merges, whose inputs a snapshot would keep.
         let Self {
             engine,
             snapshot,
@@ -350,25 +342,29 @@ impl<'a> Txn<'a> {
             .put(&Space::Counts.prefix(id), &delta.counts.encode());
         for (&time, &change) in &delta.expiring_at {
             let key = Space::Expiry.key(id, &[time]);
-            let old = match schema::read_number(&*self.snapshot, &key) {
-                // Failing would fail every job of the commit. A repair counts again.
-                Err(Error::Damaged { .. }) => 0,
-                read => read?.unwrap_or(0),
-            };
-            self.write_count(&key, old, change);
+            match schema::read_number(&*self.snapshot, &key) {
+                // Failing would fail every job of the commit, so the change is stored beside the
+                // count, under a number that no other commit has.
+                Err(Error::Damaged { .. }) => {
+                    let commit = self.engine.store.last_commit() + 1;
+                    self.write_count(&Space::Expiry.key(id, &[time, commit]), 0, change);
+                }
+                read => self.write_count(&key, read?.unwrap_or(0), change),
+            }
         }
         for (holder, &change) in &delta.held {
             let old = delta.set.holders.lock().held(*holder);
             let key = Space::HolderCount.key(id, &[holder.to_stored()]);
-            self.write_count(&key, old, change);
+            // A folder of format 2 may have a count that is too low.
+            self.write_count(&key, old, change.max(-(old as i64)));
         }
         Ok(())
     }
 
     /// A count of zero is not stored.
     fn write_count(&mut self, key: &[u8], old: u64, change: i64) {
-        // `old` comes from the store, and is too low if damage has hidden it now or before.
-        let new = old.saturating_add_signed(change);
+        // One of several counts for the same time may be negative.
+        let new = old.wrapping_add_signed(change);
         if new == old {
             return;
         }

@@ -11,10 +11,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
+use super::room::{Demand, Waiting};
 use super::txn::Txn;
 use crate::engine::embedded::schema::NOTHING;
 use crate::engine::embedded::state::EngineState;
-use crate::lsm::WriteBatch;
+use crate::lsm::{Freeing, WriteBatch};
 use crate::{Error, Result};
 
 /// The most that the queue holds, where requests have the memory for it.
@@ -29,12 +30,20 @@ const GROUP_BYTES: usize = 2 << 20;
 const STALL: Duration = Duration::from_secs(5);
 /// How often the writer lets the store do its upkeep, and retries a disk that has failed.
 const TICK: Duration = Duration::from_millis(200);
+/// How often the writer looks whether there is room for the jobs that wait.
+const ROOM_POLL: Duration = Duration::from_millis(10);
 
 /// Runs once the job's commit has succeeded or failed.
 type Respond = Box<dyn FnOnce(&Result<()>) + Send>;
 
-/// Stages a job's writes in a transaction.
-type Stage = Box<dyn FnOnce(&mut Txn<'_>) -> Staged + Send>;
+/// Stages a job's writes in a transaction, or takes the reason why the job is refused.
+type Stage = Box<dyn FnOnce(Result<&mut Txn<'_>>) -> Staged + Send>;
+
+struct Job {
+    grouping: Grouping,
+    demand: Demand,
+    stage: Stage,
+}
 
 struct Staged {
     respond: Respond,
@@ -52,7 +61,7 @@ pub enum Grouping {
 }
 
 enum Message {
-    Job(Grouping, Stage),
+    Job(Job),
     Stop,
 }
 
@@ -82,6 +91,7 @@ impl Writer {
         let thread = WriterThread {
             engine,
             jobs,
+            waiting: Waiting::new(),
             status: status.clone(),
         };
         Ok(Self {
@@ -93,21 +103,22 @@ impl Writer {
         })
     }
 
-    /// Queues a request's job, which holds about `bytes` of memory, and waits for its commit.
+    /// Queues a request's job, and waits for its commit. The job is taken to hold as much memory
+    /// as it writes.
     pub async fn submit_and_wait<T: Send + 'static>(
         &self,
         grouping: Grouping,
-        bytes: usize,
+        demand: Demand,
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let bytes = (bytes + JOB_OVERHEAD_BYTES).min(self.capacity) as u32;
+        let bytes = (demand.bytes() + JOB_OVERHEAD_BYTES).min(self.capacity) as u32;
         let permit = self.queue_permits.clone().acquire_many_owned(bytes);
         let Ok(Ok(permit)) = tokio::time::timeout(QUEUE_WAIT, permit).await else {
             return Err(Error::Unavailable(
                 "writes are arriving faster than the disk takes them: retry shortly".into(),
             ));
         };
-        self.submit(grouping, Some(permit), job)
+        self.submit(grouping, demand, Some(permit), job)
             .await
             .unwrap_or_else(|_| Err(stopped()))
     }
@@ -116,9 +127,10 @@ impl Writer {
     pub fn submit_and_block<T: Send + 'static>(
         &self,
         grouping: Grouping,
+        demand: Demand,
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.submit(grouping, None, job)
+        self.submit(grouping, demand, None, job)
             .blocking_recv()
             .unwrap_or_else(|_| Err(stopped()))
     }
@@ -127,18 +139,21 @@ impl Writer {
     fn submit<T: Send + 'static>(
         &self,
         grouping: Grouping,
+        demand: Demand,
         permit: Option<OwnedSemaphorePermit>,
         job: impl FnOnce(&mut Txn<'_>) -> Result<T> + Send + 'static,
     ) -> oneshot::Receiver<Result<T>> {
         let (reply, receiver) = oneshot::channel();
         let stage: Stage = Box::new(move |txn| {
-            let ops_before = txn.batch.op_count();
-            let answer = job(txn);
-            let has_written = txn.batch.op_count() > ops_before;
-            let abort = match &answer {
-                Err(error) if has_written => Some(error.clone()),
-                _ => None,
-            };
+            let mut abort = None;
+            let answer = txn.and_then(|txn| {
+                let ops_before = txn.batch.op_count();
+                let answer = job(txn);
+                if txn.batch.op_count() > ops_before {
+                    abort = answer.as_ref().err().cloned();
+                }
+                answer
+            });
             let respond: Respond = Box::new(move |committed| {
                 drop(permit);
                 // The client may be gone; its retry finds the outcome in the store.
@@ -148,7 +163,11 @@ impl Writer {
         });
         self.status.queued.fetch_add(1, Relaxed);
         // After a stop the job is dropped, which the receiver sees.
-        let _ = self.queue.send(Message::Job(grouping, stage));
+        let _ = self.queue.send(Message::Job(Job {
+            grouping,
+            demand,
+            stage,
+        }));
         receiver
     }
 
@@ -184,7 +203,7 @@ impl Writer {
         self.status.failed_commits.load(Relaxed)
     }
 
-    /// Finishes what is queued. Returns whether it was this call that stopped the writer.
+    /// Finishes what is queued, but for the jobs that wait for room. Returns whether it was this call that stopped the writer.
     pub fn stop(&self) -> bool {
         let _ = self.queue.send(Message::Stop);
         let thread = self.thread.lock().take();
@@ -199,6 +218,7 @@ pub fn stopped() -> Error {
 struct WriterThread {
     engine: Arc<EngineState>,
     jobs: mpsc::Receiver<Message>,
+    waiting: Waiting<Job>,
     status: Arc<WriterStatus>,
 }
 
@@ -207,12 +227,24 @@ impl WriterThread {
         let mut held_back = None;
         let mut last_tick = Instant::now();
         loop {
+            self.serve_waiting();
+            let timeout = if self.waiting.is_empty() {
+                TICK
+            } else {
+                ROOM_POLL
+            };
             let message = match held_back.take() {
                 Some(message) => Ok(message),
-                None => self.jobs.recv_timeout(TICK),
+                None => self.jobs.recv_timeout(timeout),
             };
             match message {
-                Ok(Message::Job(grouping, stage)) => held_back = self.run_group(grouping, stage),
+                Ok(Message::Job(job)) if job.demand.fits(&self.engine, 0) => {
+                    held_back = self.run_group(job);
+                }
+                Ok(Message::Job(job)) => {
+                    let demand = job.demand;
+                    self.waiting.push(job, demand);
+                }
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -223,27 +255,45 @@ impl WriterThread {
         }
     }
 
+    /// Commits or refuses each job whose wait for room is over.
+    fn serve_waiting(&mut self) {
+        while let Some((job, verdict)) = self.waiting.pop(&self.engine) {
+            if let Err(refusal) = verdict {
+                self.status.queued.fetch_sub(1, Relaxed);
+                ((job.stage)(Err(refusal)).respond)(&Ok(()));
+                continue;
+            }
+            let grouping = Grouping::Alone;
+            let held_back = self.run_group(Job { grouping, ..job });
+            assert!(held_back.is_none(), "a job that is alone takes no other");
+        }
+    }
+
     /// Stages `first` and the queued jobs that may join it, commits them, and responds to each.
     /// Returns the message that it took from the queue but that could not join.
-    fn run_group(&mut self, grouping: Grouping, first: Stage) -> Option<Message> {
+    fn run_group(&mut self, first: Job) -> Option<Message> {
         let engine = self.engine.clone();
         let mut txn = Txn::begin(&engine);
         let mut responses = Vec::new();
         let mut held_back = None;
-        let mut stage = first;
+        let mut job = first;
         let abort = loop {
             let queued = self.status.queued.fetch_sub(1, Relaxed);
             debug_assert!(queued > 0, "a job is counted before it is sent");
             // A job never acts at an earlier time than its request has already seen.
             txn.now = engine.now();
-            let Staged { respond, abort } = stage(&mut txn);
+            let Staged { respond, abort } = (job.stage)(Ok(&mut txn));
             responses.push(respond);
-            let is_full = grouping == Grouping::Alone || txn.batch.as_bytes().len() > GROUP_BYTES;
-            if is_full || abort.is_some() {
+            let staged = txn.batch.as_bytes().len();
+            if job.grouping == Grouping::Alone || staged > GROUP_BYTES || abort.is_some() {
                 break abort;
             }
             match self.jobs.try_recv().ok() {
-                Some(Message::Job(Grouping::Grouped, next)) => stage = next,
+                Some(Message::Job(next))
+                    if next.grouping == Grouping::Grouped && next.demand.fits(&engine, staged) =>
+                {
+                    job = next;
+                }
                 other => {
                     held_back = other;
                     break None;
@@ -319,5 +369,10 @@ impl WriterThread {
         let probed = self.probe();
         *self.status.committing_since.lock() = None;
         self.record_health(&probed);
+
+        let is_held_up = !self.waiting.is_empty() || self.engine.store.health().is_err();
+        if is_held_up && self.engine.store.freeing() == Freeing::HeldByReaders {
+            self.engine.streams.cut_off_old();
+        }
     }
 }

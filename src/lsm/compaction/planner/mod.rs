@@ -28,6 +28,9 @@ const SPARE_COPY_DIVISOR: u64 = 8;
 /// A step's write budget is at most the free disk divided by this.
 const STEP_DIVISOR: u64 = 8;
 
+/// A step writes tables so small that the room for merges has space for this many.
+const TABLES_PER_ROOM: u64 = 3;
+
 /// A step may read this many times as much as it may write.
 const READS_PER_WRITE: u64 = 16;
 
@@ -91,7 +94,8 @@ pub fn next_job(now: &Situation<'_>, from: Stage) -> Option<CompactionJob> {
     if from <= Stage::Readers && must_wait_for_readers(&now.disk) {
         return Some(CompactionJob::WaitForReaders);
     }
-    if from <= Stage::Survey && is_survey_due(now) {
+    let may_read_all_runs = !now.crowding.is_over_limit();
+    if from <= Stage::Survey && may_read_all_runs && is_survey_due(now) {
         let dead_one_in = dead_share_worth_purging(&now.disk);
         return Some(CompactionJob::Survey { dead_one_in });
     }
@@ -105,10 +109,10 @@ pub fn next_job(now: &Situation<'_>, from: Stage) -> Option<CompactionJob> {
     {
         return Some(CompactionJob::StepTiers { count });
     }
-    if from <= Stage::Purge && now.purge.is_some() {
+    if from <= Stage::Purge && may_read_all_runs && now.purge.is_some() {
         return Some(CompactionJob::StepPurge);
     }
-    if from <= Stage::Scrub && now.purge.is_none() && now.is_scrub_due {
+    if from <= Stage::Scrub && may_read_all_runs && now.purge.is_none() && now.is_scrub_due {
         return Some(CompactionJob::StepScrub);
     }
     None
@@ -131,8 +135,10 @@ fn is_survey_due(now: &Situation<'_>) -> bool {
 
 /// A range is purged if one in this many of its bytes is dead. The fuller the disk, the less dead
 /// data is tolerated.
-fn dead_share_worth_purging(disk: &Disk) -> u64 {
-    if disk.is_full() {
+pub fn dead_share_worth_purging(disk: &Disk) -> u64 {
+    if disk.is_running_out {
+        u64::MAX
+    } else if disk.is_full() {
         64
     } else if disk.free_bytes < disk.table_bytes / 2 {
         8
@@ -194,7 +200,13 @@ fn next_tier(now: &Situation<'_>) -> Option<CompactionJob> {
         tiers::WIDTH
     };
     let least_size = now.disk.options.write_buffer / LEAST_RUN_DIVISOR;
-    let group = tiers::choose(&sizes, least_size, width)?;
+    // No merge takes so many runs that those above it have no room to form another.
+    let most_width = (now.crowding.limit / 2).min(tiers::MOST_WIDTH);
+    let group = match tiers::choose(&sizes, least_size, width.min(most_width)..=most_width) {
+        Some(group) => group,
+        None if now.crowding.is_near_limit() => tiers::cheapest(&sizes)?,
+        None => return None,
+    };
 
     let merge = Merge {
         run_ids: now.runs[group.end - 1].id..=now.runs[group.start].id,
@@ -218,7 +230,7 @@ fn movable_bytes(run: &RunFacts<'_>, unreadable: &[KeyRange]) -> u64 {
 /// How many of the tier merges under way take a step now. Each merge that steps needs disk space,
 /// so on a full disk a purge goes on alone.
 fn tiers_to_step(now: &Situation<'_>) -> usize {
-    let most = if now.disk.is_full() && now.purge.is_some() {
+    let most = if now.disk.is_full() && now.purge.is_some() && !now.crowding.is_over_limit() {
         0
     } else if is_ample(&now.disk) {
         now.disk.options.threads
@@ -242,7 +254,7 @@ pub struct StepBudget {
 
 /// Each step costs several syncs, so steps are larger while the disk has space.
 pub fn step_budget(disk: &Disk) -> StepBudget {
-    let table_limit = table_limit(disk);
+    let table_limit = table_limit(disk).at_most(disk.merge_room / TABLES_PER_ROOM);
     let write_bytes = (disk.free_bytes / STEP_DIVISOR).min(disk.options.write_buffer);
     StepBudget {
         table_limit,

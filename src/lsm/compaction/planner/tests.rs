@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use super::CompactionJob::*;
 use super::*;
 use crate::lsm::LsmOptions;
+use crate::lsm::compaction::crowding::Crowding;
 
 const MIB: u64 = 1 << 20;
 const TABLE_BYTES: u64 = 128 * MIB;
@@ -18,8 +19,11 @@ type Case = (&'static str, fn(&mut Now), Option<CompactionJob>);
 fn quiet() -> Now {
     Situation {
         runs: runs(&[MIB, 100 * MIB]),
+        crowding: Crowding { runs: 2, limit: 64 },
         disk: Disk {
             free_bytes: TIGHT + 1,
+            merge_room: TIGHT,
+            is_running_out: false,
             table_bytes: TABLE_BYTES,
             has_retired_tables: false,
             options: LsmOptions {
