@@ -2,8 +2,8 @@
 //!
 //! hyper has a single timer that covers both the idle wait between two requests and the second
 //! request's headers. The listener sets that timer to the long `idle_timeout`. The timer here adds
-//! the short `header_timeout`. It runs from a request's first byte, or on a new connection from the
-//! start. Headers that begin in the same read as the request before them get only hyper's timer.
+//! the short `header_timeout`. It runs from a request's first byte. Headers that begin in the same
+//! read as the request before them get only hyper's timer.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;

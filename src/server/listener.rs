@@ -1,4 +1,7 @@
 //! Accepts connections, up to the cap, and drains them at shutdown.
+//!
+//! A connection needs a *descriptor* from when it is accepted, but counts against the cap only from
+//! its first byte. Until then it is *silent*, and is closed if a new one needs its descriptor.
 
 use std::convert::Infallible;
 use std::io;
@@ -12,20 +15,22 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::head_timer::{HeadTimer, RequestProgress};
 use super::http::buffers::CONNECTION_BUFFER;
 use super::http::gate::Gate;
+use super::silence::{Silence, SilentConnections};
 use super::socket::{self, Socket};
 use super::tls::Tls;
 
 /// This many connections past the cap each get one request, so that probes are answered and other
-/// clients are told why they are not. Further ones wait in the system's queue.
+/// clients are told why they are not. Further ones replace a silent connection, or else wait in the
+/// system's queue.
 const SURPLUS: usize = 64;
 const SURPLUS_HEADER_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -98,12 +103,13 @@ impl Listener {
     /// Starts a task for each connection, for ever.
     async fn accept(&self, gate: &Arc<Gate>, stopping: &watch::Sender<()>) {
         let cap = gate.app.options.max_connections as usize;
-        // Every socket holds a descriptor until it is closed. A connection that gets no permit from
-        // `within_cap` as well is surplus.
-        let descriptors = Arc::new(Semaphore::new(cap + SURPLUS));
+        // Every socket holds a descriptor until it is closed. One is kept back for the socket that
+        // has been accepted and waits for its own.
+        let descriptors = Arc::new(Semaphore::new(cap + SURPLUS - 1));
         let within_cap = Arc::new(Semaphore::new(cap));
+        let silent = Arc::new(SilentConnections::default());
 
-        while let Ok(descriptor) = descriptors.clone().acquire_owned().await {
+        loop {
             let stream = match self.tcp.accept().await {
                 Ok((stream, _)) => stream,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
@@ -113,71 +119,172 @@ impl Listener {
                     continue;
                 }
             };
+            let descriptor = take_descriptor(&descriptors, &silent).await;
 
-            let permit = within_cap.clone().try_acquire_owned().ok();
             let connection = ClientConnection {
                 gate: gate.clone(),
-                surplus: permit.is_none(),
+                within_cap: within_cap.clone(),
+                permit: None,
+                silent: silent.clone(),
                 stopping: stopping.subscribe(),
             };
             let tls = self.tls.as_deref().map(Tls::acceptor);
-            tokio::spawn(async move {
-                let stream = connection.run(stream, tls).await;
-                // Closing can take seconds, in which the socket no longer counts against the cap.
-                drop(permit);
-                socket::close(stream).await;
-                drop(descriptor);
-            });
+            tokio::spawn(connection.run(stream, tls, descriptor));
+        }
+    }
+}
+
+/// Waits for a free descriptor, and evicts silent connections meanwhile.
+async fn take_descriptor(
+    descriptors: &Arc<Semaphore>,
+    silent: &SilentConnections,
+) -> OwnedSemaphorePermit {
+    loop {
+        // `acquire_owned` may yield to other tasks even if a descriptor is free, which would evict
+        // a connection for nothing.
+        if let Ok(descriptor) = descriptors.clone().try_acquire_owned() {
+            return descriptor;
+        }
+        tokio::select! {
+            biased;
+            Ok(descriptor) = descriptors.clone().acquire_owned() => return descriptor,
+            () = silent.evict_oldest() => {}
         }
     }
 }
 
 struct ClientConnection {
     gate: Arc<Gate>,
-    /// Whether the connection is past the cap.
-    surplus: bool,
+    within_cap: Arc<Semaphore>,
+    /// From `within_cap`. A connection that has begun a request and has none is surplus.
+    permit: Option<OwnedSemaphorePermit>,
+    silent: Arc<SilentConnections>,
     /// Signals the shutdown, which then waits until every connection has dropped its receiver.
     stopping: watch::Receiver<()>,
 }
 
+/// How a connection ended.
+enum Ended {
+    /// It never began a request.
+    Silent(Silence),
+    Used(io::Result<()>),
+}
+
 impl ClientConnection {
-    /// Answers the connection's requests, and returns its socket for closing.
-    async fn run(mut self, stream: TcpStream, tls: Option<TlsAcceptor>) -> Socket {
+    /// Answers the connection's requests, and closes it.
+    async fn run(
+        mut self,
+        stream: TcpStream,
+        tls: Option<TlsAcceptor>,
+        descriptor: OwnedSemaphorePermit,
+    ) {
         let mut socket = socket::open(stream, self.gate.app.options.write_timeout);
         self.gate.app.metrics.connections.fetch_add(1, Relaxed);
-        let ended = match tls {
-            None => self.answer(&mut socket).await,
-            // The box keeps the large TLS state out of the tasks of plain connections.
-            Some(tls) => Box::pin(self.answer_with_tls(&mut socket, tls)).await,
-        };
-        if let Err(error) = ended {
-            tracing::debug!(%error, "a connection ended early");
-        }
+        let ended = self.answer_once_heard(&mut socket, tls).await;
         let were_open = self.gate.app.metrics.connections.fetch_sub(1, Relaxed);
         debug_assert!(were_open > 0, "a connection is counted until it ends");
-        socket
+
+        // Closing can take seconds, in which the socket neither counts against the cap nor holds
+        // up a shutdown.
+        drop(self);
+        match ended {
+            Ended::Silent(silence) => {
+                // The descriptor must be free before the eviction ends, or another one follows.
+                drop(socket);
+                drop(descriptor);
+                drop(silence);
+            }
+            Ended::Used(result) => {
+                if let Err(error) = result {
+                    tracing::debug!(%error, "a connection ended early");
+                }
+                socket::close(socket).await;
+                drop(descriptor);
+            }
+        }
+    }
+
+    async fn answer_once_heard(&mut self, socket: &mut Socket, tls: Option<TlsAcceptor>) -> Ended {
+        let mut silence = self.begin_silence();
+        self.wait_in_silence(&mut silence, socket.get_ref().peek(&mut [0]))
+            .await;
+        if !socket::has_unread(socket) {
+            return Ended::Silent(silence);
+        }
+        self.end_silence(silence);
+
+        match tls {
+            None => Ended::Used(self.answer(socket).await),
+            // The box keeps the large TLS state out of the tasks of plain connections.
+            Some(tls) => Box::pin(self.answer_with_tls(socket, tls)).await,
+        }
+    }
+
+    async fn answer_with_tls(&mut self, socket: &mut Socket, tls: TlsAcceptor) -> Ended {
+        let handshake = tokio::select! {
+            handshake = timeout(self.header_timeout(), tls.accept(socket)) => handshake,
+            _ = self.stopping.changed() => return Ended::Used(Ok(())),
+        };
+        let mut stream = match handshake {
+            Ok(Ok(stream)) => stream,
+            Ok(Err(error)) => return Ended::Used(Err(error)),
+            Err(elapsed) => return Ended::Used(Err(elapsed.into())),
+        };
+
+        // A handshake is no request, so the connection is silent again.
+        let mut silence = self.begin_silence();
+        let read = self.wait_in_silence(&mut silence, stream.fill_buf()).await;
+        let has_plaintext = matches!(read, Some(Ok([_, ..])));
+        if !has_plaintext && !socket::has_unread(stream.get_ref().0) {
+            return Ended::Silent(silence);
+        }
+        self.end_silence(silence);
+        Ended::Used(self.answer(stream).await)
+    }
+
+    fn begin_silence(&mut self) -> Silence {
+        self.permit = None;
+        self.silent.add()
+    }
+
+    /// Waits for `first_bytes`, but not past an eviction, a shutdown or `header_timeout`.
+    async fn wait_in_silence<T>(
+        &self,
+        silence: &mut Silence,
+        first_bytes: impl Future<Output = T>,
+    ) -> Option<T> {
+        // A clone, so that a request which has begun after all still sees the shutdown.
+        let mut stopping = self.stopping.clone();
+        tokio::select! {
+            biased;
+            read = first_bytes => Some(read),
+            () = silence.evicted() => None,
+            _ = stopping.changed() => None,
+            () = sleep(self.gate.app.options.header_timeout) => None,
+        }
+    }
+
+    fn end_silence(&mut self, silence: Silence) {
+        drop(silence);
+        self.permit = self.within_cap.clone().try_acquire_owned().ok();
+    }
+
+    fn is_surplus(&self) -> bool {
+        self.permit.is_none()
     }
 
     fn header_timeout(&self) -> Duration {
         let configured = self.gate.app.options.header_timeout;
-        if self.surplus {
+        if self.is_surplus() {
             configured.min(SURPLUS_HEADER_TIMEOUT)
         } else {
             configured
         }
     }
 
-    async fn answer_with_tls(&mut self, socket: &mut Socket, tls: TlsAcceptor) -> io::Result<()> {
-        let stream = tokio::select! {
-            stream = timeout(self.header_timeout(), tls.accept(socket)) => stream??,
-            _ = self.stopping.changed() => return Ok(()),
-        };
-        self.answer(stream).await
-    }
-
     async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
         let gate = &*self.gate;
-        let surplus = self.surplus;
+        let surplus = self.is_surplus();
         let progress = &RequestProgress::new();
         let service = service_fn(|request| {
             progress.head_ended();

@@ -33,6 +33,12 @@ pub fn open(stream: TcpStream, write_timeout: Duration) -> Socket {
     Box::pin(socket)
 }
 
+/// Whether the client has sent bytes that are not read yet. This asks the kernel, because the
+/// runtime may not have heard of them.
+pub fn has_unread(socket: &Socket) -> bool {
+    rustix::io::ioctl_fionread(socket.get_ref()).is_ok_and(|bytes| bytes > 0)
+}
+
 /// Discards what the client is still sending. Closing on unread bytes would reset the
 /// connection, and the client would see that instead of the answer that says why.
 pub async fn close(mut socket: Socket) {

@@ -132,6 +132,34 @@ fn past_the_connection_cap_only_monitoring_is_served() {
 }
 
 #[test]
+fn silent_connections_make_way_and_no_request_is_cut() {
+    let server = Server::builder()
+        .args(["--max-connections", "4"])
+        .args(["--header-timeout", "1h", "--body-timeout", "1h"])
+        .args(["--idle-timeout", "1h"])
+        .start();
+    let [mut idle, mut in_head, mut in_body] = [(); 3].map(|()| Wire::to(&server));
+    idle.get("/healthz").reply().ok();
+    in_head.send("GET /count HT");
+    let body = r#"{"key": "a"}"#;
+    in_body.head("/add", body.len()).send(&body[..5]);
+
+    let mut silent: Vec<_> = (0..400).map(|_| Wire::to(&server)).collect();
+    // Silent connections leave the last place within the cap free.
+    let mut newcomer = Wire::to(&server);
+    let claimed = newcomer.post("/add", r#"{"key": "b"}"#).reply();
+    assert_eq!(claimed.ok(), json!({"added": 1}));
+    assert_eq!(server.get("/healthz").status, 200);
+
+    assert_eq!(silent[0].rest(), b"");
+    silent[399].get("/healthz").reply().ok();
+    idle.get("/count").reply().ok();
+    in_head.send("TP/1.1\r\nHost: localhost\r\n\r\n");
+    in_head.reply().ok();
+    assert_eq!(in_body.send(&body[5..]).reply().ok(), json!({"added": 1}));
+}
+
+#[test]
 fn slow_senders_starve_nobody() {
     let flags = [
         "--max-in-flight-bytes",

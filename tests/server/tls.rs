@@ -1,10 +1,13 @@
+use std::net::TcpStream;
 use std::path::Path;
+use std::sync::Arc;
 
+use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::wire::Wire;
 use super::{WORKER, with_tokens};
-use crate::support::{Builder, Server, firstseen, wait_for};
+use crate::support::{Builder, PATIENCE, Server, firstseen, wait_for};
 
 /// Writes NAME.crt and NAME.key, and returns the certificate.
 fn certify(dir: &Path, name: &str) -> Certificate<'static> {
@@ -79,6 +82,36 @@ fn a_client_that_trusts_the_certificate_is_served_and_so_is_the_probe() {
     assert!(probe.as_ref().unwrap().status.success(), "{probe:?}");
     assert_eq!(silent.rest(), b"");
     assert!(server.terminate().success());
+}
+
+#[test]
+fn connections_that_are_silent_after_their_handshake_make_way() {
+    let dir = tempfile::tempdir().unwrap();
+    let certificate = certify(dir.path(), "a");
+    let server = with_tls(dir.path(), "a.crt", "a.key")
+        .args(["--max-connections", "2", "--header-timeout", "1h"])
+        .start();
+
+    let mut roots = RootCertStore::empty();
+    roots.add(certificate.der().to_vec().into()).unwrap();
+    let config = ClientConfig::builder_with_provider(firstseen::internals::util::tls_provider())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let config = Arc::new(config);
+    let mut silent = Vec::new();
+    for _ in 0..100 {
+        let mut socket = TcpStream::connect(server.addr()).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut tls = ClientConnection::new(config.clone(), server.addr().ip().into()).unwrap();
+        tls.complete_io(&mut socket).unwrap();
+        silent.push(socket);
+    }
+
+    // The last handshakes count against the cap until the server has finished them too.
+    let answer = wait_for("a claim", || claim(&server, &certificate).ok());
+    assert_eq!(answer, r#"{"new":true}"#);
 }
 
 #[test]

@@ -143,7 +143,7 @@ settings! {
         overload_timeout(value_name = "TIME", help_heading = "Limits"): Span = "5s",
         /// How long a connection stays open between requests; keep it above a load balancer's
         idle_timeout(value_name = "TIME", help_heading = "Limits"): Span = "75s",
-        /// How long a request's headers may take to arrive
+        /// How long a connection's first byte, or a request's headers, may take to arrive
         header_timeout(value_name = "TIME", help_heading = "Limits"): Span = "20s",
         /// How long a request's body may take to arrive
         body_timeout(value_name = "TIME", help_heading = "Limits"): Span = "30s",
