@@ -7,6 +7,9 @@
 //! have separate pools, so a page's links never queue behind an import.
 //!
 //! A long answer moves to a pool of its own, so that a client which does not read holds up nobody.
+//!
+//! No operation holds work memory for a time that grows with the set, because a reclaim may need a
+//! whole pool. Such an operation uses `reserve_step`, `reserve_scan` or `admit_stream` instead.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -99,6 +102,14 @@ impl Budget {
         Ok(self.work_pool(bytes).try_take(bytes))
     }
 
+    /// Reserves memory for one step of a long operation. The pool serves in order, so the requests
+    /// that came during a step run before the next. The wait has no timeout, because an overload
+    /// error would tell the client that nothing was done, and earlier steps have committed.
+    pub async fn reserve_step(&self, bytes: usize) -> Result<Permit> {
+        self.check_fits(bytes)?;
+        self.work_pool(bytes).take_without_timeout(bytes).await
+    }
+
     fn work_pool(&self, bytes: usize) -> &Pool {
         match bytes {
             0..=LARGE_WORK => &self.small_work,
@@ -134,8 +145,8 @@ impl Budget {
         permit.map_err(|_| Error::Overloaded(busy.into()))
     }
 
-    /// Reserves memory for a removal or a count that scans a set. A scan may take minutes, so it
-    /// uses the answers' pool, which no other request waits for.
+    /// Reserves memory that is held throughout a scan of a set. A scan may take minutes, so it uses
+    /// the answers' pool, which no other request waits for.
     pub async fn reserve_scan(&self, bytes: usize) -> Result<Permit> {
         self.answers.take(bytes).await
     }
@@ -204,22 +215,37 @@ impl Pool {
         Box::pin(self.wait(self.permits.clone().acquire_many_owned(units))).await
     }
 
+    async fn take_without_timeout(&self, bytes: usize) -> Result<Permit> {
+        let units = units(bytes).min(self.units);
+        let _waiter = Waiter::new(&self.waiting);
+        let permit = self.permits.clone().acquire_many_owned(units).await;
+        permit.map_err(|_| overloaded())
+    }
+
     /// Waits for `acquiring` up to the overload timeout, and counts as a waiter meanwhile.
     async fn wait<T, E>(&self, acquiring: impl Future<Output = Result<T, E>>) -> Result<T> {
-        // A guard, because the request may be dropped while it waits.
-        struct Waiter<'a>(&'a AtomicUsize);
-        impl Drop for Waiter<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(1, Relaxed);
-            }
-        }
-
-        self.waiting.fetch_add(1, Relaxed);
-        let _waiter = Waiter(&self.waiting);
+        let _waiter = Waiter::new(&self.waiting);
         match timeout(self.overload_timeout, acquiring).await {
             Ok(Ok(acquired)) => Ok(acquired),
             Ok(Err(_)) | Err(_) => Err(overloaded()),
         }
+    }
+}
+
+/// Counts a request among a pool's waiters. It is a guard, because the request may be dropped while
+/// it waits.
+struct Waiter<'a>(&'a AtomicUsize);
+
+impl<'a> Waiter<'a> {
+    fn new(waiting: &'a AtomicUsize) -> Self {
+        waiting.fetch_add(1, Relaxed);
+        Self(waiting)
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
     }
 }
 
@@ -320,6 +346,10 @@ fn units(bytes: usize) -> u32 {
 
 #[cfg(test)]
 mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+
     use super::*;
     use crate::model::memory::MemoryPlan;
     use crate::service::cost::REMOVAL_BYTES;
@@ -330,5 +360,21 @@ mod tests {
         let _long = budget.reserve_scan(REMOVAL_BYTES).await.unwrap();
         let _short = budget.reserve_scan(REMOVAL_BYTES).await.unwrap();
         assert_eq!(budget.used_bytes(), 0);
+    }
+
+    #[tokio::test]
+    async fn a_step_waits_where_a_request_is_refused() {
+        let budget = Budget::new(MemoryPlan::within(128 << 20).requests, Duration::ZERO);
+        let bytes = budget.largest();
+        let whole_pool = budget.reserve(bytes).await.unwrap();
+
+        let mut step = pin!(budget.reserve_step(bytes));
+        assert!((&mut step).now_or_never().is_none());
+        let refused = budget.reserve(bytes).await;
+        assert!(matches!(refused, Err(Error::Overloaded(_))));
+        assert!((&mut step).now_or_never().is_none());
+
+        drop(whole_pool);
+        assert!(step.await.is_ok());
     }
 }

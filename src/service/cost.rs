@@ -1,6 +1,6 @@
 //! How much memory a request with keys expands to, in bytes. Admission reserves that much.
 
-use super::request::{Extras, KeysRequest, Limits, SourceSize};
+use super::request::{Extras, KeysRequest, Limits, Selection, SourceSize};
 use super::roles::Operation;
 use crate::engine::{MAX_WORK_BYTES, STEP_BYTES, STEP_ROWS};
 use crate::model::{KeyKind, MAX_VERSION_BYTES, integer};
@@ -43,6 +43,22 @@ pub fn of_reading(kind: KeyKind, size: SourceSize) -> usize {
 pub fn of_moving(limits: &Limits, keys: usize) -> usize {
     let entry = limits.largest_entry();
     2 * keys.saturating_mul(entry).min(STEP_BYTES + entry)
+}
+
+/// The cost of reading one page of the set-aside keys, and of requeueing them.
+pub fn of_requeue_step(limits: &Limits) -> usize {
+    MAX_WORK_BYTES + of_moving(limits, usize::MAX)
+}
+
+/// The memory that a requeue's selection takes.
+pub fn of_selection(selection: &Selection) -> usize {
+    match selection {
+        Selection::All => 0,
+        Selection::Reasons(reasons) => {
+            let text_bytes: usize = reasons.iter().flatten().map(|reason| reason.len()).sum();
+            text_bytes + reasons.len() * SLOT_BYTES
+        }
+    }
 }
 
 /// Guesses the cost of a request that has not been read. The guess is generous, because a request
@@ -141,9 +157,7 @@ impl Amounts {
                 let commit = rows_read + key_bytes + 2 * keys * WRITE_BYTES;
                 rows_read + COMMIT_COPIES * commit
             }
-            Operation::Fail => of_moving(limits, self.keys),
-            // A requeue may read a page of the set-aside keys, however small the request is.
-            Operation::Requeue => MAX_WORK_BYTES + of_moving(limits, usize::MAX),
+            Operation::Fail | Operation::Requeue => of_moving(limits, self.keys),
             Operation::Lookup => {
                 let payloads = (self.positions * limits.max_payload_bytes).min(MAX_WORK_BYTES);
                 payloads + self.positions * ENTRY_BYTES

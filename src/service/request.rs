@@ -153,6 +153,14 @@ pub struct Answer<T, P = Permit> {
 /// One value for each key sent, in order, with `None` for a rejected key.
 pub type ByPosition<T> = Vec<Option<T>>;
 
+impl Answer<()> {
+    /// Gives back the request's memory. An operation that scans a set does so first and reserves
+    /// its own, so that a request which needs the whole pool does not wait for the scan.
+    pub(super) fn release_memory(&mut self) {
+        drop(self.permit.split(self.permit.num_permits()));
+    }
+}
+
 impl<P> Answer<(), P> {
     /// Moves a request's keys into an answer that has no value yet.
     pub(super) fn take_keys(request: &mut KeysRequest, permit: P) -> Self {

@@ -92,10 +92,7 @@ impl SetService<'_> {
         let (mut answer, request) = self.admit(Operation::Remove, source).await?;
         let removed = match &request.prefix {
             Some(prefix) => {
-                // Removing a prefix reserves its own memory and may take long. Release this
-                // request's permit first, so that a request which needs the whole pool does not
-                // wait.
-                drop(answer.permit.split(answer.permit.num_permits()));
+                answer.release_memory();
                 self.remove_prefix(prefix).await?
             }
             None => self.set.remove(answer.keys.clone()).await?,

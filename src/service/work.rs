@@ -80,9 +80,12 @@ impl SetService<'_> {
     /// Queues the request's keys, or those that it selects, and counts those that were set aside.
     pub async fn requeue<S: KeySource>(&self, source: S) -> Result<Answer<u64>, S::Error> {
         self.role.authorise(Operation::Requeue)?;
-        let (answer, request) = self.admit(Operation::Requeue, source).await?;
+        let (mut answer, request) = self.admit(Operation::Requeue, source).await?;
         let requeued = match &request.selection {
-            Some(selection) => self.requeue_selected(selection).await?,
+            Some(selection) => {
+                answer.release_memory();
+                self.requeue_selected(selection).await?
+            }
             None => self.set.requeue(answer.keys.clone()).await?,
         };
         Ok(answer.with(requeued))
@@ -92,10 +95,15 @@ impl SetService<'_> {
     /// over the list, so a key that is set aside again meanwhile is not requeued twice.
     pub async fn requeue_selected(&self, selection: &Selection) -> Result<u64> {
         self.role.authorise(Operation::Requeue)?;
+        let selection_bytes = cost::of_selection(selection);
+        let _scanning = self.budget.reserve_scan(selection_bytes).await?;
+
+        let step_bytes = cost::of_requeue_step(self.limits);
         let rules = self.set.rules();
         let mut requeued = 0;
         let mut from = Some(Vec::new());
         while let Some(position) = from {
+            let _step = self.budget.reserve_step(step_bytes).await?;
             let page = self.set.set_aside(position, REQUEUE_STEP).await?;
             let selected = page.keys.iter().filter(|key| match selection {
                 Selection::All => true,

@@ -2,6 +2,7 @@
 
 mod cases;
 mod contract;
+mod long_operations;
 mod model;
 mod races;
 mod store;
