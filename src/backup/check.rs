@@ -1,5 +1,8 @@
 //! What a store may assume of the records that it is given. A checksum shows only that a file is
 //! as it was written, not that a server wrote it.
+//!
+//! Every value has a limit on its size, because a store cannot read back a value of any size. No
+//! limit may be lower than what some release could write.
 
 use std::collections::HashSet;
 
@@ -8,10 +11,14 @@ use serde::de::IgnoredAny;
 use super::codec::Defect;
 use crate::model::sizing::Sizing;
 use crate::model::{
-    Holder, KeyKind, LeaseId, MAX_KEY_BYTES, MAX_REASON_BYTES, MAX_VERSION_BYTES, Record, Row,
-    SetChange, SetSettings, Unfinished, UrlRules, check_name,
+    Holder, KeyKind, LeaseId, MAX_KEY_BYTES, MAX_PAYLOAD_BYTES, MAX_REASON_BYTES,
+    MAX_VERSION_BYTES, Record, Row, SetChange, SetSettings, Unfinished, UrlRules, check_name,
 };
 use crate::util::{END_OF_TIME, Span};
+
+/// The most that a receipt's keys take, each with its length. A reclaim stops once its keys pass
+/// 4 MiB, which with the lengths of the shortest distinct keys is under 10 MiB.
+pub(super) const MAX_RECEIPT_BYTES: usize = 16 << 20;
 
 /// Checks a backup's records, which it must be given in order.
 #[derive(Default)]
@@ -54,10 +61,7 @@ impl Checker {
             }
             (Record::Receipt(_, _, keys), Some(set)) => {
                 set.past_leases = true;
-                for key in keys {
-                    check_length(key)?;
-                }
-                Ok(())
+                check_receipt(keys)
             }
             (Record::Key(key, row, unfinished), Some(set)) => {
                 set.past_leases = true;
@@ -77,8 +81,28 @@ fn check_settings(set: &SetSettings) -> Result<(), Defect> {
         (1..=UrlRules::default().version).contains(&set.rules.url.version),
         "a set with URL rules that this release does not know",
     )?;
+    let drop_params = SetChange {
+        drop_params: Some(set.rules.url.drop_params.clone()),
+        ..SetChange::default()
+    };
+    require(
+        drop_params.check_size().is_ok(),
+        "a set with impossible `drop_params`",
+    )?;
     let sensible = Sizing::of(set.filter).is_ok() && SetChange::default().apply(set).is_ok();
     require(sensible, "a set with impossible settings")
+}
+
+fn check_receipt(keys: &[Vec<u8>]) -> Result<(), Defect> {
+    let mut bytes = 0;
+    for key in keys {
+        check_length(key)?;
+        bytes += size_of::<u32>() + key.len();
+    }
+    require(
+        bytes <= MAX_RECEIPT_BYTES,
+        "a receipt that is larger than any reclaim",
+    )
 }
 
 fn check_key(kind: KeyKind, key: &[u8], row: &Row) -> Result<(), Defect> {
@@ -118,6 +142,12 @@ fn check_unfinished(work: &Unfinished) -> Result<(), Defect> {
     require(
         reason.len() <= MAX_REASON_BYTES,
         "a reason that is too long",
+    )?;
+
+    let payload = work.payload.as_deref().unwrap_or_default();
+    require(
+        payload.len() <= MAX_PAYLOAD_BYTES,
+        "a payload that is longer than any server takes",
     )?;
 
     let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();

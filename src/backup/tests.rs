@@ -3,10 +3,13 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, stream};
 
+use super::check::MAX_RECEIPT_BYTES;
 use super::write::Framer;
 use super::*;
+use crate::engine::MAX_WORK_BYTES;
 use crate::model::{
-    Holder, LeaseId, MAX_KEY_BYTES, Record, RetryId, Row, SetChange, SetSettings, Unfinished,
+    Holder, LeaseId, MAX_KEY_BYTES, MAX_PAYLOAD_BYTES, Record, RetryId, Row, SetChange,
+    SetSettings, Unfinished,
 };
 use crate::{Error, Result};
 
@@ -260,6 +263,63 @@ fn records_that_no_server_writes_are_refused() {
         let message = refusal(&write_unordered(&records));
         assert!(message.contains(expected), "{expected}: {message}");
     }
+}
+
+fn with_payload_of(bytes: usize) -> Record {
+    unfinished("k", 1, None, Some(&"1".repeat(bytes)))
+}
+
+fn receipt(keys: Vec<Vec<u8>>) -> Record {
+    Record::Receipt(LeaseId(id(1)), RetryId(id(99)), keys)
+}
+
+fn set_dropping(names: usize, name_bytes: usize) -> Record {
+    let mut settings = settings("a", r#"{"keys":"url"}"#);
+    let names = (0..names).map(|number| format!("{number:0name_bytes$}"));
+    settings.rules.url.drop_params = names.collect();
+    Record::Set(settings)
+}
+
+#[test]
+fn values_that_are_larger_than_any_server_writes_are_refused() {
+    let long_keys = vec![vec![1; MAX_KEY_BYTES]; MAX_RECEIPT_BYTES / MAX_KEY_BYTES + 1];
+    let cases = [
+        (
+            with_payload_of(MAX_PAYLOAD_BYTES + 1),
+            "a payload that is longer",
+        ),
+        (receipt(long_keys), "a receipt that is larger"),
+        (set_dropping(257, 3), "`drop_params`"),
+        (set_dropping(1, 257), "`drop_params`"),
+    ];
+    for (record, expected) in cases {
+        let message = refusal(&write(&[set("first", "{}"), record]));
+        assert!(message.contains(expected), "{expected}: {message}");
+    }
+}
+
+#[test]
+fn the_largest_values_that_a_server_writes_are_read() {
+    // The lengths weigh most where keys are shortest. The last key may pass a reclaim's limit.
+    let mut keys = Vec::new();
+    let mut bytes = 0;
+    for length in 1..=3 {
+        for number in 0..1u32 << (8 * length) {
+            if bytes + length >= MAX_WORK_BYTES {
+                break;
+            }
+            keys.push(number.to_le_bytes()[..length].to_vec());
+            bytes += length;
+        }
+    }
+    keys.push(vec![1; MAX_KEY_BYTES]);
+
+    let records = [
+        set_dropping(256, 256),
+        receipt(keys),
+        with_payload_of(1 << 20),
+    ];
+    assert!(read(&write(&records)).unwrap() == records);
 }
 
 #[test]

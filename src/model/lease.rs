@@ -58,6 +58,9 @@ pub struct Reclaim {
 
 pub const MAX_REASON_BYTES: usize = 256;
 
+/// The highest limit on a payload's length.
+pub const MAX_PAYLOAD_BYTES: usize = 1 << 20;
+
 /// A worker's report that it tried some keys and failed.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Failure {

@@ -20,7 +20,7 @@ use crate::engine::redis::RedisOptions;
 use crate::lsm::WRITE_BUFFER;
 use crate::model::memory::{MemoryPlan, MemorySettings};
 use crate::model::sizing::Sizing;
-use crate::model::{DEFAULT_SET, MAX_KEY_BYTES, SetChange};
+use crate::model::{DEFAULT_SET, MAX_KEY_BYTES, MAX_PAYLOAD_BYTES, SetChange};
 use crate::server::{Credentials, ServerOptions};
 use crate::service::Limits;
 
@@ -191,7 +191,7 @@ fn check_ranges(settings: &ServerSettings) -> Result<()> {
         ("max_key_bytes", Some(settings.max_key_bytes.0), 1..=MAX_KEY_BYTES as u64),
         ("max_keys", Some(settings.max_keys.0), 1..=10_000_000),
         ("max_body_bytes", Some(settings.max_body_bytes.0), 16..=1 << 30),
-        ("max_payload_bytes", Some(settings.max_payload_bytes.0), 1..=1 << 20),
+        ("max_payload_bytes", Some(settings.max_payload_bytes.0), 1..=MAX_PAYLOAD_BYTES as u64),
         ("max_connections", settings.max_connections.map(|count| count.0), 1..=1_000_000),
         ("max_in_flight_bytes", settings.max_in_flight_bytes.map(|size| size.0), 1 << 10..=1 << 40),
         ("max_sets", settings.max_sets.map(|count| count.0), 1..=10_000_000),
