@@ -38,7 +38,7 @@ pub fn run(args: RepairArgs) -> Outcome {
     let dir = args.data_dir.display();
     if !report.is_empty() {
         console.summary(format_args!(
-            "repaired {dir}, keeping its damaged files under damaged/,"
+            "repaired {dir}, keeping its report and any damaged files under damaged/,"
         ));
     } else if args.reset_clock {
         console.summary(format_args!("reset the clock of {dir}"));

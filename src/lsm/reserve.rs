@@ -24,9 +24,12 @@ const COMMITS_BASE: u64 = 1 << 20;
 const COMMITS_EXTRA: u64 = 16 << 20;
 /// With no more than this beyond the reserve, the disk counts as full. It covers an ordinary
 /// claim, so that such claims fail together with the readiness check.
-const MIN_SURPLUS: i64 = 512 << 10;
+const MIN_SURPLUS: i64 = 640 << 10;
 /// The file grows in steps of this size, because btrfs frees only whole steps when it shrinks.
 const FILE_STEP: u64 = 256 << 10;
+/// A flush writes about this many tables at most.
+pub const TABLES_PER_FLUSH: u64 = 64;
+const FILE_SYSTEM_BLOCK: u64 = 4 << 10;
 /// Stands in for the free space of a disk that does not tell, and keeps sums within an `i64`.
 const UNLIMITED: u64 = 1 << 60;
 
@@ -69,9 +72,11 @@ impl Footprint {
     }
 }
 
-/// The most that a flush writes: the entries, and their index, filter and fingerprints.
+/// The most that a flush takes: the entries; their index, filter and fingerprints; and the rest of
+/// each table's last block of the file system.
 pub fn flushed_bytes(log_bytes: u64) -> u64 {
-    log_bytes + log_bytes / 8
+    let rounding = (log_bytes / 2).min(TABLES_PER_FLUSH * FILE_SYSTEM_BLOCK);
+    log_bytes + log_bytes / 8 + rounding
 }
 
 /// One measurement of the disk.
@@ -98,8 +103,8 @@ impl Room {
             Purpose::Move => self.surplus + self.for_commits / 4 * 3,
             Purpose::Free => self.surplus + self.for_commits,
         };
-        // A batch takes its length in the log, and a little more in the table that it is flushed to.
-        bytes.max(0) as u64 / 9 * 4
+        // A batch takes its length in the log, and its `flushed_bytes`.
+        bytes.max(0) as u64 / 8 * 3
     }
 
     /// What a merge may write without taking the room of a flush.
@@ -127,6 +132,8 @@ struct Held {
     length: u64,
     /// What the file really takes. On ZFS, for one, `fallocate` succeeds and allocates nothing.
     allocated: u64,
+    /// The space that the last `balance` left free.
+    left_free: u64,
     /// What is lent to work that is small enough to take the last resort.
     small_loans: u64,
     /// What is lent to other work, which must leave the last resort in the file.
@@ -181,6 +188,13 @@ impl Reserve {
             let _ = held.resize(target);
             held.measure();
         }
+        held.left_free = available.saturating_sub(held.allocated);
+    }
+
+    /// Whether the last `balance` left enough free for the present loans.
+    pub fn covers_loans(&self) -> bool {
+        let held = self.held.lock();
+        held.left_free >= held.small_loans + held.large_loans
     }
 
     /// Has `balance` leave about `bytes` free while `work` runs.

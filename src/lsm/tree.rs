@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::compaction::{self, describe, planner};
+use super::compaction::{self, Crowding, describe, planner};
 use super::files::folder::{Folder, cannot};
 use super::log::mark::Mark;
 use super::log::wal::{MAX_PADDING, Wal};
@@ -66,6 +66,15 @@ struct Tail {
     must_rotate: bool,
 }
 
+/// Lends the reserve to those who write other files into an open store's folder.
+pub struct Lender(Arc<TreeState>);
+
+impl Lender {
+    pub fn lend<T>(&self, bytes: u64, work: impl FnOnce() -> T) -> T {
+        self.0.borrow_reserve(bytes, work)
+    }
+}
+
 impl LsmTree {
     pub fn open(folder: impl Into<Arc<Folder>>, mut options: LsmOptions) -> Result<Self> {
         options.write_buffer = options
@@ -87,6 +96,10 @@ impl LsmTree {
         tree.start_worker("flush", compaction::flush_until_closed)?;
         tree.start_worker("compact", compaction::compact_until_closed)?;
         Ok(tree)
+    }
+
+    pub fn lender(&self) -> Lender {
+        Lender(self.state.clone())
     }
 
     fn start_worker(&self, name: &str, work: fn(&TreeState)) -> Result<()> {
@@ -169,18 +182,25 @@ impl LsmTree {
         !version.active.is_empty() && version.sealed.is_empty()
     }
 
-    /// Appends to the log. If the disk is full, tries again on the reserve and without padding.
+    /// Appends to the log on a loan, so that it takes no space that is lent to a flush or a merge.
     fn append(&self, wal: &mut Wal, commit: u64, batch: &WriteBatch) -> Result<()> {
+        let state = &self.state;
         let padding = MAX_PADDING
             .min(self.log_limit() / 16)
-            .min(self.state.free_disk() / 2);
-        let mut appended = wal.append(commit, batch, padding);
-        if appended.as_ref().is_err_and(is_out_of_space) {
-            let bytes = batch.as_bytes().len() as u64;
-            appended = self
-                .state
-                .borrow_reserve(bytes, || wal.append(commit, batch, 0));
-        }
+            .min(state.free_disk() / 2);
+        let bytes = batch.as_bytes().len() as u64 + padding;
+        let appended = state.reserve.lend(bytes, state.footprint(), || {
+            if !state.reserve.covers_loans() {
+                state.balance_reserve();
+            }
+            let appended = wal.append(commit, batch, padding);
+            if !appended.as_ref().is_err_and(is_out_of_space) {
+                return appended;
+            }
+            // Another program has filled the disk since it was measured.
+            state.balance_reserve();
+            wal.append(commit, batch, 0)
+        });
         appended.map_err(cannot("commit to", &wal.path))
     }
 }
@@ -243,7 +263,13 @@ impl OrderedMap for LsmTree {
     }
 
     fn room(&self, purpose: Purpose) -> u64 {
-        self.state.reserve.room().for_batch(purpose)
+        let state = &self.state;
+        let room = state.reserve.room();
+        // A commit would wait for a flush, and so for merges, which may be waiting for readers.
+        if room.free_bytes() == 0 && Crowding::of(&state.runs(), state.options).is_at_limit() {
+            return 0;
+        }
+        room.for_batch(purpose)
     }
 
     fn freeing(&self) -> Freeing {

@@ -14,7 +14,6 @@ use std::time::Duration;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -27,6 +26,7 @@ use super::http::gate::Gate;
 use super::silence::{Silence, SilentConnections};
 use super::socket::{self, Socket};
 use super::tls::Tls;
+use crate::util::open_files;
 
 /// This many connections past the cap each get one request, so that probes are answered and other
 /// clients are told why they are not. Further ones replace a silent connection, or else wait in the
@@ -34,7 +34,8 @@ use super::tls::Tls;
 const SURPLUS: usize = 64;
 const SURPLUS_HEADER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// This many file descriptors are kept for the store, or half of the limit if that is less.
+/// Beside the tables' share, this many file descriptors are kept for the store, or as many again as
+/// that share if it is less.
 const STORE_FILES: u64 = 1024;
 
 /// How many connections may wait in the system's queue.
@@ -43,16 +44,11 @@ const BACKLOG: u32 = 4096;
 /// The pause after a failure to accept, such as for lack of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// Raises the limit on open files as far as allowed, and says how many of `wanted` connections
-/// fit within it. Clients must never take the descriptors that a commit needs.
+/// How many of `wanted` connections fit within the limit on open files. Clients must never take the
+/// descriptors that a commit needs.
 pub fn connections_that_fit(wanted: u64) -> u64 {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let current = maximum.or(Some(wanted + SURPLUS as u64 + STORE_FILES));
-    // If the system refuses, the present limit stands.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
-
-    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let spare = files - STORE_FILES.min(files / 2);
+    let for_tables = open_files::for_tables();
+    let spare = open_files::limit() - for_tables - STORE_FILES.min(for_tables);
     // A low `ulimit -n` can leave fewer than `SURPLUS`.
     wanted.min(spare.saturating_sub(SURPLUS as u64)).max(1)
 }

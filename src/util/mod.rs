@@ -7,6 +7,7 @@ mod identity;
 mod mapped;
 mod memory;
 mod memory_limit;
+pub mod open_files;
 mod threads;
 mod units;
 

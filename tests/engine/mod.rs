@@ -1,8 +1,9 @@
 //! The embedded engine and its store.
 
+mod bounds;
 mod cases;
 mod contract;
 mod long_operations;
 mod model;
 mod races;
-mod store;
+pub mod store;

@@ -65,7 +65,7 @@ fn assert_has_format_1_work(data: &Path) {
     server.restart();
     format_1::verify(&server);
     let manifest = std::fs::read_to_string(data.join("manifest")).unwrap();
-    assert!(manifest.starts_with("firstseen data format 2\n"));
+    assert!(manifest.starts_with("firstseen data format 3\n"));
 }
 
 #[test]

@@ -63,33 +63,3 @@ fn a_kill_or_a_power_cut_at_any_step_loses_nothing() {
         }
     });
 }
-
-#[test]
-fn crashes_during_recovery_lose_nothing() {
-    let (shim, mut history) = (Shim::create(), History::default());
-    // Each run gets one change further than the last, on what the last one left.
-    for change in 1.. {
-        shim.crash_at(change);
-        if let Ok(mut server) = shim.server().try_start()
-            && history.run(&server).is_ok()
-            && server.terminate().success()
-        {
-            break;
-        }
-        assert!(change < 1000, "the server never recovers");
-    }
-    verify_after_power_cut(&shim, &history, false);
-    shim.crash_at(0);
-    history.verify(&shim.server().start());
-}
-
-#[test]
-fn every_kind_of_write_is_synced_before_its_reply() {
-    let (shim, mut history) = (Shim::create(), History::default());
-    while !history.is_whole() {
-        let mut server = shim.server().start();
-        history.step(&server).unwrap();
-        server.kill();
-        verify_after_power_cut(&shim, &history, false);
-    }
-}

@@ -43,7 +43,7 @@ fn end_of_frames(log: &[u8]) -> usize {
 #[test]
 fn a_newer_format_is_refused_untouched() {
     let mut folder = Folder::left_by(Stop::Kill);
-    let manifest = b"firstseen data format 3\nwhatever a later release keeps here\n";
+    let manifest = b"firstseen data format 4\nwhatever a later release keeps here\n";
     folder.files.insert("manifest".into(), manifest.into());
     // This release would clear such a file away.
     (folder.files).insert(PathBuf::from("0000000000009999.table"), vec![1]);
@@ -51,7 +51,7 @@ fn a_newer_format_is_refused_untouched() {
     let refusal = server_on(data.path()).refused();
     assert_eq!(refusal.code, Some(1));
     let says = |text| refusal.stderr.contains(text);
-    assert!(says("format 3") && says("upgrade"), "{refusal:?}");
+    assert!(says("format 4") && says("upgrade"), "{refusal:?}");
     assert!(Folder::read(data.path()) == folder, "the folder changed");
 }
 

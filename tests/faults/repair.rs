@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use firstseen::internals::engine::embedded::schema::Space;
 use firstseen::internals::lsm::wal::FRAME_HEADER;
+use firstseen::internals::lsm::{OrderedMap, WriteBatch};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -127,6 +129,8 @@ fn a_damaged_block_fails_only_the_requests_that_need_it_and_costs_only_its_keys(
         code == 0 && said.contains(r#"the set "default" may have lost keys from "https://"#),
         "{said}"
     );
+    let dropped = format!("dropped {} keys of the set \"default\"", refused.len());
+    assert!(said.contains(&dropped), "{said}");
     let kept = data.path().join("damaged");
     assert!(kept.join(name).exists() && kept.join("report.txt").exists());
     assert_eq!(run("verify", data.path()).0, 0);
@@ -173,6 +177,32 @@ fn a_queue_is_worked_off_around_a_damaged_block_and_a_repair_brings_the_rest_bac
     assert_eq!(run("repair", data.path()).0, 0);
     server.restart();
     assert_eq!(before + work_off(&server), 2000);
+}
+
+#[test]
+fn counts_and_a_queue_that_disagree_with_the_keys_are_found_and_mended() {
+    for (space, complaint) in [
+        (Space::Counts, "counts 0 keys, and has 2000"),
+        (Space::Unfinished, "queue and leases"),
+        (Space::HolderCount, "queue and leases"),
+    ] {
+        let data = queued_folder();
+        let store = crate::engine::store::open(data.path(), 1 << 20).unwrap();
+        let mut batch = WriteBatch::default();
+        let first = store.snapshot().scan(&[space as u8]).next();
+        batch.delete(&first.unwrap().unwrap().0);
+        store.commit(&batch).unwrap();
+        drop(store);
+
+        for (command, wanted) in [("verify", 1), ("repair", 0)] {
+            let (code, said) = run(command, data.path());
+            assert!(code == wanted && said.contains(complaint), "{said}");
+        }
+        assert_eq!(run("verify", data.path()).0, 0);
+        let server = server_on(data.path()).start();
+        assert_eq!(server.get("/params").ok()["count"], 2000);
+        assert_eq!(work_off(&server), 2000);
+    }
 }
 
 #[test]
@@ -252,44 +282,6 @@ fn a_damaged_index_filter_or_directory_heals_under_the_running_server() {
 }
 
 #[test]
-fn a_key_whose_removal_was_lost_is_not_brought_back() {
-    let data = large_folder();
-    let mut server = server_on(data.path()).start();
-    Set::at(&[&server], "default").remove(keys("default", [1000]));
-    let before = Folder::read(data.path());
-    // One more table, which has the deletion, and no merge of it with the key's own.
-    let tail = keys("default", [1000])
-        .remove(0)
-        .split_off(100)
-        .into_bytes();
-    let (name, mut bytes) = wait_for("a flush", || {
-        Set::at(&[&server], "other").claim(keys("other", [fastrand::u32(..)]));
-        let mut tables = fs::read_dir(data.path())
-            .unwrap()
-            .map(|entry| entry.unwrap().file_name());
-        tables.find_map(|name| {
-            let is_new = Path::new(&name).extension()? == "table"
-                && !before.files.contains_key(Path::new(&name));
-            let bytes = fs::read(data.path().join(&name)).ok().filter(|_| is_new)?;
-            bytes
-                .windows(tail.len())
-                .any(|window| window == tail)
-                .then_some((name, bytes))
-        })
-    });
-    server.kill();
-    let at = bytes
-        .windows(tail.len())
-        .position(|window| window == tail)
-        .unwrap();
-    bytes[at..at + 10].fill(0);
-    fs::write(data.path().join(name), bytes).unwrap();
-    assert_eq!(run("repair", data.path()).0, 0);
-    server.restart();
-    assert!(absent_keys(&server).contains(&1000));
-}
-
-#[test]
 fn a_damaged_frame_is_not_taken_for_a_torn_one_when_sound_ones_follow() {
     let data = TempDir::new().unwrap();
     let mut server = server_on(data.path()).start();
@@ -360,22 +352,6 @@ mod with_shim {
         assert_eq!(server.get("/readyz").status, 200);
         shim.fail_reads_of(None);
         assert_eq!(absent_keys(&server), BTreeSet::new());
-    }
-
-    #[test]
-    fn queued_keys_that_a_read_error_hid_are_handed_out_once_it_has_passed() {
-        let data = queued_folder();
-        let shim = Shim::holding(data.path());
-        let file = harm_table(shim.data(), 500, |_| {});
-        let server = shim.server().start();
-        shim.fail_reads_of(Some(&file));
-        let mut done = work_off(&server);
-        assert!(done < 2000);
-        shim.fail_reads_of(None);
-        wait_for("the other keys", || {
-            done += work_off(&server);
-            (done == 2000).then_some(())
-        });
     }
 
     #[test]

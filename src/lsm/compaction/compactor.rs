@@ -90,6 +90,7 @@ impl<'a> Compactor<'a> {
     fn round(&mut self) -> Result<Round> {
         use CompactionJob::{DropGarbage, MergeSmallTier, Rewrite, StepPurge, StepTiers};
 
+        self.recheck_damage_if_due();
         let mut has_worked = false;
         let mut stage = Stage::Garbage;
         while let Some(job) = self.plan(stage) {
@@ -110,7 +111,6 @@ impl<'a> Compactor<'a> {
             }
         }
 
-        self.recheck_damage_if_due();
         self.state.load_missing_indexes();
         if has_worked || !self.purges.is_empty() {
             Ok(Round::Worked)

@@ -11,7 +11,7 @@ use super::{describe, planner};
 use crate::lsm::Garbage;
 use crate::lsm::files::folder::{self, LOG};
 use crate::lsm::memtable::Memtable;
-use crate::lsm::reserve::flushed_bytes;
+use crate::lsm::reserve::{TABLES_PER_FLUSH, flushed_bytes};
 use crate::lsm::run::extents::{self, Extent};
 use crate::lsm::run::writer::RunWriter;
 use crate::lsm::state::TreeState;
@@ -19,6 +19,8 @@ use crate::util::in_parallel;
 use crate::{Error, Result};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// Ordinary requests let go of replaced tables much sooner than this.
+const LONGEST_WAIT_FOR_READERS: Duration = Duration::from_secs(8);
 
 /// Reads slow down with each run, so each one past this many delays a flush while merges catch up.
 /// That mostly keeps the runs from their limit, at which all commits stop.
@@ -67,9 +69,12 @@ fn wait_for_sealed(state: &TreeState) -> Option<Arc<Memtable>> {
 
 /// Waits until there may be another run. Fails if no merge can make the runs fewer just now.
 fn wait_for_merges(state: &TreeState) -> Result<()> {
+    let mut last_unhindered = Instant::now();
     while Crowding::of(&state.runs(), state.options).is_at_limit() {
         state.check_open()?;
-        if planner::must_wait_for_readers(&describe::disk(state)) {
+        if !planner::must_wait_for_readers(&describe::disk(state)) {
+            last_unhindered = Instant::now();
+        } else if last_unhindered.elapsed() >= LONGEST_WAIT_FOR_READERS {
             return Err(Error::Unavailable(
                 "the disk is full, and merges wait for a backup or an export: retry shortly".into(),
             ));
@@ -110,10 +115,11 @@ fn write_tables(
     memtable: &Arc<Memtable>,
     garbage: &dyn Garbage,
 ) -> Result<Vec<Extent>> {
-    let limit = state.table_limit();
+    let log_bytes = memtable.committed() as u64;
+    let limit = state.table_limit().at_least(log_bytes / TABLES_PER_FLUSH);
     let is_oldest = state.runs().is_empty();
     // Each part costs a file and a sync, which a short log is not worth.
-    let is_long = memtable.committed() as u64 > state.options.write_buffer / 4;
+    let is_long = log_bytes > state.options.write_buffer / 4;
     let parts = if is_long { state.options.threads } else { 1 };
 
     let written = in_parallel(memtable.divide(parts), |keys| {

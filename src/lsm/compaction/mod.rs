@@ -31,4 +31,5 @@ mod survey;
 mod tiers;
 
 pub use compactor::compact_until_closed;
+pub use crowding::Crowding;
 pub use flush::flush_until_closed;

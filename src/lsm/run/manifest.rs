@@ -153,6 +153,8 @@ pub fn write(context: &TableContext, flushed: u64, runs: &[Run], old: &[Run]) ->
     let folder = &context.folder;
     let path = folder.manifest();
     let staged = path.with_extension("new");
+    // A power cut during the rename may have left both names on the present manifest.
+    let _ = fs::remove_file(&staged);
     if let Err(error) = write_synced(&staged, &text) {
         let _ = fs::remove_file(&staged);
         return Err(cannot("write", &staged)(error));

@@ -56,6 +56,13 @@ impl TableLimit {
         }
     }
 
+    pub fn at_least(self, bytes: u64) -> Self {
+        Self {
+            bytes: self.bytes.max(bytes),
+            ..self
+        }
+    }
+
     pub fn at_most(self, bytes: u64) -> Self {
         Self {
             bytes: self.bytes.min(bytes).max(MIN_TABLE_BYTES),

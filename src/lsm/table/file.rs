@@ -8,11 +8,9 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-/// Tables keep open one in this many of the files that the process may open.
-const OPEN_FILES_SHARE: u64 = 4;
+use crate::util::open_files;
 
 /// How many tables of all stores keep their file open.
 static KEPT_FILES: AtomicU64 = AtomicU64::new(0);
@@ -95,10 +93,9 @@ impl TableFile {
     }
 
     pub(super) fn keep_open(&self, file: File) {
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let others = KEPT_FILES.fetch_add(1, Relaxed);
         let kept = KeptFile(file);
-        if others < limit / OPEN_FILES_SHARE {
+        if others < open_files::for_tables() {
             // Another thread may have been first, and then this file is closed.
             let _ = self.kept.set(kept);
         }

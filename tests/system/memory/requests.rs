@@ -148,3 +148,26 @@ fn the_limit_of_the_process_s_own_cgroup_is_seen() {
     let server = server.args(["--memory", "1GiB"]).start();
     assert!(server.logs().contains("keeping to 200.0 MiB"));
 }
+
+#[test]
+fn a_queue_of_the_largest_payloads_outgrows_128_mib_and_is_worked_off() {
+    const PAGES: usize = 300;
+    let container = Container::of(128);
+    let server = container.server().args(["--max-payload-bytes", "1MiB"]);
+    let mut server = server.start();
+    let payload = |number: usize| format!("{number:08}").repeat(130_000);
+    for number in 0..PAGES {
+        let body = json!({"keys": [url(number)], "payloads": [payload(number)], "queue": true});
+        assert_eq!(post(&server, "/add", &body).ok()["added"], 1);
+    }
+    container.crash(&mut server);
+
+    let lease = server.post("/leases", json!({"ttl": "1h"})).ok();
+    for number in 0..PAGES {
+        let body = json!({"lease": lease["lease"], "limit": 1});
+        let work = post(&server, "/reclaim", &body).ok();
+        assert!(work["payloads"][0] == payload(number), "{}", work["keys"]);
+        let done = post(&server, "/ack", &json!({"keys": work["keys"]}));
+        assert_eq!(done.ok()["acked"], 1);
+    }
+}

@@ -1,8 +1,8 @@
 //! Sweeps expired rows. One small commit moves a set's `swept_through`, which takes the rows out
 //! of its counts; merges then drop them, so no row is written to be deleted.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, mpsc};
 
 use super::filters;
 use crate::Result;
@@ -51,17 +51,23 @@ pub fn sweep(handles: &[EmbeddedSet], check_running: impl Fn() -> Result<()>) ->
 
     let sets = Vec::from_iter(ready.iter().map(|handle| handle.set.clone()));
     let demand = Demand::Room(Purpose::Free, sets.len() * size_of::<Counts>());
+    let (send_snapshot, snapshot) = mpsc::channel();
     let swept = writer.submit_and_block(Grouping::Alone, demand, move |txn| {
         txn.assert_untouched();
         let counts_before = Vec::from_iter(sets.iter().map(|set| set.counts()));
         for set in &sets {
             advance(txn, set);
         }
-        txn.on_commit(|engine| engine.has_new_garbage.store(true, SeqCst));
-        Ok((counts_before, txn.engine.store.snapshot()))
+        // No sooner, since the commit may wait for merges, whose inputs a snapshot would keep.
+        txn.on_commit(move |engine| {
+            let _ = send_snapshot.send(engine.store.snapshot());
+            engine.has_new_garbage.store(true, SeqCst);
+        });
+        Ok(counts_before)
     });
     mark_sweeping(handles, false);
-    let (counts_before, snapshot) = swept?;
+    let counts_before = swept?;
+    let snapshot = snapshot.recv().expect("the sweep has been committed");
 
     for (handle, before) in ready.into_iter().zip(counts_before) {
         // Keys that a failure leaves in a filter do no harm.
@@ -89,7 +95,7 @@ fn advance(txn: &mut Txn<'_>, set: &Arc<SetState>) {
 
 /// Takes the swept rows out of a set's filter.
 ///
-/// `snapshot` is from just before the sweep, so each row that it swept is in the filter once.
+/// `snapshot` has the rows as the sweep found them, so each row that it swept is in the filter once.
 fn update_filter(
     handle: &EmbeddedSet,
     snapshot: &dyn Snapshot,

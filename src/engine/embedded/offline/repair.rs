@@ -57,11 +57,22 @@ pub fn repair(
     repair_files(&folder, &options, progress)?;
 
     let store = LsmTree::open(folder.clone(), options.lsm())?;
+    // With damage, or after an unfinished repair, the counts are expected to be wrong.
+    let mut report = Vec::new();
+    if !marker.exists() {
+        report = audit::audit(&*store.snapshot())?;
+    }
     let mut lines = vec![stated_rows(&store)?];
     if reset_clock {
         lines.push(RESET_CLOCK.into());
     }
-    append(&marker, &lines).map_err(cannot_write(&marker))?;
+    let lender = store.lender();
+    let append_on_reserve = |path: &Path, lines: &[String]| {
+        let bytes: usize = lines.iter().map(String::len).sum();
+        let appended = lender.lend(bytes as u64, || append(path, lines));
+        appended.map_err(cannot_write(path))
+    };
+    append_on_reserve(&marker, &lines)?;
     let noted = read_marker(&marker)?;
 
     let options = EngineOptions {
@@ -71,14 +82,12 @@ pub fn repair(
     // This runs even if no file is damaged, as the counts may be wrong all the same.
     let engine = repair_contents(store, options, &noted)?;
 
-    let mut report = Vec::new();
     for damage in &noted.damage {
         report.extend(describe(&engine, damage));
     }
     report.extend(describe_dropped_keys(&engine, &noted));
     if !report.is_empty() {
-        let kept = folder.damaged().join("report.txt");
-        append(&kept, &report).map_err(cannot_write(&kept))?;
+        append_on_reserve(&folder.damaged().join("report.txt"), &report)?;
     }
     fs::remove_file(&marker).map_err(cannot_write(&marker))?;
     folder.sync()?;
@@ -226,10 +235,6 @@ fn describe_dropped_keys(engine: &EngineState, noted: &Noted) -> Vec<String> {
             lines.push(format!(
                 "dropped {dropped} keys of the set {name:?}, and kept {kept}"
             ));
-        } else if before != kept && !touches(Space::Counts) {
-            lines.push(format!(
-                "the set {name:?} counted {before} keys, and has {kept}"
-            ));
         }
     }
     lines
@@ -253,8 +258,11 @@ fn lock(dir: &Path) -> Result<Arc<Folder>> {
     Ok(Arc::new(folder))
 }
 
-/// Appends lines to a file, and syncs the file and its folder.
+/// Appends lines to a file, and syncs the file and its folder. It makes both if they are missing.
 fn append(path: &Path, lines: &[String]) -> io::Result<()> {
+    if let Some(folder) = path.parent() {
+        fs::create_dir_all(folder)?;
+    }
     let mut file = File::options().create(true).append(true).open(path)?;
     // Each line starts with a line break, because an interrupted run may have left half a line.
     let text = String::from_iter(lines.iter().map(|line| format!("\n{line}")));

@@ -180,6 +180,25 @@ fn rewrites_of_damaged_tables() {
 
 #[test]
 #[rustfmt::skip]
+fn many_runs() {
+    let begin = |run_ids| Some(BeginTier(tier(run_ids)));
+    check(|now| now.runs = runs(&[MIB, 3 * MIB, 9 * MIB, 27 * MIB, 81 * MIB]), &[
+        ("unlike sizes", |now| now.crowding.runs = 47, None),
+        ("near the limit, the smallest merge", |now| now.crowding.runs = 48, begin(2..=5)),
+    ]);
+    check(|now| now.runs = runs(&[MIB; 40]), &[
+        ("the widest merge", |_| {}, begin(25..=40)),
+        ("long blocks lower the limit", |now| now.crowding.limit = 12, begin(35..=40)),
+    ]);
+    check(|now| now.crowding.runs = 65, &[
+        ("too many for a survey", |now| now.wants_survey = true, None),
+        ("for a purge", |now| purge_from(now, "a"), None),
+        ("for the scrub", |now| now.is_scrub_due = true, None),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
 fn new_tiers() {
     let begin = |run_ids| Some(BeginTier(tier(run_ids)));
     check(|_| {}, &[
