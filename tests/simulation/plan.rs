@@ -34,6 +34,8 @@ pub struct Plan {
     pub payload_bytes: usize,
     /// The most by which the wall clock is ever wrong, in seconds.
     pub clock_jump: i64,
+    /// Whether the sizes are those at which a short run saves its filters while it serves.
+    pub has_checkpoints: bool,
 }
 
 impl Plan {
@@ -51,7 +53,15 @@ impl Plan {
             key_padding: pick(rng, &[0, 0, 40, 600]),
             payload_bytes: pick(rng, &[20, 300, 3000, 60_000]),
             clock_jump: pick(rng, &[0, 0, 0, 0, 30, 600, 7200]),
+            has_checkpoints: one_in(rng, 8),
         };
+        if plan.has_checkpoints {
+            plan.write_buffer = KIB;
+            plan.filter = "bloom";
+            plan.disk_bytes = 256 * MIB;
+            plan.key_padding = 0;
+            plan.payload_bytes = 20;
+        }
         // Only long keys or payloads fill a disk in a short run.
         if plan.is_disk_small() && plan.payload_bytes < 3000 {
             plan.key_padding = 1500;
@@ -73,6 +83,10 @@ impl Plan {
 
     /// The most keys in a request.
     pub fn batch_keys(&self) -> usize {
+        if self.has_checkpoints {
+            // Most commits should find room in the memtable, and so follow each other closely.
+            return 20;
+        }
         (200_000 / (self.key_padding + self.payload_bytes)).clamp(3, 120)
     }
 }

@@ -88,8 +88,12 @@ impl Storm {
             Load,
             Damage,
         ];
+        let mut faults = Vec::from_iter(all.into_iter().filter(|_| one_in(&mut rng, 4)));
+        if plan.has_checkpoints {
+            faults.push(Tripwire);
+        }
         Self {
-            faults: all.into_iter().filter(|_| one_in(&mut rng, 4)).collect(),
+            faults,
             longest_gap: Duration::from_millis(pick(&mut rng, &[100, 1000, 5000])),
             plan,
             rng,
@@ -156,7 +160,11 @@ impl Storm {
                 format!("{stop:?}")
             }
             Fault::Tripwire => {
-                let (change, suffix) = pick(rng, &TRIPPING_CHANGES);
+                let (change, suffix) = if self.plan.has_checkpoints && !one_in(rng, 4) {
+                    (Change::Rename, ".filter")
+                } else {
+                    pick(rng, &TRIPPING_CHANGES)
+                };
                 let skipped = pick(rng, &[0, 0, 1, 3, 10]);
                 let tripwire = Tripwire {
                     change,

@@ -97,6 +97,10 @@ impl Scheduler {
         self.threads[&id].is_server
     }
 
+    pub fn is_doomed(&self, id: ThreadId) -> bool {
+        self.threads[&id].is_doomed
+    }
+
     pub fn set_load(&mut self, load: u64, rng: &mut Rng) {
         self.load = load;
         for thread in self.threads.values_mut() {

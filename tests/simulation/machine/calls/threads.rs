@@ -50,7 +50,10 @@ replace! {
     }
 
     fn pthread_join(visit, id: pthread_t, result: *mut *mut c_void) -> c_int {
-        if visit.machine().scheduler.has_thread(id) {
+        let joiner = visit.thread;
+        let scheduler = &visit.machine().scheduler;
+        // A stopped server's threads are gone without having ended.
+        if scheduler.has_thread(id) || scheduler.is_doomed(joiner) {
             visit.wait(NEVER, Some(Event::Exit(id)));
         }
         Ok(0)
