@@ -332,7 +332,10 @@ impl Write {
             (Self::Fail { sets_aside }, Work::Unfinished) => {
                 if sets_aside {
                     row.seen.work = Work::SetAside;
-                    row.set_aside = now;
+                    // After a loss, the key's `ttl` is not known.
+                    if row.claimed != Period::UNKNOWN {
+                        row.set_aside = now;
+                    }
                 }
                 // The lease may have lost the key.
                 return vec![Outcome::counted(Some(row)), untouched];
