@@ -29,7 +29,8 @@ const MIN_SURPLUS: i64 = 640 << 10;
 const FILE_STEP: u64 = 256 << 10;
 /// A flush writes about this many tables at most.
 pub const TABLES_PER_FLUSH: u64 = 64;
-const FILE_SYSTEM_BLOCK: u64 = 4 << 10;
+/// The rest of a table's last block of the file system, and its lines in the manifests.
+const TABLE_OVERHEAD: u64 = 6 << 10;
 /// Stands in for the free space of a disk that does not tell, and keeps sums within an `i64`.
 const UNLIMITED: u64 = 1 << 60;
 
@@ -72,11 +73,10 @@ impl Footprint {
     }
 }
 
-/// The most that a flush takes: the entries; their index, filter and fingerprints; and the rest of
-/// each table's last block of the file system.
+/// What a flush takes: the entries; their index, filter and fingerprints; and each table's overhead.
 pub fn flushed_bytes(log_bytes: u64) -> u64 {
-    let rounding = (log_bytes / 2).min(TABLES_PER_FLUSH * FILE_SYSTEM_BLOCK);
-    log_bytes + log_bytes / 8 + rounding
+    let overhead = (log_bytes / 2).min(TABLES_PER_FLUSH * TABLE_OVERHEAD);
+    log_bytes + log_bytes / 8 + overhead
 }
 
 /// One measurement of the disk.

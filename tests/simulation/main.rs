@@ -36,6 +36,7 @@ mod storm;
 mod stream;
 mod world;
 
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Output};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -58,7 +59,8 @@ fn setting(name: &str) -> Option<u64> {
 #[test]
 fn seeds() {
     if let Some(seed) = setting("SIMULATION_SEED") {
-        return simulate(seed);
+        fix_addresses();
+        simulate(seed);
     }
     let first = setting("SIMULATION_FROM").unwrap_or(0);
     let length = setting("SIMULATION_SECONDS").map(Duration::from_secs);
@@ -111,12 +113,30 @@ fn show_failure(seed: u64, output: &Output) {
     );
 }
 
-fn simulate(seed: u64) {
+/// Starts this program again without random addresses, as `parking_lot` draws on a lock's address
+/// to decide who gets the lock next.
+fn fix_addresses() {
+    const QUERY: libc::c_ulong = 0xffff_ffff;
+    // SAFETY: this call only reads the process's flags.
+    let flags = unsafe { libc::personality(QUERY) };
+    if flags & libc::ADDR_NO_RANDOMIZE != 0 {
+        return;
+    }
+    // SAFETY: this call only sets flags for the next program.
+    if unsafe { libc::personality((flags | libc::ADDR_NO_RANDOMIZE) as libc::c_ulong) } == -1 {
+        eprintln!("this system keeps addresses random, so the seed may not repeat exactly");
+        return;
+    }
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    panic!("{}", command.args(std::env::args().skip(1)).exec());
+}
+
+fn simulate(seed: u64) -> ! {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         machine::leave();
         report(panic);
-        std::process::exit(1);
+        machine::exit(1);
     }));
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr);
     log.with_ansi(false).without_time().init();

@@ -34,7 +34,8 @@ pub struct Plan {
     pub payload_bytes: usize,
     /// The most by which the wall clock is ever wrong, in seconds.
     pub clock_jump: i64,
-    /// Whether the sizes are those at which a short run saves its filters while it serves.
+    /// Whether the run is one of small sizes and steady claims on a busy machine, in which filters
+    /// are saved between the commits.
     pub has_checkpoints: bool,
 }
 
@@ -84,7 +85,6 @@ impl Plan {
     /// The most keys in a request.
     pub fn batch_keys(&self) -> usize {
         if self.has_checkpoints {
-            // Most commits should find room in the memtable, and so follow each other closely.
             return 20;
         }
         (200_000 / (self.key_padding + self.payload_bytes)).clamp(3, 120)
@@ -124,7 +124,7 @@ pub struct Habits {
 }
 
 impl Habits {
-    pub fn draw(rng: &mut Rng, is_first_round: bool) -> Self {
+    pub fn draw(rng: &mut Rng, plan: Plan, is_first_round: bool) -> Self {
         use Action::*;
         let mut actions = Vec::new();
         // Rounds that only add fill the disk, and the others then start on a full one.
@@ -148,12 +148,17 @@ impl Habits {
                 actions.extend(kind.repeat(shares));
             }
         }
-        Self {
+        let mut habits = Self {
             steps: rng.u32(20..120),
             actions,
             ttl: pick(rng, &[None, None, Some(1), Some(4), Some(60)]).map(Duration::from_secs),
             longest_pause: Duration::from_millis(pick(rng, &[1, 20, 200])),
+        };
+        if plan.has_checkpoints {
+            habits.steps *= 2;
+            habits.actions.extend([Claim; 100]);
         }
+        habits
     }
 
     pub fn next_action(&self, rng: &mut Rng) -> Action {

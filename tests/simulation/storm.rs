@@ -42,14 +42,17 @@ pub fn rage(world: &mut World, is_first_round: bool) -> Option<Vec<Vec<u8>>> {
     let mut storm = Storm::draw(world.plan, world.rng.fork());
     world.has_failed_reads |= storm.has(Fault::ReadErrors) || storm.has(Fault::Damage);
     world.is_robbed = storm.has(Fault::Ballast);
-    let draw = |_| Habits::draw(&mut world.rng, is_first_round);
+    let draw = |_| Habits::draw(&mut world.rng, world.plan, is_first_round);
     let mut habits = Vec::from_iter((0..world.plan.clients).map(draw));
     tell!("storm: {:?} every {:?}", storm.faults, storm.longest_gap);
+    if world.plan.has_checkpoints {
+        machine::with(|machine| machine.set_load(100));
+    }
 
     let mut failed_starts = 0;
     while habits.iter().any(|habits| habits.steps > 0) {
-        if storm.has(Fault::Tripwire) && failed_starts < FAILED_STARTS && one_in(&mut storm.rng, 3)
-        {
+        let is_wired = storm.plan.has_checkpoints || one_in(&mut storm.rng, 3);
+        if storm.has(Fault::Tripwire) && failed_starts < FAILED_STARTS && is_wired {
             // This one may stop the start itself.
             storm.toggle_and_tell(Fault::Tripwire);
         }
@@ -160,12 +163,11 @@ impl Storm {
                 format!("{stop:?}")
             }
             Fault::Tripwire => {
-                let (change, suffix) = if self.plan.has_checkpoints && !one_in(rng, 4) {
-                    (Change::Rename, ".filter")
-                } else {
-                    pick(rng, &TRIPPING_CHANGES)
-                };
-                let skipped = pick(rng, &[0, 0, 1, 3, 10]);
+                let (mut change, mut suffix) = pick(rng, &TRIPPING_CHANGES);
+                let mut skipped = pick(rng, &[0, 0, 1, 3, 10]);
+                if self.plan.has_checkpoints && !one_in(rng, 8) {
+                    (change, suffix, skipped) = (Change::Rename, ".filter", 0);
+                }
                 let tripwire = Tripwire {
                     change,
                     suffix,

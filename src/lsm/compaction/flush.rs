@@ -29,7 +29,8 @@ const DELAY_PER_RUN: Duration = Duration::from_millis(25);
 
 pub fn flush_until_closed(state: &TreeState) {
     while let Some(memtable) = wait_for_sealed(state) {
-        let bytes = flushed_bytes(memtable.committed() as u64);
+        // A flush that outgrows the estimate must not fail while the reserve has space.
+        let bytes = 2 * flushed_bytes(memtable.committed() as u64);
         let outcome = wait_for_merges(state)
             .and_then(|()| state.borrow_reserve(bytes, || flush(state, memtable)));
 

@@ -10,6 +10,9 @@ pub type KeyRange = Range<Vec<u8>>;
 /// A bound above every key, since none starts with this byte.
 pub const END: &[u8] = &[255];
 
+/// A bound that need not be tight is cut to this length, as tables and manifests have many of them.
+pub const EDGE_BYTES: usize = 64;
+
 pub fn everything() -> KeyRange {
     Vec::new()..END.into()
 }

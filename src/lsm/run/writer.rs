@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::extents::Extent;
 use crate::Result;
-use crate::lsm::encoding::keys::{KeyRange, overlap, past_prefix, separator, successor};
+use crate::lsm::encoding::keys::{
+    EDGE_BYTES, KeyRange, overlap, past_prefix, separator, successor,
+};
 use crate::lsm::encoding::merge::Cursor;
 use crate::lsm::table::{SsTableWriter, TableContext};
 use crate::lsm::{Garbage, LsmOptions};
@@ -24,10 +26,6 @@ const LARGE_TABLE_BYTES: u64 = 64 << 20;
 /// memory.
 const MAPPED_BLOCK_BYTES: usize = 640;
 const BLOCK_BYTES: usize = 1536;
-
-/// The outer bounds of what a writer writes are cut to this length. They need not be tight, and a
-/// manifest has many of them.
-const EDGE_BYTES: usize = 64;
 
 /// Where a table ends: at this size, or once writing it takes this much memory.
 #[derive(Clone, Copy)]

@@ -1,5 +1,6 @@
 //! Writes a table from entries in ascending order of key.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use super::fingerprints;
 use super::sstable::SsTable;
 use crate::lsm::encoding::block::BlockWriter;
 use crate::lsm::encoding::index::IndexWriter;
-use crate::lsm::encoding::keys::separator;
+use crate::lsm::encoding::keys::{EDGE_BYTES, past_prefix, separator};
 use crate::lsm::files::folder::{TABLE, cannot};
 use crate::lsm::files::sync_pacer::SyncPacer;
 use crate::{Error, Result};
@@ -182,7 +183,7 @@ impl SsTableWriter {
     /// Enters the block that has just ended into the index, and ends the page if it is full.
     fn index_block(&mut self, start: u64, next_key: Option<&[u8]>) {
         let last_key = &self.block.last_key[..];
-        let bound = bound_between(last_key, next_key);
+        let bound = &*bound_between(last_key, next_key);
         // So the bounds strictly ascend, as the keys do.
         assert!(
             last_key <= bound && next_key.is_none_or(|next| bound < next),
@@ -241,16 +242,20 @@ impl SsTableWriter {
 }
 
 /// A short bound for the block that ends with `last_key`.
-fn bound_between<'a>(last_key: &'a [u8], next_key: Option<&'a [u8]>) -> &'a [u8] {
+fn bound_between<'a>(last_key: &'a [u8], next_key: Option<&'a [u8]>) -> Cow<'a, [u8]> {
     let Some(next_key) = next_key else {
-        return last_key;
+        // The index and the directory both have this bound, and a small table has few keys.
+        return match last_key.get(..EDGE_BYTES) {
+            Some(start) => past_prefix(start).into(),
+            None => last_key.into(),
+        };
     };
     // The separator lies between the two keys, unless it is all of the next one.
     let between = separator(last_key, next_key);
     if between == next_key {
-        last_key
+        last_key.into()
     } else {
-        between
+        between.into()
     }
 }
 

@@ -120,8 +120,8 @@ fn lock() -> MutexGuard<'static, Machine> {
     MACHINE.get().unwrap().lock().unwrap()
 }
 
-/// Runs `director` on a new machine. A process can do this once.
-pub fn run(seed: u64, cores: usize, disk: Disk, director: impl FnOnce() + Send + 'static) {
+/// Runs `director` on a new machine, and then ends the process.
+pub fn run(seed: u64, cores: usize, disk: Disk, director: impl FnOnce() + Send + 'static) -> ! {
     let thread = std::thread::spawn(move || {
         let (scheduler, thread) = Scheduler::new();
         let machine = Machine {
@@ -137,9 +137,15 @@ pub fn run(seed: u64, cores: usize, disk: Disk, director: impl FnOnce() + Send +
         fastrand::seed(seed);
         CURRENT.set(Some(thread));
         director();
-        leave();
+        exit(0)
     });
-    thread.join().unwrap();
+    thread.join().unwrap()
+}
+
+/// Ends the process without any clean-up, which could need a lock that a waiting thread holds.
+pub fn exit(status: i32) -> ! {
+    // SAFETY: this call has no conditions.
+    unsafe { libc::_exit(status) }
 }
 
 /// Makes this an ordinary thread. It keeps its turn, so the machine stands still from then on.

@@ -95,7 +95,8 @@ fn step(handle: &EmbeddedSet, queue: &mut LockedQueue) -> Result<()> {
 
     let mut holders = handle.set.holders.lock();
     for lease in leases {
-        if has_read_all {
+        // An earlier step may have passed keys that it could not read.
+        if has_read_all && holders.held(Holder::Lease(lease)) == 0 {
             holders.forget(lease);
         } else {
             holders.postpone(lease);

@@ -186,12 +186,21 @@ fn next_tier(now: &Situation<'_>) -> Option<CompactionJob> {
     let unreadable = extents(now).flat_map(|extent| extent.unreadable.iter().cloned());
     let unreadable = keys::coalesce(unreadable.collect());
     let newest_busy_run = now.tiers.last().map(|tier| *tier.run_ids.end());
-    let sizes: Vec<u64> = now
-        .runs
-        .iter()
-        .take_while(|run| newest_busy_run.is_none_or(|busy| run.id > busy))
-        .map(|run| movable_bytes(run, &unreadable))
-        .collect();
+    let mut sizes = Vec::new();
+    let mut is_above_damage = true;
+    for run in &now.runs {
+        if newest_busy_run.is_some_and(|busy| run.id <= busy) {
+            break;
+        }
+        is_above_damage &= run.extents.iter().all(|it| it.unreadable.is_empty());
+        // The runs above all damage can be merged with each other in any range.
+        let stuck = if is_above_damage {
+            &[]
+        } else {
+            &unreadable[..]
+        };
+        sizes.push(movable_bytes(run, stuck));
+    }
 
     // Runs that wait for a wider merge take up disk.
     let width = if now.is_bulk_load && is_ample(&now.disk) {

@@ -211,7 +211,8 @@ fn new_tiers() {
     check(|now| now.runs = runs(&[MIB; 4]), &[
         ("on a full disk too", |now| now.disk.free_bytes = 0, begin(1..=4)),
         ("a rewrite comes first", |now| oldest(now).is_cut = true, rewrite_of(1)),
-        ("damage keeps every run in place", |now| damage_oldest(now, range("c", "x")), None),
+        ("damage keeps its run in place", |now| damage_oldest(now, range("c", "x")), None),
+        ("but not those above it", |now| { now.runs = runs(&[MIB; 5]); damage_oldest(now, range("c", "x")) }, begin(1..=5)),
         ("a bulk load waits for more", |now| now.is_bulk_load = true, None),
         ("but not on a tight disk", |now| { now.is_bulk_load = true; now.disk.free_bytes = TIGHT }, begin(1..=4)),
     ]);
