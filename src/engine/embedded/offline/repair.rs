@@ -109,8 +109,9 @@ fn repair_files(
         options: options.lsm(),
         progress,
         report: &mut |damage| note(damage).map_err(cannot_write(&marker)),
-        // An older row may be that of a key that was removed since, and must be new again.
-        prefers_loss: |key| key[0] == Space::Row as u8,
+        // An older row may be that of a key that was removed since, and must be new again. An
+        // older record of a lease may show it as open after its end, and so hold back its keys.
+        prefers_loss: |key| key[0] == Space::Row as u8 || key[0] == Space::Lease as u8,
     };
     lsm::repair(folder, how)?;
     Ok(())
