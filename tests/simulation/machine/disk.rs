@@ -98,8 +98,11 @@ impl Disk {
     }
 
     pub fn free(&self) -> u64 {
-        let used: u64 = self.inodes.values().map(Inode::allocated).sum();
-        self.capacity.saturating_sub(used + self.ballast)
+        self.capacity.saturating_sub(self.used() + self.ballast)
+    }
+
+    fn used(&self) -> u64 {
+        self.inodes.values().map(Inode::allocated).sum()
     }
 
     pub(super) fn open(
@@ -288,6 +291,8 @@ impl Disk {
             inode.bytes = left.clone();
             inode.synced = left;
         }
+        // Files that come back may have given their space to others, which no real disk allows.
+        self.capacity = self.capacity.max(self.used());
     }
 
     fn name(&mut self, path: &str, id: InodeId) {
