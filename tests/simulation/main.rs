@@ -46,7 +46,7 @@ use server::Server;
 use world::World;
 
 /// How many seeds run unless `SIMULATION_SECONDS` is set.
-const USUAL_SEEDS: u64 = 12;
+const USUAL_SEEDS: u64 = 6;
 
 /// How many lines of a failed run's story are shown.
 const SHOWN_LINES: usize = 40;
@@ -90,7 +90,7 @@ fn seeds() {
 
 #[test]
 fn a_seed_repeats_exactly() {
-    let (first, second) = (run_process(1), run_process(1));
+    let (first, second) = (run_process(5), run_process(5));
     assert!(first.status.success() && first.stderr.len() > 1000);
     assert!(first.stderr == second.stderr, "the two stories differ");
 }

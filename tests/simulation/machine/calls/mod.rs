@@ -20,7 +20,8 @@ macro_rules! replace {
             static REAL: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(std::ptr::null_mut());
 
             if $(($condition) &&)? let Some(mut $visit) = $crate::machine::Visit::begin() {
-                let outcome: Result<$answer, std::ffi::c_int> = (|| unsafe { $body })();
+                let mut answer = || -> Result<$answer, std::ffi::c_int> { unsafe { $body } };
+                let outcome = answer();
                 drop($visit);
                 return outcome.unwrap_or_else($crate::machine::calls::Failed::with);
             }
