@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -292,4 +293,43 @@ fn an_upgrade_with_no_room_says_so_and_leaves_the_folder_as_it_was() {
     }
     disk.make_room();
     History::whole().verify(&disk.start());
+}
+
+#[test]
+fn claims_that_wait_for_room_leave_memory_to_the_workers() {
+    let disk = SmallDisk::mount();
+    let builder = Server::builder().data_dir(disk.path("data"));
+    let server = builder.args(["--memory", "256MiB"]).start();
+    let queue = |count: u32| {
+        let keys = keys("flood", (0..count).map(|_| fastrand::u32(..)));
+        let payload = || String::from_iter((0..1000).map(|_| fastrand::alphanumeric()));
+        let payloads = Vec::from_iter((0..count).map(|_| payload()));
+        let body = json!({"keys": keys, "queue": true, "payloads": payloads});
+        server.post("/add", body)
+    };
+    while queue(100).status == 200 {}
+
+    let lease = server.post("/leases", json!({"ttl": "1h"})).ok()["lease"].take();
+    let work = || {
+        for _ in 0..30 {
+            let request = json!({"lease": lease, "limit": 10});
+            let taken = server.post("/reclaim", request).ok();
+            let acked = server.post("/ack", json!({"keys": taken["keys"]})).ok();
+            assert_eq!(acked["acked"], 10);
+            // The claims wait for as long as the worker goes on freeing space.
+            std::thread::sleep(Duration::from_millis(300));
+        }
+    };
+    std::thread::scope(|scope| {
+        let worker = Arc::new(scope.spawn(work));
+        for _ in 0..4 {
+            let worker = worker.clone();
+            scope.spawn(move || {
+                while !worker.is_finished() {
+                    queue(1000);
+                    std::thread::sleep(Duration::from_millis(200));
+                }
+            });
+        }
+    });
 }

@@ -82,6 +82,13 @@ impl SsTable {
     /// Forgets the damaged blocks that read well now, as after a passing fault of the disk. Returns
     /// whether there were any.
     pub fn recheck_blocks(&self) -> bool {
+        for flaw in self.flaws.lock().iter_mut() {
+            // The read of the fingerprints may have met a passing fault too.
+            if flaw.fingerprints.get().is_some_and(Option::is_none) {
+                flaw.fingerprints = Arc::default();
+            }
+        }
+
         let mut lost = self.flaws();
         lost.retain(|flaw| {
             flaw.damage.loss != Loss::Nothing && flaw.found.elapsed() >= SHORTEST_FLAW

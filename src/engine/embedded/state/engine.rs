@@ -83,9 +83,11 @@ impl EngineState {
     /// Whether maintenance will soon give the store more to drop.
     pub fn has_untold_garbage(&self) -> bool {
         let trusted = self.time.trusted();
+        // A damaged block may hold up the count of expired rows until a repair.
+        let is_sound = self.damage.read().is_empty();
         let has_expired_rows = |set: &Arc<SetState>| {
             let counts = set.counts();
-            counts.expired > 0 || counts.may_have_due(trusted)
+            counts.expired > 0 || (is_sound && counts.may_have_due(trusted))
         };
         self.sets.read().values().any(has_expired_rows)
             || self.has_new_garbage.load(Ordering::SeqCst)

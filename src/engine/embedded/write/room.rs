@@ -11,6 +11,10 @@ use crate::{Error, Result};
 /// The longest that a job waits for room.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
+/// The jobs that wait to add data may declare the requests' memory divided by this. Each holds
+/// several times what it declares, and the requests that free the disk need memory too.
+const WAITING_DIVISOR: usize = 32;
+
 /// What a job is taken to write beside the bytes that it declares: a set's counts, for one.
 const JOB_BYTES: u64 = 256;
 
@@ -33,6 +37,13 @@ impl Demand {
         match self {
             Self::Nothing => 0,
             Self::Room(_, bytes) => bytes,
+        }
+    }
+
+    fn added_bytes(self) -> usize {
+        match self {
+            Self::Room(Purpose::Add, bytes) => bytes,
+            _ => 0,
         }
     }
 
@@ -78,7 +89,7 @@ pub struct Waiting<J> {
 struct Waiter<J> {
     job: J,
     demand: Demand,
-    since: Instant,
+    deadline: Instant,
 }
 
 impl<J> Waiting<J> {
@@ -92,9 +103,19 @@ impl<J> Waiting<J> {
         self.jobs.is_empty()
     }
 
-    pub fn push(&mut self, job: J, demand: Demand) {
-        let since = Instant::now();
-        self.jobs.push_back(Waiter { job, demand, since });
+    pub fn push(&mut self, engine: &EngineState, job: J, demand: Demand) {
+        let waiting: usize = self.jobs.iter().map(|it| it.demand.added_bytes()).sum();
+        let most = engine.options.requests.in_flight / WAITING_DIVISOR;
+        let added = demand.added_bytes();
+        let mut deadline = Instant::now();
+        if added == 0 || waiting == 0 || waiting + added <= most {
+            deadline += LONGEST_WAIT;
+        }
+        self.jobs.push_back(Waiter {
+            job,
+            demand,
+            deadline,
+        });
     }
 
     /// Takes the first job whose wait is over, with its permission to go ahead or its refusal.
@@ -141,7 +162,7 @@ impl<J> Waiter<J> {
             Demand::Room(purpose, _) if !self.demand.fits(engine, 0) => purpose,
             _ => return Some(true),
         };
-        if self.since.elapsed() >= LONGEST_WAIT {
+        if Instant::now() >= self.deadline {
             return Some(false);
         }
         match (purpose, outlook.freeing) {

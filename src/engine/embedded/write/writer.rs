@@ -243,7 +243,7 @@ impl WriterThread {
                 }
                 Ok(Message::Job(job)) => {
                     let demand = job.demand;
-                    self.waiting.push(job, demand);
+                    self.waiting.push(&self.engine, job, demand);
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
