@@ -55,11 +55,14 @@ pub struct Service {
 
 impl Service {
     pub fn new(engine: Arc<dyn Engine>, limits: Limits, memory: RequestMemory) -> Self {
+        let budget = Arc::new(Budget::new(memory, limits.overload_timeout));
+        let watched = budget.clone();
+        engine.heed(Box::new(move || watched.waiting() > 0));
         Self {
             engine,
             latest_params: LatestParams::default(),
             limits,
-            budget: Arc::new(Budget::new(memory, limits.overload_timeout)),
+            budget,
         }
     }
 

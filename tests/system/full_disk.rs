@@ -312,12 +312,13 @@ fn claims_that_wait_for_room_leave_memory_to_the_workers() {
     let lease = server.post("/leases", json!({"ttl": "1h"})).ok()["lease"].take();
     let work = || {
         for _ in 0..30 {
-            let request = json!({"lease": lease, "limit": 10});
+            // This needs a whole pool of memory, and so does each claim.
+            let request = json!({"lease": lease, "limit": 100});
             let taken = server.post("/reclaim", request).ok();
-            let acked = server.post("/ack", json!({"keys": taken["keys"]})).ok();
-            assert_eq!(acked["acked"], 10);
-            // The claims wait for as long as the worker goes on freeing space.
-            std::thread::sleep(Duration::from_millis(300));
+            // Claims wait while space is being freed, and this frees too little for one to fit.
+            let acked = server.post("/ack", json!({"key": taken["keys"][0]})).ok();
+            assert_eq!(acked["acked"], 1);
+            std::thread::sleep(Duration::from_millis(100));
         }
     };
     std::thread::scope(|scope| {

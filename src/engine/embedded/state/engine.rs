@@ -3,8 +3,8 @@
 //! Only a committed transaction changes the parts that mirror the store.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::available_parallelism;
 
 use parking_lot::{Mutex, RwLock};
@@ -16,8 +16,8 @@ use super::holders::Holders;
 use super::set::SetState;
 use super::streams::Streams;
 use super::time::Time;
-use crate::engine::EngineOptions;
 use crate::engine::embedded::schema::{self, Counts, SetId, Space};
+use crate::engine::{EngineOptions, MemoryPressure};
 use crate::filter::{LiveFilter, MemoryBudget};
 use crate::lsm::{Damage, OrderedMap, Snapshot};
 use crate::model::SetSettings;
@@ -45,6 +45,7 @@ pub struct EngineState {
     pub streams: Streams,
     /// The store's damaged blocks, as of the last round of maintenance.
     pub damage: RwLock<Vec<Damage>>,
+    pub memory_pressure: OnceLock<MemoryPressure>,
 }
 
 impl EngineState {
@@ -66,6 +67,7 @@ impl EngineState {
             has_new_garbage: true.into(),
             streams: Streams::default(),
             damage: RwLock::default(),
+            memory_pressure: OnceLock::new(),
             store,
             budget,
             options,
@@ -78,6 +80,11 @@ impl EngineState {
 
     pub fn now(&self) -> Millis {
         self.time.now()
+    }
+
+    /// Whether a request is waiting for memory that others hold.
+    pub fn is_memory_wanted(&self) -> bool {
+        self.memory_pressure.get().is_some_and(|ask| ask())
     }
 
     /// Whether maintenance will soon give the store more to drop.

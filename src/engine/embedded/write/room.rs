@@ -1,5 +1,8 @@
 //! Keeps commits within the room on the disk. A job that does not fit waits, while other jobs pass
 //! it, for as long as background work may make room for it.
+//!
+//! A waiting job holds its request's memory. So one that adds data is refused as soon as another
+//! request needs memory, since that may be a request which frees the disk.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -10,10 +13,6 @@ use crate::{Error, Result};
 
 /// The longest that a job waits for room.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
-
-/// The jobs that wait to add data may declare the requests' memory divided by this. Each holds
-/// several times what it declares, and the requests that free the disk need memory too.
-const WAITING_DIVISOR: usize = 32;
 
 /// What a job is taken to write beside the bytes that it declares: a set's counts, for one.
 const JOB_BYTES: u64 = 256;
@@ -37,13 +36,6 @@ impl Demand {
         match self {
             Self::Nothing => 0,
             Self::Room(_, bytes) => bytes,
-        }
-    }
-
-    fn added_bytes(self) -> usize {
-        match self {
-            Self::Room(Purpose::Add, bytes) => bytes,
-            _ => 0,
         }
     }
 
@@ -89,7 +81,7 @@ pub struct Waiting<J> {
 struct Waiter<J> {
     job: J,
     demand: Demand,
-    deadline: Instant,
+    since: Instant,
 }
 
 impl<J> Waiting<J> {
@@ -103,27 +95,17 @@ impl<J> Waiting<J> {
         self.jobs.is_empty()
     }
 
-    pub fn push(&mut self, engine: &EngineState, job: J, demand: Demand) {
-        let waiting: usize = self.jobs.iter().map(|it| it.demand.added_bytes()).sum();
-        let most = engine.options.requests.in_flight / WAITING_DIVISOR;
-        let added = demand.added_bytes();
-        let mut deadline = Instant::now();
-        if added == 0 || waiting == 0 || waiting + added <= most {
-            deadline += LONGEST_WAIT;
-        }
-        self.jobs.push_back(Waiter {
-            job,
-            demand,
-            deadline,
-        });
+    pub fn push(&mut self, job: J, demand: Demand) {
+        let since = Instant::now();
+        self.jobs.push_back(Waiter { job, demand, since });
     }
 
     /// Takes the first job whose wait is over, with its permission to go ahead or its refusal.
-    pub fn pop(&mut self, engine: &EngineState) -> Option<(J, Result<()>)> {
+    pub fn pop(&mut self, engine: &EngineState, is_queue_full: bool) -> Option<(J, Result<()>)> {
         if self.jobs.is_empty() {
             return None;
         }
-        let outlook = Outlook::of(engine);
+        let outlook = Outlook::of(engine, is_queue_full);
         let mut waiters = self.jobs.iter().enumerate();
         let (nth, may_go) =
             waiters.find_map(|(nth, it)| Some((nth, it.verdict(engine, outlook)?)))?;
@@ -136,21 +118,23 @@ impl<J> Waiting<J> {
     }
 }
 
-/// What may yet make room.
+/// What decides whether a wait goes on.
 #[derive(Clone, Copy)]
 struct Outlook {
     freeing: Freeing,
     /// Whether there are expired rows or deleted sets of which the store has not been told.
     has_untold_garbage: bool,
+    is_memory_wanted: bool,
 }
 
 impl Outlook {
-    fn of(engine: &EngineState) -> Self {
+    fn of(engine: &EngineState, is_queue_full: bool) -> Self {
         // In the order in which the work moves, so that it cannot slip between the two looks.
         let has_untold_garbage = engine.has_untold_garbage();
         Self {
             freeing: engine.store.freeing(),
             has_untold_garbage,
+            is_memory_wanted: is_queue_full || engine.is_memory_wanted(),
         }
     }
 }
@@ -162,10 +146,11 @@ impl<J> Waiter<J> {
             Demand::Room(purpose, _) if !self.demand.fits(engine, 0) => purpose,
             _ => return Some(true),
         };
-        if Instant::now() >= self.deadline {
+        if self.since.elapsed() >= LONGEST_WAIT {
             return Some(false);
         }
         match (purpose, outlook.freeing) {
+            (Purpose::Add, _) if outlook.is_memory_wanted => Some(false),
             (Purpose::Add, Freeing::Done) if outlook.has_untold_garbage => None,
             (Purpose::Add, Freeing::Done | Freeing::Failing) => Some(false),
             // Only such a job can make more room now, so one goes ahead, and the next waits until

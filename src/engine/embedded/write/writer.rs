@@ -88,15 +88,17 @@ impl Writer {
         let (queue, jobs) = mpsc::channel();
         let status = Arc::<WriterStatus>::default();
         let capacity = engine.options.requests.in_flight.min(QUEUE_BYTES);
+        let queue_permits = Arc::new(Semaphore::new(capacity));
         let thread = WriterThread {
             engine,
             jobs,
+            queue_permits: queue_permits.clone(),
             waiting: Waiting::new(),
             status: status.clone(),
         };
         Ok(Self {
             queue,
-            queue_permits: Arc::new(Semaphore::new(capacity)),
+            queue_permits,
             capacity,
             status,
             thread: Mutex::new(Some(crate::util::spawn("writer", || thread.run())?)),
@@ -218,6 +220,7 @@ pub fn stopped() -> Error {
 struct WriterThread {
     engine: Arc<EngineState>,
     jobs: mpsc::Receiver<Message>,
+    queue_permits: Arc<Semaphore>,
     waiting: Waiting<Job>,
     status: Arc<WriterStatus>,
 }
@@ -243,7 +246,7 @@ impl WriterThread {
                 }
                 Ok(Message::Job(job)) => {
                     let demand = job.demand;
-                    self.waiting.push(&self.engine, job, demand);
+                    self.waiting.push(job, demand);
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
@@ -257,7 +260,8 @@ impl WriterThread {
 
     /// Commits or refuses each job whose wait for room is over.
     fn serve_waiting(&mut self) {
-        while let Some((job, verdict)) = self.waiting.pop(&self.engine) {
+        let is_queue_full = self.queue_permits.available_permits() == 0;
+        while let Some((job, verdict)) = self.waiting.pop(&self.engine, is_queue_full) {
             if let Err(refusal) = verdict {
                 self.status.queued.fetch_sub(1, Relaxed);
                 ((job.stage)(Err(refusal)).respond)(&Ok(()));
