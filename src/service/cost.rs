@@ -98,19 +98,13 @@ pub fn of_request(operation: Operation, limits: &Limits, request: &KeysRequest) 
 
     let payloads = request.payloads.as_deref().unwrap_or_default();
     let payload_bytes: usize = payloads.iter().flatten().map(|json| json.len()).sum();
-    let mut version_bytes = 0;
-    if has_versions {
-        for index in 0..keys.len() {
-            version_bytes += keys.version(index).map_or(0, str::len);
-        }
-    }
 
     let amounts = Amounts {
         positions: keys.positions(),
         keys: keys.len(),
         key_bytes: keys.key_bytes(),
         sent_bytes: keys.text_bytes() + payload_bytes,
-        version_bytes,
+        version_bytes: keys.version_bytes(),
         extras: Extras {
             is_unfinished: request.queue || request.lease.is_some(),
             has_versions,

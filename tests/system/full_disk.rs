@@ -334,3 +334,14 @@ fn claims_that_wait_for_room_leave_memory_to_the_workers() {
         }
     });
 }
+
+#[test]
+fn a_claim_whose_payloads_take_a_sixth_of_the_disk_fits() {
+    let disk = SmallDisk::mount();
+    let server = Server::builder().data_dir(disk.path("data")).start();
+    let count = DISK_BYTES as u32 / 6 / 1000;
+    let payloads = vec!["p".repeat(1000); count as usize];
+    let body = json!({"keys": keys("flood", 0..count), "queue": true, "payloads": payloads});
+    let answer = server.post("/check-and-add", body).ok();
+    assert_eq!(answer["new"], all_true(count));
+}

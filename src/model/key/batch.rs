@@ -61,9 +61,6 @@ struct Spelling {
     sent: Box<[u8]>,
 }
 
-/// Roughly the memory of a spelling beside its text.
-const SPELLING_OVERHEAD: usize = 32;
-
 impl KeyBatch {
     /// A batch of keys as sent, under the highest length limit.
     pub fn of<K: AsRef<[u8]>>(rules: &KeyRules, keys: impl IntoIterator<Item = K>) -> Self {
@@ -193,13 +190,13 @@ impl KeyBatch {
         self.bytes.len() + self.spelling_bytes()
     }
 
-    /// Roughly the memory that the batch holds.
-    pub fn memory_bytes(&self) -> usize {
-        // A key has an end and a hash, and a position has an index.
-        let slots = 16 * self.ends.capacity() + 4 * self.indexes.capacity();
-        let spellings = self.spelling_bytes() + SPELLING_OVERHEAD * self.spellings.len();
-        let versions = self.versions().map_or(0, Versions::memory_bytes);
-        self.bytes.capacity() + slots + spellings + versions
+    /// The length of the versions, with one that several keys share counted for each.
+    pub fn version_bytes(&self) -> usize {
+        if self.versions.is_none() {
+            return 0;
+        }
+        let versions = (0..self.len()).filter_map(|index| self.version(index));
+        versions.map(str::len).sum()
     }
 
     fn spelling_bytes(&self) -> usize {

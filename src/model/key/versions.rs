@@ -54,10 +54,6 @@ impl Versions {
         }
         hasher.digest()
     }
-
-    pub fn memory_bytes(&self) -> usize {
-        self.text.capacity() + size_of_val(&self.spans[..])
-    }
 }
 
 impl<'a> FromIterator<Option<&'a str>> for Versions {

@@ -9,7 +9,7 @@ use crate::engine::embedded::read::screen::{Claimant, Need, Screen};
 use crate::engine::embedded::schema::expiry_after;
 use crate::engine::embedded::state::SetState;
 use crate::engine::embedded::state::cache::Cached;
-use crate::engine::embedded::write::room::{Demand, ENTRY_BYTES};
+use crate::engine::embedded::write::room::{Demand, entry_bytes};
 use crate::engine::embedded::write::txn::{RowKey, Txn};
 use crate::engine::embedded::write::writer::Grouping;
 use crate::engine::{Claim, Verdict};
@@ -40,8 +40,7 @@ pub async fn claim(
 
     let payloads = claim.payloads.iter().flatten().map(|payload| payload.len());
     let entries_per_key = if claim.holder.is_some() { 2 } else { 1 };
-    let entry_bytes = keys.memory_bytes() + keys.len() * ENTRY_BYTES;
-    let bytes = entries_per_key * entry_bytes + payloads.sum::<usize>();
+    let bytes = entries_per_key * entry_bytes(&keys) + payloads.sum::<usize>();
     let demand = Demand::Room(Purpose::Add, bytes);
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
         take_free_keys(txn, set, &keys, &screen, &claim, &mut verdicts)?;

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::engine::embedded::handle::EmbeddedSet;
 use crate::engine::embedded::read::screen::Need;
 use crate::engine::embedded::state::SetState;
-use crate::engine::embedded::write::room::{self, Demand, ENTRY_BYTES};
+use crate::engine::embedded::write::room::{self, Demand, entry_bytes};
 use crate::engine::embedded::write::txn::{RowKey, Txn};
 use crate::engine::embedded::write::writer::Grouping;
 use crate::engine::set_aside::{self, Cause};
@@ -64,8 +64,7 @@ async fn ack_step(handle: &EmbeddedSet, keys: Arc<KeyBatch>) -> Result<u64> {
     if !is_unfinished.contains(&true) {
         return Ok(0);
     }
-    let bytes = 2 * (keys.memory_bytes() + keys.len() * ENTRY_BYTES);
-    let demand = Demand::Room(Purpose::Free, bytes);
+    let demand = Demand::Room(Purpose::Free, 2 * entry_bytes(&keys));
     let job = move |txn: &mut Txn<'_>, set: &Arc<SetState>| {
         let mut acked = 0;
         for (index, expected) in keys.expected_versions() {

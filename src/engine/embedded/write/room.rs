@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::engine::embedded::state::EngineState;
 use crate::lsm::{Freeing, Purpose};
+use crate::model::KeyBatch;
 use crate::{Error, Result};
 
 /// The longest that a job waits for room.
@@ -48,6 +49,11 @@ impl Demand {
             }
         }
     }
+}
+
+/// About what one entry for each of the keys takes in a batch.
+pub fn entry_bytes(keys: &KeyBatch) -> usize {
+    keys.text_bytes() + keys.version_bytes() + keys.len() * ENTRY_BYTES
 }
 
 /// Fails if the disk is too full for `bytes` of new data.
