@@ -10,6 +10,9 @@ mkdir -p "$CI_DIR/bin"
 export PATH=$CI_DIR/bin:$PATH
 export CARGO_NET_RETRY=10 DEBIAN_FRONTEND=noninteractive
 
+# Each build runs once, so incremental state would only cost time.
+export CARGO_INCREMENTAL=0
+
 # For builds that run beside the tests, and so must not replace target/debug/firstseen.
 export SIDE_TARGET=$CI_DIR/target
 
